@@ -1,0 +1,18 @@
+"""Fused matrix products from a small Python spec, lowered to CuTe-DSL kernels."""
+
+from qgemm import epilogues, language
+from qgemm.api import compile, matmul, plan
+from qgemm.errors import DeviceError, Error, PlanError, SpecError
+from qgemm.frontend.epilogue import epilogue
+from qgemm.frontend.spec import Spec
+from qgemm.planner.plan import Plan
+from qgemm.reference import reference
+from qgemm.routing import Routing, combine, route
+from qgemm.runtime.kernel import Kernel
+from qgemm.version import VERSION as __version__
+
+__all__ = [
+    "DeviceError", "Error", "Kernel", "Plan", "PlanError", "Routing", "Spec", "SpecError",
+    "__version__", "combine", "compile", "epilogue", "epilogues", "language", "matmul", "plan",
+    "reference", "route",
+]  # fmt: skip

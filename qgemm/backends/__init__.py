@@ -1,0 +1,1 @@
+"""One package for each architecture, and the parts that they share."""

@@ -1,0 +1,81 @@
+"""A launch's arguments by name, on the host and on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Float32, Int32, Int64
+
+from qgemm.backends.common import codec, ptx
+from qgemm.backends.common.flow import select
+from qgemm.frontend.storage import Storage, View
+from qgemm.planner.blueprint import Blueprint
+from qgemm.planner.signature import Sizes, pointer_names
+
+
+class GlobalTensor:
+    """A batch of strided matrices in global memory. Every offset is 64-bit."""
+
+    def __init__(self, storage: Storage, base: Any, view: View) -> None:
+        self.storage, self.base = storage, base
+        self.view = view._replace(
+            row_stride=1 if storage.order == "col" else view.row_stride,
+            column_stride=1 if storage.order == "row" else view.column_stride,
+        )
+
+    def matrix(self, batch: Any) -> Any:
+        """The matrix that a batch uses."""
+        if self.storage.batching == "repeated":
+            return batch // Int32(self.view.repeat) % Int32(self.view.matrices)
+        return batch if self.storage.batching == "own" else 0
+
+    def offset(self, row: Any, column: Any, matrix: Any = 0) -> Any:
+        """In bytes."""
+        view = self.view
+        terms = (row, view.row_stride), (column, view.column_stride), (matrix, view.matrix_stride)
+        elements = sum(Int64(at) * stride for at, stride in terms if not _is_zero(at))
+        return elements * self.storage.element_bytes
+
+    def address(self, batch: Any, row: Any, column: Any = 0) -> Any:
+        return self.base + self.offset(row, column, self.matrix(batch))
+
+    def load(self, address: Any, valid: Any = True) -> Any:
+        """One element, or zero where not `valid`."""
+        words = ptx.load_global(address, self.storage.element_bytes, valid)
+        return codec.unpack(words, self.storage.dtype)[0]
+
+    def store(self, address: Any, value: Any, valid: Any) -> None:
+        words = codec.pack([value], self.storage.dtype)
+        ptx.store_global(address, self.storage.element_bytes, words, valid)
+
+    def load_index(self, batch: Any, position: Any, valid: Any, limit: Any) -> Any:
+        """An entry of a list of indices; -1 where not `valid`, or outside [0, limit)."""
+        index = self.load(self.address(batch, position), valid)
+        return select(valid & (index >= 0) & (index < limit), Int32(index), -1)
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, int) and value == 0
+
+
+class Arguments:
+    def __init__(self, blueprint: Blueprint, values: Sequence[Any], table: Sequence[Any]) -> None:
+        form, names = blueprint.form, pointer_names(blueprint)
+        self.blueprint, self.form = blueprint, form
+        self.pointers = dict(zip(names, values, strict=False))
+        self.numbers = dict(zip(form.numbers, values[len(names) :], strict=True))
+        entries = iter(table)
+        self.sizes = Sizes(*(Int32(next(entries)) for _ in Sizes._fields))
+        self.tensors = {
+            name: GlobalTensor(storage, self.pointers[name], View(*(next(entries) for _ in View._fields)))
+            for name, storage in form.storage.items()
+        }
+
+    @staticmethod
+    def samples(blueprint: Blueprint) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Values and a table of the right types, to compile against."""
+        form = blueprint.form
+        kinds = [form.program.arguments[name].kind for name in form.numbers]
+        values = [Int64(0) for _ in pointer_names(blueprint)]
+        values += [Float32(0) if kind == "float" else Int64(0) for kind in kinds]
+        entries = len(Sizes._fields) + len(View._fields) * len(form.storages)
+        return tuple(values), tuple(Int64(0) for _ in range(entries))

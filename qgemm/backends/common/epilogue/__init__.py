@@ -1,0 +1,1 @@
+"""The epilogue that every architecture shares: from an accumulator to the outputs."""

@@ -1,0 +1,141 @@
+"""Turns the epilogue IR into device code, on demand: ask for a value at a column and a spread."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from qgemm.backends.common import codec
+from qgemm.backends.common.epilogue.fragments import (
+    MAX_SPREAD,
+    NATIVE_SPREAD,
+    Accumulator,
+    Pair,
+    lower_spread,
+    raise_spread,
+)
+from qgemm.backends.common.epilogue.leaves import ColumnLeaf, look_up, uniform_leaf
+from qgemm.backends.common.epilogue.maths import OPERATIONS
+from qgemm.backends.common.epilogue.subtile import SubTile
+from qgemm.frontend.ir import Node, Program
+
+_SPREAD_CHANGE = {"split_pairs": -1, "join_pairs": 1}
+
+
+def _possible(op: str, spread: int) -> int:
+    """The nearest spread at which `op` can take its inputs as they are."""
+    change = _SPREAD_CHANGE.get(op, 0)
+    return min(max(spread, change, 0), MAX_SPREAD + change, MAX_SPREAD)
+
+
+@lru_cache(maxsize=16)
+def natural_spreads(program: Program) -> list[int | None]:
+    """The spread that each value inherits from the accumulator; None if any will do."""
+    spreads: list[int | None] = [NATIVE_SPREAD]
+    for node in program.nodes[1:]:
+        inherited = next((s for i in node.inputs if (s := spreads[i]) is not None), None)
+        if inherited is not None:
+            inherited = _possible(node.op, inherited + _SPREAD_CHANGE.get(node.op, 0))
+        spreads.append(inherited)
+    return spreads
+
+
+class Evaluator:
+    """Evaluates within one sub-tile. Values without columns are shared along a strip."""
+
+    def __init__(
+        self, sub: SubTile, accumulator: Accumulator, slot: Any, uniform: dict[int, Pair]
+    ) -> None:
+        self.sub, self._accumulator, self._slot, self._uniform = sub, accumulator, slot, uniform
+        self._nodes = sub.arguments.form.program.nodes
+        self._spreads = natural_spreads(sub.arguments.form.program)
+        self._values: dict[tuple[int, int, int, int], Pair] = {}
+        self._leaves: dict[tuple[int, int, int], ColumnLeaf] = {}
+
+    def spread_of(self, index: int) -> int:
+        """The spread at which a value costs no shuffles."""
+        spread = self._spreads[index]
+        return NATIVE_SPREAD if spread is None else spread
+
+    def value(self, index: int, spread: int, segment: int, column: int) -> Pair:
+        """Works from a stack, since a long epilogue would overflow Python's."""
+        wanted = (index, spread, segment, column)
+        pending = [wanted]
+        while pending:
+            if self._known(pending[-1]) is not None:
+                pending.pop()
+                continue
+            needs = self._needs(*pending[-1])
+            inputs = [self._known(need) for need in needs]
+            missing = [need for need, found in zip(needs, inputs, strict=True) if found is None]
+            if missing:
+                pending += reversed(missing)
+            else:
+                self._compute(*pending.pop(), inputs=[pair for pair in inputs if pair])
+        result = self._known(wanted)
+        assert result is not None
+        return result
+
+    def _known(self, key: tuple[int, int, int, int]) -> Pair | None:
+        return self._values.get(key) if self._nodes[key[0]].columns else self._uniform.get(key[0])
+
+    def _home(self, index: int, spread: int) -> int:
+        natural = self._spreads[index]
+        return _possible(self._nodes[index].op, spread) if natural is None else natural
+
+    def _needs(self, index: int, spread: int, segment: int, column: int) -> list[Any]:
+        node, home = self._nodes[index], self._home(index, spread)
+        if home < spread:
+            first = column & ~(1 << (spread - 1))
+            return [(index, spread - 1, segment, first | run << (spread + 1)) for run in (0, 1)]
+        if home > spread:
+            first = column & ~(4 << spread)
+            return [(index, spread + 1, segment, first | run << spread) for run in (0, 1)]
+        match node.op:
+            case "split_pairs":
+                return [(node.inputs[0], spread + 1, segment, 2 * column + int(node.detail))]
+            case "join_pairs":
+                return [(node.inputs[column & 1], spread - 1, segment, column >> 1)]
+            case "split_halves":
+                return [(node.inputs[0], spread, 2 * segment + int(node.detail), column)]
+            case "join_halves":
+                return [(node.inputs[segment & 1], spread, segment >> 1, column)]
+        return [(source, spread, segment, column) for source in node.inputs]
+
+    def _compute(
+        self, index: int, spread: int, segment: int, column: int, inputs: Sequence[Pair]
+    ) -> None:
+        node, home = self._nodes[index], self._home(index, spread)
+        if node.columns is None:
+            self._uniform[index] = self._apply(node, inputs) if inputs else uniform_leaf(node, self.sub)
+        elif home != spread:  # one exchange gives two columns
+            move, bit = (raise_spread, spread - 1) if home < spread else (lower_spread, spread + 2)
+            tops, bottoms = (move(self.sub.lane, row) for row in zip(*inputs, strict=True))
+            for run in (0, 1):
+                at = column & ~(1 << bit) | run << bit
+                self._values[index, spread, segment, at] = tops[run], bottoms[run]
+        elif inputs:
+            self._values[index, spread, segment, column] = self._apply(node, inputs)
+        else:
+            self._values[index, spread, segment, column] = self._leaf(index, spread, segment, column)
+
+    def _apply(self, node: Node, inputs: Sequence[Pair]) -> Pair:
+        def scalar(operands: Sequence[Any]) -> Any:
+            if node.op == "table":
+                return look_up(node, self.sub, operands)
+            if node.op == "cast":
+                return codec.round_to(operands[0], node.detail)
+            return OPERATIONS[node.op](*operands) if node.op in OPERATIONS else operands[0]
+
+        tops, bottoms = zip(*inputs, strict=True)
+        top = scalar(tops)
+        return top, top if all(x is y for x, y in inputs) else scalar(bottoms)
+
+    def _leaf(self, index: int, spread: int, segment: int, column: int) -> Pair:
+        node, sub = self._nodes[index], self.sub
+        assert node.columns is not None
+        if node.op == "accumulator":
+            first = node.columns.per_segment(segment * sub.arguments.blueprint.tile[1] + sub.step * sub.span)
+            return self._accumulator.read(sub.strip, first + column)
+        if (index, spread, segment) not in self._leaves:
+            self._leaves[index, spread, segment] = ColumnLeaf(node, sub, self._slot, spread, segment)
+        return self._leaves[index, spread, segment].read(column)

@@ -1,0 +1,58 @@
+"""How a warp holds a strip of 16 rows, and the view of the accumulator that the epilogue reads.
+
+Lane l has rows l // 4 and l // 4 + 8, its *top* and *bottom*. The four lanes of a row share the
+columns in runs of 2**spread. Tensor cores leave a spread of 1; `split_pairs` lowers it and
+`join_pairs` raises it, so neither moves any data.
+"""
+
+from typing import Any, Protocol
+
+from cutlass import Boolean, cute
+
+from qgemm.backends.common import codec
+from qgemm.backends.common.flow import select
+
+NATIVE_SPREAD, MAX_SPREAD = 1, 2
+
+Pair = tuple[Any, Any]  # top and bottom
+
+
+class Accumulator(Protocol):
+    """A warp's share of a tile, wherever it is kept and whichever part of K it covers.
+
+    Any column may be read at any time before `release`, and more than once. A view of a transposed
+    product rearranges as it reads.
+    """
+
+    def read(self, strip: int, column: int) -> Pair:
+        """This lane's values at `column + 2 * (lane % 4)`."""
+
+    def release(self) -> None: ...
+
+
+def held_columns(width: int, spread: int) -> list[int]:
+    """The columns that lane 0 holds. Lane l's are `(l % 4) << spread` further on."""
+    return [column for column in range(width) if (column >> spread) & 3 == 0]
+
+
+def _shuffle(value: Any, source: Any) -> Any:
+    if isinstance(value, Boolean):
+        return cute.arch.shuffle_sync(codec.convert(value, "int"), source) != 0
+    return cute.arch.shuffle_sync(value, source)
+
+
+def _exchange(lane: Any, values: Pair, swap_before: Any, partner: int, swap_after: Any) -> Pair:
+    source = (lane & 28) | ((lane & 1) << 1) | ((lane >> 1) & 1)
+    first = _shuffle(select(swap_before, values[1], values[0]), source)
+    second = _shuffle(select(swap_before, values[0], values[1]), source ^ partner)
+    return select(swap_after, second, first), select(swap_after, first, second)
+
+
+def raise_spread(lane: Any, values: Pair) -> Pair:
+    """Of eight runs, lane q gives runs q and q + 4 for runs 2q and 2q + 1."""
+    return _exchange(lane, values, (lane & 1) != 0, 1, (lane & 2) != 0)
+
+
+def lower_spread(lane: Any, values: Pair) -> Pair:
+    """Undoes `raise_spread`."""
+    return _exchange(lane, values, (lane & 2) != 0, 2, (lane & 1) != 0)

@@ -1,0 +1,102 @@
+"""The values that an epilogue program starts from: its arguments and its positions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, Int64
+
+from qgemm.backends.common import codec, ptx
+from qgemm.backends.common.epilogue.fragments import Pair
+from qgemm.backends.common.epilogue.subtile import SlotAddresses, SubTile
+from qgemm.frontend.ir import Node
+
+_ROWS = (0, 8)
+
+
+def uniform_leaf(node: Node, sub: SubTile) -> Pair:
+    """A leaf that is the same in every column."""
+    arguments, batch = sub.arguments, sub.work.batch
+    if node.op in ("row_index", "per_row"):
+        rows = [(sub.lane >> 2) + row for row in _ROWS]
+        top, bottom = (sub.tensor_row() + row for row in rows)
+        if node.op == "per_row":
+            tensor = arguments.tensors[node.detail]
+            top = tensor.load(tensor.address(batch, top), rows[0] < sub.rows_left())
+            bottom = tensor.load(tensor.address(batch, bottom), rows[1] < sub.rows_left())
+        return top, bottom
+    if node.op == "group_index":
+        value = batch
+    elif node.op == "constant":
+        value = _constant(node)
+    elif node.detail in arguments.numbers:
+        value = codec.convert(arguments.numbers[node.detail], node.kind)
+    else:
+        tensor = arguments.tensors[node.detail]
+        value = codec.convert(tensor.load(tensor.base), node.kind)
+    return value, value
+
+
+def _constant(node: Node) -> Any:
+    kind = {"float": Float32, "bool": Boolean}.get(node.kind)
+    kind = kind or (Int32 if abs(node.constant) < 2**31 else Int64)
+    return kind(kind(node.constant).ir_value())  # traced, or the DSL would compute in Python
+
+
+def look_up(node: Node, sub: SubTile, indices: Sequence[Any]) -> Any:
+    table = sub.arguments.tensors[node.detail]
+    extents = (table.view.matrices, table.view.rows, table.view.columns)[-len(indices) :]
+    valid = True
+    for index, extent in zip(indices, extents, strict=True):
+        valid = (index >= 0) & (index < extent) & valid
+    matrix, row, column = (0, 0, *indices)[-3:]
+    return table.load(table.base + table.offset(row, column, matrix), valid)
+
+
+class ColumnLeaf:
+    """Reads one segment of a leaf that has columns, at one spread."""
+
+    def __init__(self, node: Node, sub: SubTile, slot: Any, spread: int, segment: int) -> None:
+        assert node.columns is not None
+        self._node, self._segment = node, segment
+        lane_row, lane_column = sub.lane >> 2, (sub.lane & 3) << spread
+        self._first = sub.first_column(node.columns, segment) + lane_column
+        if node.op == "column_index":
+            return
+        self._tensor = sub.arguments.tensors[node.detail]
+        loads = sub.arguments.blueprint.staging.loads
+        self._port = next((port for port in loads if port.name == node.detail), None)
+        if self._port:
+            self._addresses = SlotAddresses(self._port, slot, lane_row, lane_column)
+            box = self._port.box
+            self._run = min(1 << spread, 16 // box.element_bytes) if box.order == "row" else 1
+            self._runs: dict[tuple[int, int], list[Any]] = {}
+            return
+        self._left = sub.columns_left(node.columns) - lane_column
+        if node.op == "per_column":
+            self._lines = [(self._tensor.address(sub.work.batch, 0, self._first), True)]
+        else:
+            self._lines = [
+                (
+                    self._tensor.address(sub.work.batch, sub.tensor_row() + lane_row + row, self._first),
+                    lane_row + row < sub.rows_left(),
+                )
+                for row in _ROWS
+            ]
+
+    def read(self, column: int) -> Pair:
+        if self._node.op == "column_index":
+            values = [self._first + column]
+        elif self._port:
+            values = [self._from_slot(row, column) for row in _ROWS]
+        else:
+            offset, exists = self._tensor.offset(0, column), self._left > column
+            values = [self._tensor.load(line + offset, exists & valid) for line, valid in self._lines]
+        return values[0], values[-1]
+
+    def _from_slot(self, row: int, column: int) -> Any:
+        storage, first = self._tensor.storage, column - column % self._run
+        if (row, first) not in self._runs:
+            address = self._addresses.at(self._segment, row, first)
+            words = ptx.load_shared(address, self._run * storage.element_bytes)
+            self._runs[row, first] = codec.unpack(words, storage.dtype, self._run)
+        return self._runs[row, first][column - first]

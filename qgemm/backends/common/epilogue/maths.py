@@ -1,0 +1,124 @@
+"""The device code of the IR's element-wise operations and reductions."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+
+from qgemm.backends.common.flow import larger, select, smaller
+from qgemm.backends.common.ptx import assemble
+
+_LOG2_E = math.log2(math.e)
+
+
+def _instruction(name: str) -> Callable[..., Any]:
+    def emit(*operands: Any) -> Any:
+        text = f"{name} $0, " + ", ".join(f"${i + 1}" for i in range(len(operands))) + ";"
+        return assemble(text, [Float32], *map(Float32, operands), pure=True)[0]
+
+    return emit
+
+
+_exp2, _log2 = _instruction("ex2.approx.ftz.f32"), _instruction("lg2.approx.f32")
+_reciprocal, _floor = _instruction("rcp.approx.ftz.f32"), _instruction("cvt.rmi.f32.f32")
+_absolute, _maximum = _instruction("abs.f32"), _instruction("max.NaN.f32")
+
+
+def _exp(x: Any) -> Any:
+    return _exp2(x * _LOG2_E)
+
+
+def _log(x: Any) -> Any:
+    return _log2(x) * math.log(2)
+
+
+def _sigmoid(x: Any) -> Any:
+    return _reciprocal(1.0 + _exp2(x * -_LOG2_E))
+
+
+def _tanh(x: Any) -> Any:
+    """The hardware's tanh has 11 bits. This has about 20, with a series where it would cancel."""
+    square = x * x
+    series = x + x * square * (square * (2 / 15) - 1 / 3)
+    return select(square < 0.01, series, 1.0 - 2.0 * _reciprocal(_exp2(x * (2 * _LOG2_E)) + 1.0))
+
+
+def _by_kind(floats: Callable[..., Any], integers: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: (floats if isinstance(operands[0], Float32) else integers)(*operands)
+
+
+def _widening(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """For an operation whose integer result can outgrow 32 bits."""
+    return _by_kind(operation, lambda *operands: operation(*map(Int64, operands)))
+
+
+def _remainder(x: Any, y: Any) -> Any:
+    """Python's: it takes the sign of the divisor."""
+    truncated = x % y
+    return select((truncated != 0) & ((truncated < 0) ^ (y < 0)), truncated + y, truncated)
+
+
+def _or_zero(divide: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, y: select(y == 0, 0, divide(x, select(y == 0, 1, y)))
+
+
+def _float_quotient(x: Any, y: Any) -> Any:
+    return select(y == 0, x / y, _floor((x - _remainder(x, y)) / y + 0.5))
+
+
+def _shifted(shift: Callable[..., Any], overflow: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, y: select((y < 0) | (y > 63), overflow(Int64(x)), shift(Int64(x), Int64(y)))
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": _widening(operator.add),
+    "sub": _widening(operator.sub),
+    "mul": _widening(operator.mul),
+    "div": _instruction("div.full.f32"),
+    "floordiv": _by_kind(_float_quotient, _or_zero(operator.floordiv)),
+    "mod": _by_kind(_remainder, _or_zero(_remainder)),
+    "pow": lambda x, y: Float32(cute.math.pow(x, y)),
+    "neg": _widening(operator.neg),
+    "abs": _by_kind(_absolute, lambda x: larger(x, -Int64(x))),
+    "minimum": _by_kind(_instruction("min.NaN.f32"), smaller),
+    "maximum": _by_kind(_maximum, larger),
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "ne": lambda x, y: (x == y) ^ True,  # true of NaN
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": lambda x: x ^ (-1 if isinstance(x, Int32 | Int64) else True),
+    "shift_left": _shifted(operator.lshift, lambda x: 0),
+    "shift_right": _shifted(operator.rshift, lambda x: x >> 63),
+    "where": select,
+    "exp": _exp,
+    "exp2": _exp2,
+    "log": _log,
+    "sqrt": _instruction("sqrt.approx.f32"),
+    "rsqrt": _instruction("rsqrt.approx.f32"),
+    "tanh": _tanh,
+    "erf": lambda x: Float32(cute.math.erf(x)),
+    "sigmoid": _sigmoid,
+}
+
+
+def fold(reduction: str, values: Sequence[Any]) -> Any:
+    """Reduces values in a fixed order. Results can be folded again with others."""
+    if reduction == "sum":
+        return reduce(operator.add, values)
+    largest = reduce(_maximum, values)
+    if reduction == "max":
+        return largest
+    shift = select(_absolute(largest) == math.inf, 0.0, largest)
+    return shift + _log(reduce(operator.add, (_exp(value - shift) for value in values)))
+
+
+def fold_lanes(reduction: str, value: Any, distances: Sequence[int]) -> Any:
+    for distance in distances:
+        value = fold(reduction, [value, cute.arch.shuffle_sync_bfly(value, distance)])
+    return value

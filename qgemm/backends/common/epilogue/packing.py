@@ -1,0 +1,65 @@
+"""From registers to an output slot: rounds a sub-tile, and lays it out for the trip to memory."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from cutlass import Int32, cute
+
+from qgemm.backends.common import codec, ptx
+from qgemm.backends.common.epilogue.evaluator import Evaluator
+from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, held_columns, raise_spread
+from qgemm.backends.common.epilogue.subtile import SlotAddresses
+from qgemm.planner.blueprint import Port
+
+Write = Callable[[], None]
+
+
+def pack_port(values: Evaluator, node: int, port: Port, slot: Any) -> list[Write]:
+    """Does the arithmetic now, and returns the writes to make once the slot is free."""
+    spread = values.spread_of(node)
+    by_matrices = port.box.element_bytes == 2 and (spread <= NATIVE_SPREAD or port.box.order == "col")
+    return list((_matrix_writes if by_matrices else _run_writes)(values, node, port, slot))
+
+
+def _matrix_writes(values: Evaluator, node: int, port: Port, slot: Any) -> Iterator[Write]:
+    """16-bit values leave by `stmatrix`, 16 columns at a time."""
+    lane, transposed = values.sub.lane, port.box.order == "col"
+    width = port.columns.per_segment(values.sub.span)
+    further = (lane >> 4) << 3 if width > 8 else 0
+    line = (lane & 8, (lane & 7) + further) if transposed else (lane & 15, further)
+    addresses = SlotAddresses(port, slot, *line)
+    for segment in range(port.columns.segments):
+        for first in range(0, width, 16):
+            words = [
+                word
+                for column in range(first, min(first + 16, width), 8)
+                for word in _matrix_words(values, node, port, segment, column)
+            ]
+            yield partial(ptx.store_matrices, addresses.at(segment, 0, first), words, transposed)
+
+
+def _matrix_words(values: Evaluator, node: int, port: Port, segment: int, column: int) -> list[Any]:
+    """This lane's two neighbouring elements of the top 8x8 matrix, and of the bottom one."""
+    dtype = values.sub.arguments.form.storage[port.name].dtype
+    if values.spread_of(node) >= NATIVE_SPREAD:
+        left, right = (values.value(node, NATIVE_SPREAD, segment, column + i) for i in (0, 1))
+        return [codec.pack(neighbours, dtype)[0] for neighbours in zip(left, right, strict=True)]
+    # After `split_pairs`, rounding first lets one shuffle move both rows.
+    near, far = (codec.pack(values.value(node, 0, segment, column + i), dtype)[0] for i in (0, 4))
+    even, odd = raise_spread(values.sub.lane, (near, far))
+    return [Int32(cute.arch.prmt(even, odd, picks)) for picks in (0x5410, 0x7632)]
+
+
+def _run_writes(values: Evaluator, node: int, port: Port, slot: Any) -> Iterator[Write]:
+    """Other values leave in the runs of neighbours that a lane holds."""
+    lane, spread, size = values.sub.lane, values.spread_of(node), port.box.element_bytes
+    dtype = values.sub.arguments.form.storage[port.name].dtype
+    run = min(1 << spread, 16 // size) if port.box.order == "row" else 1
+    addresses = SlotAddresses(port, slot, lane >> 2, (lane & 3) << spread)
+    for segment in range(port.columns.segments):
+        for first in held_columns(port.columns.per_segment(values.sub.span), spread)[::run]:
+            pairs = [values.value(node, spread, segment, first + i) for i in range(run)]
+            for row, neighbours in zip((0, 8), zip(*pairs, strict=True), strict=True):
+                address = addresses.at(segment, row, first)
+                yield partial(ptx.store_shared, address, run * size, codec.pack(neighbours, dtype))

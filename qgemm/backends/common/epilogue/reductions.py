@@ -1,0 +1,84 @@
+"""Reductions within a tile. Each leaves partial results, which `fold` then combines."""
+
+from typing import Any
+
+from cutlass import Float32, Int32, Int64
+
+from qgemm.backends.common import ptx
+from qgemm.backends.common.arguments import Arguments
+from qgemm.backends.common.epilogue.evaluator import Evaluator
+from qgemm.backends.common.epilogue.fragments import held_columns
+from qgemm.backends.common.epilogue.maths import fold, fold_lanes
+from qgemm.backends.common.epilogue.subtile import SubTile
+from qgemm.backends.common.flow import select
+from qgemm.frontend.ops import REDUCTIONS
+from qgemm.planner.blueprint import STRIP_ROWS
+from qgemm.planner.signature import partials_name, partials_shape
+
+PARTIAL_BYTES = 4
+
+
+def partial_address(arguments: Arguments, position: int, *index: Any) -> Any:
+    output = arguments.form.program.outputs[position]
+    _, middle, inner = partials_shape(arguments.blueprint, output, arguments.sizes)
+    offset = (Int64(index[0]) * middle + index[1]) * inner + index[2]
+    return arguments.pointers[partials_name(position)] + offset * PARTIAL_BYTES
+
+
+def column_partials_of(arguments: Arguments, group: Any, start: Any) -> tuple[Any, Any]:
+    """Where a group's partials begin. Ragged groups each get a spare strip, so they never meet."""
+    return (0, start // STRIP_ROWS + group) if arguments.form.varlen == "m" else (group, 0)
+
+
+class StripReduction:
+    """One returned reduction, over one strip."""
+
+    def __init__(self, arguments: Arguments, position: int) -> None:
+        self._arguments, self._position = arguments, position
+        self._output = arguments.form.program.outputs[position]
+        self._op = str(self._output.reduction)
+        self._so_far: tuple[list[Any], list[Any]] = ([], [])
+
+    def _or_nothing(self, exists: Any, value: Any) -> Any:
+        """Padding is dropped after the user's arithmetic."""
+        return select(exists, value, Float32(REDUCTIONS[self._op]))
+
+    def take(self, values: Evaluator) -> None:
+        sub, columns, node = values.sub, self._output.columns, self._output.node
+        spread = values.spread_of(node)
+        lane_column = (sub.lane & 3) << spread
+        left = sub.columns_left(columns) - lane_column
+        for segment in range(columns.segments):
+            first = sub.first_column(columns, segment) + lane_column
+            for column in held_columns(columns.per_segment(sub.span), spread):
+                pair, exists = values.value(node, spread, segment, column), left > column
+                if self._output.axis == 0:
+                    self._store_column(sub, pair, first + column, exists)
+                else:
+                    for row, value in zip(self._so_far, pair, strict=True):
+                        row.append(self._or_nothing(exists, value))
+        if self._output.axis == 1:
+            for row in self._so_far:
+                row[:] = [fold(self._op, row)]
+
+    def _store_column(self, sub: SubTile, pair: Any, column: Any, exists: Any) -> None:
+        rows_left = sub.rows_left() - (sub.lane >> 2)
+        owned = [self._or_nothing(rows_left > row, v) for row, v in zip((0, 8), pair, strict=True)]
+        total = fold_lanes(self._op, fold(self._op, owned), (4, 8, 16))
+        matrix, strip = column_partials_of(self._arguments, sub.work.batch, sub.work.start)
+        index = matrix, strip + sub.row // STRIP_ROWS, column
+        self._store(index, total, exists & (sub.lane < 4) & (rows_left > 0))
+
+    def finish(self, sub: SubTile) -> None:
+        if self._output.axis == 0:
+            return
+        tile = sub.work.column // self._arguments.blueprint.tile[1]
+        batch = 0 if self._arguments.form.varlen == "m" else sub.work.batch
+        for ahead, (value,) in zip((0, 8), self._so_far, strict=True):
+            row = (sub.lane >> 2) + ahead
+            valid = ((sub.lane & 3) == 0) & (row < sub.rows_left())
+            self._store((tile, batch, sub.tensor_row() + row), fold_lanes(self._op, value, (1, 2)), valid)
+
+    def _store(self, index: tuple[Any, ...], value: Any, valid: Any) -> None:
+        address = partial_address(self._arguments, self._position, *index)
+        ptx.store_global(address, PARTIAL_BYTES, [value.bitcast(Int32)], valid)

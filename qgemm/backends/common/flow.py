@@ -1,0 +1,86 @@
+"""Device control flow as plain Python: `with when(...)`, `for i in loop(...)`, and `Cell`.
+
+These emit the DSL's structured control flow directly, so kernel code needs no source rewriting and
+may use generators, closures and ordinary objects. A body is traced once. What it computes is
+visible afterwards only through a `Cell`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cutlass import Boolean, Int32, cute
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import scf
+from cutlass.cutlass_dsl import (
+    LoopUnroll,
+    for_generate,
+    if_generate,
+    select_,
+    while_generate,
+    yield_out,
+)
+
+
+class Cell:
+    """A variable that changes across loops and branches. It ends up in a register."""
+
+    def __init__(self, initial: Any) -> None:
+        self._type = type(initial)
+        self._storage = cute.make_rmem_tensor(1, self._type)
+        self.value = initial
+
+    @property
+    def value(self) -> Any:
+        return self._storage[0]
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._storage[0] = self._type(value)
+
+
+@contextmanager
+def when(condition: Any) -> Iterator[None]:
+    branch = scf.IfOp(Boolean(condition).ir_value(), [], has_else=False)
+    with ir.InsertionPoint(branch.then_block):
+        yield
+        yield_out()
+
+
+def either(condition: Any, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    if_generate(condition, lambda: then() or [], lambda: otherwise() or [])
+
+
+def loop(start: Any, stop: Any, step: Any = 1, unroll: int = 1) -> Iterator[Any]:
+    bounds = (Int32(bound) for bound in (start, stop, step))
+    hint = LoopUnroll(count=unroll) if unroll > 1 else LoopUnroll(disable=True)
+    for index in for_generate(*bounds, unroll=hint):
+        yield Int32(index)
+        yield_out()
+
+
+def repeat_while(condition: Callable[[], Any]) -> Iterator[None]:
+    with while_generate([], lambda: Boolean(condition())):
+        yield
+        yield_out()
+
+
+def select(condition: Any, x: Any, y: Any) -> Any:
+    """`x if condition else y`, for traced values and Python's alike."""
+    if isinstance(condition, bool):
+        return x if condition else y
+    traced = [type(value) for value in (x, y) if not isinstance(value, int | float)]
+    kind = max(traced, key=lambda candidate: candidate.width, default=Int32)
+    return kind(select_(Boolean(condition.ir_value()), kind(x).ir_value(), kind(y).ir_value()))
+
+
+def smaller(x: Any, y: Any) -> Any:
+    return select(x < y, x, y)
+
+
+def larger(x: Any, y: Any) -> Any:
+    return select(x > y, x, y)
+
+
+def clamp(x: Any, low: Any, high: Any) -> Any:
+    return smaller(larger(x, low), high)

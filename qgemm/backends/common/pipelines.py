@@ -1,0 +1,170 @@
+"""The rings that connect the warp roles: operand stages, the scheduler's mailbox, and turns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from cutlass import Int32, cute, pipeline
+
+from qgemm.backends.common import ptx
+from qgemm.backends.common.flow import Cell, loop, repeat_while, select, when
+from qgemm.backends.common.shared import SharedMemory, cluster_coordinates, shared_pointer
+from qgemm.backends.common.work import Work
+from qgemm.planner.blueprint import WARP, WORK_BYTES, Arrivals, Blueprint
+
+
+def _groups(arrivals: Arrivals) -> dict[str, Any]:
+    full, empty = (pipeline.CooperativeGroup(pipeline.Agent.Thread, count) for count in arrivals)
+    return {"producer_group": full, "consumer_group": empty}
+
+
+class Cursor:
+    """One role's position in a ring. A producer starts a lap ahead, since every slot is free."""
+
+    def __init__(self, slots: int, producer: bool) -> None:
+        self.slots, self.index, self.phase = slots, Cell(Int32(0)), Cell(Int32(int(producer)))
+
+    @property
+    def state(self) -> Any:
+        return pipeline.PipelineState(self.slots, Int32(0), self.index.value, self.phase.value)
+
+    def advance(self) -> None:
+        wraps = self.index.value == self.slots - 1
+        self.index.value = select(wraps, 0, self.index.value + 1)
+        self.phase.value ^= select(wraps, 1, 0)
+
+    def skip(self, count: Any) -> None:
+        position = self.index.value + count
+        self.index.value = position % self.slots
+        self.phase.value ^= (position // self.slots) & 1
+
+
+class Stages:
+    """The ring of A and B tiles. A stage is free once every CTA that shares it has released it."""
+
+    def __init__(self, blueprint: Blueprint, memory: SharedMemory) -> None:
+        self.count = blueprint.stages
+        self._pipeline = pipeline.PipelineTmaAsync.create(
+            num_stages=blueprint.stages,
+            tx_count=sum(feed.stage_bytes for feed in blueprint.feeds if not feed.gathered),
+            barrier_storage=memory.barriers("stage barriers"),
+            cta_layout_vmnk=cute.make_layout((1, *blueprint.cluster, 1)),
+            defer_sync=True,
+            **_groups(blueprint.stage_arrivals),
+        )
+
+    def cursor(self, producer: bool) -> Cursor:
+        return Cursor(self.count, producer)
+
+    def wait_until_free(self, cursor: Cursor) -> None:
+        self._pipeline.sync_object_empty.wait(cursor.index.value, cursor.phase.value)
+
+    def acquire_for_tma(self, cursor: Cursor) -> None:
+        self._pipeline.producer_acquire(cursor.state)
+
+    def full_barrier(self, cursor: Cursor) -> Any:
+        return self._pipeline.producer_get_barrier(cursor.state)
+
+    def wait_until_full(self, cursor: Cursor) -> None:
+        self._pipeline.consumer_wait(cursor.state)
+
+    def release(self, index: Any) -> None:
+        self._pipeline.consumer_release(pipeline.PipelineState(self.count, Int32(0), index, Int32(0)))
+
+    def pass_over(self, cursor: Cursor, count: Any) -> None:
+        """Releases stages without reading them."""
+        for _ in loop(0, count):
+            self.wait_until_full(cursor)
+            cute.arch.sync_warp()
+            self.release(cursor.index.value)
+            cursor.advance()
+
+    def drain(self, cursor: Cursor) -> None:
+        """A CTA must outlive the releases that its cluster still sends to it."""
+        self._pipeline.producer_tail(cursor.state)
+
+
+class Mailbox:
+    """Carries work from the cluster's one scheduler warp to every other warp of the cluster."""
+
+    def __init__(self, blueprint: Blueprint, memory: SharedMemory) -> None:
+        self.blueprint, self._address = blueprint, memory.address("mailbox")
+        self._vectors = 2 if blueprint.form.varlen else 1
+        self._pipeline = pipeline.PipelineAsync.create(
+            num_stages=blueprint.mailbox_slots,
+            barrier_storage=memory.barriers("mailbox barriers"),
+            consumer_mask=Int32(0) if blueprint.cluster_size > 1 else None,
+            defer_sync=True,
+            **_groups(blueprint.mailbox_arrivals),
+        )
+
+    def cursor(self, producer: bool) -> Cursor:
+        return Cursor(self.blueprint.mailbox_slots, producer)
+
+    def _slot(self, cursor: Cursor) -> list[Any]:
+        first = self._address + cursor.index.value * WORK_BYTES
+        return [first + 16 * vector for vector in range(self._vectors)]
+
+    def wait_for_room(self, cursor: Cursor) -> None:
+        self._pipeline.producer_acquire(cursor.state)
+
+    def post(self, cursor: Cursor, work: Work) -> None:
+        words = tuple(Int32(field) for field in (*work, 0, 0, 0))
+        parts = list(zip(self._slot(cursor), (words[:4], words[4:]), strict=False))
+        barrier, rank = self._pipeline.producer_get_barrier(cursor.state), cute.arch.lane_idx()
+        cute.arch.sync_warp()
+        with when(rank < self.blueprint.cluster_size):
+            if self.blueprint.cluster_size == 1:
+                for address, part in parts:
+                    ptx.store_shared(address, 16, part)
+                cute.arch.mbarrier_arrive(barrier)
+            else:
+                cute.arch.mbarrier_arrive_and_expect_tx(barrier, 16 * len(parts), rank)
+                for address, part in parts:
+                    pointer = shared_pointer(Int32, address, 16)
+                    cute.arch.store_async_dsmem(pointer, part, barrier, rank)
+        cursor.advance()
+
+    def drain(self, cursor: Cursor) -> None:
+        self._pipeline.producer_tail(cursor.state)
+
+    def tiles(self) -> Iterator[Work]:
+        """Loops over this CTA's tiles."""
+        cursor, batch = self.cursor(producer=False), Cell(Int32(0))
+        for _ in repeat_while(lambda: batch.value >= 0):
+            work = self._receive(cursor)
+            batch.value = work.batch
+            with when(work.batch >= 0):
+                yield work
+
+    def _receive(self, cursor: Cursor) -> Work:
+        self._pipeline.consumer_wait(cursor.state)
+        words = [word for address in self._slot(cursor) for word in ptx.load_shared(address, 16)]
+        fields = len(Work._fields) if self.blueprint.form.varlen else 3
+        work = Work(*(Int32(cute.arch.make_warp_uniform(word)) for word in words[:fields]))
+        if self.blueprint.cluster_size > 1:  # the next message comes through the async proxy
+            cute.arch.fence_proxy("async.shared", space="cta")
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            self._pipeline.consumer_release(cursor.state)
+        cursor.advance()
+        (down, across), tile = cluster_coordinates(self.blueprint), self.blueprint.tile
+        return work._replace(row=work.row + down * tile[0], column=work.column + across * tile[1])
+
+
+class Turns:
+    """Hands the tensor cores from one ping-pong team to the other. With one team it does nothing."""
+
+    def __init__(self, blueprint: Blueprint, team: Any) -> None:
+        self._team, self._alone = team, blueprint.teams == 1
+        self._threads = blueprint.role["consumer"].warps * WARP
+        if not self._alone:
+            with when(team == 1):
+                self.hand_over()
+
+    def wait(self) -> None:
+        if not self._alone:
+            cute.arch.barrier(barrier_id=1 + self._team, number_of_threads=self._threads)
+
+    def hand_over(self) -> None:
+        if not self._alone:
+            cute.arch.barrier_arrive(barrier_id=2 - self._team, number_of_threads=self._threads)

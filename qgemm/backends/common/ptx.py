@@ -1,0 +1,76 @@
+"""Memory instructions on raw addresses. Data moves as 32-bit words; `codec` gives them types."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, Int64
+from cutlass._mlir.dialects import llvm
+
+Words = Sequence[Any]
+
+_CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+_ACCESS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+
+
+def assemble(text: str, results: Sequence[Any], *operands: Any, pure: bool = False) -> list[Any]:
+    """Inline PTX, in which $0, $1, ... name the results and then the operands."""
+    kinds = [result.mlir_type for result in results]
+    returned = llvm.StructType.get_literal(kinds) if len(kinds) > 1 else next(iter(kinds), None)
+    constraints = [f"={_CONSTRAINTS[result]}" for result in results]
+    constraints += [_CONSTRAINTS[type(operand)] for operand in operands]
+    values = [operand.ir_value() for operand in operands]
+    value = llvm.inline_asm(returned, values, text, ",".join(constraints), has_side_effects=not pure)
+    if len(results) <= 1:
+        return [result(value) for result in results]
+    return [result(llvm.extractvalue(kinds[i], value, [i])) for i, result in enumerate(results)]
+
+
+def _registers(first: int, count: int) -> str:
+    names = ", ".join(f"${first + i}" for i in range(count))
+    return f"{{{names}}}" if count > 1 else names
+
+
+def lane_index() -> Any:
+    """Read anew at each call, so that what follows from it is not held across the mainloop."""
+    return assemble("mov.u32 $0, %laneid;", [Int32])[0] & 31
+
+
+def load_global(address: Any, nbytes: int, valid: Any = True) -> Words:
+    """Zeros, and no access, where not `valid`."""
+    count = max(nbytes // 4, 1)
+    clear = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
+    load = f"@${count + 1} ld.global.{_ACCESS[nbytes]} {_registers(0, count)}, [${count}];"
+    return assemble(clear + load, [Int32] * count, Int64(address), Boolean(valid))
+
+
+def store_global(address: Any, nbytes: int, words: Words, valid: Any = True) -> None:
+    text = f"@$1 st.global.{_ACCESS[nbytes]} [$0], {_registers(2, len(words))};"
+    assemble(text, [], Int64(address), Boolean(valid), *words)
+
+
+def prefetch_global(address: Any, valid: Any = True) -> None:
+    assemble("@$1 prefetch.global.L1 [$0];", [], Int64(address), Boolean(valid))
+
+
+def load_shared(address: Any, nbytes: int) -> Words:
+    count = max(nbytes // 4, 1)
+    text = f"ld.shared.{_ACCESS[nbytes]} {_registers(0, count)}, [${count}];"
+    return assemble(text, [Int32] * count, Int32(address))
+
+
+def store_shared(address: Any, nbytes: int, words: Words) -> None:
+    text = f"st.shared.{_ACCESS[nbytes]} [$0], {_registers(1, len(words))};"
+    assemble(text, [], Int32(address), *words)
+
+
+def store_matrices(address: Any, words: Words, transposed: bool) -> None:
+    """Each word is this thread's pair of an 8x8 matrix; lane i addresses line i of them all."""
+    shape = f"m8n8.x{len(words)}{'.trans' if transposed else ''}"
+    text = f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {_registers(1, len(words))};"
+    assemble(text, [], Int32(address), *words)
+
+
+def copy_async(destination: Any, source: Any, nbytes: Any) -> None:
+    """Copies `nbytes`, from 0 to 16, to shared memory, and fills the rest of 16 with zeros."""
+    text = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;"
+    assemble(text, [], Int32(destination), Int64(source), Int32(nbytes))

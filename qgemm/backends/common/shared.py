@@ -1,0 +1,43 @@
+"""A CTA's shared memory, laid out by the blueprint's table, and its place in the cluster."""
+
+from typing import Any
+
+from cutlass import Int32, Int64, Uint8, cute
+
+from qgemm.planner.blueprint import Blueprint, Box
+
+_SWIZZLE_PERIOD = 1024
+
+
+class SharedMemory:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._regions = blueprint.region
+        self._base = Int32(cute.arch.get_dyn_smem(Uint8, alignment=_SWIZZLE_PERIOD).toint())
+
+    def address(self, region: str) -> Any:
+        return self._base + self._regions[region].offset
+
+    def barriers(self, region: str) -> Any:
+        return shared_pointer(Int64, self.address(region), 8)
+
+
+def shared_pointer(dtype: Any, address: Any, alignment: int) -> Any:
+    return cute.make_ptr(dtype, Int32(address), cute.AddressSpace.smem, assumed_align=alignment)
+
+
+def swizzle_bits(box: Box) -> int:
+    return max(box.pitch // 16, 1).bit_length() - 1
+
+
+def swizzled(offset: Any, box: Box) -> Any:
+    """Where TMA keeps the byte at `offset` of a box: 16-byte chunks trade places by line."""
+    return offset ^ ((offset >> 3) & (((1 << swizzle_bits(box)) - 1) << 4))
+
+
+def cluster_coordinates(blueprint: Blueprint) -> tuple[Any, Any]:
+    """This CTA's place along M and along N. Ranks count along M first."""
+    down, across = blueprint.cluster
+    if down * across == 1:
+        return 0, 0
+    rank = cute.arch.block_idx_in_cluster()
+    return rank & (down - 1), rank >> (down.bit_length() - 1)

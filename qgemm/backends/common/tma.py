@@ -1,0 +1,128 @@
+"""Tensor maps: encoded on the host at each launch, and used a box at a time on the device.
+
+A ragged tensor needs no map for each group. Its lines are addressed through a window of 2**30 that
+is slid to end where the group ends, so TMA's own bounds check clips there. Two more dimensions do
+the sliding: one adds the group's end, and the other takes the 2**30 lines away again by wrapping
+round 2**64. The idea is from Triton's `ragged_tma`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int16, Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync
+
+from qgemm.backends.common.arguments import Arguments
+from qgemm.backends.common.shared import shared_pointer, swizzle_bits
+from qgemm.backends.common.work import Work
+from qgemm.frontend.problem import MAX_DIMENSION
+from qgemm.planner.blueprint import Blueprint, Box
+
+_WINDOW = MAX_DIMENSION
+_UNBOUNDED = 2**31 - 1
+_BITS = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32, 8: cutlass.Uint64}
+
+
+class Route(NamedTuple):
+    """The static half of a tensor map."""
+
+    key: str
+    tensor: str
+    box: Box
+    ragged: bool
+    store: bool = False
+    multicast: bool = False
+
+
+def routes(blueprint: Blueprint) -> list[Route]:
+    form, staging = blueprint.form, blueprint.staging
+    ragged = {"a": form.varlen is not None, "b": form.varlen == "k"}
+    operands = [
+        Route(feed.name, feed.name, feed.box, ragged[feed.name], multicast=feed.sharers > 1)
+        for feed in blueprint.feeds
+        if not feed.gathered
+    ]
+    ports = [
+        Route(port.key, port.name, port.box, form.ragged_rows, store=port in staging.stores)
+        for port in (*staging.loads, *staging.stores)
+        if port.transport == "tma"
+    ]
+    return operands + ports
+
+
+def _box_layout(box: Box) -> Any:
+    return cute.make_layout((box.length, box.lines), stride=(1, box.length))
+
+
+def _swizzle(box: Box) -> Any:
+    return cute.make_swizzle(swizzle_bits(box), 4, 3)
+
+
+def encode(route: Route, arguments: Arguments) -> Any:
+    tensor, box = arguments.tensors[route.tensor], route.box
+    length, lines, stride = tensor.view.lines(tensor.storage.order)
+    dimensions = [(Int32(length), 1), (Int32(lines), stride)]
+    if route.ragged:
+        wrap = 2**64 // _WINDOW - stride
+        dimensions[1:] = [(_WINDOW, stride), (_UNBOUNDED, wrap), (_UNBOUNDED, stride)]
+    if tensor.storage.batching != "shared":
+        dimensions.append((Int32(tensor.view.matrices), tensor.view.matrix_stride))
+    shape, strides = zip(*dimensions, strict=True)
+    element = _BITS[box.element_bytes]
+    base = cute.make_ptr(element, Int64(tensor.base), cute.AddressSpace.gmem, assumed_align=16)
+    if route.store:
+        operation = cpasync.CopyBulkTensorTileS2GOp()
+    elif route.multicast:
+        operation = cpasync.CopyBulkTensorTileG2SMulticastOp()
+    else:
+        operation = cpasync.CopyBulkTensorTileG2SOp()
+    atom, coordinates = cpasync.make_tiled_tma_atom(
+        operation,
+        cute.make_tensor(base, cute.make_layout(shape, stride=strides)),
+        cute.make_composed_layout(_swizzle(box), 0, _box_layout(box)),
+        (box.length, box.lines),
+    )
+    return atom, coordinates
+
+
+class TensorMap:
+    """A whole warp calls each method; one of its threads issues the instruction."""
+
+    def __init__(self, route: Route, encoded: Sequence[Any], arguments: Arguments) -> None:
+        self._route, self._tensor = route, arguments.tensors[route.tensor]
+        self._atom, self._coordinates = encoded
+
+    def prefetch_descriptor(self) -> None:
+        cpasync.prefetch_descriptor(self._atom)
+
+    def _ends(self, work: Work, row: Any, column: Any, address: Any) -> tuple[Any, Any]:
+        """A box in shared memory, and the box at (row, column) of the work's group."""
+        box, storage = self._route.box, self._tensor.storage
+        position, line = (row, column) if storage.order == "col" else (column, row)
+        origin = [position, line]
+        if self._route.ragged:
+            origin[1:] = [_WINDOW - work.length + line, _WINDOW, work.start + work.length]
+        if storage.batching != "shared":
+            origin.append(self._tensor.matrix(work.batch))
+        moved = cute.domain_offset(tuple(map(Int32, origin)), self._coordinates)
+        matrix = moved[(None, None, *[0] * (len(origin) - 2))]
+        source = cute.local_tile(matrix, (box.length, box.lines), (0, 0))
+        pointer = shared_pointer(_BITS[box.element_bytes], address, max(8 * box.pitch, 128))
+        shared = cute.make_tensor(cute.recast_ptr(pointer, _swizzle(box)), _box_layout(box))
+        flat = (cute.group_modes(tensor, 0, 2) for tensor in (shared, source))
+        return cpasync.tma_partition(self._atom, 0, cute.make_layout(1), *flat)
+
+    def load(
+        self, work: Work, row: Any, column: Any, address: Any, barrier: Any, receivers: Any = None
+    ) -> None:
+        shared, source = self._ends(work, row, column, address)
+        multicast = {"mcast_mask": Int16(receivers)} if self._route.multicast else {}
+        cute.copy(self._atom, source, shared, tma_bar_ptr=barrier, **multicast)
+
+    def store(self, work: Work, row: Any, column: Any, address: Any) -> None:
+        cute.copy(self._atom, *self._ends(work, row, column, address))
+
+    def prefetch(self, work: Work, row: Any, column: Any) -> None:
+        """Starts a box on its way to L2."""
+        cute.prefetch(self._atom, self._ends(work, row, column, 0)[1])

@@ -1,0 +1,62 @@
+"""The loader warp: fills the stages by TMA."""
+
+from typing import Any
+
+from cutlass import cute
+
+from qgemm.backends.common.context import Context
+from qgemm.backends.common.flow import loop
+from qgemm.backends.common.shared import cluster_coordinates
+from qgemm.backends.common.work import Work
+from qgemm.planner.blueprint import Feed
+
+
+class _Share:
+    """The boxes of one operand's tile that this CTA loads, for itself and those that share it."""
+
+    def __init__(self, context: Context, feed: Feed, work: Work) -> None:
+        self._feed, self._work, self._map = feed, work, context.maps[feed.name]
+        self._base = context.memory.address(f"{feed.name} stages")
+        down, across = cluster_coordinates(context.blueprint)
+        height = context.blueprint.cluster[0]
+        if feed.name == "a":
+            rank, self._receivers = across, sum(1 << height * i for i in range(feed.sharers)) << down
+        else:
+            rank, self._receivers = down, ((1 << height) - 1) << (across * height)
+        count = feed.boxes // feed.sharers
+        first = rank * count if feed.sharers > 1 else 0
+        self._boxes = [self._place(context, first + i) for i in range(count)]
+
+    def _place(self, context: Context, index: Any) -> tuple[Any, Any, Any]:
+        """A box's offset in its stage, its start along M or N, and its offset along K."""
+        feed, box, work = self._feed, self._feed.box, self._work
+        cuts = 1 if feed.k_major else context.blueprint.tile[2] // box.lines
+        along = index // cuts * (box.lines if feed.k_major else box.length)
+        if feed.name == "a":
+            start = work.row + along
+        else:  # a folded tile holds a stretch of each half of B, one after the other
+            columns = context.form.program.accumulator
+            width = columns.per_segment(feed.extent)
+            offset = columns.per_segment(work.column) + along % width
+            start = columns.column(along // width, offset, context.arguments.sizes.n)
+        return index * box.nbytes, start, index % cuts * box.lines
+
+    def load(self, stage: Any, k: Any, barrier: Any) -> None:
+        base = self._base + stage * self._feed.stage_bytes
+        for offset, start, depth in self._boxes:
+            at = (start, k + depth) if self._feed.name == "a" else (k + depth, start)
+            self._map.load(self._work, *at, base + offset, barrier, self._receivers)
+
+
+def load_by_tma(context: Context) -> None:
+    stages, blueprint = context.stages, context.blueprint
+    cursor = stages.cursor(producer=True)
+    for work in context.mailbox.tiles():
+        shares = [_Share(context, feed, work) for feed in blueprint.feeds if not feed.gathered]
+        cute.arch.griddepcontrol_wait()  # as late as can be; after the first tile it is free
+        for k_tile in loop(0, work.k_tiles(context.arguments)):
+            stages.acquire_for_tma(cursor)
+            for share in shares:
+                share.load(cursor.index.value, k_tile * blueprint.tile[2], stages.full_barrier(cursor))
+            cursor.advance()
+    stages.drain(cursor)

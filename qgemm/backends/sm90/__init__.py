@@ -1,0 +1,1 @@
+"""Hopper: its legal plans, and the WGMMA mainloop."""

@@ -1,0 +1,207 @@
+"""The legal plans on Hopper, and what each needs of an SM."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+
+from qgemm.errors import PlanError
+from qgemm.frontend.problem import Form
+from qgemm.planner.blueprint import (
+    BARRIER_BYTES,
+    WARP,
+    WORK_BYTES,
+    Arrivals,
+    Blueprint,
+    Box,
+    Choice,
+    Feed,
+    Region,
+    Role,
+    Staging,
+)
+from qgemm.planner.footprint import footprint
+from qgemm.planner.staging import column_run, stagings
+from qgemm.planner.target import Target
+
+LINE_BYTES = 128  # of a K tile, and of the widest swizzle
+CLUSTERS = ((1, 1), (2, 1), (1, 2))
+PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2))
+TILE_WIDTHS = range(16, 257, 16)
+
+# For each schedule and tile height, the consumer warpgroups.
+_WARPGROUPS = {
+    "cooperative": {128: 2, 192: 3, 256: 2},
+    "pingpong": {64: 2, 128: 2, 192: 2},
+}
+_REGISTER_FILE = 65_536
+_MAINLOOP_REGISTERS = 20  # a consumer's needs beside its accumulator and its epilogue
+_MIN_STAGES, _ENOUGH_STAGES, _MAX_STAGES = 2, 4, 16
+
+
+def shapes() -> Iterator[tuple[tuple[int, int], str]]:
+    """Every tile, with each schedule that can run it."""
+    for schedule, heights in _WARPGROUPS.items():
+        for m in heights:
+            for n in TILE_WIDTHS:
+                yield (m, n), schedule
+
+
+@lru_cache(maxsize=8192)
+def design(form: Form, choice: Choice, target: Target) -> Blueprint:
+    """Derives a whole blueprint, or says why the choice cannot work."""
+    _check_shape(form, choice)
+    (m, n), (cluster_m, cluster_n) = choice.tile, choice.cluster
+    teams = 2 if choice.schedule == "pingpong" else 1
+    roles = _roles(form, choice)
+    consumers = roles[-1]
+    accumulator = m * n * teams // (consumers.warps * WARP)
+    if accumulator + _MAINLOOP_REGISTERS > consumers.registers:
+        raise PlanError(
+            f"a {m}x{n} {choice.schedule} tile takes {accumulator} accumulator registers a "
+            f"thread, and at most {consumers.registers - _MAINLOOP_REGISTERS} are free"
+        )
+
+    options = stagings(form, n)
+    feeds = (
+        _feed(form, "a", m, m, cluster_n),
+        _feed(form, "b", n, column_run(form.program.accumulator, form, n), cluster_m),
+    )
+    # A dynamic scheduler that looked further ahead would claim tiles that others could start.
+    mailbox_slots = teams * (1 if choice.scheduler == "dynamic" else 2)
+    stages, staging = _divide_smem(options, feeds, consumers.warps, mailbox_slots, choice, target)
+
+    gatherers = 4 if form.gather else 0
+    return Blueprint(
+        arch="sm90",
+        form=form,
+        tile=(m, n, LINE_BYTES // form.storage["a"].element_bytes),
+        cluster=choice.cluster,
+        schedule=choice.schedule,
+        scheduler=choice.scheduler,
+        stages=stages,
+        roles=roles,
+        launch_registers=_REGISTER_FILE // (WARP * sum(role.warps for role in roles)) // 8 * 8,
+        registers_needed=accumulator + _MAINLOOP_REGISTERS + footprint(form.program).registers,
+        feeds=feeds,
+        stage_arrivals=Arrivals(
+            full=1 + gatherers * WARP,
+            empty=consumers.warps // teams * (cluster_m + cluster_n - 1),
+        ),
+        mailbox_slots=mailbox_slots,
+        mailbox_arrivals=Arrivals(
+            full=1, empty=(1 + gatherers + consumers.warps) * cluster_m * cluster_n
+        ),
+        staging=staging,
+        regions=_regions(feeds, stages, staging, consumers.warps, mailbox_slots),
+    )
+
+
+def _check_shape(form: Form, choice: Choice) -> None:
+    (m, n), heights = choice.tile, _WARPGROUPS[choice.schedule]
+    if m not in heights:
+        raise PlanError(f"a {choice.schedule} tile needs an m among {tuple(heights)}, not {m}")
+    if n not in TILE_WIDTHS:
+        raise PlanError(f"a tile's n needs to be a multiple of 16 from 16 to 256, not {n}")
+    if choice.cluster not in PINNABLE_CLUSTERS:
+        raise PlanError(f"a cluster needs to be one of {PINNABLE_CLUSTERS}, not {choice.cluster}")
+    if form.gather and choice.cluster[1] > 1:
+        raise PlanError("gathered rows cannot be multicast, so gather needs a cluster of 1 along N")
+    if form.gather and _WARPGROUPS[choice.schedule][m] > 2:
+        raise PlanError("gather warps leave too few registers for three consumer warpgroups")
+    short, long = sorted((m * choice.cluster[0], n * choice.cluster[1]))
+    if form.symmetric and long % short:
+        raise PlanError(
+            f"a symmetric product needs clusters that tile a square, and {short} does not "
+            f"divide {long}"
+        )
+
+
+def _roles(form: Form, choice: Choice) -> tuple[Role, ...]:
+    """Roles that share a warpgroup share its registers, since `setmaxnreg` takes all four warps."""
+    warpgroups = _WARPGROUPS[choice.schedule][choice.tile[0]]
+    producer, consumer = (32, 160) if warpgroups == 3 else (40, 232)
+    loaded = "B" if form.gather else "A and B"
+    clears = any(storage.zero_unowned for storage in form.storages)
+    roles = [
+        Role("loader", 0, 1, producer, f"loads {loaded} by TMA"),
+        Role("scheduler", 1, 1, producer, "finds the next tile and posts it to the other roles"),
+        Role("spare", 2, 2, producer, "zeroes the rows that no group owns" if clears else "idle"),
+    ]
+    if form.gather:
+        roles.append(Role("gatherer", 4, 4, 56, "loads A by index, with cp.async"))
+        consumer = 208
+    sharing = "take tiles in turn" if choice.schedule == "pingpong" else "share each tile"
+    duty = f"WGMMA, then the epilogue; {warpgroups} warpgroups {sharing}"
+    first = sum(role.warps for role in roles)
+    return (*roles, Role("consumer", first, 4 * warpgroups, consumer, duty))
+
+
+def _feed(form: Form, name: str, extent: int, run: int, sharers: int) -> Feed:
+    """`run` of the `extent` rows or columns lie side by side in memory."""
+    storage = form.storage[name]
+    line = LINE_BYTES // storage.element_bytes
+    k_major = storage.order == ("row" if name == "a" else "col")
+    length, lines = (line, run) if k_major else (math.gcd(run, line), line)
+    boxes = extent * line // (length * lines)
+    cuts = sharers // math.gcd(boxes, sharers)
+    box = Box(storage.order, length, lines // cuts, storage.element_bytes)
+    return Feed(name, k_major, extent, box, boxes * cuts, sharers, form.gather and name == "a")
+
+
+def _regions(
+    feeds: tuple[Feed, Feed], stages: int, staging: Staging, warps: int, mailbox_slots: int
+) -> tuple[Region, ...]:
+    """Each size is a multiple of the alignment that the next needs, so nothing is padded."""
+    slots = warps * staging.slots
+    sizes = {
+        "a stages": stages * feeds[0].stage_bytes,
+        "b stages": stages * feeds[1].stage_bytes,
+        "output slots": slots * staging.store_slot_bytes,
+        "input slots": slots * staging.load_slot_bytes,
+        "mailbox": mailbox_slots * WORK_BYTES,
+        "stage barriers": 2 * stages * BARRIER_BYTES,
+        "mailbox barriers": 2 * mailbox_slots * BARRIER_BYTES,
+        "input barriers": slots * BARRIER_BYTES if staging.loads else 0,
+    }
+    regions, end = [], 0
+    for name, nbytes in sizes.items():
+        if nbytes:
+            regions.append(Region(name, end, nbytes))
+            end += nbytes
+    return tuple(regions)
+
+
+def _divide_smem(
+    options: list[Staging],
+    feeds: tuple[Feed, Feed],
+    warps: int,
+    mailbox_slots: int,
+    choice: Choice,
+    target: Target,
+) -> tuple[int, Staging]:
+    """Enough stages come first, then two slots of a fair width, then more stages."""
+
+    def capacity(staging: Staging) -> int:
+        fixed, one = (
+            sum(region.nbytes for region in _regions(feeds, stages, staging, warps, mailbox_slots))
+            for stages in (0, 1)
+        )
+        return min((target.smem_bytes - fixed) // (one - fixed), _MAX_STAGES)
+
+    def merit(option: tuple[int, Staging]) -> tuple[int, ...]:
+        stages, staging = option
+        fair = staging.slots > 1 and 2 * staging.step >= options[0].step
+        return min(stages, _ENOUGH_STAGES), fair, stages, staging.step * staging.slots, staging.slots
+
+    fitting = [(capacity(staging), staging) for staging in options]
+    most = max(stages for stages, _ in fitting)
+    wanted = _MIN_STAGES if choice.stages is None else choice.stages
+    if wanted < _MIN_STAGES:
+        raise PlanError(f"the pipeline needs at least {_MIN_STAGES} stages, not {wanted}")
+    if wanted > most:
+        stage_bytes = sum(feed.stage_bytes for feed in feeds)
+        raise PlanError(
+            f"{wanted} stages of {stage_bytes:,} bytes and the epilogue's slots do not fit in "
+            f"{target.smem_bytes:,} bytes of shared memory; at most {max(most, 0)} stages do"
+        )
+    return max(((choice.stages or n, staging) for n, staging in fitting if n >= wanted), key=merit)

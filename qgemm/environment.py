@@ -1,0 +1,28 @@
+"""The environment variables that qgemm reads. Each is read when it is needed."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def _enabled(name: str) -> bool:
+    return os.environ.get(name, "0") not in ("", "0")
+
+
+def checks_indices() -> bool:
+    return _enabled("QGEMM_CHECK")
+
+
+def logs() -> bool:
+    return _enabled("QGEMM_LOG")
+
+
+def log(message: str) -> None:
+    if logs():
+        print(f"qgemm: {message}", file=sys.stderr, flush=True)
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("QGEMM_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "qgemm"

@@ -1,0 +1,256 @@
+"""A spec with its tensors, checked once: what the reference and the kernels both start from."""
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qgemm.errors import SpecError
+from qgemm.frontend import dtypes
+from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
+from qgemm.frontend.ir import Columns, Node, Output, Program, output_name
+from qgemm.frontend.shapes import Shapes, broadcasts_to, measure
+from qgemm.frontend.spec import Spec
+from qgemm.frontend.widths import check_divisibility
+from qgemm.values import suggestion
+
+INDEX_KEYS = ("batch_order", "cu_seqlens", "offs", "counts", "a_index", "out_index")
+MAX_TABLE_RANK = 3
+
+
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    given: bool
+
+    def allocate(self, device: torch.device | str) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+@dataclass(frozen=True)
+class Call:
+    spec: Spec
+    epilogue: TracedEpilogue
+    arguments: dict[str, Any]  # none absent, defaults filled in, `out` split by output
+    shapes: Shapes
+    results: tuple[Result, ...]
+
+    @property
+    def program(self) -> Program:
+        return self.epilogue.program
+
+    @property
+    def device(self) -> torch.device:
+        return self.arguments["a"].device
+
+    def pack(self, outputs: list[Tensor]) -> Any:
+        return tuple(outputs) if self.program.returns_tuple else outputs[0]
+
+
+def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = frozenset()) -> Call:
+    if not isinstance(spec, Spec):
+        raise SpecError(f"spec is a {type(spec).__name__}; it needs to be a qgemm.Spec")
+    if not isinstance(tensors, Mapping):
+        raise SpecError(
+            f"tensors is a {type(tensors).__name__}; it needs to be a dict such as "
+            "{'a': a, 'b': b}"
+        )
+    spec.require_built()
+    _check_keys(spec, tensors)
+    given = {name: value for name, value in tensors.items() if value is not None}
+    out = given.pop("out", None)
+    for name in ("a", "b", *INDEX_KEYS):
+        if name in given and not isinstance(given[name], Tensor):
+            raise SpecError(f"{name} is a {type(given[name]).__name__}; it needs to be a tensor")
+    _check_operands(spec, given)
+    _check_indices(given)
+    shapes = measure(spec, given)
+
+    traced = spec.epilogue.trace(given, keep)
+    program = traced.program
+    arguments = {**dict(traced.defaults), **given, **split_out(out, len(program.outputs))}
+    _check_placement(arguments)
+    check_divisibility(program.widths, shapes.n)
+    if spec.symmetric:
+        _check_symmetric(program, shapes)
+    for name, node in program.arguments.items():
+        _check_argument(name, node, arguments[name], shapes)
+    results = tuple(
+        _result(spec, output, output_name(i), arguments, shapes)
+        for i, output in enumerate(program.outputs)
+    )
+    return Call(spec, traced, arguments, shapes, results)
+
+
+def split_out(out: Any, count: int) -> dict[str, Tensor]:
+    if out is None:
+        return {}
+    parts = out if isinstance(out, tuple | list) else (out,)
+    if len(parts) != count:
+        raise SpecError(f"out holds {len(parts)} tensor(s), but the epilogue returns {count}")
+    for part in parts:
+        if not isinstance(part, Tensor | None):
+            raise SpecError(f"out holds a {type(part).__name__}; it needs tensors")
+    return {output_name(i): part for i, part in enumerate(parts) if part is not None}
+
+
+def _check_keys(spec: Spec, tensors: Mapping[str, Any]) -> None:
+    needed = {"a": "every product", "b": "every product"}
+    allowed = ["out", "batch_order", *spec.epilogue.keys]
+    if spec.varlen == "masked":
+        needed["counts"] = "varlen='masked'"
+        allowed.append("expected_rows")
+    elif spec.varlen:
+        offsets = "offs" if tensors.get("offs") is not None else "cu_seqlens"
+        if offsets == "offs" and tensors.get("cu_seqlens") is not None:
+            raise SpecError("both cu_seqlens and offs were given; pass one of them")
+        needed[offsets] = f"varlen={spec.varlen!r}"
+    if spec.gather:
+        needed["a_index"] = "gather=True"
+    if spec.scatter:
+        needed["out_index"] = needed["out"] = "scatter=True"
+
+    known = dict.fromkeys([*needed, *allowed])
+    for name, value in tensors.items():
+        if name in known or (value is None and name in PRODUCT_KEYS):
+            continue
+        problem = "is not used by this spec" if name in PRODUCT_KEYS else "is an unknown key"
+        raise SpecError(
+            f"{name!r} {problem} (it takes {', '.join(known)}){suggestion(name, known)}"
+        )
+    for name, reason in needed.items():
+        if tensors.get(name) is None:
+            alternative = " (or offs)" if name == "cu_seqlens" else ""
+            raise SpecError(f"{name}{alternative} is missing: {reason} needs it")
+
+
+def _check_placement(arguments: Mapping[str, Any]) -> None:
+    device = arguments["a"].device
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            _check_strided(name, value)
+            if value.device != device:
+                raise SpecError(f"{name} is on {value.device}; it needs to be on {device}, with a")
+
+
+def _check_strided(name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise SpecError(f"{name} is sparse or nested; it needs to be a dense, strided tensor")
+
+
+def _check_operands(spec: Spec, given: Mapping[str, Any]) -> None:
+    for name, layout in (("a", spec.a_layout), ("b", spec.b_layout)):
+        operand = given[name]
+        _check_strided(name, operand)
+        if dtypes.name_of(operand.dtype) not in dtypes.REFERENCE_OPERANDS:
+            raise SpecError(f"{name} has dtype {operand.dtype}; it needs bfloat16 or float16")
+        if operand.dim() < 2:
+            raise SpecError(
+                f"{name} has shape {tuple(operand.shape)}; it needs at least two dimensions"
+            )
+        axis = -1 if layout == "row" else -2
+        if layout and operand.numel() and operand.shape[axis] > 1 and operand.stride(axis) != 1:
+            raise SpecError(
+                f"{name} has strides {operand.stride()}, but {name}_layout={layout!r} needs a "
+                f"stride of 1 in dimension {axis}"
+            )
+    if given["a"].dtype != given["b"].dtype:
+        raise SpecError(
+            f"a has dtype {given['a'].dtype} and b has {given['b'].dtype}; they need the same"
+        )
+
+
+def _check_indices(given: Mapping[str, Any]) -> None:
+    for name in INDEX_KEYS:
+        if name in given and dtypes.name_of(given[name].dtype) not in dtypes.INDICES:
+            raise SpecError(f"{name} has dtype {given[name].dtype}; it needs int32 or int64")
+    expected = given.get("expected_rows", 0)
+    if not isinstance(expected, numbers.Real) or not 0 <= float(expected) < float("inf"):
+        raise SpecError(f"expected_rows is {expected!r}; it needs a Python number, 0 or more")
+
+
+def _check_symmetric(program: Program, shapes: Shapes) -> None:
+    if shapes.m != shapes.n:
+        raise SpecError(
+            f"symmetric=True needs a square result, but a and b give {shapes.m} x {shapes.n}"
+        )
+    if program.widths != {Columns()} or any(output.reduction for output in program.outputs):
+        raise SpecError(
+            "symmetric=True computes only the lower triangle, so it needs an element-wise "
+            "epilogue; this one splits, joins or reduces"
+        )
+
+
+def _check_argument(name: str, node: Node, value: Any, shapes: Shapes) -> None:
+    if not isinstance(value, Tensor):
+        return
+    shape = tuple(value.shape)
+    if node.op == "scalar":
+        if value.numel() != 1:
+            raise SpecError(f"{name} has shape {shape}; a ql.Scalar needs one element")
+    elif node.op == "table":
+        if value.dim() != len(node.inputs) or not 1 <= value.dim() <= MAX_TABLE_RANK:
+            raise SpecError(
+                f"{name} has shape {shape} and is read at {len(node.inputs)} indices; a ql.Table "
+                f"needs one index per dimension, and 1 to {MAX_TABLE_RANK} dimensions"
+            )
+    else:
+        width = (node.columns or Columns()).width(shapes.n)
+        tail = {"per_row": (shapes.m,), "per_column": (width,), "tile": (shapes.m, width)}[node.op]
+        leading = shapes.groups if node.op == "per_column" else shapes.batch
+        if shape[-len(tail) :] != tail or not broadcasts_to(shape[: -len(tail)], leading):
+            batched = f" or {(*leading, *tail)}" if leading else ""
+            raise SpecError(f"{name} has shape {shape}; it needs {tail}{batched}")
+
+
+def _result(
+    spec: Spec, output: Output, name: str, arguments: Mapping[str, Any], shapes: Shapes
+) -> Result:
+    out = arguments.get(name)
+    width = output.columns.width(shapes.n)
+    moves = spec.scatter and output.axis != 0
+    tail = {None: (shapes.m, width), 1: (shapes.m,), 0: (width,)}[output.axis]
+    shape = (*(shapes.groups if output.axis == 0 else shapes.batch), *tail)
+    stated = dtypes.from_name(output.dtype) if output.dtype else spec.out_dtype
+    if out is None:
+        if moves:
+            raise SpecError(f"{name} is missing: scatter=True needs it")
+        transposed = spec.out_layout == "col" and output.axis is None
+        return Result(shape, _strides(shape, transposed), stated or arguments["a"].dtype, False)
+
+    if moves and out.dim() == len(shape):  # scatter's destination has any number of rows
+        shape = (*shapes.batch, out.shape[len(shapes.batch)], *tail[1:])
+    if tuple(out.shape) != shape:
+        raise SpecError(f"{name} has shape {tuple(out.shape)}; it needs {shape}")
+    if out.dtype != (stated or out.dtype) or dtypes.name_of(out.dtype) not in dtypes.BYTES:
+        needed = stated or f"one of {', '.join(dtypes.BYTES)}"
+        raise SpecError(f"{name} has dtype {out.dtype}; it needs {needed}")
+    if _overlaps_itself(out):
+        raise SpecError(
+            f"{name} has shape {shape} and strides {out.stride()}, so its elements share memory; "
+            "it needs a place for each"
+        )
+    return Result(shape, out.stride(), out.dtype, True)
+
+
+def _strides(shape: tuple[int, ...], transposed: bool) -> tuple[int, ...]:
+    order = list(reversed(range(len(shape))))
+    if transposed:
+        order[:2] = order[1], order[0]
+    strides, step = [0] * len(shape), 1
+    for axis in order:
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return tensor.numel() > 0
+        reach += stride * (size - 1)
+    return False

@@ -1,0 +1,37 @@
+"""Element types, by the names that plans store."""
+
+from typing import Literal
+
+import torch
+
+Kind = Literal["float", "int", "bool"]
+
+BYTES = {
+    "bfloat16": 2,
+    "float16": 2,
+    "float32": 4,
+    "float64": 8,
+    "int8": 1,
+    "uint8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+    "bool": 1,
+}
+KERNEL_OPERANDS = ("bfloat16", "float16")
+REFERENCE_OPERANDS = (*KERNEL_OPERANDS, "float32", "float64")
+INDICES = ("int32", "int64")
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def from_name(name: str) -> torch.dtype:
+    return getattr(torch, name)
+
+
+def kind_of(name: str) -> Kind:
+    if name == "bool":
+        return "bool"
+    return "float" if "float" in name else "int"

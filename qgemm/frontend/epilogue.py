@@ -1,0 +1,277 @@
+"""An epilogue: a user's function, its parameters, and the programs traced from it."""
+
+import functools
+import inspect
+import numbers
+import re
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from qgemm.errors import SpecError
+from qgemm.frontend import dtypes
+from qgemm.frontend.dtypes import Kind
+from qgemm.frontend.ir import Columns, Output, Program
+from qgemm.frontend.trace import Trace, active_trace, user_place
+from qgemm.frontend.value import Reduction, Table, Value, lift
+from qgemm.frontend.widths import Width
+
+PRODUCT_KEYS = (
+    "a", "b", "out", "batch_order", "cu_seqlens", "offs", "counts", "expected_rows", "a_index",
+    "out_index", "a_scale", "b_scale", "a_global_scale", "b_global_scale",
+)  # fmt: skip
+
+_ROLES = {
+    "Scalar": "scalar",
+    "PerRow": "per_row",
+    "PerColumn": "per_column",
+    "Tile": "tile",
+    "Table": "table",
+    "constexpr": "constexpr",
+}
+# Matching the annotation's text serves classes, `X | None` and postponed annotations alike.
+_ANNOTATION = re.compile(rf"\b({'|'.join(_ROLES)})\b")
+_REQUIRED = inspect.Parameter.empty
+
+
+class Parameter(NamedTuple):
+    role: str
+    default: Any
+
+
+@dataclass(frozen=True)
+class TracedEpilogue:
+    """An epilogue fixed to one program. A plan keeps this in place of the user's function."""
+
+    name: str
+    program: Program
+    defaults: tuple[tuple[str, bool | int | float], ...]  # of the scalars that have one
+    fixed: tuple[tuple[str, str], ...]  # arguments that the program bakes in, as text
+    unread: tuple[str, ...]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (*self.program.arguments, *dict(self.fixed), *self.unread)
+
+    @property
+    def constexprs(self) -> dict[str, str]:
+        return dict(self.fixed)
+
+    @property
+    def gates(self) -> tuple[str, ...]:
+        return ()
+
+    def trace(self, given: Mapping[str, Any], keep: frozenset[str]) -> "TracedEpilogue":
+        """Checks that `given` is what this program was traced for."""
+        for name, text in self.fixed:
+            if name not in given or _as_text(given[name]) != text:
+                raise SpecError(
+                    f"{name} is {given.get(name)!r}, but the plan was made for {name} = {text}"
+                )
+        for name, node in self.program.arguments.items():
+            if name not in given and name not in dict(self.defaults):
+                raise SpecError(f"{name} is missing: the plan's epilogue {self.name} reads it")
+            kind = _kind_of(name, node.op, given[name]) if name in given else node.kind
+            if kind != node.kind and (node.op, node.kind) != ("scalar", "float"):
+                raise SpecError(f"{name} holds {kind}s, but the plan was made for {node.kind}s")
+        return self
+
+
+class Epilogue:
+    """What `@qgemm.epilogue` makes of a function. Printing it shows its IR."""
+
+    def __init__(
+        self, function: Callable[..., Any], gates: Mapping[str, str] | None = None
+    ) -> None:
+        """`gates` maps a scalar to the tensor that is left unread when it is a Python zero."""
+        if not callable(function):
+            raise SpecError(f"an epilogue must be a function, got {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self.parameters = _read_parameters(function, self.name)
+        self.constexprs = {n for n, p in self.parameters.items() if p.role == "constexpr"}
+        self.gates = dict(gates or {})
+        self._traced: dict[tuple[Any, ...], TracedEpilogue] = {}
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(self.parameters)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Lets one epilogue call another."""
+        return self.function(*arguments, **keywords)
+
+    def trace(self, given: Mapping[str, Any], keep: frozenset[str]) -> TracedEpilogue:
+        """The program for these arguments. The tensors in `keep` are read whatever their gate."""
+        closed = {
+            gate: tensor
+            for gate, tensor in self.gates.items()
+            if tensor in given and tensor not in keep and _is_python_zero(given.get(gate))
+        }
+        kinds: dict[str, Kind] = {}
+        constants: dict[str, Any] = {}
+        for name, (role, default) in self.parameters.items():
+            value = None if name in closed or name in closed.values() else given.get(name, default)
+            if value is _REQUIRED:
+                raise SpecError(f"{name} is missing: the epilogue {self.name} needs it")
+            if role == "constexpr" or value is None:
+                constants[name] = value
+            else:
+                kinds[name] = _kind_of(name, role, value)
+        fixed = tuple(
+            (name, _as_text(given[name]))
+            for name in self.parameters
+            if name in given and (name in self.constexprs or name in closed)
+        )
+        key = (*kinds.items(), fixed, *(constant_key(*item) for item in constants.items()))
+        if key not in self._traced:
+            program = self._run(kinds, constants)
+            defaults = tuple(
+                (name, default)
+                for name, (role, default) in self.parameters.items()
+                if role == "scalar" and isinstance(default, int | float)
+            )
+            unread = [name for name in kinds if name not in program.arguments]
+            traced = TracedEpilogue(self.name, program, defaults, fixed, (*unread, *closed.values()))
+            self._traced[key] = traced
+        return self._traced[key]
+
+    def _run(self, kinds: Mapping[str, Kind], constants: Mapping[str, Any]) -> Program:
+        trace = Trace()
+        token = active_trace.set(trace)
+        try:
+            traced = {n: _argument(trace, n, self.parameters[n].role, k) for n, k in kinds.items()}
+            returned = self.function(Value(trace, 0), **traced, **constants)
+            several = isinstance(returned, tuple | list)
+            outputs = [self._output(trace, value) for value in _flatten(returned)]
+            if not outputs:
+                raise SpecError(f"the epilogue {self.name} returns nothing; return a value")
+            return trace.finish(outputs, several)
+        except SpecError:
+            raise
+        except Exception as error:
+            place = user_place(reversed(list(traceback.walk_tb(error.__traceback__))))
+            raise SpecError(
+                f"{place}: {type(error).__name__}: {error}; an epilogue computes with Python's "
+                "operators and the functions of qgemm.language"
+            ) from error
+        finally:
+            active_trace.reset(token)
+
+    def _output(self, trace: Trace, returned: object) -> Output:
+        if isinstance(returned, Reduction):
+            return Output(returned.value.node, Columns(), "float32", returned.op, returned.axis)
+        if not isinstance(returned, Value):
+            raise SpecError(
+                f"the epilogue {self.name} returns {returned!r}; it must return traced values"
+            )
+        node = trace.nodes[lift(returned).node]
+        stored_by_cast = node.op == "cast" and node.detail == returned.stored_as
+        source = node.inputs[0] if stored_by_cast else returned.node
+        return Output(source, Columns(), returned.stored_as)
+
+    def __repr__(self) -> str:
+        return f"<epilogue {self.name}>"
+
+    def __str__(self) -> str:
+        head = f"epilogue {self.name}({', '.join(('acc', *self.parameters))})"
+        constants = {name: self.parameters[name].default for name in self.constexprs}
+        if unknown := sorted(name for name, value in constants.items() if value is _REQUIRED):
+            if not self._traced:
+                return f"{head}: its IR depends on {', '.join(unknown)}; plan a product to see it"
+            program = next(reversed(self._traced.values())).program
+        else:
+            program = self._sample(constants)
+        return "\n  ".join((f"{head}:", *str(program).splitlines()))
+
+    def _sample(self, constants: Mapping[str, Any]) -> Program:
+        """The program with every argument present: as floats, or else as integers."""
+        names = [name for name in self.parameters if name not in constants]
+        try:
+            return self._run(dict.fromkeys(names, "float"), constants)
+        except SpecError:
+            indices = ("scalar", "per_row", "per_column")
+            kinds: dict[str, Kind] = {
+                name: "int" if self.parameters[name].role in indices else "float" for name in names
+            }
+            return self._run(kinds, constants)
+
+
+def epilogue(function: Callable[..., Any]) -> Epilogue:
+    """Marks a function of the accumulator, written in `qgemm.language`, as an epilogue."""
+    return function if isinstance(function, Epilogue) else Epilogue(function)
+
+
+def constant_key(name: str, value: Any) -> tuple[Any, ...]:
+    """Tells constexpr values apart, even those that compare equal, such as 1 and 1.0."""
+    if isinstance(value, tuple | list):
+        return (type(value), *(constant_key(name, item) for item in value))
+    if isinstance(value, torch.Tensor) or type(value).__hash__ is None:
+        raise SpecError(
+            f"{name} is a {type(value).__name__}, but a ql.constexpr needs an immutable Python value"
+        )
+    return (type(value), repr(value) if isinstance(value, float) else value)
+
+
+def _read_parameters(function: Callable[..., Any], owner: str) -> dict[str, Parameter]:
+    declared = list(inspect.signature(function).parameters.values())
+    if not declared or declared[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        raise SpecError(f"the epilogue {owner} must take the accumulator as its first parameter")
+    parameters = {}
+    for parameter in declared[1:]:
+        name, role = parameter.name, _ANNOTATION.search(str(parameter.annotation))
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise SpecError(f"{name} of the epilogue {owner} must be a plain named parameter")
+        if name in (*PRODUCT_KEYS, "plan"):
+            raise SpecError(f"{name} of the epilogue {owner} is a name that matmul uses; rename it")
+        if role is None:
+            choices = ", ".join(f"ql.{annotation}" for annotation in _ROLES)
+            raise SpecError(f"{name} of the epilogue {owner} needs an annotation: one of {choices}")
+        parameters[name] = Parameter(_ROLES[role[1]], parameter.default)
+        if role[1] not in ("Scalar", "constexpr") and not (
+            parameter.default is None or parameter.default is _REQUIRED
+        ):
+            raise SpecError(f"{name} of the epilogue {owner} is a tensor; its default must be None")
+    return parameters
+
+
+def _kind_of(name: str, role: str, value: object) -> Kind:
+    if isinstance(value, torch.Tensor):
+        dtype = dtypes.name_of(value.dtype)
+        if dtype not in dtypes.BYTES:
+            raise SpecError(f"{name} has dtype {dtype}; it needs one of {', '.join(dtypes.BYTES)}")
+        return dtypes.kind_of(dtype)
+    if role != "scalar":
+        raise SpecError(f"{name} is a {type(value).__name__}; it needs to be a tensor")
+    if not isinstance(value, numbers.Real):
+        raise SpecError(
+            f"{name} is a {type(value).__name__}; it needs to be a number or a one-element tensor"
+        )
+    if isinstance(value, bool):
+        return "bool"
+    return "int" if isinstance(value, numbers.Integral) else "float"
+
+
+def _argument(trace: Trace, name: str, role: str, kind: Kind) -> Value | Table:
+    if role == "table":
+        return Table(name, kind)
+    width = Width() if role in ("per_column", "tile") else None
+    return Value(trace, trace.add(role, (), kind, name, width))
+
+
+def _flatten(returned: object) -> list[object]:
+    if isinstance(returned, tuple | list):
+        return [leaf for item in returned for leaf in _flatten(item)]
+    return [returned]
+
+
+def _is_python_zero(value: object) -> bool:
+    return isinstance(value, numbers.Real) and value == 0
+
+
+def _as_text(value: object) -> str:
+    return "0" if _is_python_zero(value) else getattr(value, "__qualname__", None) or repr(value)

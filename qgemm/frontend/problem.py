@@ -1,0 +1,232 @@
+"""A checked call as the planner and the kernels see it: a static form, and sizes."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from qgemm.errors import SpecError
+from qgemm.frontend import dtypes
+from qgemm.frontend.call import INDEX_KEYS, Call
+from qgemm.frontend.ir import WHOLE, Program, output_name
+from qgemm.frontend.spec import Spec, Varlen
+from qgemm.frontend.storage import (
+    ALIGNMENT,
+    Copy,
+    Order,
+    Storage,
+    View,
+    is_aligned,
+    view_of,
+    with_legal_strides,
+)
+
+MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
+MAX_GRAIN = 128
+
+
+@dataclass(frozen=True)
+class Form:
+    """Everything about a product that a kernel is specialised for. It holds no sizes."""
+
+    varlen: Varlen | None
+    gather: bool
+    scatter: bool
+    symmetric: bool
+    program: Program
+    storages: tuple[Storage, ...]
+    grain: int  # a power of two that divides n, where the epilogue halves the whole width
+
+    @cached_property
+    def storage(self) -> dict[str, Storage]:
+        return {storage.name: storage for storage in self.storages}
+
+    @property
+    def numbers(self) -> list[str]:
+        """The scalars that come as Python numbers."""
+        return [name for name in self.program.arguments if name not in self.storage]
+
+    @property
+    def ragged_rows(self) -> bool:
+        return self.varlen in ("m", "masked")
+
+
+@dataclass(frozen=True)
+class Problem:
+    spec: Spec  # with its epilogue traced
+    form: Form
+    m: int
+    n: int
+    k: int
+    batches: int  # or groups
+    expected_rows: int | None
+    copies: tuple[Copy, ...]
+
+
+class Placed(NamedTuple):
+    """One tensor of a product, as the kernel will find it."""
+
+    storage: Storage
+    view: View
+    axes: tuple[Any, ...]  # the index that makes the user's tensor a batch of matrices
+    copy: Copy | None
+
+
+_MATRIX, _COLUMN, _ROW = (...,), (..., None), (..., None, slice(None))
+
+
+def build_problem(call: Call) -> tuple[Problem, list[Placed]]:
+    spec, shapes, program = call.spec, call.shapes, call.program
+    batches = math.prod(shapes.groups)
+    sizes = {"m": shapes.m, "n": shapes.n, "k": shapes.k, "the number of batches": batches}
+    for name, size in (*sizes.items(), ("a dimension of a", max(call.arguments["a"].shape))):
+        if size > MAX_DIMENSION:
+            raise SpecError(f"{name} is {size}; a kernel takes at most 2**30")
+    if dtypes.name_of(call.arguments["a"].dtype) not in dtypes.KERNEL_OPERANDS:
+        raise SpecError(
+            f"a and b have dtype {call.arguments['a'].dtype}, which no kernel supports yet; "
+            "they need bfloat16 or float16"
+        )
+
+    halves_whole = any(WHOLE in columns.folds for columns in program.widths)
+    grain = math.gcd(shapes.n, MAX_GRAIN) if halves_whole else MAX_GRAIN
+    placed = [_place_operand(call, name, grain) for name in ("a", "b")]
+    placed += [
+        _place(name, call.arguments[name], _COLUMN, shapes.batch)
+        for name in INDEX_KEYS
+        if name in call.arguments
+    ]
+    placed += [
+        _place_argument(call, name)
+        for name in program.arguments
+        if isinstance(call.arguments[name], Tensor)
+    ]
+    placed += [_place_output(call, position) for position in range(len(program.outputs))]
+
+    storages = tuple(place.storage for place in placed)
+    form = Form(spec.varlen, spec.gather, spec.scatter, spec.symmetric, program, storages, grain)
+    expected = call.arguments.get("expected_rows")
+    problem = Problem(
+        replace(spec, epilogue=call.epilogue),
+        form,
+        shapes.m,
+        shapes.n,
+        shapes.k,
+        batches,
+        None if expected is None else math.ceil(expected),
+        tuple(place.copy for place in placed if place.copy),
+    )
+    return problem, placed
+
+
+def _copy(
+    name: str, tensor: Tensor, batch: tuple[int, ...], order: Order, reason: str
+) -> tuple[Copy, Tensor]:
+    """A copy, and a meta tensor with its strides."""
+    if view_of(tensor, batch) is None:
+        leading = batch
+    else:
+        pairs = zip(tensor.shape[:-2], tensor.stride(), strict=False)
+        leading = tuple(size if stride else min(size, 1) for size, stride in pairs)
+    shape = (*leading, *(max(size, 1) for size in tensor.shape[-2:]))
+    copy = Copy(name, reason, order, shape, math.prod(shape) * tensor.element_size())
+    return copy, copy.make(tensor.new_empty(0, device="meta"))
+
+
+def _view(tensor: Tensor, batch: tuple[int, ...]) -> View:
+    view = view_of(tensor, batch)
+    assert view is not None
+    return view
+
+
+def _place_operand(call: Call, name: str, grain: int) -> Placed:
+    spec, tensor, batch = call.spec, call.arguments[name], call.shapes.groups
+    along_k: Order = "row" if name == "a" else "col"
+    across_k: Order = "col" if name == "a" else "row"
+
+    # A tile may start at any line, but only at an aligned place within one.
+    needed: Order | None = None
+    why = "its ragged or gathered axis is the contiguous one"
+    if spec.varlen == "k":
+        needed = across_k
+    elif name == "a" and (spec.varlen or spec.gather):
+        needed = along_k
+    elif name == "b" and call.program.accumulator.per_segment(grain) * 2 < ALIGNMENT:
+        needed, why = along_k, "its second half does not start on a 16-byte boundary"
+
+    view = view_of(tensor, batch)
+    found = (view or _view(tensor, ())).order(needed or along_k)
+    if view and needed and view.lines(needed)[0] == 1:
+        found = needed
+    order = needed or (along_k if found == "strided" else found)
+    reason = None
+    if view is None:
+        reason = "its batch dimensions need more than one stride"
+    elif 0 in tensor.shape[-2:]:
+        reason = "it is empty"
+    elif found != order:
+        reason = "neither of its dimensions is contiguous" if found == "strided" else why
+    elif not is_aligned(tensor, view, order):
+        reason = "its address or a stride is not a multiple of 16 bytes, or its lines overlap"
+
+    copy = None
+    if reason:
+        copy, tensor = _copy(name, tensor, batch, order, reason)
+    view = with_legal_strides(_view(tensor, batch), order)
+    batching = view.batching(math.prod(batch))
+    storage = Storage(name, dtypes.name_of(tensor.dtype), order, True, batching)
+    return Placed(storage, view, _MATRIX, copy)
+
+
+def _place(
+    name: str, tensor: Tensor, axes: tuple[Any, ...], batch: tuple[int, ...], tiled: bool = False
+) -> Placed:
+    """Places a tensor that threads can address one element at a time, whatever its strides."""
+    if axes is not _MATRIX:
+        tensor = tensor[axes]
+    copy = None
+    if view_of(tensor, batch) is None:
+        reason = "its batch dimensions need more than one stride"
+        copy, tensor = _copy(name, tensor, batch, "row", reason)
+    view = _view(tensor, batch)
+    storage = Storage(name, dtypes.name_of(tensor.dtype), batching=view.batching(math.prod(batch)))
+    if tiled:
+        order = view.order()
+        whole_vectors = view.lines(order)[0] * tensor.element_size() % ALIGNMENT == 0
+        aligned = whole_vectors and is_aligned(tensor, view, order)
+        storage = replace(storage, order=order, aligned=aligned)
+        view = with_legal_strides(view, order) if aligned else view
+    elif axes is _ROW and view.order() == "row":
+        storage = replace(storage, order="row")
+    return Placed(storage, view, axes, copy)
+
+
+def _place_argument(call: Call, name: str) -> Placed:
+    tensor, role, shapes = call.arguments[name], call.program.arguments[name].op, call.shapes
+    if role == "tile":
+        return _place(name, tensor, _MATRIX, shapes.batch, tiled=True)
+    if role == "per_row":
+        return _place(name, tensor, _COLUMN, shapes.batch)
+    if role == "per_column":
+        return _place(name, tensor, _ROW, shapes.groups)
+    storage = Storage(name, dtypes.name_of(tensor.dtype))
+    if role == "scalar":
+        return Placed(storage, View(1, 1, 0, 0), _MATRIX, None)
+    matrices, rows, columns = (1, 1, *tensor.shape)[-3:]
+    matrix_stride, row_stride, column_stride = (0, 0, *tensor.stride())[-3:]
+    view = View(rows, columns, row_stride, column_stride, matrices, matrix_stride)
+    storage = replace(storage, order="row" if column_stride == 1 else "strided")
+    return Placed(storage, view, _MATRIX, None)
+
+
+def _place_output(call: Call, position: int) -> Placed:
+    name, result, shapes = output_name(position), call.results[position], call.shapes
+    axis = call.program.outputs[position].axis
+    tensor = call.arguments[name] if result.given else result.allocate("meta")
+    if axis == 0:
+        return _place(name, tensor, _ROW, shapes.groups)
+    place = _place(name, tensor, _COLUMN if axis else _MATRIX, shapes.batch, tiled=not axis)
+    zero_unowned = not result.given and call.spec.varlen in ("m", "masked")
+    return place._replace(storage=replace(place.storage, zero_unowned=zero_unowned))

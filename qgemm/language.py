@@ -1,0 +1,192 @@
+"""The language of epilogues: `import qgemm.language as ql`. See docs/epilogues.md."""
+
+import math
+from typing import Annotated, Any, TypeAlias
+
+from qgemm.frontend.ir import WHOLE
+from qgemm.frontend.trace import current_trace, mistake
+from qgemm.frontend.value import (
+    Operand,
+    Reduction,
+    Table,
+    Value,
+    apply,
+    lift,
+    promote,
+    promote_together,
+)
+from qgemm.frontend.widths import Width
+
+__all__ = [
+    "PerColumn", "PerRow", "Scalar", "Table", "Tile", "Value", "abs", "clamp", "column_index",
+    "constexpr", "erf", "exp", "exp2", "gelu", "group_index", "join_halves", "join_pairs", "log",
+    "logsumexp", "max", "maximum", "minimum", "relu", "row_index", "rsqrt", "sigmoid", "silu",
+    "split_halves", "split_pairs", "sqrt", "sum", "tanh", "where",
+]  # fmt: skip
+
+
+class Scalar(Value):
+    """A Python number or a one-element tensor. A new value never recompiles."""
+
+
+class PerRow(Value):
+    """One value for each row, with the result's leading dimensions or without."""
+
+
+class PerColumn(Value):
+    """One value for each column, or one such row for each batch or group."""
+
+
+class Tile(Value):
+    """A matrix with the result's rows. Its width is that of the value it meets."""
+
+
+constexpr: TypeAlias = Annotated[Any, "constexpr"]  # a Python value, fixed at compile time
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Value:
+    return apply("where", condition, x, y)
+
+
+def minimum(x: Operand, y: Operand) -> Value:
+    return apply("minimum", x, y)
+
+
+def maximum(x: Operand, y: Operand) -> Value:
+    return apply("maximum", x, y)
+
+
+def clamp(x: Operand, min: "Operand | None" = None, max: "Operand | None" = None) -> Value:
+    if min is None and max is None:
+        raise mistake("ql.clamp needs min, max or both")
+    floored = lift(x) if min is None else maximum(x, min)
+    return floored if max is None else minimum(floored, max)
+
+
+def abs(x: Operand) -> Value:
+    return apply("abs", x)
+
+
+def exp(x: Operand) -> Value:
+    return apply("exp", x)
+
+
+def exp2(x: Operand) -> Value:
+    return apply("exp2", x)
+
+
+def log(x: Operand) -> Value:
+    return apply("log", x)
+
+
+def sqrt(x: Operand) -> Value:
+    return apply("sqrt", x)
+
+
+def rsqrt(x: Operand) -> Value:
+    return apply("rsqrt", x)
+
+
+def tanh(x: Operand) -> Value:
+    return apply("tanh", x)
+
+
+def erf(x: Operand) -> Value:
+    return apply("erf", x)
+
+
+def sigmoid(x: Operand) -> Value:
+    return apply("sigmoid", x)
+
+
+def relu(x: Operand) -> Value:
+    return maximum(x, 0)
+
+
+def silu(x: Operand) -> Value:
+    return sigmoid(x) * x
+
+
+def gelu(x: Operand, approximate: str = "none") -> Value:
+    if approximate == "none":
+        return (0.5 * erf(x * math.sqrt(0.5)) + 0.5) * x
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel
+        slope = math.sqrt(8 / math.pi)
+        return sigmoid((x * x * (0.044715 * slope) + slope) * x) * x
+    raise mistake(f"approximate is {approximate!r}; ql.gelu needs 'none' or 'tanh'")
+
+
+def _position(op: str, width: Width | None = None) -> Value:
+    trace = current_trace()
+    return Value(trace, trace.add(op, (), "int", width=width))
+
+
+def row_index() -> Value:
+    """The row within its matrix; over `total` for a ragged M."""
+    return _position("row_index")
+
+
+def column_index() -> Value:
+    """The column, counted in the width of the value that it meets."""
+    return _position("column_index", Width())
+
+
+def group_index() -> Value:
+    """The group, or the flattened batch."""
+    return _position("group_index")
+
+
+def _reshape(op: str, inputs: list[Value], side: str = "", block: int | None = None) -> Value:
+    if block is not None and (type(block) is not int or block < 2 or block % 2):
+        raise mistake(
+            f"block is {block!r}; it needs a positive, even Python integer, such as a ql.constexpr"
+        )
+    trace, nodes = current_trace(), [value.node for value in inputs]
+    source, splits = trace.common_width(nodes), op.startswith("split")
+    if source is None and splits:
+        return inputs[0]
+    width = Width(source, -1 if splits else 1) if source else Width()
+    node = trace.add(op, nodes, inputs[0].kind, side, width)
+    trace.blocks[node] = block or WHOLE
+    return Value(trace, node)
+
+
+def split_pairs(x: Operand) -> tuple[Value, Value]:
+    """The even columns and the odd columns."""
+    return _reshape("split_pairs", [lift(x)], "0"), _reshape("split_pairs", [lift(x)], "1")
+
+
+def split_halves(x: Operand, block: int | None = None) -> tuple[Value, Value]:
+    """The first half of the columns and the second; with `block`, the halves of each block."""
+    first, second = (_reshape("split_halves", [lift(x)], side, block) for side in "01")
+    return first, second
+
+
+def join_pairs(x: Operand, y: Operand) -> Value:
+    """Undoes `split_pairs`."""
+    return _reshape("join_pairs", promote_together((x, y)))
+
+
+def join_halves(x: Operand, y: Operand, block: int | None = None) -> Value:
+    """Undoes `split_halves`."""
+    return _reshape("join_halves", promote_together((x, y)), block=block)
+
+
+def _reduce(op: str, x: Operand, axis: int) -> Reduction:
+    if type(axis) is not int or axis not in (0, 1, -1, -2):
+        raise mistake(
+            f"axis is {axis!r}; ql.{op} needs axis=1 (one value per row) or axis=0 (one per column)"
+        )
+    return Reduction(promote(lift(x), "float"), op, axis % 2)
+
+
+def sum(x: Operand, axis: int) -> Reduction:
+    return _reduce("sum", x, axis)
+
+
+def max(x: Operand, axis: int) -> Reduction:
+    return _reduce("max", x, axis)
+
+
+def logsumexp(x: Operand, axis: int) -> Reduction:
+    return _reduce("logsumexp", x, axis)

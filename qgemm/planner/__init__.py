@@ -1,0 +1,1 @@
+"""Chooses how a product runs. Nothing here needs a GPU or imports the DSL."""

@@ -1,0 +1,197 @@
+"""The cost model: predicted times for many blueprints at many sizes, as one array computation."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qgemm.frontend.ir import output_name
+from qgemm.frontend.problem import Form
+from qgemm.planner.blueprint import WARP, Blueprint
+from qgemm.planner.footprint import footprint
+from qgemm.planner.target import Target
+
+Array = NDArray[Any]
+
+
+class Constants(NamedTuple):
+    launch_us: float = 2.0  # from launch to the first stage's arrival
+    cluster_us: float = 0.3  # more, to start a cluster
+    load_latency: float = 1300.0  # cycles from releasing a stage to finding it full again
+    smem_bytes_per_cycle: float = 150.0  # operand reads and TMA writes together
+    l2_bytes_per_cycle: float = 58.0  # into one SM
+    line_cycles: float = 1.0  # that TMA takes for a line, however short
+    stage_cycles: float = 10.0  # of barrier traffic that the tensor cores wait for
+    tile_cycles: float = 500.0  # to drain the tensor cores and take the next tile
+    step_cycles: float = 120.0  # to fence and send one sub-tile
+    # A busy GPU runs at its power limit, so every byte that it moves also slows its clock.
+    l2_us_per_gb: float = 12.0
+    hbm_us_per_gb: float = 60.0
+
+
+CONSTANTS = Constants()
+BOUNDS = ("tensor cores", "shared memory", "L2", "load latency", "the epilogue", "HBM")
+_SPILL_CYCLES = 200  # a tile, for each register that does not fit
+_THREAD_STORE_CYCLES = 12  # an element, where threads store in place of TMA
+
+
+class Workload(NamedTuple):
+    """Sizes: numbers, or rows of alternatives."""
+
+    m: Any
+    n: Any
+    k: Any
+    batches: int
+    expected_rows: int | None = None
+
+
+class Traits(NamedTuple):
+    """What the model needs of each blueprint, as columns."""
+
+    tile_m: Array
+    tile_n: Array
+    tile_k: Array
+    cluster_m: Array
+    cluster_n: Array
+    teams: Array
+    stages: Array
+    warpgroup_rows: Array
+    lines: Array  # that arrive for one stage
+    epilogue_cycles: Array  # issue slots of one tile, on one of the SM's four schedulers
+    steps: Array  # of one warp, for one tile
+
+    @staticmethod
+    def of(blueprints: Sequence[Blueprint]) -> "Traits":
+        table = np.array([_traits(blueprint) for blueprint in blueprints], dtype=float)
+        return Traits(*table.T[:, :, None])
+
+
+def _traits(blueprint: Blueprint) -> tuple[float, ...]:
+    (m, n, _), staging = blueprint.tile, blueprint.staging
+    by_threads = sum(2.0**p.columns.exponent for p in staging.stores if p.transport == "threads")
+    each = footprint(blueprint.form.program).cycles + by_threads * _THREAD_STORE_CYCLES
+    spilt = max(blueprint.registers_needed - blueprint.role["consumer"].registers, 0)
+    return (
+        *blueprint.tile,
+        *blueprint.cluster,
+        blueprint.teams,
+        blueprint.stages,
+        blueprint.warpgroup_rows,
+        sum(feed.boxes * feed.box.lines for feed in blueprint.feeds),
+        each * m * n / (4 * WARP) + spilt * _SPILL_CYCLES,
+        blueprint.warpgroup_rows // 64 * n // staging.step,
+    )
+
+
+class Forecast(NamedTuple):
+    """A row for each blueprint, and a column for each alternative size."""
+
+    us: Array
+    tiles: Array  # of a cluster's size
+    clusters: Array  # that run at once
+    swizzle: Array
+    l2_bytes: Array
+    hbm_bytes: Array
+    limits: tuple[Array, ...]  # the microseconds that each of BOUNDS alone would take
+
+
+def forecast(
+    form: Form,
+    traits: Traits,
+    work: Workload,
+    target: Target,
+    sms: int,
+    swizzle: int | None = None,
+    constants: Constants = CONSTANTS,
+) -> Forecast:
+    t, c = traits, constants
+    size = form.storage["a"].element_bytes
+    cluster = t.cluster_m * t.cluster_n
+    span_m, span_n = t.tile_m * t.cluster_m, t.tile_n * t.cluster_n
+    # A cluster lies within a GPC, and some GPCs have SMs that clusters of four cannot use.
+    clusters = np.maximum(np.where(cluster > 2, min(sms, target.sms - 12), sms) // cluster, 1)
+
+    groups, rows, depth = _group_sizes(form, work)
+    down, across = _tiles_down(form, work, rows, span_m), np.ceil(work.n / span_n)
+    tiles = groups * down * across
+    if form.symmetric:
+        side = np.maximum(span_m, span_n)
+        squares = np.ceil(work.m / side)
+        tiles = groups * squares * (squares + 1) / 2 * side**2 / (span_m * span_n)
+    tiles = np.ceil(tiles)
+    waves = np.ceil(tiles / clusters)
+    k_tiles = depth / t.tile_k + 0.5 if form.varlen == "k" else np.ceil(depth / t.tile_k)
+    k_tiles = np.maximum(k_tiles, 1)
+
+    line = t.tile_k * size
+    stage_bytes = (t.tile_m + t.tile_n) * line
+    fetched = (t.tile_m / t.cluster_n + t.tile_n / t.cluster_m) * line
+    per_stage = (
+        2 * t.tile_m * t.tile_n * t.tile_k / target.flops_per_cycle,
+        (t.tile_m / 64 * (64 + t.tile_n) * line + stage_bytes) / c.smem_bytes_per_cycle,
+        np.maximum(fetched / c.l2_bytes_per_cycle, t.lines * c.line_cycles),
+        c.load_latency / (t.stages - 1),
+    )
+    mainloop = k_tiles * (_soft_maximum(*per_stage) + c.stage_cycles)
+    epilogue = t.epilogue_cycles + t.steps * c.step_cycles + c.tile_cycles
+    period = np.maximum(mainloop, (mainloop + epilogue) / t.teams)
+    busy_us = (mainloop + epilogue + np.maximum(waves - 1, 0) * period) / target.cycles_per_us
+
+    # Bands of this height make the tiles of a wave cover a square, which reads the least.
+    band = np.round(np.sqrt(clusters * span_n / span_m)) if swizzle is None else swizzle
+    band = np.clip(band, 1, np.maximum(np.ceil(down), 1))
+    l2_bytes = tiles * cluster * k_tiles * fetched
+    hbm_bytes = groups * _group_traffic(form, work, target, rows, depth, band * span_m, clusters * span_n / band)
+    hbm_us = hbm_bytes / target.hbm_bytes_per_us
+    heat_us = (l2_bytes * c.l2_us_per_gb + hbm_bytes * c.hbm_us_per_gb) * 1e-9
+    us = c.launch_us + (cluster > 1) * c.cluster_us + _soft_maximum(busy_us + heat_us, hbm_us)
+
+    stage_us = waves * k_tiles / target.cycles_per_us
+    epilogue_us = waves * epilogue / t.teams / target.cycles_per_us
+    limits = (*(cycles * stage_us for cycles in per_stage), epilogue_us, hbm_us)
+    return Forecast(us, tiles, clusters, band, l2_bytes, hbm_bytes, limits)
+
+
+def _soft_maximum(*times: Array) -> Array:
+    """Two resources that are both nearly saturated get in each other's way."""
+    return np.asarray(sum(time**8 for time in times)) ** (1 / 8)
+
+
+def _group_sizes(form: Form, work: Workload) -> tuple[Any, Any, Any]:
+    """The groups that have work, and the rows and the K of an average one."""
+    if form.varlen == "m":
+        groups = np.minimum(work.batches, work.m)
+        return groups, work.m / np.maximum(groups, 1), work.k
+    if form.varlen == "k":
+        return work.batches, work.m, work.k / max(work.batches, 1)
+    rows = work.m if work.expected_rows is None else np.minimum(work.m, work.expected_rows)
+    return work.batches, rows, work.k
+
+
+def _tiles_down(form: Form, work: Workload, rows: Any, span_m: Array) -> Array:
+    """A ragged group wastes half a tile on average."""
+    most = np.ceil(work.m / span_m)
+    return np.minimum(np.maximum(rows / span_m + 0.5, 1), most) if form.ragged_rows else most
+
+
+def _group_traffic(
+    form: Form,
+    work: Workload,
+    target: Target,
+    rows: Any,
+    depth: Any,
+    band_rows: Array,
+    wave_columns: Array,
+) -> Array:
+    """HBM bytes. Each band reads B and each wave reads its band of A, unless L2 still has them."""
+    line = depth * form.storage["a"].element_bytes
+    kept = target.l2_bytes / 2  # each of L2's two partitions holds its own copy
+    share = 0.5 if form.symmetric else 1.0
+    a_passes = np.where(band_rows * line <= kept, 1, np.maximum(share * work.n / wave_columns, 1))
+    b_passes = np.where(work.n * line <= kept, 1, np.maximum(share * np.ceil(rows / band_rows), 1))
+    program = form.program
+    matrices = [(output_name(i), o.columns) for i, o in enumerate(program.outputs) if not o.reduction]
+    matrices += [(n, x.columns) for n, x in program.arguments.items() if x.op == "tile" and x.columns]
+    per_element = sum(form.storage[name].element_bytes * 2.0**c.exponent for name, c in matrices)
+    return line * (rows * a_passes + work.n * b_passes) + rows * work.n * per_element

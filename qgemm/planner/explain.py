@@ -1,0 +1,154 @@
+"""A plan in words."""
+
+import math
+from collections.abc import Sequence
+
+from qgemm.frontend.ir import output_name
+from qgemm.planner.blueprint import STRIP_ROWS
+from qgemm.planner.cost import BOUNDS
+from qgemm.planner.footprint import footprint
+from qgemm.planner.plan import Estimate, Plan, rank
+from qgemm.planner.search import kernel_budget, legal_field, needs_fixed_tile
+
+_RUNNERS_UP = 5
+_ORDERS = {"row": "row-major", "col": "column-major", "strided": "strided"}
+
+
+def explain(plan: Plan) -> str:
+    sections = {
+        "Product": _product(plan),
+        f"Plan for {plan.target.name} ({plan.arch})": _choice(plan),
+        "Warp roles": _roles(plan),
+        "Shared memory": _shared_memory(plan),
+        "Epilogue": _epilogue(plan),
+        "Copies": _copies(plan),
+        "Predicted time": _forecast(plan),
+        "Runners-up": _runners_up(plan),
+    }
+    return "\n\n".join(
+        "\n  ".join((title, *lines)) for title, lines in sections.items() if lines
+    )  # fmt: skip
+
+
+def _table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(widths[i]) if i in right else cell.ljust(widths[i])
+            for i, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _product(plan: Plan) -> list[str]:
+    problem, form = plan.problem, plan.problem.form
+    facts = [f"m = {problem.m}, n = {problem.n}, k = {problem.k}"]
+    if form.varlen:
+        facts.append(f"varlen={form.varlen!r} with {problem.batches} groups")
+    elif problem.batches != 1:
+        facts.append(f"{problem.batches} batches")
+    facts += [flag for flag in ("gather", "scatter", "symmetric") if getattr(form, flag)]
+    operands = (f"{s.name}: {s.dtype}, {_ORDERS[s.order]}" for s in form.storages[:2])
+    return [", ".join(facts), "; ".join(operands)]
+
+
+def _choice(plan: Plan) -> list[str]:
+    rows = [
+        ("tile", "{} x {} x {}".format(*plan.tile)),
+        ("cluster", "{} x {}".format(*plan.cluster)),
+        ("schedule", plan.schedule),
+        ("stages", str(plan.stages)),
+        ("scheduler", f"{plan.scheduler}, {plan.clusters * plan.blueprint.cluster_size} CTAs"),
+        ("swizzle", f"serpentine bands of {plan.swizzle}"),
+    ]
+    return _table([*rows, ("pinned", str(plan.pins))] if str(plan.pins) else rows)
+
+
+def _roles(plan: Plan) -> list[str]:
+    rows = [("warps", "role", "registers", "duty")]
+    for role in plan.roles:
+        last = role.first_warp + role.warps - 1
+        warps = f"{role.first_warp}-{last}" if role.warps > 1 else str(last)
+        rows.append((warps, role.name, str(role.registers), role.duty))
+    return _table(rows, right=[2])
+
+
+def _shared_memory(plan: Plan) -> list[str]:
+    rows = [(r.name, f"{r.offset:,}", f"{r.nbytes:,}") for r in plan.blueprint.regions]
+    lines = _table([("region", "offset", "bytes"), *rows], right=[1, 2])
+    return [*lines, f"total {plan.smem_bytes:,} of {plan.target.smem_bytes:,} bytes"]
+
+
+def _epilogue(plan: Plan) -> list[str]:
+    blueprint, form = plan.blueprint, plan.problem.form
+    staging, program = blueprint.staging, form.program
+    lines = [
+        f"{plan.problem.spec.epilogue.name}: {len(program.nodes)} IR nodes, about "
+        f"{footprint(program).cycles:g} cycles an element, {blueprint.registers_needed} of "
+        f"{blueprint.role['consumer'].registers} registers with the accumulator",
+        f"sub-tile {STRIP_ROWS} x {staging.step} a warp, in {staging.slots} slot(s)",
+    ]
+    loaded = {port.name for port in staging.loads}
+    for name, node in program.arguments.items():
+        if node.op == "tile":
+            lines.append(f"{name}: loaded by {'TMA' if name in loaded else 'threads'}")
+    for port in staging.stores:
+        storage, by = form.storage[port.name], "TMA" if port.transport == "tma" else "threads"
+        lines.append(f"{port.key}: {storage.dtype}, {_ORDERS[storage.order]}, stored by {by}")
+    for position, output in enumerate(program.outputs):
+        if output.reduction:
+            lines.append(
+                f"{output_name(position)}: {output.reduction} over axis {output.axis}; a second, "
+                "small kernel folds the tiles' partial results in a fixed order"
+            )
+    return lines
+
+
+def _copies(plan: Plan) -> list[str]:
+    return [
+        f"copy of {copy.name} ({copy.nbytes:,} bytes): {copy.reason}"
+        for copy in plan.problem.copies
+    ]
+
+
+def _forecast(plan: Plan) -> list[str]:
+    estimate = plan.estimate
+    limits = [(name, f"{us:.1f} us") for name, us in zip(BOUNDS, estimate.limits, strict=True)]
+    return [
+        f"{estimate.us:.1f} us, bound by {estimate.bound}",
+        f"{estimate.tiles:,} tiles on {estimate.clusters} clusters: {estimate.waves:.2f} waves",
+        *_table(limits, right=[1]),
+    ]
+
+
+def _fill(estimate: Estimate) -> float:
+    return estimate.waves / math.ceil(estimate.waves) if estimate.waves else 1.0
+
+
+def _why_it_lost(other: Estimate, chosen: Estimate, budget: int) -> str:
+    if other.us < chosen.us:
+        return f"not among the {budget} kernels that serve every token count; pin it to use it"
+    if _fill(other) < _fill(chosen) - 0.02:
+        return f"fills only {_fill(other):.0%} of its waves"
+    if other.bound != chosen.bound:
+        return f"bound by {other.bound}"
+    if max(other.limits) > 1.01 * max(chosen.limits):
+        return f"keeps {other.bound} busy for longer"
+    if other.l2_bytes > 1.01 * chosen.l2_bytes:
+        return f"reads {other.l2_bytes / chosen.l2_bytes - 1:.0%} more from L2"
+    if other.hbm_bytes > 1.01 * chosen.hbm_bytes:
+        return f"reads {other.hbm_bytes / chosen.hbm_bytes - 1:.0%} more from HBM"
+    return "hides less of its latency and epilogue" if other.us > chosen.us else "a tie"
+
+
+def _runners_up(plan: Plan) -> list[str]:
+    problem = plan.problem
+    field = legal_field(problem.form, plan.target, plan.pins, needs_fixed_tile(problem))
+    budget = kernel_budget(problem.form)
+    rows = [
+        (str(other.choice), f"{estimate.us:.1f} us", _why_it_lost(estimate, plan.estimate, budget))
+        for other, estimate in rank(problem, field, plan.target, plan.pins, _RUNNERS_UP + 1)
+        if other != plan.blueprint
+    ]
+    return _table(rows[:_RUNNERS_UP], right=[1]) if rows else []

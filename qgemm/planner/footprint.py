@@ -1,0 +1,40 @@
+"""What an epilogue program costs a thread: registers and issue slots, counted from its IR."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from qgemm.frontend.ir import RESHAPES, Program
+from qgemm.frontend.ops import OPS
+
+_CYCLES = {"tile": 2, "table": 10, "per_column": 3, "column_index": 1, "cast": 2}
+_STORE_CYCLES = 2
+_REDUCTION_CYCLES = {"sum": 3, "max": 4, "logsumexp": 12}
+
+
+class Footprint(NamedTuple):
+    registers: int  # beyond the accumulator and the kernel's own state
+    cycles: float  # for each accumulator element of a thread
+
+
+@lru_cache(maxsize=256)
+def footprint(program: Program) -> Footprint:
+    nodes = program.nodes
+    last_use = {i: user for user, node in enumerate(nodes) for i in node.inputs}
+    last_use |= {output.node: len(nodes) for output in program.outputs}
+    # The accumulator, and any rearrangement of values, takes no registers of its own.
+    temporary = [i for i, node in enumerate(nodes) if i and node.columns and node.op not in RESHAPES]
+    peak = max(sum(i <= at < last_use.get(i, 0) for i in temporary) for at in range(len(nodes)))
+    per_row = sum(node.op in ("per_row", "row_index", "scalar") for node in nodes)
+    pointers = sum(node.op in ("per_column", "table", "tile") for node in nodes)
+    registers = 4 * peak + 3 * per_row + 6 * pointers + 4 * len(program.outputs)
+
+    cycles = sum(
+        2.0**node.columns.exponent
+        * (OPS[node.op].cycles if node.op in OPS else _CYCLES.get(node.op, 0))
+        for node in nodes
+        if node.columns
+    )
+    for output in program.outputs:
+        each = _REDUCTION_CYCLES[output.reduction] if output.reduction else _STORE_CYCLES
+        cycles += 2.0**output.columns.exponent * each * (3 if output.axis == 0 else 1)
+    return Footprint(registers, cycles)

@@ -1,0 +1,193 @@
+"""A plan: a blueprint for a problem on a target, with its launch and its forecast."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qgemm.errors import PlanError
+from qgemm.frontend.problem import Problem
+from qgemm.planner.blueprint import Blueprint, Role
+from qgemm.planner.cost import BOUNDS, forecast
+from qgemm.planner.search import Field, Pins, contenders, usable_sms, workload
+from qgemm.planner.target import Target
+from qgemm.values import ceil_div
+
+MAX_TILES = 2**31 - 2**16  # work ids are int32, and each cluster draws one past the end
+
+
+class Estimate(NamedTuple):
+    us: float
+    tiles: int
+    clusters: int
+    swizzle: int
+    l2_bytes: float
+    hbm_bytes: float
+    limits: tuple[float, ...]
+
+    @property
+    def waves(self) -> float:
+        return self.tiles / self.clusters
+
+    @property
+    def bound(self) -> str:
+        return BOUNDS[self.limits.index(max(self.limits))]
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    problem: Problem
+    target: Target
+    pins: Pins
+    blueprint: Blueprint
+    estimate: Estimate
+
+    @property
+    def arch(self) -> str:
+        return self.blueprint.arch
+
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        return self.blueprint.tile
+
+    @property
+    def cluster(self) -> tuple[int, int]:
+        return self.blueprint.cluster
+
+    @property
+    def stages(self) -> int:
+        return self.blueprint.stages
+
+    @property
+    def schedule(self) -> str:
+        return self.blueprint.schedule
+
+    @property
+    def scheduler(self) -> str:
+        return self.blueprint.scheduler
+
+    @property
+    def split_k(self) -> int:
+        return 1
+
+    @property
+    def swizzle(self) -> int:
+        return self.pins.swizzle or self.estimate.swizzle
+
+    @property
+    def max_sms(self) -> int:
+        return usable_sms(self.target, self.pins)
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return self.blueprint.roles
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.blueprint.smem_bytes
+
+    @property
+    def predicted_us(self) -> float:
+        return self.estimate.us
+
+    @property
+    def work_limit(self) -> int:
+        """The number of tiles; for ragged rows, the most that any valid offsets can give."""
+        problem, (span_m, span_n) = self.problem, self.blueprint.span
+        down, across = ceil_div(problem.m, span_m), ceil_div(problem.n, span_n)
+        if problem.form.symmetric:
+            side = max(span_m, span_n)
+            squares = ceil_div(problem.m, side)
+            return problem.batches * squares * (squares + 1) // 2 * (side // min(span_m, span_n))
+        if problem.form.varlen == "m":
+            return (down + min(problem.batches, problem.m)) * across
+        return problem.batches * down * across
+
+    @property
+    def clusters(self) -> int:
+        """How many are launched."""
+        everything = self.scheduler == "one_tile"
+        return self.work_limit if everything else min(self.work_limit, self.estimate.clusters)
+
+    def explain(self) -> str:
+        """The choice, its resources, its forecast, and why the others lost."""
+        from qgemm.planner.explain import explain
+
+        return explain(self)
+
+    def to_json(self) -> str:
+        from qgemm.planner.stored import to_json
+
+        return to_json(self)
+
+    @staticmethod
+    def from_json(text: str) -> "Plan":
+        from qgemm.planner.stored import from_json
+
+        return from_json(text)
+
+    def __repr__(self) -> str:
+        problem = self.problem
+        return (
+            f"<Plan {problem.m}x{problem.n}x{problem.k} on {self.target.name}: "
+            f"{self.blueprint.choice}, {self.stages} stages, {self.predicted_us:.1f} us>"
+        )
+
+
+def rank(
+    problem: Problem, field: Field, target: Target, pins: Pins, count: int
+) -> list[tuple[Blueprint, Estimate]]:
+    """The fastest `count` of a field, in order."""
+    sms = usable_sms(target, pins)
+    us, tiles, clusters, swizzle, l2, hbm, limits = forecast(
+        problem.form, field.traits, workload(problem), target, sms, pins.swizzle
+    )
+    return [
+        (
+            field.blueprints[i],
+            Estimate(
+                us.item(i),
+                *(int(whole.item(i)) for whole in (tiles, clusters, swizzle)),
+                l2.item(i),
+                hbm.item(i),
+                tuple(limit.item(i) for limit in limits),
+            ),
+        )
+        for i in np.argsort(us[:, 0], kind="stable")[:count]
+    ]
+
+
+def make_plan(problem: Problem, target: Target, pins: Pins, field: Field | None = None) -> Plan:
+    field = field or contenders(problem, target, pins)
+    plan = Plan(problem, target, pins, *rank(problem, field, target, pins, 1)[0])
+    if plan.work_limit > MAX_TILES:
+        raise PlanError(f"the product has {plan.work_limit:,} tiles; a launch takes under 2**31")
+    return plan
+
+
+def adapt(plan: Plan, problem: Problem) -> Plan:
+    """The same decisions, for other sizes or strides of the same product."""
+    if problem == plan.problem:
+        return plan
+    theirs, ours = _meaning(plan.problem), _meaning(problem)
+    for name in theirs:
+        if theirs[name] != ours[name]:
+            raise PlanError(
+                f"plan was made for another product: its {name} is {theirs[name]}, and this "
+                f"call's is {ours[name]}; make a plan for this spec and these tensors"
+            )
+    if problem.form == plan.problem.form:
+        return make_plan(problem, plan.target, plan.pins, Field.of([plan.blueprint]))
+    tile, cluster, schedule, scheduler, _ = plan.blueprint.choice
+    pins = replace(plan.pins, tile=tile, cluster=cluster, schedule=schedule, scheduler=scheduler)
+    return make_plan(problem, plan.target, pins)
+
+
+def _meaning(problem: Problem) -> dict[str, object]:
+    form = problem.form
+    meaning: dict[str, object] = {
+        name: getattr(form, name) for name in ("varlen", "gather", "scatter", "symmetric")
+    }
+    meaning["operand dtype"] = form.storage["a"].dtype
+    meaning["epilogue"] = "{" + str(form.program).replace("\n", "; ") + "}"
+    return meaning

@@ -1,0 +1,112 @@
+"""The ways in which an epilogue's matrices can pass through shared memory."""
+
+import math
+from functools import lru_cache
+
+from qgemm.errors import PlanError, SpecError
+from qgemm.frontend.ir import WHOLE, Columns, output_name
+from qgemm.frontend.problem import Form
+from qgemm.frontend.storage import ALIGNMENT, Order, Storage
+from qgemm.planner.blueprint import STRIP_ROWS, Box, Port, Staging
+from qgemm.values import round_up
+
+_FRAGMENT_COLUMNS = 8  # the four threads of a row hold this many together
+_STEPS = (128, 64, 32, 16)
+_MAX_PITCH = 128
+_MAX_BOX_LINES = 256
+_SLOT_ALIGNMENT = 256  # so that a warpgroup's slots end on the longest swizzle period
+
+
+def column_run(columns: Columns, form: Form, span: int) -> int:
+    """How many columns of a segment stay side by side in memory, of those that go with `span`."""
+    blocks = [block // 2 for block in columns.folds if block != WHOLE]
+    if blocks and WHOLE in columns.folds:
+        blocks.append(columns.per_segment(form.grain))
+    return math.gcd(columns.per_segment(span), *blocks)
+
+
+def legal_steps(form: Form) -> list[int]:
+    """The sub-tile widths at which every value of the epilogue is whole fragments, side by side."""
+    steps = [
+        step
+        for step in _STEPS
+        if all(
+            _FRAGMENT_COLUMNS <= columns.per_segment(step) == column_run(columns, form, step)
+            for columns in form.program.widths
+        )
+    ]
+    if not steps:
+        raise SpecError(
+            "the epilogue's splits are too fine for a kernel: each half of a block needs a "
+            "multiple of 8 columns after any further split, and the narrowest value needs at "
+            "least a sixteenth of the accumulator's width"
+        )
+    return steps
+
+
+@lru_cache(maxsize=4096)
+def stagings(form: Form, tile_n: int) -> list[Staging]:
+    """The stagings for a tile, the roomiest first."""
+    legal = legal_steps(form)
+    steps = [step for step in legal if tile_n % step == 0]
+    if not steps:
+        raise PlanError(f"this epilogue needs a tile whose n is a multiple of {legal[-1]}")
+    # A wider step would straddle the middle of a matrix, where TMA cannot clip it.
+    steps = [step for step in steps if step <= form.grain] or steps
+    # Past a full line of 16-bit values, a wider step only costs registers.
+    narrowest = min(columns.per_segment(_STEPS[0]) for columns in form.program.widths)
+    steps = [step for step in steps if narrowest * step <= 64 * _STEPS[0]] or steps[-1:]
+    return [_staging(form, step, slots) for step in steps for slots in (2, 1)]
+
+
+def _staging(form: Form, step: int, slots: int) -> Staging:
+    loads = [
+        _port(form, form.storage[name], node.columns, step)
+        for name, node in form.program.arguments.items()
+        if node.op == "tile" and node.columns
+    ]
+    stores = [
+        _port(form, form.storage[output_name(position)], output.columns, step, mirrored)
+        for position, output in enumerate(form.program.outputs)
+        if output.reduction is None
+        for mirrored in ((False, True) if form.symmetric else (False,))
+    ]
+    if form.scatter:
+        stores = [port._replace(transport="threads") for port in stores]
+    # An input that TMA cannot load is read straight into registers.
+    loads = [port for port in loads if port.transport == "tma"]
+    return Staging(step, slots, *_pack(loads), *_pack(stores))
+
+
+def _port(
+    form: Form, storage: Storage, columns: Columns, step: int, mirrored: bool = False
+) -> Port:
+    width, size = columns.per_segment(step), storage.element_bytes
+    order: Order = "col" if (storage.order == "col") != mirrored else "row"
+    if order == "row":
+        box = Box(order, min(width, _MAX_PITCH // size), STRIP_ROWS, size)
+    else:
+        box = Box(order, STRIP_ROWS, min(width, _MAX_BOX_LINES), size)
+    by_tma = (
+        storage.aligned
+        and box.pitch >= ALIGNMENT
+        and not (form.ragged_rows and order == "col")
+        and not straddles(form, columns, step)
+    )
+    boxes = width // box.columns
+    return Port(storage.name, columns, box, boxes, "tma" if by_tma else "threads", mirrored)
+
+
+def straddles(form: Form, columns: Columns, step: int) -> bool:
+    """Whether a step can run past the end of one half of a matrix, into the next."""
+    return WHOLE in columns.folds and step > form.grain
+
+
+def _pack(ports: list[Port]) -> tuple[tuple[Port, ...], int]:
+    """Lays ports out in a slot, each aligned to its swizzle's period of eight lines."""
+    packed, end, alignment = [], 0, _SLOT_ALIGNMENT
+    for port in sorted(ports, key=lambda port: -port.box.pitch):
+        alignment = max(alignment, 8 * port.box.pitch)
+        packed.append(port._replace(offset=end))
+        end += port.nbytes
+    return tuple(packed), round_up(end, alignment)

@@ -1,0 +1,89 @@
+"""Plans as JSON. Loading runs no code, and derives the blueprint anew from the stored decisions."""
+
+import json
+import types
+import typing
+from dataclasses import asdict, fields, is_dataclass
+from typing import Any
+
+import torch
+
+from qgemm.backends.sm90 import space
+from qgemm.errors import PlanError
+from qgemm.frontend import dtypes
+from qgemm.frontend.epilogue import Epilogue
+from qgemm.frontend.problem import Problem
+from qgemm.planner.blueprint import Choice
+from qgemm.planner.plan import Estimate, Plan
+from qgemm.planner.search import Pins
+from qgemm.planner.target import Target
+
+FORMAT, VERSION = "qgemm.plan", 1
+
+
+def to_json(plan: Plan) -> str:
+    blueprint = plan.blueprint
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "arch": plan.arch,
+        "tile": plan.tile,
+        "cluster": plan.cluster,
+        "schedule": plan.schedule,
+        "scheduler": plan.scheduler,
+        "stages": plan.stages,
+        "swizzle": plan.swizzle,
+        "predicted_us": plan.predicted_us,
+        "smem_bytes": plan.smem_bytes,
+        "roles": [role._asdict() for role in plan.roles],
+        "shared_memory": [region._asdict() for region in blueprint.regions],
+        "estimate": plan.estimate._asdict(),
+        "pins": asdict(plan.pins),
+        "target": asdict(plan.target),
+        "problem": asdict(plan.problem),
+    }
+    return json.dumps(document, default=dtypes.name_of)
+
+
+def from_json(text: str) -> Plan:
+    try:
+        document = json.loads(text)
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError(f'it lacks "format": "{FORMAT}"')
+        if document["version"] != VERSION:
+            raise ValueError(
+                f"its format version is {document['version']!r}, and this qgemm reads {VERSION}"
+            )
+        problem, target = _decode(Problem, document["problem"]), _decode(Target, document["target"])
+        decisions = {name: document[name] for name in Choice._fields}
+        checked = Pins.parse(decisions | {"tile": document["tile"][:2]})
+        choice = Choice(*(getattr(checked, name) for name in Choice._fields))
+        blueprint = space.design(problem.form, choice, target)
+        estimate = _decode(Estimate, document["estimate"])
+        if min(estimate.clusters, estimate.swizzle) < 1:
+            raise ValueError("its estimate has no clusters or no swizzle")
+        return Plan(problem, target, Pins.parse(document["pins"]), blueprint, estimate)
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise PlanError(f"text is not a usable qgemm plan: {cause}") from error
+
+
+def _decode(kind: Any, value: Any) -> Any:
+    """Rebuilds a value from its annotations, and refuses anything that does not fit them."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        options = [part for part in parts if part is not Epilogue]
+        exact = [part for part in options if type(value) is part]
+        return _decode((exact or options)[0], value)
+    if origin is tuple:
+        kinds = [parts[0]] * len(value) if parts[-1] is ... else parts
+        return tuple(_decode(*pair) for pair in zip(kinds, value, strict=True))
+    if is_dataclass(kind) or hasattr(kind, "_fields"):
+        names = [field.name for field in fields(kind)] if is_dataclass(kind) else kind._fields
+        hints = typing.get_type_hints(kind)
+        return kind(**{name: _decode(hints[name], value[name]) for name in names})  # type: ignore[operator]
+    if kind is torch.dtype and value in dtypes.BYTES:
+        return dtypes.from_name(value)
+    if value in parts if origin is typing.Literal else type(value) is kind:
+        return value
+    raise ValueError(f"{value!r} stands where it needs {getattr(kind, '__name__', kind)}")

@@ -1,0 +1,144 @@
+"""The meaning of a spec, in plain torch, on any device."""
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgemm.frontend.call import Call, check_call
+from qgemm.frontend.interpret import interpret
+from qgemm.frontend.ir import Output, output_name
+from qgemm.frontend.ops import REDUCTIONS
+from qgemm.frontend.spec import Spec
+
+
+def reference(spec: Spec, tensors: Mapping[str, Any]) -> Any:
+    """Computes in fp32, or in float64 for float64 operands. It reads offsets on the host."""
+    return run_reference(check_call(spec, tensors))
+
+
+def run_reference(call: Call) -> Any:
+    if call.device.type == "meta":
+        given = [call.arguments.get(output_name(i)) for i in range(len(call.results))]
+        pairs = zip(given, call.results, strict=True)
+        return call.pack([result.allocate("meta") if out is None else out for out, result in pairs])
+    with torch.autocast(call.device.type, enabled=False):
+        groups, owned = _ownership(call)
+        values = interpret(call.program, _accumulate(call, owned), _leaves(call, groups))
+        pairs = zip(call.program.outputs, values, strict=True)
+        # Copies, since an output may share memory with an argument that another one returns.
+        finished = [_finish(call, output, value, owned).clone() for output, value in pairs]
+    return call.pack([_deliver(call, i, value, owned) for i, value in enumerate(finished)])
+
+
+def _spans(call: Call) -> list[slice]:
+    """Each group's stretch of the ragged axis."""
+    total = call.shapes.k if call.spec.varlen == "k" else call.shapes.m
+    arguments = call.arguments
+    offsets = [0, *arguments["offs"].tolist()] if "offs" in arguments else None
+    bounds = [min(max(x, 0), total) for x in offsets or arguments["cu_seqlens"].tolist()]
+    return [slice(start, max(start, end)) for start, end in pairwise(bounds)]
+
+
+def _ownership(call: Call) -> tuple[Tensor, Tensor]:
+    """The group of each row, and whether it has one. Both are (..., m, 1)."""
+    shapes, device = call.shapes, call.device
+    if call.spec.varlen == "m":
+        groups = torch.full((shapes.m, 1), -1, device=device)
+        for group, span in enumerate(_spans(call)):
+            groups[span] = group
+        return groups.clamp(min=0), groups >= 0
+    groups = torch.arange(math.prod(shapes.batch), device=device).reshape(*shapes.batch, 1, 1)
+    rows = torch.arange(shapes.m, device=device).expand(*shapes.batch, -1)
+    counts = call.arguments["counts"][:, None] if call.spec.varlen == "masked" else shapes.m
+    return groups, (rows < counts)[..., None]
+
+
+def _gather_rows(source: Tensor, index: Tensor) -> Tensor:
+    tokens = source.shape[-2]
+    bordered = torch.nn.functional.pad(source, (0, 0, 0, 1))
+    index = torch.where((index >= 0) & (index < tokens), index, tokens).long()[..., None]
+    batch = torch.broadcast_shapes(source.shape[:-2], index.shape[:-2])
+    index = index.expand(*batch, -1, source.shape[-1])
+    return bordered.expand(*batch, -1, -1).gather(-2, index)
+
+
+def _accumulate(call: Call, owned: Tensor) -> Tensor:
+    a, b, varlen, shapes = call.arguments["a"], call.arguments["b"], call.spec.varlen, call.shapes
+    dtype = torch.promote_types(a.dtype, torch.float32)
+    if call.spec.gather:
+        index = call.arguments["a_index"]
+        a = _gather_rows(a.mT, index).mT if varlen == "k" else _gather_rows(a, index)
+    a = a.to(dtype)
+    if varlen == "masked":
+        a = torch.where(owned, a, 0)
+    if varlen in (None, "masked"):
+        return a @ b.to(dtype)
+    acc = a.new_zeros((*shapes.batch, shapes.m, shapes.n))
+    for group, span in enumerate(_spans(call)):
+        if varlen == "m":
+            acc[span] = a[span] @ b[group].to(dtype)
+        else:
+            acc[group] = a[:, span] @ b[span].to(dtype)
+    return acc
+
+
+def _leaves(call: Call, groups: Tensor) -> dict[str, Any]:
+    rows = torch.arange(call.shapes.m, device=call.device)[:, None]
+    leaves = {"ql.row_index": rows, "ql.group_index": groups}
+    for name, node in call.program.arguments.items():
+        value = call.arguments[name]
+        if node.op == "scalar" and isinstance(value, Tensor):
+            value = value.reshape(())
+        elif node.op == "per_row":
+            value = value[..., None]
+        elif node.op == "per_column" and call.spec.varlen != "m":
+            value = value[..., None, :]
+        elif node.op == "per_column" and value.dim() == 2 and len(value) != 1:
+            value = torch.nn.functional.pad(value, (0, 0, 0, 1))[groups[:, 0]]
+        leaves[name] = value
+    return leaves
+
+
+def _reduce(op: str, value: Tensor, axis: int) -> Tensor:
+    if value.shape[axis] == 0:
+        return value.sum(axis) + REDUCTIONS[op]
+    return getattr(torch, "amax" if op == "max" else op)(value, axis)
+
+
+def _finish(call: Call, output: Output, value: Tensor, owned: Tensor) -> Tensor:
+    """Mirrors or reduces a value."""
+    if call.spec.symmetric:
+        lower = torch.ones(value.shape[-2:], dtype=torch.bool, device=value.device).tril()
+        return torch.where(lower, value, value.mT)
+    if output.reduction is None:
+        return value
+    if output.axis == 1:
+        return _reduce(output.reduction, value, -1)
+    if call.spec.varlen == "m":
+        parts = [_reduce(output.reduction, value[span], 0) for span in _spans(call)]
+        return torch.stack(parts) if parts else value[:0]
+    return _reduce(output.reduction, torch.where(owned, value, REDUCTIONS[output.reduction]), -2)
+
+
+def _deliver(call: Call, position: int, value: Tensor, owned: Tensor) -> Tensor:
+    """Rounds a value and puts its owned rows in their places."""
+    result, axis = call.results[position], call.program.outputs[position].axis
+    exact = axis is not None and not result.given and value.dtype == torch.float64
+    if exact:
+        result = result._replace(dtype=torch.float64)
+    value = value.to(result.dtype)
+    out = call.arguments[output_name(position)] if result.given else result.allocate(call.device)
+    if axis == 0:
+        return out.copy_(value)
+    if not result.given:
+        out.zero_()
+    if not call.spec.scatter:
+        return out.copy_(torch.where(owned[..., 0] if axis else owned, value, out.clone()))
+    index = call.arguments["out_index"].long().expand(owned.shape[:-1])
+    kept = owned[..., 0] & (index >= 0) & (index < out.shape[len(call.shapes.batch)])
+    out[(*kept.nonzero(as_tuple=True)[:-1], index[kept])] = value[kept]
+    return out

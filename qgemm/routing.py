@@ -1,0 +1,119 @@
+"""The two ends of a top-k expert layer. Neither waits for the GPU."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qgemm.errors import SpecError
+from qgemm.frontend import dtypes
+from qgemm.frontend.storage import ALIGNMENT, Storage, View, is_aligned
+from qgemm.runtime.cache import launcher_for
+from qgemm.runtime.compiler import CombineRecipe
+from qgemm.runtime.device import target_of
+from qgemm.runtime.dispatch import without_gradient
+
+MAX_TOP_K = 64
+
+
+class Routing(NamedTuple):
+    """Choices sorted by expert, and within an expert by token. All are int32."""
+
+    cu_seqlens: Tensor  # (experts + 1): where each expert's rows start
+    a_index: Tensor  # (tokens * top_k): each row's token, or -1 past the last expert's rows
+    positions: Tensor  # (tokens, top_k): each choice's row, or -1 if it named no expert
+    order: Tensor  # (tokens * top_k): each row's choice, so weights.flatten()[order] is per row
+
+
+def route(expert_ids: Tensor, experts: int) -> Routing:
+    """Groups (tokens, top_k) choices by expert. An id out of range, such as -1, is dropped."""
+    _require("expert_ids", expert_ids, dtypes.INDICES, "(tokens, top_k)")
+    if type(experts) is not int or not 0 < experts < 2**31 - 1:
+        raise SpecError(f"experts is {experts!r}; it needs a positive integer")
+    if expert_ids.numel() >= 2**31:
+        raise SpecError(f"expert_ids has {expert_ids.numel()} choices; it needs under 2**31")
+    ids, device = expert_ids.flatten(), expert_ids.device
+    routed = (ids >= 0) & (ids < experts)
+    key_type = torch.int16 if experts < 2**15 else torch.int32  # a radix sort's time follows bits
+    keys, order = torch.where(routed, ids, experts).to(key_type).sort(stable=True)
+    every_expert = torch.arange(experts + 1, dtype=torch.int32, device=device).to(key_type)
+    cu_seqlens = torch.searchsorted(keys, every_expert, out_int32=True)
+    rows = torch.arange(len(ids), dtype=torch.int32, device=device)
+    positions = torch.where(routed, torch.empty_like(rows).scatter_(0, order, rows), -1)
+    order = order.int()
+    a_index = torch.where(keys < experts, order // max(expert_ids.shape[1], 1), -1)
+    return Routing(cu_seqlens, a_index, positions.view(expert_ids.shape), order)
+
+
+def combine(y: Tensor, routing: Routing, weights: Tensor | None = None) -> Tensor:
+    """Sums each token's rows of `y`, times `weights` (tokens, top_k), in fp32 and a fixed order."""
+    if not isinstance(routing, Routing):
+        raise SpecError(f"routing is a {type(routing).__name__}; it needs to come from qgemm.route")
+    positions = routing.positions
+    _require("y", y, dtypes.REFERENCE_OPERANDS, "(tokens * top_k, width)")
+    _require("routing.positions", positions, dtypes.INDICES, "(tokens, top_k)")
+    if len(y) != positions.numel():
+        raise SpecError(f"y has shape {tuple(y.shape)}; it needs {positions.numel()} rows")
+    inputs = {"y": y, "positions": positions}
+    if weights is not None:
+        _require("weights", weights, dtypes.REFERENCE_OPERANDS, "(tokens, top_k)")
+        if weights.shape != positions.shape:
+            raise SpecError(
+                f"weights has shape {tuple(weights.shape)}; it needs {tuple(positions.shape)}"
+            )
+        inputs["weights"] = weights
+    for name, tensor in inputs.items():
+        if tensor.device != y.device:
+            raise SpecError(f"{name} is on {tensor.device}; it needs to be on {y.device}, with y")
+    if not y.is_cuda:
+        return _combine_in_torch(y, positions, weights)
+    return without_gradient(partial(_combine_on_gpu, inputs), list(inputs.values()))
+
+
+def _require(name: str, tensor: object, allowed: tuple[str, ...], shape: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise SpecError(f"{name} is a {type(tensor).__name__}; it needs to be a tensor")
+    if tensor.dim() != 2:
+        raise SpecError(f"{name} has shape {tuple(tensor.shape)}; it needs {shape}")
+    if dtypes.name_of(tensor.dtype) not in allowed:
+        raise SpecError(f"{name} has dtype {tensor.dtype}; it needs one of {', '.join(allowed)}")
+
+
+def _combine_in_torch(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
+    dtype = torch.promote_types(y.dtype, torch.float32)
+    total = y.new_zeros((len(positions), y.shape[1]), dtype=dtype)
+    for choice, rows in enumerate(positions.long().unbind(1)):
+        routed = ((rows >= 0) & (rows < len(y)))[:, None]
+        term = torch.where(routed, y[rows.clamp(0, len(y) - 1)].to(dtype), 0)
+        if weights is not None:
+            term = term * torch.where(routed, weights[:, choice, None].to(dtype), 0)
+        total = total + term
+    return total.to(y.dtype)
+
+
+def _combine_on_gpu(inputs: dict[str, Tensor]) -> Tensor:
+    y, (tokens, top_k) = inputs["y"], inputs["positions"].shape
+    if top_k > MAX_TOP_K or y.dtype == torch.float64:
+        raise SpecError(
+            f"y is {y.dtype} with a top_k of {top_k}; the GPU takes at most float32 and {MAX_TOP_K}"
+        )
+    out = y.new_empty((tokens, y.shape[1]))
+    if y.numel() == 0:
+        return out.zero_()
+    tensors = inputs | {"out": out}
+    views = [View(*t.shape, *t.stride()) for t in tensors.values()]  # type: ignore[call-overload]
+    whole_vectors = y.shape[1] * y.element_size() % ALIGNMENT == 0
+    aligned = whole_vectors and y.stride(1) == 1 and is_aligned(y, views[0], "row")
+    storages = tuple(
+        Storage(name, dtypes.name_of(tensor.dtype), aligned=aligned and name == "y")
+        for name, tensor in tensors.items()
+    )
+    with torch.cuda.device(y.device):
+        launcher = launcher_for(CombineRecipe(target_of(y.device.index).arch, storages, top_k))
+        launcher(
+            [tensor.data_ptr() for tensor in tensors.values()],
+            [entry for view in views for entry in view],
+            torch.cuda.current_stream().cuda_stream,
+        )
+    return out

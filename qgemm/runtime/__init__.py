@@ -1,0 +1,1 @@
+"""From a plan to a running kernel: compiling, caching and launching."""

@@ -1,0 +1,68 @@
+"""Runs the DSL's compiler. This is the only way from the rest of qgemm into the DSL."""
+
+import shlex
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qgemm.frontend.storage import Storage
+from qgemm.planner.blueprint import Blueprint
+
+_ENTRY = "qgemm_launch"
+_GPU_ARCHS = {"sm90": "sm_90a"}
+_lock = threading.RLock()  # the DSL is not thread-safe
+
+
+class Binary(NamedTuple):
+    host_object: bytes  # the launcher, with the cubin inside
+    ptx: bytes
+    cubin: bytes
+
+
+class CombineRecipe(NamedTuple):
+    arch: str
+    storages: tuple[Storage, ...]
+    top_k: int
+
+
+Recipe = Blueprint | CombineRecipe
+
+
+def _traceable(recipe: Recipe) -> tuple[Any, tuple[Any, ...]]:
+    """What to compile, and arguments of the types that it takes."""
+    if isinstance(recipe, CombineRecipe):
+        from qgemm.backends.common.combine import CombineKernel
+
+        kernel = CombineKernel(recipe.storages, recipe.top_k)
+        return kernel, kernel.samples()
+    from qgemm.backends.common.arguments import Arguments
+    from qgemm.backends.sm90.kernel import build
+
+    return build(recipe), Arguments.samples(recipe)
+
+
+def compile_recipe(recipe: Recipe) -> Binary:
+    with _lock, tempfile.TemporaryDirectory(prefix="qgemm-") as name:
+        from cutlass import cute
+
+        folder = Path(name)
+        options = ["--enable-tvm-ffi", "--gpu-arch", _GPU_ARCHS[recipe.arch]]
+        options += ["--keep-ptx", "--keep-cubin", "--dump-dir", name]
+        function, samples = _traceable(recipe)
+        stream = cute.runtime.make_fake_stream()
+        compiled = cute.compile(function, *samples, stream, options=shlex.join(options))
+        compiled.export_to_c(str(folder / "host.o"), _ENTRY)
+        files = (next(folder.glob(f"*.{suffix}")) for suffix in ("o", "ptx", "cubin"))
+        return Binary(*(file.read_bytes() for file in files))
+
+
+def load(binary: Binary) -> Callable[..., None]:
+    """The launcher: `launch(values, table, stream)`."""
+    with _lock, tempfile.NamedTemporaryFile(prefix="qgemm-", suffix=".o") as file:
+        from cutlass import cute
+
+        file.write(binary.host_object)
+        file.flush()
+        return cute.runtime.load_module(file.name, enable_tvm_ffi=True)[_ENTRY]

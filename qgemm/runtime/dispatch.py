@@ -1,0 +1,149 @@
+"""Sends a call to the reference or to a kernel, and remembers the launches it has prepared."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qgemm.environment import checks_indices, log, logs
+from qgemm.errors import DeviceError, Error, PlanError, SpecError
+from qgemm.frontend.call import INDEX_KEYS, Call, check_call
+from qgemm.frontend.epilogue import constant_key
+from qgemm.frontend.index_checks import check_index_values
+from qgemm.frontend.problem import build_problem
+from qgemm.frontend.spec import Spec
+from qgemm.frontend.storage import ALIGNMENT
+from qgemm.planner.plan import Plan, adapt, make_plan
+from qgemm.planner.search import Pins
+from qgemm.reference import run_reference
+from qgemm.runtime.device import target_of
+from qgemm.runtime.launch import Launch
+
+_MAX_LAUNCHES = 32_768
+
+
+class _Prepared(NamedTuple):
+    launch: Callable[[Mapping[str, Any]], Any]
+    has_indices: bool
+    plan: Plan | None  # held, so that its id is not reused
+
+
+_launches: dict[tuple[Any, ...], _Prepared] = {}
+
+
+def _describe(key: list[Any], tensor: Tensor) -> None:
+    key += (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.get_device(),
+        tensor.data_ptr() % ALIGNMENT,
+        tensor.requires_grad,
+    )
+
+
+def _fingerprint(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> tuple[Any, ...]:
+    """Everything that checking and planning depend on. Equal fingerprints share a launch."""
+    key: list[Any] = [spec, id(plan)]
+    for name, value in tensors.items():
+        key.append(name)
+        if isinstance(value, Tensor):
+            _describe(key, value)
+        elif name == "out" and isinstance(value, tuple | list):
+            for part in value:
+                key.append(type(part))
+                if part is not None:
+                    _describe(key, part)
+        elif name == "expected_rows" or name in spec.epilogue.constexprs:
+            key.append(constant_key(name, value))
+        else:
+            key += (type(value), name in spec.epilogue.gates and value == 0)
+    return tuple(key)
+
+
+def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
+    try:
+        key = _fingerprint(spec, tensors, plan)
+        found = _launches.get(key)
+    except (AttributeError, TypeError, ValueError, RuntimeError):  # the checks will name the cause
+        key = found = None
+    if found and not (found.has_indices and checks_indices()):
+        return found.launch(tensors)
+
+    call = _check(spec, tensors, plan)
+    if call.device.type in ("cpu", "meta"):
+        if plan:
+            adapt(plan, build_problem(call)[0])
+        if tensors.get("out") is not None:
+            _refuse_gradient_with_out(_tracked(call))
+        return run_reference(call)
+    launch = found.launch if found else _prepare(call, plan)
+    if key:
+        if len(_launches) >= _MAX_LAUNCHES:
+            _launches.clear()
+        _launches[key] = _Prepared(launch, any(name in call.arguments for name in INDEX_KEYS), plan)
+    return launch(tensors)
+
+
+def _check(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Call:
+    if not isinstance(plan, Plan | None):
+        raise PlanError(f"plan is a {type(plan).__name__}; it needs to come from qgemm.plan")
+    call = check_call(spec, tensors, frozenset(plan.problem.form.program.arguments if plan else ()))
+    if checks_indices() and call.device.type != "meta":
+        capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if not capturing:  # reading the device would end the capture
+            check_index_values(call)
+    return call
+
+
+def _prepare(call: Call, plan: Plan | None) -> Callable[[Mapping[str, Any]], Any]:
+    if call.device.type != "cuda":
+        raise DeviceError(f"a is on {call.device}; qgemm needs CUDA, CPU or meta tensors")
+    target = target_of(call.device.index)
+    problem, placed = build_problem(call)
+    plan = adapt(plan, problem) if plan else make_plan(problem, target, Pins())
+    if logs():
+        log(f"plan {plan!r}")
+    launch = Launch(plan, call, placed)
+    return partial(_launch_tracked, launch, names) if (names := _tracked(call)) else launch
+
+
+def _tracked(call: Call) -> list[str]:
+    return [name for name, v in call.arguments.items() if isinstance(v, Tensor) and v.requires_grad]
+
+
+def _refuse_gradient_with_out(tracked: list[str]) -> None:
+    if tracked and torch.is_grad_enabled():
+        raise SpecError(
+            f"{tracked[0]} requires a gradient, but a product with out has none; drop out, or "
+            "call it under torch.no_grad()"
+        )
+
+
+class _NoGradient(torch.autograd.Function):
+    """Ties results to their inputs, so that a backward pass fails instead of missing them."""
+
+    @staticmethod
+    def forward(context: Any, launch: Callable[[], Any], *inputs: Tensor) -> Any:
+        return launch()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        raise Error(
+            "qgemm.matmul has no gradient on the GPU yet; write the backward pass as products, "
+            "as examples/expert_layer.py does, or detach its inputs"
+        )
+
+
+def without_gradient(launch: Callable[[], Any], inputs: list[Tensor]) -> Any:
+    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    return _NoGradient.apply(launch, *inputs) if tracked else launch()
+
+
+def _launch_tracked(launch: Launch, names: list[str], tensors: Mapping[str, Any]) -> Any:
+    if tensors.get("out") is not None:
+        _refuse_gradient_with_out(names)
+        return launch(tensors)
+    return without_gradient(partial(launch, tensors), [tensors[name] for name in names])
