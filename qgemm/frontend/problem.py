@@ -25,6 +25,7 @@ from qgemm.frontend.storage import (
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
 MAX_GRAIN = 128
+MAX_GATHER_BYTES = ALIGNMENT * (2**32 - 1)  # gathered lines are counted in 32 bits
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,9 @@ def _place_operand(call: Call, name: str, grain: int) -> Placed:
     if reason:
         copy, tensor = _copy(name, tensor, batch, order, reason)
     view = with_legal_strides(_view(tensor, batch), order)
+    _, lines, stride = view.lines(order)
+    if spec.gather and name == "a" and lines * stride * tensor.element_size() > MAX_GATHER_BYTES:
+        raise SpecError(f"a spans {lines * stride:,} elements; gather reaches at most 64 GiB")
     batching = view.batching(math.prod(batch))
     storage = Storage(name, dtypes.name_of(tensor.dtype), order, True, batching)
     return Placed(storage, view, _MATRIX, copy)

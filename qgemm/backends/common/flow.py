@@ -53,8 +53,7 @@ def either(condition: Any, then: Callable[[], None], otherwise: Callable[[], Non
 
 def loop(start: Any, stop: Any, step: Any = 1, unroll: int = 1) -> Iterator[Any]:
     bounds = (Int32(bound) for bound in (start, stop, step))
-    hint = LoopUnroll(count=unroll) if unroll > 1 else LoopUnroll(disable=True)
-    for index in for_generate(*bounds, unroll=hint):
+    for index in for_generate(*bounds, unroll=LoopUnroll(count=unroll)):
         yield Int32(index)
         yield_out()
 

@@ -1,80 +1,89 @@
 """The gather warps: fill A's stages by index, with 16-byte `cp.async`, eight threads to a line."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common import ptx
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.flow import Cell, clamp, larger, loop, select
+from qgemm.backends.common.flow import Cell, clamp, either, loop, select
 from qgemm.backends.common.shared import swizzled
 from qgemm.backends.common.work import Work
+from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.blueprint import WARP
-
-_CHUNK = 16  # bytes
-_PREFETCH_K_TILES = 4  # how far ahead indices along K are brought to the cache
 
 
 class _Gatherer:
+    """Each warp takes a stretch of the box's lines, and each lane looks one of them up.
+
+    A line's *source* is its distance from A's start in chunks of 16 bytes, or -1 to read zeros.
+    That takes half the registers of an address.
+    """
+
     def __init__(self, context: Context) -> None:
         self.context, self.feed = context, context.blueprint.feeds[0]
         self.a, self.indices = (context.arguments.tensors[name] for name in ("a", "a_index"))
         self.length, self.tokens, self.stride = self.a.view.lines(self.a.storage.order)
-        self.cursor = context.stages.cursor(producer=True)
+        self.cursor, self.lane = context.stages.cursor(producer=True), cute.arch.lane_idx()
 
         box = self.feed.box
-        self.thread = context.warp_within("gatherer") * WARP + cute.arch.lane_idx()
-        self.threads = context.blueprint.role["gatherer"].warps * WARP
-        chunks = box.pitch // _CHUNK
-        self.line, self.chunk = self.thread // chunks, self.thread % chunks
-        self.passes = range(0, box.lines, self.threads // chunks)
+        self.per_chunk, self.chunks = ALIGNMENT // box.element_bytes, box.pitch // ALIGNMENT
+        self.lines = box.lines // context.blueprint.role["gatherer"].warps
+        self.first_line = context.warp_within("gatherer") * self.lines
+        self.passes = range(0, self.lines, WARP // self.chunks)
 
-    def look_up(self, work: Work, first: Any, end: Any) -> list[Any]:
-        """The source of each of this thread's lines; -1 reads zeros."""
-        lines = (first + self.line + ahead for ahead in self.passes)
-        return [
-            self.indices.load_index(work.batch, work.start + line, line < end, self.tokens)
-            for line in lines
-        ]
+    def look_up(self, work: Work, first: Any, end: Any) -> Any:
+        """The index of one line for each lane."""
+        line = first + self.first_line + self.lane
+        return self.indices.load_index(work.batch, work.start + line, line < end, self.tokens)
+
+    def sources(self, indices: Sequence[Any]) -> list[Any]:
+        """Hands each lane the sources of the lines that it copies from."""
+        held = [select(i >= 0, i * Int32(self.stride // self.per_chunk), -1) for i in indices]
+        mine = self.lane // self.chunks
+        return [cute.arch.shuffle_sync(held[i // WARP], i % WARP + mine) for i in self.passes]
 
     def fill_stage(self, work: Work, sources: Sequence[Any], position: Any) -> None:
         """Copies from `position` along each source line."""
-        stages, box, size = self.context.stages, self.feed.box, self.a.storage.element_bytes
-        stages.wait_until_free(self.cursor)
+        stages, box = self.context.stages, self.feed.box
         stage = self.context.memory.address("a stages") + self.cursor.index.value * self.feed.stage_bytes
-        destination = stage + swizzled(self.thread * _CHUNK, box)
-        matrix = self.a.address(work.batch, 0)
-        for index in range(self.feed.boxes):
-            first = position + index * box.length + self.chunk * (_CHUNK // size)
-            nbytes = clamp(Int32(self.length) - first, 0, _CHUNK // size) * size
-            start = matrix + Int64(first) * size
-            for ahead, source in zip(self.passes, sources, strict=True):
-                ptx.copy_async(
-                    destination + (index * box.nbytes + ahead * box.pitch),
-                    start + Int64(larger(source, 0)) * (self.stride * size),
-                    select(source >= 0, nbytes, 0),
-                )
+        first = position + self.lane % self.chunks * self.per_chunk
+        start = self.a.address(work.batch, 0) + Int64(first) * box.element_bytes
+
+        def copy(at_edge: bool) -> None:
+            for index in range(self.feed.boxes):
+                left = Int32(self.length) - first - index * box.length
+                nbytes = clamp(left, 0, self.per_chunk) * box.element_bytes if at_edge else None
+                for line, source in zip(self.passes, sources, strict=True):
+                    offset = swizzled(line % 8 * box.pitch + self.lane * ALIGNMENT, box)
+                    offset += self.first_line * box.pitch
+                    beyond = index * box.nbytes + line // 8 * 8 * box.pitch
+                    ptx.copy_chunk(stage + offset + beyond, start + index * box.pitch, source, nbytes)
+
+        stages.wait_until_free(self.cursor)
+        inside = position + self.feed.boxes * box.length <= Int32(self.length)
+        either(inside, partial(copy, at_edge=False), partial(copy, at_edge=True))
         cute.arch.cp_async_mbarrier_arrive_noinc(stages.full_barrier(self.cursor))
         self.cursor.advance()
 
     def gather_rows(self, work: Work) -> None:
         arguments = self.context.arguments
-        sources = self.look_up(work, work.row, work.rows(arguments))
+        rows = [work.row + ahead for ahead in range(0, self.lines, WARP)]
+        sources = self.sources([self.look_up(work, row, work.rows(arguments)) for row in rows])
         for k_tile in loop(0, work.k_tiles(arguments)):
             self.fill_stage(work, sources, k_tile * self.feed.box.length)
 
     def gather_along_k(self, work: Work) -> None:
+        """Indices are read a stage early, and brought to the cache well before that."""
         depth = self.feed.box.lines
-        upcoming = [Cell(source) for source in self.look_up(work, 0, work.length)]
+        upcoming = Cell(self.look_up(work, 0, work.length))
         for k_tile in loop(0, work.k_tiles(self.context.arguments)):
-            self.fill_stage(work, [cell.value for cell in upcoming], work.row)
-            far = (k_tile + _PREFETCH_K_TILES) * depth + self.thread
-            wanted = (self.thread < depth) & (far < work.length)
-            ptx.prefetch_global(self.indices.address(0, work.start + far), wanted)
-            following = self.look_up(work, (k_tile + 1) * depth, work.length)
-            for cell, source in zip(upcoming, following, strict=True):
-                cell.value = source
+            self.fill_stage(work, self.sources([upcoming.value]), work.row)
+            far = (k_tile + self.context.blueprint.stages) * depth + self.first_line + self.lane
+            ptx.prefetch_global(self.indices.address(0, work.start + far), far < work.length)
+            upcoming.value = self.look_up(work, (k_tile + 1) * depth, work.length)
 
 
 def load_by_index(context: Context) -> None:

@@ -70,7 +70,17 @@ def store_matrices(address: Any, words: Words, transposed: bool) -> None:
     assemble(text, [], Int32(address), *words)
 
 
-def copy_async(destination: Any, source: Any, nbytes: Any) -> None:
-    """Copies `nbytes`, from 0 to 16, to shared memory, and fills the rest of 16 with zeros."""
-    text = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;"
-    assemble(text, [], Int32(destination), Int64(source), Int32(nbytes))
+def copy_chunk(destination: Any, base: Any, chunk: Any, nbytes: Any = None) -> None:
+    """Starts copying the 16 bytes at `base + 16 * chunk` to shared memory; zeros if chunk is -1.
+
+    With `nbytes`, only that many are read and the rest are zeros.
+    """
+    clipped = nbytes is not None
+    text = f"""{{
+        .reg .pred absent; .reg .b64 source; .reg .b32 size;
+        setp.eq.s32 absent, $2, -1;
+        mad.wide.u32 source, $2, 16, $1;
+        {"selp.b32 size, 0, $3, absent;" if clipped else ""}
+        cp.async.cg.shared.global.L2::128B [$0], [source], 16, {"size" if clipped else "absent"};
+    }}"""
+    assemble(text, [], Int32(destination), Int64(base), Int32(chunk), *[nbytes] * clipped)

@@ -70,40 +70,8 @@ class RegisterKernel:
 
     def _run(self, context: Context) -> None:
         _start(context)
-        producers = {"loader": load_by_tma, "scheduler": _schedule, "spare": zero_unowned_rows}
-        warpgroups: list[dict[str, Callable[[Context], None]]] = [producers]
-        if context.form.gather:
-            warpgroups.append({"gatherer": load_by_index})
-        warpgroups.append({"consumer": partial(_consume, mainloop_type=self.mainloop)})
-        _dispatch([_warpgroups(context, roles) for roles in warpgroups], context.warp)
-
-
-_Branch = tuple[int, Callable[[], None]]  # the end of its warps, and what they run
-
-
-def _dispatch(branches: Sequence[_Branch], warp: Any) -> None:
-    (end, run), *others = branches
-    if others:
-        either(warp < end, run, partial(_dispatch, others, warp))
-    else:
-        run()
-
-
-def _warpgroups(context: Context, bodies: dict[str, Callable[[Context], None]]) -> _Branch:
-    """Whole warpgroups: they take their registers together, then each warp takes its role."""
-    roles = [context.blueprint.role[name] for name in bodies]
-    branches: list[_Branch] = [
-        (role.first_warp + role.warps, partial(bodies[role.name], context)) for role in roles
-    ]
-
-    def run() -> None:
-        if roles[0].registers > context.blueprint.launch_registers:
-            cute.arch.setmaxregister_increase(roles[0].registers)
-        else:
-            cute.arch.setmaxregister_decrease(roles[0].registers)
-        _dispatch(branches, context.warp)
-
-    return branches[-1][0], run
+        consuming = context.warp >= self.blueprint.role["consumer"].first_warp
+        either(consuming, partial(_consume, context, self.mainloop), partial(_produce, context))
 
 
 def _start(context: Context) -> None:
@@ -117,13 +85,23 @@ def _start(context: Context) -> None:
     pipeline.pipeline_init_wait(context.blueprint.cluster)
 
 
-def _schedule(context: Context) -> None:
-    with when(cute.arch.block_idx()[0] % context.blueprint.cluster_size == 0):
+def _produce(context: Context) -> None:
+    loader, scheduler, helper, _ = context.blueprint.roles
+    cute.arch.setmaxregister_decrease(loader.registers)
+    with when(context.warp == loader.first_warp):
+        load_by_tma(context)
+    leads_cluster = cute.arch.block_idx()[0] % context.blueprint.cluster_size == 0
+    with when((context.warp == scheduler.first_warp) & leads_cluster):
         schedule(context.arguments, context.mailbox)
+    with when(context.warp >= helper.first_warp):
+        if context.form.gather:
+            load_by_index(context)
+        zero_unowned_rows(context, helper)
 
 
 def _consume(context: Context, mainloop_type: type[Mainloop]) -> None:
     blueprint, arguments, stages = context.blueprint, context.arguments, context.stages
+    cute.arch.setmaxregister_increase(blueprint.role["consumer"].registers)
     warpgroup = context.warp_within("consumer") >> 2
     first_row = warpgroup * blueprint.warpgroup_rows if blueprint.teams == 1 else 0
     mainloop = mainloop_type(context, first_row)

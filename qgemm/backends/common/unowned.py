@@ -1,4 +1,4 @@
-"""The spare warps: zero the rows that no group owns, in the outputs that qgemm allocated."""
+"""Zeroes the rows that no group owns, in the outputs that qgemm allocated."""
 
 from typing import Any
 
@@ -10,19 +10,18 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.flow import loop, select
 from qgemm.backends.common.ragged import owned_rows
 from qgemm.frontend.storage import ALIGNMENT
-from qgemm.planner.blueprint import WARP
+from qgemm.planner.blueprint import WARP, Role
 from qgemm.planner.signature import row_batches
 
 
-def zero_unowned_rows(context: Context) -> None:
+def zero_unowned_rows(context: Context, role: Role) -> None:
     arguments = context.arguments
     outputs = [tensor for tensor in arguments.tensors.values() if tensor.storage.zero_unowned]
     if not outputs:
         return
     cute.arch.griddepcontrol_wait()
-    per_cta = context.blueprint.role["spare"].warps
-    warps = Int32(cute.arch.grid_dim()[0]) * per_cta
-    warp = Int32(cute.arch.block_idx()[0]) * per_cta + context.warp_within("spare")
+    warps = Int32(cute.arch.grid_dim()[0]) * role.warps
+    warp = Int32(cute.arch.block_idx()[0]) * role.warps + context.warp_within(role.name)
     for batch in loop(0, row_batches(context.form, arguments.sizes)):
         first, end = owned_rows(arguments, batch)
         # Each matrix starts on another warp, so that short ones spread over the whole grid.

@@ -34,7 +34,8 @@ _WARPGROUPS = {
     "pingpong": {64: 2, 128: 2, 192: 2},
 }
 _REGISTER_FILE = 65_536
-_MAINLOOP_REGISTERS = 20  # a consumer's needs beside its accumulator and its epilogue
+_BESIDE_ACCUMULATOR = 26  # the assembler starts an accumulator at R24, and reserves two more
+_MAINLOOP_REGISTERS = 20  # those that the epilogue cannot borrow
 _MIN_STAGES, _ENOUGH_STAGES, _MAX_STAGES = 2, 4, 16
 
 
@@ -52,13 +53,18 @@ def design(form: Form, choice: Choice, target: Target) -> Blueprint:
     _check_shape(form, choice)
     (m, n), (cluster_m, cluster_n) = choice.tile, choice.cluster
     teams = 2 if choice.schedule == "pingpong" else 1
-    roles = _roles(form, choice)
-    consumers = roles[-1]
-    accumulator = m * n * teams // (consumers.warps * WARP)
-    if accumulator + _MAINLOOP_REGISTERS > consumers.registers:
+    accumulator = m * n * teams // (_WARPGROUPS[choice.schedule][m] * 4 * WARP)
+    roles = _roles(form, choice, accumulator)
+    consumers, threads = roles[-1], WARP * sum(role.warps for role in roles)
+    launch_registers = _REGISTER_FILE // threads // 8 * 8
+    # The assembler also wants each single WGMMA to fit in the registers at launch.
+    free = consumers.registers - _BESIDE_ACCUMULATOR
+    if n // 2 > launch_registers - _BESIDE_ACCUMULATOR:
+        free = launch_registers - _BESIDE_ACCUMULATOR
+    if accumulator > free:
         raise PlanError(
             f"a {m}x{n} {choice.schedule} tile takes {accumulator} accumulator registers a "
-            f"thread, and at most {consumers.registers - _MAINLOOP_REGISTERS} are free"
+            f"thread, and at most {free} are free"
         )
 
     options = stagings(form, n)
@@ -70,7 +76,7 @@ def design(form: Form, choice: Choice, target: Target) -> Blueprint:
     mailbox_slots = teams * (1 if choice.scheduler == "dynamic" else 2)
     stages, staging = _divide_smem(options, feeds, consumers.warps, mailbox_slots, choice, target)
 
-    gatherers = 4 if form.gather else 0
+    gatherers = sum(role.warps for role in roles if role.name == "gatherer")
     return Blueprint(
         arch="sm90",
         form=form,
@@ -80,7 +86,7 @@ def design(form: Form, choice: Choice, target: Target) -> Blueprint:
         scheduler=choice.scheduler,
         stages=stages,
         roles=roles,
-        launch_registers=_REGISTER_FILE // (WARP * sum(role.warps for role in roles)) // 8 * 8,
+        launch_registers=launch_registers,
         registers_needed=accumulator + _MAINLOOP_REGISTERS + footprint(form.program).registers,
         feeds=feeds,
         stage_arrivals=Arrivals(
@@ -116,24 +122,25 @@ def _check_shape(form: Form, choice: Choice) -> None:
         )
 
 
-def _roles(form: Form, choice: Choice) -> tuple[Role, ...]:
-    """Roles that share a warpgroup share its registers, since `setmaxnreg` takes all four warps."""
+def _roles(form: Form, choice: Choice, accumulator: int) -> tuple[Role, ...]:
+    """The first four warps share a register count, since `setmaxnreg` takes a whole warpgroup."""
     warpgroups = _WARPGROUPS[choice.schedule][choice.tile[0]]
-    producer, consumer = (32, 160) if warpgroups == 3 else (40, 232)
-    loaded = "B" if form.gather else "A and B"
-    clears = any(storage.zero_unowned for storage in form.storages)
-    roles = [
-        Role("loader", 0, 1, producer, f"loads {loaded} by TMA"),
-        Role("scheduler", 1, 1, producer, "finds the next tile and posts it to the other roles"),
-        Role("spare", 2, 2, producer, "zeroes the rows that no group owns" if clears else "idle"),
-    ]
-    if form.gather:
-        roles.append(Role("gatherer", 4, 4, 56, "loads A by index, with cp.async"))
-        consumer = 208
+    if warpgroups == 3:
+        producer, consumer = 32, 160
+    elif form.gather:
+        producer, consumer = 56, 224
+    else:
+        producer, consumer = (40, 232) if accumulator + _BESIDE_ACCUMULATOR <= 232 else (24, 240)
+    duties = ["loads A by index, with cp.async"] if form.gather else []
+    if any(storage.zero_unowned for storage in form.storages):
+        duties.append("zeroes the rows that no group owns")
     sharing = "take tiles in turn" if choice.schedule == "pingpong" else "share each tile"
-    duty = f"WGMMA, then the epilogue; {warpgroups} warpgroups {sharing}"
-    first = sum(role.warps for role in roles)
-    return (*roles, Role("consumer", first, 4 * warpgroups, consumer, duty))
+    return (
+        Role("loader", 0, 1, producer, f"loads {'B' if form.gather else 'A and B'} by TMA"),
+        Role("scheduler", 1, 1, producer, "finds the next tile and posts it to the other roles"),
+        Role("gatherer" if form.gather else "spare", 2, 2, producer, ", then ".join(duties) or "idle"),
+        Role("consumer", 4, 4 * warpgroups, consumer, f"WGMMA, then the epilogue; {warpgroups} warpgroups {sharing}"),
+    )
 
 
 def _feed(form: Form, name: str, extent: int, run: int, sharers: int) -> Feed:

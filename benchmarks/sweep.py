@@ -1,0 +1,92 @@
+"""Times many plans of each case, for `fit.py` and to see how near the planner's choice is.
+
+Usage: python benchmarks/sweep.py OUTPUT.jsonl [--best N] CASE_PREFIX...
+The prefix `random` adds seeded dense shapes that are not in the benchmark.
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import qgemm
+from qgemm.bench.cases import FAMILIES, Case, operands
+from qgemm.bench.timing import input_sets, race, relative_error
+from qgemm.planner.plan import rank
+from qgemm.planner.search import legal_field
+from qgemm.runtime.cache import binary_for
+
+RANDOM_CASES = 24
+
+
+def random_cases() -> Iterator[Case]:
+    rng = random.Random(0)
+    for _ in range(RANDOM_CASES):
+        m, n, k = (8 * round(2 ** rng.uniform(low, 13.3) / 8) for low in (6, 9.5, 8.5))
+        make, peers = partial(operands, [], m, n, k), {"torch": lambda t: t["a"] @ t["b"]}
+        yield Case(f"random.{m}x{n}x{k}", 2 * m * n * k, make, qgemm.Spec(), peers)
+
+
+def candidates(case: Case, best: int) -> list[qgemm.Plan]:
+    """The planner's choice first, then the best others by its model."""
+    assert case.spec is not None
+    tensors = case.make()
+    chosen = qgemm.plan(case.spec, tensors)
+    field = legal_field(chosen.problem.form, chosen.target, chosen.pins, False)
+    others = [
+        qgemm.plan(case.spec, tensors, **blueprint.choice._asdict())
+        for blueprint, _ in rank(chosen.problem, field, chosen.target, chosen.pins, best)
+        if blueprint != chosen.blueprint
+    ]
+    return [chosen, *others]
+
+
+def time_plans(case: Case, plans: list[qgemm.Plan], rounds: int) -> list[float]:
+    calls = input_sets(case)
+    expected = case.run(calls[0]).clone()
+    contenders = {str(i): partial(case.run, plan=plan) for i, plan in enumerate(plans)}
+    for plan, contender in zip(plans, contenders.values(), strict=True):
+        if not relative_error(contender(calls[0]), expected) < 1e-3:
+            raise SystemExit(f"{case.name}: {plan!r} gives another result")
+    return list(race(contenders, calls, rounds).values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("prefixes", nargs="+")
+    parser.add_argument("--best", type=int, default=24)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    families = FAMILIES | {"random": random_cases}
+    wanted = dict.fromkeys(prefix.split(".")[0] for prefix in options.prefixes)
+    cases = [c for f in wanted for c in families[f]() if c.name.startswith(tuple(options.prefixes))]
+    plans = [candidates(case, options.best) for case in cases]
+
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        blueprints = dict.fromkeys(plan.blueprint for group in plans for plan in group)
+        building = {blueprint: pool.submit(binary_for, blueprint) for blueprint in blueprints}
+        for case, group in zip(cases, plans, strict=True):
+            for plan in group:
+                building[plan.blueprint].result()
+            times = time_plans(case, group, options.rounds)
+            torch.cuda.empty_cache()
+            with options.output.open("a") as file:
+                for plan, us in zip(group, times, strict=True):
+                    print(json.dumps({"case": case.name, "us": us, "plan": plan.to_json()}), file=file)
+            fastest = group[times.index(min(times))].blueprint.choice
+            print(
+                f"{case.name}: {group[0].blueprint.choice} takes {times[0]:.1f} us "
+                f"(predicted {group[0].predicted_us:.1f}); {fastest} takes {min(times):.1f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`qgemm bench`: qgemm beside its peers. Only this package calls other GEMM libraries."""

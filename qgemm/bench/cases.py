@@ -1,0 +1,252 @@
+"""The benchmark's cases: for each, its inputs, qgemm's spec, and the peers' way to the same result."""
+
+import math
+import tomllib
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from importlib import import_module, resources, util
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import qgemm
+import qgemm.language as ql
+from qgemm import Spec, epilogues
+
+Tensors = dict[str, Any]
+Contender = Callable[[Tensors], Tensor]
+
+WORKLOADS = tomllib.loads(resources.files(__package__).joinpath("workloads.toml").read_text())
+
+
+class Case(NamedTuple):
+    name: str
+    flops: float
+    make: Callable[[], Tensors]
+    spec: Spec | None  # None for what is not a product
+    peers: dict[str, Contender]
+    ours: Contender | None = None  # if it is not a plain call of the spec
+    baselines: tuple[tuple[str, Contender], ...] = ()  # timed too, though they compute less
+
+    def run(self, tensors: Tensors, plan: qgemm.Plan | None = None) -> Tensor:
+        if self.ours:
+            return self.ours(tensors)
+        assert self.spec is not None
+        result = qgemm.matmul(self.spec, tensors, plan=plan)
+        return result[-1] if isinstance(result, tuple) else result
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16) / 4
+
+
+def operands(batch: list[int], m: int, n: int, k: int, **more: Any) -> Tensors:
+    return {"a": _random(*batch, m, k), "b": _random(*batch, n, k).mT, **more}
+
+
+def _quack(call: Callable[..., Tensor]) -> dict[str, Contender]:
+    """`call(quack, tensors, tuned)`, with quack's default kernel and with its autotuned one."""
+    if util.find_spec("quack") is None:
+        return {}
+    quack = import_module("quack.gemm_interface")
+    return {"quack": lambda t: call(quack, t, False), "quack_tuned": lambda t: call(quack, t, True)}
+
+
+@cache
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compile(function, dynamic=False)
+
+
+def _gate_pairs(z: Tensor) -> Tensor:
+    return F.silu(z[..., 0::2]) * z[..., 1::2]
+
+
+def _gate_halves(z: Tensor) -> Tensor:
+    gate, up = z.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def _plain(family: str) -> Iterator[Case]:
+    def by_quack(quack: Any, t: Tensors, tuned: bool) -> Tensor:
+        options = {"split_k": None} if tuned and family == "skinny" else {}
+        return quack.gemm(t["a"], t["b"], tuned=tuned, **options)
+
+    peers: dict[str, Contender] = {"torch": lambda t: t["a"] @ t["b"], **_quack(by_quack)}
+    for name, (*batch, m, n, k) in WORKLOADS[family].items():
+        make = partial(operands, batch, m, n, k)
+        yield Case(f"{family}.{name}", 2 * math.prod(batch) * m * n * k, make, Spec(), peers)
+
+
+def _swiglu() -> Iterator[Case]:
+    def by_torch(t: Tensors) -> Tensor:
+        return _compiled(_gate_halves if t["halves"] else _gate_pairs)(t["a"] @ t["b"])
+
+    def by_quack(quack: Any, t: Tensors, tuned: bool) -> Tensor:
+        options = {"tuned": tuned, "concat_layout": ("B",) if t["halves"] else None}
+        return quack.gemm_act(t["a"], t["b"], activation="swiglu", store_preact=False, **options)[1]
+
+    peers: dict[str, Contender] = {"torch": by_torch, **_quack(by_quack)}
+    for name, (m, n, k) in WORKLOADS["swiglu"].items():
+        for layout in ("pairs", "halves"):
+            make = partial(operands, [], m, n, k, halves=layout == "halves")
+            yield Case(f"swiglu.{name}.{layout}", 2 * m * n * k, make, Spec(epilogue=epilogues.swiglu), peers)
+
+
+@qgemm.epilogue
+def _gelu_residual(acc: ql.Value, bias: ql.PerColumn, residual: ql.Tile) -> ql.Value:
+    return ql.gelu(acc + bias) + residual
+
+
+def _activate(z: Tensor, residual: Tensor) -> Tensor:
+    return F.gelu(z) + residual
+
+
+def _fused() -> Iterator[Case]:
+    def make(m: int, n: int, k: int) -> Tensors:
+        return operands([], m, n, k, bias=_random(n), residual=_random(m, n))
+
+    def by_torch(t: Tensors) -> Tensor:
+        return _compiled(_activate)(torch.addmm(t["bias"], t["a"], t["b"]), t["residual"])
+
+    plain = (("qgemm_plain", lambda t: qgemm.matmul(Spec(), a=t["a"], b=t["b"])),)
+    for name, (m, n, k) in WORKLOADS["fused"].items():
+        spec = Spec(epilogue=_gelu_residual)
+        yield Case(f"fused.{name}", 2 * m * n * k, partial(make, m, n, k), spec, {"torch": by_torch}, None, plain)
+
+
+def _symmetric() -> Iterator[Case]:
+    def make(*shape: int) -> Tensors:
+        a = _random(*shape)
+        return {"a": a, "b": a.mT}
+
+    peers: dict[str, Contender] = {"torch": lambda t: t["a"] @ t["b"]}
+    peers |= _quack(lambda quack, t, _: quack.gemm_symmetric(t["a"], t["b"]))
+    peers.pop("quack_tuned", None)  # it has one symmetric kernel
+    for name, (*batch, m, k) in WORKLOADS["symmetric"].items():
+        flops = 2 * math.prod(batch) * m * m * k
+        yield Case(f"symmetric.{name}", flops, partial(make, *batch, m, k), Spec(symmetric=True), peers)
+
+
+def _route(tokens: int, experts: int, top_k: int, skewed: bool = False) -> qgemm.Routing:
+    generator = torch.Generator("cuda").manual_seed(0)
+    ids = torch.randn(tokens, experts, device="cuda", generator=generator).topk(top_k).indices
+    if skewed:  # half of all rows in one expert
+        ids[:, : top_k // 2] = 0
+        ids[:, top_k // 2 :] = torch.randint(1, experts, ids[:, top_k // 2 :].shape, device="cuda", generator=generator)
+    return qgemm.route(ids, experts)
+
+
+def _expert_products(
+    name: str, tokens: int, hidden: int, inner: int, experts: int, top_k: int, skewed: bool = False
+) -> Iterator[Case]:
+    cu, rows, *_ = _route(tokens, experts, top_k, skewed)
+    offs, total = cu[1:].clone(), tokens * top_k
+    flops, gathered = 2 * total * hidden * inner, {"cu_seqlens": cu, "a_index": rows}
+
+    def up_by_quack(quack: Any, t: Tensors, tuned: bool) -> Tensor:
+        options = {"cu_seqlens_m": cu, "A_idx": rows, "tuned": tuned}
+        return quack.gemm_act(t["a"], t["b"], activation="swiglu", **options)[1]
+
+    yield Case(
+        f"{name}.up",
+        2 * flops,
+        lambda: {"a": _random(tokens, hidden), "b": _random(experts, 2 * inner, hidden).mT, "keep_preactivation": True, **gathered},
+        Spec(varlen="m", gather=True, epilogue=epilogues.swiglu),
+        {
+            "torch": lambda t: _compiled(_gate_pairs)(torch._grouped_mm(t["a"].index_select(0, rows), t["b"], offs)),
+            **_quack(up_by_quack),
+        },
+    )
+    yield Case(
+        f"{name}.down",
+        flops,
+        lambda: {"a": _random(total, inner), "b": _random(experts, hidden, inner).mT, "cu_seqlens": cu},
+        Spec(varlen="m"),
+        {
+            "torch": lambda t: torch._grouped_mm(t["a"], t["b"], offs),
+            **_quack(lambda q, t, tuned: q.gemm(t["a"], t["b"], cu_seqlens_m=cu, tuned=tuned)),
+        },
+    )
+    if "decode" in name or skewed:
+        return
+    yield Case(
+        f"{name}.wgrad",
+        2 * flops,
+        lambda: {"a": _random(tokens, hidden).mT, "b": _random(total, 2 * inner), **gathered},
+        Spec(varlen="k", gather=True),
+        {
+            "torch": lambda t: torch._grouped_mm(t["a"].mT.index_select(0, rows).mT, t["b"], offs),
+            **_quack(lambda q, t, tuned: q.gemm(t["a"], t["b"], cu_seqlens_k=cu, A_idx=rows, tuned=tuned)),
+        },
+    )
+
+
+def _moe() -> Iterator[Case]:
+    for name, layer in WORKLOADS["moe"].items():
+        yield from _expert_products(f"moe.{name}", **layer)
+
+
+def _training_layers() -> list[tuple[str, dict[str, Any]]]:
+    return [(name, layer) for name, layer in WORKLOADS["moe"].items() if "decode" not in name]
+
+
+def _skewed() -> Iterator[Case]:
+    """Half of all rows in one expert, beside qgemm's own time on the even routing."""
+
+    def evenly(case: Case, routing: qgemm.Routing, t: Tensors) -> Tensor:
+        return case.run(t | {k: v for k, v in routing._asdict().items() if k in t})
+
+    for name, layer in _training_layers():
+        even = _route(layer["tokens"], layer["experts"], layer["top_k"])
+        for case in _expert_products(f"skewed.{name}", **layer, skewed=True):
+            baselines = (("qgemm_even", partial(evenly, case, even)),)
+            yield case._replace(peers={"torch": case.peers["torch"]}, baselines=baselines)
+
+
+def _masked_case(name: str, groups: int, capacity: int, rows: int, n: int, k: int) -> Case:
+    generator = torch.Generator("cuda").manual_seed(0)
+    counts = torch.randint(rows // 2, rows * 3 // 2 + 1, (groups,), device="cuda", generator=generator)
+    padding = torch.arange(capacity, device="cuda") >= counts[:, None]
+
+    def make() -> Tensors:
+        t = operands([groups], capacity, n, k, counts=counts, expected_rows=rows)
+        t["a"][padding] = 0  # so that the peer, which computes every row, gets the same result
+        return t | {"out": t["a"].new_zeros(groups, capacity, n)}
+
+    flops = 2 * int(counts.sum()) * n * k
+    return Case(f"masked.{name}", flops, make, Spec(varlen="masked"), {"torch": lambda t: t["a"] @ t["b"]})
+
+
+def _masked() -> Iterator[Case]:
+    return (_masked_case(name, **sizes) for name, sizes in WORKLOADS["masked"].items())
+
+
+def _weighted_sum(y: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
+    return (y[positions] * weights[..., None]).sum(1).to(y.dtype)
+
+
+def _combine_case(name: str, tokens: int, hidden: int, inner: int, experts: int, top_k: int) -> Case:
+    routing = _route(tokens, experts, top_k)
+    return Case(
+        f"combine.{name}",
+        2 * tokens * top_k * hidden,
+        lambda: {"y": _random(tokens * top_k, hidden), "weights": _random(tokens, top_k).float()},
+        None,
+        {"torch": lambda t: _compiled(_weighted_sum)(t["y"], routing.positions, t["weights"])},
+        lambda t: qgemm.combine(t["y"], routing, t["weights"]),
+    )
+
+
+FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
+    "dense": partial(_plain, "dense"),
+    "skinny": partial(_plain, "skinny"),
+    "swiglu": _swiglu,
+    "fused": _fused,
+    "symmetric": _symmetric,
+    "moe": _moe,
+    "skewed": _skewed,
+    "masked": _masked,
+    "combine": lambda: (_combine_case(name, **layer) for name, layer in _training_layers()),
+}

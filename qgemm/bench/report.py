@@ -1,0 +1,94 @@
+"""Checks, times and reports the benchmark's families."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qgemm.bench.cases import FAMILIES, Case, Contender
+from qgemm.bench.timing import input_bytes, input_sets, race, relative_error
+from qgemm.errors import DeviceError, Error
+from qgemm.runtime.device import target_of
+from qgemm.values import suggestion
+from qgemm.version import VERSION
+
+FORMAT_VERSION = 1
+_TOLERANCE = 1e-2  # two bf16 results, one of them rounded twice
+
+
+def measure(case: Case, runs: int, tune_peers: bool) -> dict[str, Any]:
+    calls = input_sets(case)
+    expected = case.peers["torch"](calls[0])
+    result = case.run(calls[0])
+    error, moved = relative_error(result, expected), input_bytes(calls[0]) + result.nbytes
+    if not error < _TOLERANCE:
+        raise Error(f"{case.name}: qgemm differs from torch by {error:.1e}, so it was not timed")
+
+    peers: dict[str, Contender] = {}
+    for name, peer in case.peers.items():
+        try:
+            if name != "quack_tuned" or tune_peers:
+                if not (difference := relative_error(peer(calls[0]), expected)) < _TOLERANCE:
+                    raise Error(f"it differs from torch by {difference:.1e}")
+                peers[name] = peer
+        except Exception as failure:  # a peer's failure must not end the run
+            print(f"{case.name}: {name} is left out: {failure}")
+    for _, baseline in case.baselines:
+        baseline(calls[0])
+    del expected, result
+
+    contenders = list({"qgemm": case.run, **peers, **dict(case.baselines)}.items())
+    samples = []
+    for run in range(runs):
+        first = run % len(contenders)
+        samples.append(race(dict(contenders[first:] + contenders[:first]), calls))
+        torch.cuda.empty_cache()
+    us = {name: statistics.median(sample[name] for sample in samples) for name, _ in contenders}
+    best_peer = min(us[name] for name in peers)
+    return {
+        "case": case.name,
+        "flops": case.flops,
+        "bytes": moved,
+        "error": error,
+        "us": us,
+        "speedup": best_peer / us["qgemm"],
+    }
+
+
+def _line(row: dict[str, Any], is_product: bool) -> str:
+    us = row["us"]["qgemm"]
+    rate = f"{row['flops'] / us / 1e6:4.0f} TFLOP/s" if is_product else f"{row['bytes'] / us / 1e6:.2f} TB/s"
+    times = "  ".join(f"{name} {us:.1f}" for name, us in row["us"].items())
+    return f"{row['case']:30} {row['speedup']:5.3f}x  {rate}  {times}"
+
+
+def run_benchmark(families: Sequence[str], runs: int, tune_peers: bool, output: Path | None) -> None:
+    for family in families:
+        if family not in FAMILIES:
+            raise Error(f"{family!r} is not among {', '.join(FAMILIES)}{suggestion(family, FAMILIES)}")
+    if not torch.cuda.is_available():
+        raise DeviceError("the benchmark needs a Hopper GPU and a CUDA build of torch; none was found")
+    target_of(torch.cuda.current_device())
+    gpu = torch.cuda.get_device_name()
+    report: dict[str, Any] = {"format": "qgemm.bench", "version": FORMAT_VERSION, "gpu": gpu}
+    report |= {"qgemm": VERSION, "torch": torch.__version__, "runs": runs, "cases": []}
+
+    def save() -> None:
+        if output:
+            output.write_text(json.dumps(report, indent=1))
+
+    save()  # an unwritable path fails now, not after the run
+    print(f"{gpu}: the best peer's time over qgemm's, qgemm's rate, and microseconds a call")
+    for family in families or FAMILIES:
+        speedups = []
+        for case in FAMILIES[family]():
+            row = measure(case, runs, tune_peers)
+            print(_line(row, case.spec is not None), flush=True)
+            speedups.append(row["speedup"])
+            report["cases"].append(row)
+            save()
+        mean = statistics.geometric_mean(speedups)
+        print(f"{family}: geometric mean {mean:.3f}x, least {min(speedups):.3f}x\n", flush=True)

@@ -1,0 +1,59 @@
+"""Times contenders side by side: CUDA graphs, inputs rotated past L2, and a rotating order."""
+
+import math
+import statistics
+from collections.abc import Mapping
+
+import torch
+
+from qgemm.bench.cases import Case, Contender, Tensors
+
+_PAST_L2_BYTES = 150e6
+_MAX_INPUT_SETS, _MAX_CALLS = 16, 48
+_GRAPH_SECONDS, _ROUGH_FLOPS, _ROUGH_BANDWIDTH = 3e-3, 7e14, 3e12
+
+
+def input_bytes(tensors: Tensors) -> int:
+    sizes = {t.data_ptr(): t.nbytes for t in tensors.values() if isinstance(t, torch.Tensor)}
+    return sum(sizes.values())
+
+
+def input_sets(case: Case) -> list[Tensors]:
+    """The inputs of each call in a graph of about 3 ms."""
+    sets = [case.make()]
+    size = input_bytes(sets[0])
+    sets += [case.make() for _ in range(min(_MAX_INPUT_SETS, math.ceil(_PAST_L2_BYTES / size)) - 1)]
+    rough_seconds = max(case.flops / _ROUGH_FLOPS, size / _ROUGH_BANDWIDTH)
+    calls = max(len(sets), min(_MAX_CALLS, int(_GRAPH_SECONDS / rough_seconds)), 2)
+    return [sets[i % len(sets)] for i in range(calls)]
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual.float() - expected).norm() / expected.float().norm())
+
+
+def race(contenders: Mapping[str, Contender], calls: list[Tensors], rounds: int = 9) -> dict[str, float]:
+    """Median microseconds a call. Each contender must have run once. One round warms up."""
+    graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for name, contender in contenders.items():
+            graphs[name] = torch.cuda.CUDAGraph()
+            graphs[name].capture_begin(pool)
+            for tensors in calls:
+                contender(tensors)
+            graphs[name].capture_end()
+
+    times: dict[str, list[float]] = {name: [] for name in graphs}
+    order = list(graphs)
+    for turn in range(rounds + 1):
+        # One contender heats the card for the next, so none keeps its neighbours.
+        order.append(order.pop(0))
+        for name in order[:: -1 if turn % 2 and len(order) > 2 else 1]:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graphs[name].replay()
+            end.record()
+            end.synchronize()
+            times[name].append(start.elapsed_time(end) * 1e3 / len(calls))
+    return {name: statistics.median(samples[1:]) for name, samples in times.items()}

@@ -1,0 +1,154 @@
+"""Tensors for the tests, and the comparison of a kernel with float64."""
+
+import itertools
+import math
+
+import torch
+import torch.nn.functional as F
+
+import qgemm
+
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+DEVICE = "cuda" if HOPPER else "cpu"
+COMPILE_ONLY = False
+
+GUARD = 4096  # elements before and after an output
+POISON = 77  # for integer outputs; floating ones get NaN
+TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 6e-4, torch.float32: 3e-5, torch.float64: 3e-5}
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def rand(*shape, dtype=torch.bfloat16, order="row", scale=1.0):
+    if order == "col":
+        return rand(*shape[:-2], shape[-1], shape[-2], dtype=dtype, scale=scale).mT
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def operands(m, n, k, a_batch=(), b_batch=(), a_order="row", b_order="col", dtype=torch.bfloat16):
+    """Their product is of order one."""
+    a = rand(*a_batch, m, k, dtype=dtype, order=a_order)
+    b = rand(*b_batch, k, n, dtype=dtype, order=b_order, scale=max(k, 1) ** -0.5)
+    return {"a": a, "b": b}
+
+
+def ints(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def offsets(sizes, start=0, dtype=torch.int32):
+    return ints(list(itertools.accumulate(sizes, initial=start)), dtype)
+
+
+class Guarded:
+    """A poisoned output, with poison all round it and between its lines."""
+
+    def __init__(self, shape, dtype, order="row", gap=16):
+        self.poison = math.nan if dtype.is_floating_point else POISON
+        swap = order == "col" and len(shape) > 1
+        *leading, length = (*shape[:-2], shape[-1], shape[-2]) if swap else shape
+        size = math.prod(leading) * (length + gap)
+        self.buffer = torch.full((size + 2 * GUARD,), self.poison, device=DEVICE).to(dtype)
+        inside = self.buffer[GUARD : GUARD + size].view(*leading, length + gap)[..., :length]
+        self.tensor = inside.mT if swap else inside
+
+    def assert_guards_intact(self):
+        kept = self.tensor.clone()
+        self.tensor.fill_(self.poison)
+        poison = torch.tensor(self.poison, device=DEVICE).to(self.buffer.dtype)
+        intact = self.buffer.isnan() if self.buffer.is_floating_point() else self.buffer == poison
+        self.tensor.copy_(kept)
+        assert intact.all(), f"{int((~intact).sum())} elements were written outside the output"
+
+
+def assert_close(actual, expected, slack=1.0):
+    """Judges each 16x16 tile by its own relative error, so that small values cannot hide."""
+    assert actual.shape == expected.shape
+    if not actual.is_floating_point():
+        assert torch.equal(actual, expected.to(actual.dtype))
+        return
+    tolerance = TOLERANCE[actual.dtype] * slack
+    actual, expected = (torch.atleast_2d(t.double()) for t in (actual, expected))
+    special = ~expected.isfinite()
+    assert torch.equal(actual.isnan(), expected.isnan()), _places(actual.isnan() ^ expected.isnan())
+    assert torch.equal(actual[expected.isinf()], expected[expected.isinf()])
+    if actual.numel() == 0:
+        return
+
+    def tile_norms(values):
+        squares = values.masked_fill(special, 0).square().reshape(-1, 1, *values.shape[-2:])
+        # Windows overlap, so that a tile at the edge is never just one unlucky element.
+        return F.avg_pool2d(F.pad(squares, (8, 15, 8, 15)), 24, 16).sqrt()
+
+    error, size = tile_norms(actual - expected), tile_norms(expected)
+    wrong = ~(error <= tolerance * size)
+    assert not wrong.any(), f"relative error {(error / size)[wrong].max():.2e} in {_places(wrong)}"
+
+
+def _places(mask):
+    return f"{int(mask.sum())} of {mask.numel()} places, first {mask.nonzero()[:4].tolist()}"
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def in_float64(tensors):
+    return {
+        name: value.double() if torch.is_tensor(value) and value.is_floating_point() else value
+        for name, value in tensors.items()
+    }
+
+
+def run(spec, tensors, **pins):
+    plan = qgemm.plan(spec, tensors, **pins)
+    if COMPILE_ONLY:
+        qgemm.compile(plan)
+    return qgemm.matmul(spec, tensors, plan=plan)
+
+
+def _as_meta(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def check(spec, tensors, *, out_rows=None, gap=16, slack=1.0, **pins):
+    """Runs a product into guarded outputs, and compares all that it writes with float64."""
+    plain = qgemm.Spec(**(vars(spec) | {"scatter": False}))
+    shapes = {n: _as_meta(v) if torch.is_tensor(v) else v for n, v in tensors.items()}
+    shapes.pop("out_index", None)
+    results = as_tuple(qgemm.matmul(plain, shapes))
+    stated = qgemm.plan(plain, shapes).problem.form.program.outputs
+
+    guards, wide = [], []
+    for result, output in zip(results, stated, strict=True):
+        shape = list(result.shape)
+        if spec.scatter and output.axis != 0:
+            shape[-1 if output.axis else -2] = out_rows
+        guards.append(Guarded(shape, result.dtype, spec.out_layout, gap))
+        fixed = output.dtype or not result.is_floating_point()
+        wide.append(guards[-1].tensor.to(result.dtype if fixed else torch.float64, copy=True))
+    exact = qgemm.Spec(**(vars(spec) | {"out_dtype": None}))
+    expected = as_tuple(qgemm.reference(exact, in_float64(tensors) | {"out": tuple(wide)}))
+
+    outputs = tuple(guard.tensor for guard in guards)
+    actual = as_tuple(run(spec, tensors | {"out": outputs}, **pins))
+    for guard, returned, wanted in zip(guards, actual, expected, strict=True):
+        assert returned is guard.tensor
+        assert_close(returned, wanted, slack)
+        guard.assert_guards_intact()
+    return actual
+
+
+def check_allocated(spec, tensors, slack=1.0, **pins):
+    """The same for outputs that qgemm allocates, from memory that was just poisoned."""
+    exact = qgemm.Spec(**(vars(spec) | {"out_dtype": None}))
+    expected = as_tuple(qgemm.reference(exact, in_float64(tensors)))
+    for stale in as_tuple(run(spec, tensors, **pins)):
+        stale.fill_(math.nan if stale.is_floating_point() else POISON)
+    del stale
+    actual = as_tuple(run(spec, tensors, **pins))
+    for returned, wanted in zip(actual, expected, strict=True):
+        assert_close(returned, wanted, slack)
+    return actual

@@ -1,0 +1,194 @@
+import json
+import random
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+from harness import meta
+
+import qgemm
+from qgemm import Plan, PlanError, Spec, epilogues
+
+
+def dense(m, n, k):
+    return {"a": meta(m, k), "b": meta(n, k).mT}
+
+
+def index(length):
+    return meta(length, dtype=torch.int32)
+
+
+def random_problem(rng):
+    m, n, k = (int(2 ** rng.uniform(0, 15)) for _ in range(3))
+    n, groups = 2 * n, rng.choice([1, 3, 128])
+    varlen = rng.choice([None, None, "m", "k", "masked"])
+    gather = varlen != "masked" and rng.random() < 0.4
+    symmetric = varlen in (None, "k") and rng.random() < 0.2
+    epilogue = epilogues.linear if symmetric else rng.choice([epilogues.linear, epilogues.swiglu])
+    m = n if symmetric else m
+
+    def matrix(batched, rows, columns):
+        batch = (groups,) * batched
+        return rng.choice([meta(*batch, rows, columns), meta(*batch, columns, rows).mT])
+
+    tensors = {"a": matrix(varlen in (None, "masked"), m, k), "b": matrix(varlen != "k", k, n)}
+    if varlen:
+        tensors["counts" if varlen == "masked" else "offs"] = index(groups)
+    if gather:
+        tensors["a_index"] = index(k if varlen == "k" else m)
+    if epilogue is epilogues.swiglu:
+        tensors |= {"halves": rng.random() < 0.5, "keep_preactivation": rng.random() < 0.5}
+    elif rng.random() < 0.5:
+        tensors |= {"c": matrix(varlen != "m", m, n), "beta": 0.5}
+    output = {"out_layout": rng.choice(["row", "col"]), "out_dtype": rng.choice([None, torch.float32])}
+    return Spec(varlen=varlen, gather=gather, symmetric=symmetric, epilogue=epilogue, **output), tensors
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_every_plan_fits_its_target(seed):
+    rng = random.Random(seed)
+    spec, tensors = random_problem(rng)
+    max_sms = rng.choice([None, 1, 7, 100])
+    plan = qgemm.plan(spec, tensors, rng.choice(["h100", "h200"]), max_sms=max_sms)
+    blueprint = plan.blueprint
+
+    assert plan.arch == "sm90" and plan.stages >= 2 and plan.smem_bytes <= 232_448
+    for region, following in pairwise(blueprint.regions):
+        assert region.offset + region.nbytes == following.offset
+    assert all(r.offset % 1024 == 0 for r in blueprint.regions if r.name.endswith(("stages", "slots")))
+    registers = sum(role.warps * 32 * role.registers for role in plan.roles)
+    assert registers <= blueprint.threads * blueprint.launch_registers <= 65_536
+    assert 1 <= plan.clusters * blueprint.cluster_size <= (max_sms or 132)
+    assert 0 < plan.predicted_us < float("inf")
+    assert "Warp roles" in plan.explain()
+    restored = Plan.from_json(plan.to_json())
+    assert restored == plan and hash(restored) == hash(plan)
+
+
+def test_explain_covers_the_choice_and_its_rivals():
+    plan = qgemm.plan(Spec(), dense(4096, 4096, 4096))
+    text = plan.explain()
+    for expected in ("{} x {} x {}".format(*plan.tile), "loader", "consumer", "a stages", "waves"):
+        assert expected in text
+    assert f"total {plan.smem_bytes:,} of 232,448" in text and "bound by tensor cores" in text
+    assert len(text.partition("Runners-up\n")[2].splitlines()) == 5
+    assert "copy" not in text
+    assert "bound by HBM" in qgemm.plan(Spec(), dense(1, 14336, 4096)).explain()
+
+
+def test_predictions_respect_the_floor():
+    plan = qgemm.plan(Spec(), dense(8192, 8192, 8192))
+    assert 2 * 8192**3 / 989e6 < plan.predicted_us < 2 * 8192**3 / 550e6
+
+
+@pytest.mark.parametrize(
+    ("spec", "tensors", "copies"),
+    [
+        (Spec(), dense(64, 64, 1001), {"a": "16 bytes", "b": "16 bytes"}),
+        (Spec(), dense(64, 50257, 64), {}),
+        (Spec(), {"a": meta(64, 192)[:, 64:128], "b": meta(64, 64)}, {}),
+        (Spec(), {"a": meta(64, 72)[:, 1:65], "b": meta(64, 64)}, {"a": "16 bytes"}),
+        (Spec(), {"a": meta(64, 128)[:, ::2], "b": meta(64, 64)}, {"a": "contiguous"}),
+        (Spec(), {"a": meta(2, 1, 64, 64), "b": meta(64, 64).expand(1, 3, -1, -1)}, {}),
+        (Spec(varlen="m"), {"a": meta(64, 64), "b": meta(2, 64, 64), "offs": index(2)}, {}),
+        (Spec(varlen="m"), {"a": meta(64, 64).mT, "b": meta(2, 64, 64), "offs": index(2)}, {"a": "ragged"}),
+        (Spec(varlen="k"), {"a": meta(64, 64).mT, "b": meta(64, 64), "offs": index(2)}, {}),
+        (Spec(varlen="k"), dense(64, 64, 64) | {"offs": index(2)}, {"a": "ragged", "b": "ragged"}),
+    ],
+)
+def test_copies_are_made_only_when_needed_and_are_shown(spec, tensors, copies):
+    lines = [line for line in qgemm.plan(spec, tensors).explain().splitlines() if "copy of" in line]
+    for line, (name, reason) in zip(lines, copies.items(), strict=True):
+        assert f"copy of {name} " in line and reason in line
+
+
+def test_pins_are_honoured():
+    pins = {"cluster": (1, 2), "stages": 3, "schedule": "pingpong", "scheduler": "dynamic", "swizzle": 4}
+    plan = qgemm.plan(Spec(), dense(4096, 4096, 4096), tile=(128, 176), split_k=1, max_sms=64, **pins)
+    assert plan.tile == (128, 176, 64) and plan.clusters == 32
+    assert {name: getattr(plan, name) for name in pins} == pins
+
+
+@pytest.mark.parametrize(
+    ("pins", "reason"),
+    [
+        ({"tile": (100, 128)}, "m among"),
+        ({"tile": (128, 100)}, "multiple of 16"),
+        ({"tile": (256, 256)}, "256 accumulator registers"),
+        ({"tile": (192, 256)}, "128 accumulator registers"),
+        ({"tile": (256, 128), "schedule": "pingpong"}, "m among"),
+        ({"tile": (128, 256), "stages": 5}, "shared memory; at most 4 stages"),
+        ({"stages": 1}, "at least 2 stages"),
+        ({"stages": 0}, "positive integer"),
+        ({"tile": 128}, "two positive integers"),
+        ({"cluster": (3, 1)}, "cluster needs to be one of"),
+        ({"cluster": (2, 1), "max_sms": 1}, "max_sms"),
+        ({"scheduler": "one_tile", "max_sms": 8}, "max_sms"),
+        ({"schedule": "fast"}, "'cooperative', 'pingpong'"),
+        ({"split_k": 4}, "not built yet"),
+        ({"tiles": (128, 128)}, "did you mean 'tile'"),
+        ({"target": "b200"}, "sm100 backend, which is not built yet"),
+        ({"target": "a100"}, "h100 or h200"),
+    ],
+)
+def test_pins_are_refused_with_the_reason(pins, reason):
+    with pytest.raises(PlanError, match=reason):
+        qgemm.plan(Spec(), dense(4096, 4096, 4096), **pins)
+
+
+def test_gather_has_its_own_warps_and_no_cluster_along_n():
+    tensors = dense(512, 512, 512) | {"a_index": index(4096)}
+    assert qgemm.plan(Spec(gather=True), tensors).blueprint.role["gatherer"].warps == 2
+    with pytest.raises(PlanError, match="cluster of 1 along N"):
+        qgemm.plan(Spec(gather=True), tensors, cluster=(1, 2))
+
+
+SWEEPS = {
+    "dense": (Spec(), lambda m: dense(m, 4096, 4096)),
+    "odd width": (Spec(), lambda m: dense(m, 50257, 768)),
+    "column-major": (Spec(out_layout="col"), lambda m: {"a": meta(512, m).mT, "b": meta(512, 1024)}),
+    "ragged m": (Spec(varlen="m"), lambda m: {"a": meta(m, 512), "b": meta(8, 512, 1024), "offs": index(8)}),
+    "ragged k": (Spec(varlen="k"), lambda m: {"a": meta(m, 512).mT, "b": meta(m, 1024), "offs": index(8)}),
+}
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_every_token_count_shares_eight_kernels(name):
+    spec, make = SWEEPS[name]
+    counts = [*range(1, 70), *range(70, 16385, 53), 16384]
+    assert len({qgemm.plan(spec, make(m)).blueprint for m in counts}) <= 8
+
+
+def test_a_plan_serves_other_sizes_but_not_another_product():
+    plan = qgemm.plan(Spec(), dense(512, 512, 512))
+    assert qgemm.matmul(Spec(), dense(3, 5, 7), plan=plan).shape == (3, 5)
+    with pytest.raises(PlanError, match="another product: its epilogue"):
+        qgemm.matmul(Spec(epilogue=epilogues.relu), dense(512, 512, 512), plan=plan)
+
+
+def test_a_stored_plan_of_format_one_still_opens():
+    plan = Plan.from_json(Path(__file__).with_name("plan_v1.json").read_text())
+    assert (plan.tile, plan.cluster, plan.stages) == ((128, 256, 64), (1, 1), 3)
+    assert plan.problem.spec.varlen == "m" and "swiglu" in plan.explain()
+
+
+def damaged(**changes):
+    return json.dumps(json.loads(qgemm.plan(Spec(), dense(64, 64, 64)).to_json()) | changes)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("{", "Expecting"),
+        ("[]", "format"),
+        (damaged(version=99), "version is 99"),
+        (damaged(stages=500), "do not fit"),
+        (damaged(problem={}), "'spec' is missing"),
+        (damaged(tile="big"), "tile is"),
+    ],
+    ids=range(6),
+)
+def test_damaged_plans_are_refused(text, reason):
+    with pytest.raises(PlanError, match=reason):
+        Plan.from_json(text)
