@@ -8,6 +8,7 @@ import argparse
 import json
 import multiprocessing
 import random
+import statistics
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -16,8 +17,8 @@ from pathlib import Path
 import torch
 
 import qgemm
-from qgemm.bench.cases import FAMILIES, Case, operands
-from qgemm.bench.timing import input_sets, race, relative_error
+from qgemm.bench.cases import FAMILIES, Case, Contender, Tensors, operands
+from qgemm.bench.timing import capture, input_sets, relative_error, replay_us
 from qgemm.planner.plan import rank
 from qgemm.planner.search import legal_field
 from qgemm.runtime.cache import binary_for
@@ -47,14 +48,25 @@ def candidates(case: Case, best: int) -> list[qgemm.Plan]:
     return [chosen, *others]
 
 
+def time_shuffled(contenders: dict[str, Contender], calls: list[Tensors], rounds: int) -> dict[str, float]:
+    """The clock swings with the power limit. Many short turns in random order even that out."""
+    calls = calls[: max(len(calls) // 3, len({id(tensors) for tensors in calls}))]
+    graphs, rng = capture(contenders, calls), random.Random(0)
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(rounds + 1):
+        for name in rng.sample(list(graphs), len(graphs)):
+            samples[name].append(replay_us(graphs[name]) / len(calls))
+    return {name: statistics.fmean(sorted(times[1:])[1:-1]) for name, times in samples.items()}
+
+
 def time_plans(case: Case, plans: list[qgemm.Plan], rounds: int) -> list[float]:
     calls = input_sets(case)
     expected = case.run(calls[0]).clone()
-    contenders = {str(i): partial(case.run, plan=plan) for i, plan in enumerate(plans)}
+    contenders: dict[str, Contender] = {str(i): partial(case.run, plan=p) for i, p in enumerate(plans)}
     for plan, contender in zip(plans, contenders.values(), strict=True):
         if not relative_error(contender(calls[0]), expected) < 1e-3:
             raise SystemExit(f"{case.name}: {plan!r} gives another result")
-    return list(race(contenders, calls, rounds).values())
+    return list(time_shuffled(contenders, calls, rounds).values())
 
 
 def main() -> None:
@@ -62,7 +74,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("prefixes", nargs="+")
     parser.add_argument("--best", type=int, default=24)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=14)
     options = parser.parse_args()
     families = FAMILIES | {"random": random_cases}
     wanted = dict.fromkeys(prefix.split(".")[0] for prefix in options.prefixes)

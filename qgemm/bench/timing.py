@@ -9,7 +9,7 @@ import torch
 from qgemm.bench.cases import Case, Contender, Tensors
 
 _PAST_L2_BYTES = 150e6
-_MAX_INPUT_SETS, _MAX_CALLS = 16, 48
+_MAX_INPUT_SETS, _MAX_CALLS, _ROUNDS = 16, 48, 9
 _GRAPH_SECONDS, _ROUGH_FLOPS, _ROUGH_BANDWIDTH = 3e-3, 7e14, 3e12
 
 
@@ -32,28 +32,37 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual.float() - expected).norm() / expected.float().norm())
 
 
-def race(contenders: Mapping[str, Contender], calls: list[Tensors], rounds: int = 9) -> dict[str, float]:
-    """Median microseconds a call. Each contender must have run once. One round warms up."""
-    graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+def capture(contenders: Mapping[str, Contender], calls: list[Tensors]) -> dict[str, torch.cuda.CUDAGraph]:
+    """A graph of all the calls for each contender, which must have run once before."""
+    graphs, pool = {}, torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(torch.cuda.Stream()):
         for name, contender in contenders.items():
             graphs[name] = torch.cuda.CUDAGraph()
             graphs[name].capture_begin(pool)
             for tensors in calls:
                 contender(tensors)
             graphs[name].capture_end()
+    return graphs
 
+
+def replay_us(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
+def race(contenders: Mapping[str, Contender], calls: list[Tensors]) -> dict[str, float]:
+    """Microseconds a call: the median of nine rounds, after one to warm up."""
+    graphs = capture(contenders, calls)
     times: dict[str, list[float]] = {name: [] for name in graphs}
     order = list(graphs)
-    for turn in range(rounds + 1):
+    for turn in range(_ROUNDS + 1):
         # One contender heats the card for the next, so none keeps its neighbours.
         order.append(order.pop(0))
         for name in order[:: -1 if turn % 2 and len(order) > 2 else 1]:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            graphs[name].replay()
-            end.record()
-            end.synchronize()
-            times[name].append(start.elapsed_time(end) * 1e3 / len(calls))
+            times[name].append(replay_us(graphs[name]) / len(calls))
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}

@@ -103,17 +103,25 @@ class Port(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{self.name} mirrored" if self.mirrored else self.name
+        """The name of its tensor map."""
+        return f"{self.name} {self.box.order} {self.box.columns}"
+
+
+class Step(NamedTuple):
+    """A sub-tile: `width` columns of one strip of the accumulator, and the matrices that it moves."""
+
+    offset: int
+    width: int
+    loads: tuple[Port, ...]
+    stores: tuple[Port, ...]
 
 
 class Staging(NamedTuple):
     """Each consumer warp's two rings of slots: one for `Tile` inputs, one for outputs."""
 
-    step: int  # accumulator columns in a sub-tile
+    steps: tuple[Step, ...]  # the widest first
     slots: int
-    loads: tuple[Port, ...]
     load_slot_bytes: int
-    stores: tuple[Port, ...]
     store_slot_bytes: int
 
 

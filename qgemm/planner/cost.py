@@ -69,7 +69,7 @@ class Traits(NamedTuple):
 
 def _traits(blueprint: Blueprint) -> tuple[float, ...]:
     (m, n, _), staging = blueprint.tile, blueprint.staging
-    by_threads = sum(2.0**p.columns.exponent for p in staging.stores if p.transport == "threads")
+    by_threads = sum(2.0**p.columns.exponent for p in staging.steps[0].stores if p.transport == "threads")
     each = footprint(blueprint.form.program).cycles + by_threads * _THREAD_STORE_CYCLES
     spilt = max(blueprint.registers_needed - blueprint.role["consumer"].registers, 0)
     return (
@@ -80,7 +80,7 @@ def _traits(blueprint: Blueprint) -> tuple[float, ...]:
         blueprint.warpgroup_rows,
         sum(feed.boxes * feed.box.lines for feed in blueprint.feeds),
         each * m * n / (4 * WARP) + spilt * _SPILL_CYCLES,
-        blueprint.warpgroup_rows // 64 * n // staging.step,
+        blueprint.warpgroup_rows // 64 * len(staging.steps),
     )
 
 

@@ -82,20 +82,21 @@ def _shared_memory(plan: Plan) -> list[str]:
 
 def _epilogue(plan: Plan) -> list[str]:
     blueprint, form = plan.blueprint, plan.problem.form
-    staging, program = blueprint.staging, form.program
+    staging, step, program = blueprint.staging, blueprint.staging.steps[0], form.program
     lines = [
         f"{plan.problem.spec.epilogue.name}: {len(program.nodes)} IR nodes, about "
         f"{footprint(program).cycles:g} cycles an element, {blueprint.registers_needed} of "
         f"{blueprint.role['consumer'].registers} registers with the accumulator",
-        f"sub-tile {STRIP_ROWS} x {staging.step} a warp, in {staging.slots} slot(s)",
+        f"sub-tile {STRIP_ROWS} x {step.width} a warp, in {staging.slots} slot(s)",
     ]
-    loaded = {port.name for port in staging.loads}
+    loaded = {port.name for port in step.loads}
     for name, node in program.arguments.items():
         if node.op == "tile":
             lines.append(f"{name}: loaded by {'TMA' if name in loaded else 'threads'}")
-    for port in staging.stores:
+    for port in step.stores:
         storage, by = form.storage[port.name], "TMA" if port.transport == "tma" else "threads"
-        lines.append(f"{port.key}: {storage.dtype}, {_ORDERS[storage.order]}, stored by {by}")
+        what = "its mirror image" if port.mirrored else f"{storage.dtype}, {_ORDERS[storage.order]}"
+        lines.append(f"{port.name}: {what}, stored by {by}")
     for position, output in enumerate(program.outputs):
         if output.reduction:
             lines.append(

@@ -2,12 +2,13 @@
 
 import math
 from functools import lru_cache
+from itertools import accumulate
 
 from qgemm.errors import PlanError, SpecError
 from qgemm.frontend.ir import WHOLE, Columns, output_name
 from qgemm.frontend.problem import Form
 from qgemm.frontend.storage import ALIGNMENT, Order, Storage
-from qgemm.planner.blueprint import STRIP_ROWS, Box, Port, Staging
+from qgemm.planner.blueprint import STRIP_ROWS, Box, Port, Staging, Step
 from qgemm.values import round_up
 
 _FRAGMENT_COLUMNS = 8  # the four threads of a row hold this many together
@@ -48,18 +49,32 @@ def legal_steps(form: Form) -> list[int]:
 def stagings(form: Form, tile_n: int) -> list[Staging]:
     """The stagings for a tile, the roomiest first."""
     legal = legal_steps(form)
-    steps = [step for step in legal if tile_n % step == 0]
-    if not steps:
+    if tile_n % legal[-1]:
         raise PlanError(f"this epilogue needs a tile whose n is a multiple of {legal[-1]}")
-    # A wider step would straddle the middle of a matrix, where TMA cannot clip it.
-    steps = [step for step in steps if step <= form.grain] or steps
+    widths = [width for width in legal if width <= tile_n]
+    if any(columns.folds for columns in form.program.widths):
+        # A step must not run past the end of a half, since TMA cannot clip it there.
+        widths = [width for width in widths if tile_n % width == 0]
+        widths = [width for width in widths if width <= form.grain] or widths
     # Past a full line of 16-bit values, a wider step only costs registers.
-    narrowest = min(columns.per_segment(_STEPS[0]) for columns in form.program.widths)
-    steps = [step for step in steps if narrowest * step <= 64 * _STEPS[0]] or steps[-1:]
-    return [_staging(form, step, slots) for step in steps for slots in (2, 1)]
+    narrowest = min(form.program.widths, key=lambda columns: columns.per_segment(_STEPS[0]))
+    widths = [width for width in widths if narrowest.per_segment(width) <= 64] or widths[-1:]
+    return [staging for widest in widths for staging in _stagings(form, tile_n, widest)]
 
 
-def _staging(form: Form, step: int, slots: int) -> Staging:
+def _stagings(form: Form, tile_n: int, widest: int) -> list[Staging]:
+    """Narrower steps finish a tile that the widest does not divide."""
+    steps, offset = [], 0
+    for width in (width for width in _STEPS if width <= widest):
+        while offset + width <= tile_n:
+            steps.append(Step(offset, width, *_ports(form, width)))
+            offset += width
+    sizes = _slot_bytes(steps[0].loads), _slot_bytes(steps[0].stores)
+    return [Staging(tuple(steps), slots, *sizes) for slots in (2, 1)]
+
+
+@lru_cache(maxsize=1024)
+def _ports(form: Form, step: int) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
     loads = [
         _port(form, form.storage[name], node.columns, step)
         for name, node in form.program.arguments.items()
@@ -75,7 +90,7 @@ def _staging(form: Form, step: int, slots: int) -> Staging:
         stores = [port._replace(transport="threads") for port in stores]
     # An input that TMA cannot load is read straight into registers.
     loads = [port for port in loads if port.transport == "tma"]
-    return Staging(step, slots, *_pack(loads), *_pack(stores))
+    return _pack(loads), _pack(stores)
 
 
 def _port(
@@ -102,11 +117,13 @@ def straddles(form: Form, columns: Columns, step: int) -> bool:
     return WHOLE in columns.folds and step > form.grain
 
 
-def _pack(ports: list[Port]) -> tuple[tuple[Port, ...], int]:
-    """Lays ports out in a slot, each aligned to its swizzle's period of eight lines."""
-    packed, end, alignment = [], 0, _SLOT_ALIGNMENT
-    for port in sorted(ports, key=lambda port: -port.box.pitch):
-        alignment = max(alignment, 8 * port.box.pitch)
-        packed.append(port._replace(offset=end))
-        end += port.nbytes
-    return tuple(packed), round_up(end, alignment)
+def _pack(ports: list[Port]) -> tuple[Port, ...]:
+    """Lays ports out in a slot. With the widest first, each starts on its swizzle's period."""
+    ordered = sorted(ports, key=lambda port: -port.box.pitch)
+    offsets = accumulate((port.nbytes for port in ordered), initial=0)
+    return tuple(port._replace(offset=at) for port, at in zip(ordered, offsets, strict=False))
+
+
+def _slot_bytes(ports: tuple[Port, ...]) -> int:
+    alignment = max([_SLOT_ALIGNMENT, *(8 * port.box.pitch for port in ports)])
+    return round_up(sum(port.nbytes for port in ports), alignment)

@@ -38,9 +38,9 @@ class GlobalTensor:
     def address(self, batch: Any, row: Any, column: Any = 0) -> Any:
         return self.base + self.offset(row, column, self.matrix(batch))
 
-    def load(self, address: Any, valid: Any = True) -> Any:
-        """One element, or zero where not `valid`."""
-        words = ptx.load_global(address, self.storage.element_bytes, valid)
+    def load(self, address: Any, valid: Any = True, otherwise: int = 0) -> Any:
+        """One element. Where not `valid` it is `otherwise`: zero, or for integers also -1."""
+        words = ptx.load_global(address, self.storage.element_bytes, valid, otherwise)
         return codec.unpack(words, self.storage.dtype)[0]
 
     def store(self, address: Any, value: Any, valid: Any) -> None:
@@ -49,8 +49,8 @@ class GlobalTensor:
 
     def load_index(self, batch: Any, position: Any, valid: Any, limit: Any) -> Any:
         """An entry of a list of indices; -1 where not `valid`, or outside [0, limit)."""
-        index = self.load(self.address(batch, position), valid)
-        return select(valid & (index >= 0) & (index < limit), Int32(index), -1)
+        index = self.load(self.address(batch, position), valid, -1)
+        return select((index >= 0) & (index < limit), Int32(index), -1)
 
 
 def _is_zero(value: Any) -> bool:

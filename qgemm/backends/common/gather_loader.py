@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common import ptx
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.flow import Cell, clamp, either, loop, select
+from qgemm.backends.common.flow import Cell, clamp, either, loop, select, smaller
 from qgemm.backends.common.shared import swizzled
 from qgemm.backends.common.work import Work
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.blueprint import WARP
+
+_LOOKAHEAD = 4  # stages whose indices along K are loaded together
 
 
 class _Gatherer:
@@ -35,13 +38,14 @@ class _Gatherer:
         self.passes = range(0, self.lines, WARP // self.chunks)
 
     def look_up(self, work: Work, first: Any, end: Any) -> Any:
-        """The index of one line for each lane."""
+        """Starts loading one line's index for each lane; -1 past `end`."""
         line = first + self.first_line + self.lane
-        return self.indices.load_index(work.batch, work.start + line, line < end, self.tokens)
+        return self.indices.load(self.indices.address(work.batch, work.start + line), line < end, -1)
 
     def sources(self, indices: Sequence[Any]) -> list[Any]:
         """Hands each lane the sources of the lines that it copies from."""
-        held = [select(i >= 0, i * Int32(self.stride // self.per_chunk), -1) for i in indices]
+        stride = Int32(self.stride // self.per_chunk)
+        held = [select((i >= 0) & (i < self.tokens), Int32(i) * stride, -1) for i in indices]
         mine = self.lane // self.chunks
         return [cute.arch.shuffle_sync(held[i // WARP], i % WARP + mine) for i in self.passes]
 
@@ -76,14 +80,21 @@ class _Gatherer:
             self.fill_stage(work, sources, k_tile * self.feed.box.length)
 
     def gather_along_k(self, work: Work) -> None:
-        """Indices are read a stage early, and brought to the cache well before that."""
-        depth = self.feed.box.lines
-        upcoming = Cell(self.look_up(work, 0, work.length))
-        for k_tile in loop(0, work.k_tiles(self.context.arguments)):
-            self.fill_stage(work, self.sources([upcoming.value]), work.row)
-            far = (k_tile + self.context.blueprint.stages) * depth + self.first_line + self.lane
-            ptx.prefetch_global(self.indices.address(0, work.start + far), far < work.length)
-            upcoming.value = self.look_up(work, (k_tile + 1) * depth, work.length)
+        """A load of indices queues behind the copies before it, so it starts several stages early."""
+        depth, k_tiles = self.feed.box.lines, work.k_tiles(self.context.arguments)
+
+        def look_ahead(first: Any) -> list[Any]:
+            return [self.look_up(work, (first + i) * depth, work.length) for i in range(_LOOKAHEAD)]
+
+        upcoming = [Cell(index) for index in look_ahead(0)]
+        for first in loop(0, k_tiles, _LOOKAHEAD):
+            current = [Cell(cell.value) for cell in upcoming]
+            for cell, index in zip(upcoming, look_ahead(first + _LOOKAHEAD), strict=True):
+                cell.value = index
+            for _ in loop(first, smaller(first + _LOOKAHEAD, k_tiles)):
+                self.fill_stage(work, self.sources([current[0].value]), work.row)
+                for cell, following in pairwise(current):
+                    cell.value = following.value
 
 
 def load_by_index(context: Context) -> None:

@@ -35,10 +35,10 @@ def lane_index() -> Any:
     return assemble("mov.u32 $0, %laneid;", [Int32])[0] & 31
 
 
-def load_global(address: Any, nbytes: int, valid: Any = True) -> Words:
-    """Zeros, and no access, where not `valid`."""
+def load_global(address: Any, nbytes: int, valid: Any = True, otherwise: int = 0) -> Words:
+    """Where not `valid`, nothing is accessed and every word is `otherwise`."""
     count = max(nbytes // 4, 1)
-    clear = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
+    clear = "".join(f"mov.b32 ${i}, {otherwise}; " for i in range(count))
     load = f"@${count + 1} ld.global.{_ACCESS[nbytes]} {_registers(0, count)}, [${count}];"
     return assemble(clear + load, [Int32] * count, Int64(address), Boolean(valid))
 

@@ -44,11 +44,12 @@ def routes(blueprint: Blueprint) -> list[Route]:
         if not feed.gathered
     ]
     ports = [
-        Route(port.key, port.name, port.box, form.ragged_rows, store=port in staging.stores)
-        for port in (*staging.loads, *staging.stores)
+        Route(port.key, port.name, port.box, form.ragged_rows, store=port in step.stores)
+        for step in staging.steps
+        for port in (*step.loads, *step.stores)
         if port.transport == "tma"
     ]
-    return operands + ports
+    return list(dict.fromkeys(operands + ports))
 
 
 def _box_layout(box: Box) -> Any:

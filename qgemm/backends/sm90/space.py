@@ -168,7 +168,7 @@ def _regions(
         "mailbox": mailbox_slots * WORK_BYTES,
         "stage barriers": 2 * stages * BARRIER_BYTES,
         "mailbox barriers": 2 * mailbox_slots * BARRIER_BYTES,
-        "input barriers": slots * BARRIER_BYTES if staging.loads else 0,
+        "input barriers": slots * BARRIER_BYTES if staging.load_slot_bytes else 0,
     }
     regions, end = [], 0
     for name, nbytes in sizes.items():
@@ -197,8 +197,9 @@ def _divide_smem(
 
     def merit(option: tuple[int, Staging]) -> tuple[int, ...]:
         stages, staging = option
-        fair = staging.slots > 1 and 2 * staging.step >= options[0].step
-        return min(stages, _ENOUGH_STAGES), fair, stages, staging.step * staging.slots, staging.slots
+        width = staging.steps[0].width
+        fair = staging.slots > 1 and 2 * width >= options[0].steps[0].width
+        return min(stages, _ENOUGH_STAGES), fair, stages, width * staging.slots, staging.slots
 
     fitting = [(capacity(staging), staging) for staging in options]
     most = max(stages for stages, _ in fitting)

@@ -22,7 +22,7 @@ class Epilogue:
     def __init__(self, context: Context, strips: Sequence[Any]) -> None:
         """`strips` holds the first row of each of this warp's strips, within the tile."""
         self._context, self._strips, self._staging = context, strips, context.blueprint.staging
-        self._steps = context.blueprint.tile[1] // self._staging.step
+        self._steps = len(self._staging.steps)
         self._inputs = TileInputs(context)
         outputs = context.form.program.outputs
         self._nodes = {output_name(i): output.node for i, output in enumerate(outputs)}
@@ -33,7 +33,7 @@ class Epilogue:
         return [
             SubTile(self._context.arguments, work, lane, strip, work.row + row, step)
             for strip, row in enumerate(self._strips)
-            for step in range(self._steps)
+            for step in self._staging.steps
         ]
 
     def prepare(self, work: Work) -> None:
@@ -59,21 +59,21 @@ class Epilogue:
         accumulator.release()
 
     def _store(self, values: Evaluator, index: int, destinations: Any) -> None:
-        staging, context = self._staging, self._context
-        if staging.stores:
+        staging, context, step = self._staging, self._context, values.sub.step
+        if step.stores:
             number = context.warp_within("consumer") * staging.slots + index % staging.slots
             slot = context.memory.address("output slots") + number * staging.store_slot_bytes
-            writes = [w for p in staging.stores for w in pack_port(values, self._nodes[p.name], p, slot)]
+            writes = [w for p in step.stores for w in pack_port(values, self._nodes[p.name], p, slot)]
             if index == 0 or index >= staging.slots:
                 cute.arch.cp_async_bulk_wait_group(staging.slots - 1 if index else 0, read=True)
             cute.arch.sync_warp()
             for write in writes:
                 write()
-        if staging.stores or staging.loads:  # TMA reads these writes, and overwrites those reads
+        if step.stores or step.loads:  # TMA reads these writes, and overwrites those reads
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
-        if staging.stores:
-            for port in staging.stores:
+        if step.stores:
+            for port in step.stores:
                 send(context, values.sub, port, slot, destinations)
             cute.arch.cp_async_bulk_commit_group()
 

@@ -134,7 +134,7 @@ class Evaluator:
         node, sub = self._nodes[index], self.sub
         assert node.columns is not None
         if node.op == "accumulator":
-            first = node.columns.per_segment(segment * sub.arguments.blueprint.tile[1] + sub.step * sub.span)
+            first = node.columns.per_segment(segment * sub.arguments.blueprint.tile[1] + sub.step.offset)
             return self._accumulator.read(sub.strip, first + column)
         if (index, spread, segment) not in self._leaves:
             self._leaves[index, spread, segment] = ColumnLeaf(node, sub, self._slot, spread, segment)

@@ -16,7 +16,7 @@ _CACHE_SECTOR = 32  # bytes
 
 def initialise_input_barriers(context: Context) -> None:
     blueprint = context.blueprint
-    if blueprint.staging.loads:
+    if blueprint.staging.load_slot_bytes:
         thread = cute.arch.thread_idx()[0]
         with when(thread < blueprint.role["consumer"].warps * blueprint.staging.slots):
             cute.arch.mbarrier_init(context.memory.barriers("input barriers") + thread, 1)
@@ -27,7 +27,7 @@ class TileInputs:
 
     def __init__(self, context: Context) -> None:
         self._context, self._staging = context, context.blueprint.staging
-        if self._staging.loads:
+        if self._staging.load_slot_bytes:
             first = context.warp_within("consumer") * self._staging.slots
             self._base = context.memory.address("input slots") + first * self._staging.load_slot_bytes
             self._barriers = context.memory.barriers("input barriers") + first
@@ -39,13 +39,13 @@ class TileInputs:
             if index < self._staging.slots:
                 self._request(index, sub)
                 continue
-            for port in self._staging.loads:
+            for port in sub.step.loads:
                 for _, column in sub.boxes(port):
                     self._context.maps[port.key].prefetch(sub.work, sub.row, column)
 
     def wait(self, index: int) -> Any:
         """The slot's address, once the sub-tile has arrived."""
-        if not self._staging.loads:
+        if not self._staging.load_slot_bytes:
             return None
         slot = index % self._staging.slots
         cute.arch.mbarrier_wait(self._barriers + slot, self._phases[slot].value)
@@ -57,13 +57,13 @@ class TileInputs:
             self._request(index, subs[index + self._staging.slots])
 
     def _request(self, index: int, sub: SubTile) -> None:
-        if not self._staging.loads:
+        if not self._staging.load_slot_bytes:
             return
         slot = index % self._staging.slots
         barrier, base = self._barriers + slot, self._base + slot * self._staging.load_slot_bytes
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(barrier, sum(p.nbytes for p in self._staging.loads))
-        for port in self._staging.loads:
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, sum(p.nbytes for p in sub.step.loads))
+        for port in sub.step.loads:
             for offset, column in sub.boxes(port):
                 self._context.maps[port.key].load(sub.work, sub.row, column, base + offset, barrier)
 

@@ -63,8 +63,7 @@ class ColumnLeaf:
         if node.op == "column_index":
             return
         self._tensor = sub.arguments.tensors[node.detail]
-        loads = sub.arguments.blueprint.staging.loads
-        self._port = next((port for port in loads if port.name == node.detail), None)
+        self._port = next((port for port in sub.step.loads if port.name == node.detail), None)
         if self._port:
             self._addresses = SlotAddresses(self._port, slot, lane_row, lane_column)
             box = self._port.box

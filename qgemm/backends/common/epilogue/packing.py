@@ -25,7 +25,7 @@ def pack_port(values: Evaluator, node: int, port: Port, slot: Any) -> list[Write
 def _matrix_writes(values: Evaluator, node: int, port: Port, slot: Any) -> Iterator[Write]:
     """16-bit values leave by `stmatrix`, 16 columns at a time."""
     lane, transposed = values.sub.lane, port.box.order == "col"
-    width = port.columns.per_segment(values.sub.span)
+    width = port.columns.per_segment(values.sub.step.width)
     further = (lane >> 4) << 3 if width > 8 else 0
     line = (lane & 8, (lane & 7) + further) if transposed else (lane & 15, further)
     addresses = SlotAddresses(port, slot, *line)
@@ -58,7 +58,7 @@ def _run_writes(values: Evaluator, node: int, port: Port, slot: Any) -> Iterator
     run = min(1 << spread, 16 // size) if port.box.order == "row" else 1
     addresses = SlotAddresses(port, slot, lane >> 2, (lane & 3) << spread)
     for segment in range(port.columns.segments):
-        for first in held_columns(port.columns.per_segment(values.sub.span), spread)[::run]:
+        for first in held_columns(port.columns.per_segment(values.sub.step.width), spread)[::run]:
             pairs = [values.value(node, spread, segment, first + i) for i in range(run)]
             for row, neighbours in zip((0, 8), zip(*pairs, strict=True), strict=True):
                 address = addresses.at(segment, row, first)

@@ -50,7 +50,7 @@ class StripReduction:
         left = sub.columns_left(columns) - lane_column
         for segment in range(columns.segments):
             first = sub.first_column(columns, segment) + lane_column
-            for column in held_columns(columns.per_segment(sub.span), spread):
+            for column in held_columns(columns.per_segment(sub.step.width), spread):
                 pair, exists = values.value(node, spread, segment, column), left > column
                 if self._output.axis == 0:
                     self._store_column(sub, pair, first + column, exists)

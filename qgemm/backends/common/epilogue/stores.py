@@ -31,7 +31,7 @@ def send(context: Context, sub: SubTile, port: Port, slot: Any, destinations: An
         # Above the diagonal nothing is stored. On it, threads pick the lower elements.
         with when(sub.position < sub.row + STRIP_ROWS):
             if port.transport == "tma":
-                either(sub.position + sub.span <= sub.row, by_tma, by_threads)
+                either(sub.position + sub.step.width <= sub.row, by_tma, by_threads)
             else:
                 by_threads()
     elif port.transport == "threads":
@@ -56,7 +56,7 @@ def _send_by_threads(sub: SubTile, port: Port, slot: Any, destinations: Any) -> 
         tensor.storage.aligned
         and box.order == "row"
         and box.pitch >= ALIGNMENT
-        and not (form.symmetric or straddles(form, port.columns, sub.span))
+        and not (form.symmetric or straddles(form, port.columns, sub.step.width))
     )
     nbytes = ALIGNMENT if vectors else box.element_bytes
     per_line, count = box.pitch // nbytes, box.nbytes // nbytes

@@ -8,7 +8,7 @@ from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.shared import swizzled
 from qgemm.backends.common.work import Work
 from qgemm.frontend.ir import Columns
-from qgemm.planner.blueprint import Box, Port
+from qgemm.planner.blueprint import Box, Port, Step
 
 _SWIZZLED_BITS = 0x70
 
@@ -20,16 +20,12 @@ class SubTile:
     lane: Any
     strip: int
     row: Any  # the strip's first, within its group
-    step: int
-
-    @property
-    def span(self) -> int:
-        return self.arguments.blueprint.staging.step
+    step: Step
 
     @property
     def position(self) -> Any:
         """In accumulator columns."""
-        return self.work.column + self.step * self.span
+        return self.work.column + self.step.offset
 
     def first_column(self, columns: Columns, segment: int) -> Any:
         offset = columns.per_segment(self.position)
@@ -49,7 +45,7 @@ class SubTile:
         """Each of a port's boxes: its offset in a slot, and its first column in the tensor."""
         for segment in range(port.columns.segments):
             first = self.first_column(port.columns, segment)
-            for column in range(0, port.columns.per_segment(self.span), port.box.columns):
+            for column in range(0, port.columns.per_segment(self.step.width), port.box.columns):
                 yield box_offset(port, segment, column), first + column
 
 
