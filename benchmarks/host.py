@@ -18,7 +18,8 @@ a = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
 start = time.perf_counter()
 import qgemm
 imported = time.perf_counter()
-qgemm.matmul(qgemm.Spec(), a=a, b=a.mT).sum().item()
+qgemm.matmul(qgemm.Spec(), a=a, b=a.mT)
+torch.cuda.synchronize()
 print(f"import {imported - start:.2f} s, first call {time.perf_counter() - imported:.2f} s")
 """
 

@@ -11,6 +11,7 @@ import random
 import statistics
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -37,20 +38,18 @@ def random_cases() -> Iterator[Case]:
 def candidates(case: Case, best: int) -> list[qgemm.Plan]:
     """The planner's choice first, then the best others by its model."""
     assert case.spec is not None
-    tensors = case.make()
-    chosen = qgemm.plan(case.spec, tensors)
+    chosen = qgemm.plan(case.spec, case.make())
     field = legal_field(chosen.problem.form, chosen.target, chosen.pins, False)
     others = [
-        qgemm.plan(case.spec, tensors, **blueprint.choice._asdict())
-        for blueprint, _ in rank(chosen.problem, field, chosen.target, chosen.pins, best)
+        replace(chosen, blueprint=blueprint, estimate=estimate)
+        for blueprint, estimate in rank(chosen.problem, field, chosen.target, chosen.pins, best)
         if blueprint != chosen.blueprint
     ]
     return [chosen, *others]
 
 
 def time_shuffled(contenders: dict[str, Contender], calls: list[Tensors], rounds: int) -> dict[str, float]:
-    """The clock swings with the power limit. Many short turns in random order even that out."""
-    calls = calls[: max(len(calls) // 3, len({id(tensors) for tensors in calls}))]
+    """The clock swings with the power limit. Many turns in random order even that out."""
     graphs, rng = capture(contenders, calls), random.Random(0)
     samples: dict[str, list[float]] = {name: [] for name in graphs}
     for _ in range(rounds + 1):
@@ -74,7 +73,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("prefixes", nargs="+")
     parser.add_argument("--best", type=int, default=24)
-    parser.add_argument("--rounds", type=int, default=14)
+    parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
     families = FAMILIES | {"random": random_cases}
     wanted = dict.fromkeys(prefix.split(".")[0] for prefix in options.prefixes)

@@ -72,7 +72,7 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
 
     traced = spec.epilogue.trace(given, keep)
     program = traced.program
-    arguments = {**dict(traced.defaults), **given, **split_out(out, len(program.outputs))}
+    arguments = {**dict(traced.defaults), **given, **_split_out(out, len(program.outputs))}
     _check_placement(arguments)
     check_divisibility(program.widths, shapes.n)
     if spec.symmetric:
@@ -86,7 +86,7 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
     return Call(spec, traced, arguments, shapes, results)
 
 
-def split_out(out: Any, count: int) -> dict[str, Tensor]:
+def _split_out(out: Any, count: int) -> dict[str, Tensor]:
     if out is None:
         return {}
     parts = out if isinstance(out, tuple | list) else (out,)

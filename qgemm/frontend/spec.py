@@ -1,8 +1,7 @@
 """The description of a product, apart from its tensors."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any, Literal
 
 import torch
@@ -37,8 +36,21 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 _NOT_BUILT = ("a_dtype", "b_dtype", "a_scale", "b_scale")
 
 
+class _Interned(type):
+    """A spec is often written out at every call. The same words then give the same object."""
+
+    def __call__(cls, *arguments: Any, **fields: Any) -> Any:
+        try:
+            return _build(cls, *arguments, **fields)
+        except TypeError:  # something is unhashable; the spec's own checks will name it
+            return _build.__wrapped__(cls, *arguments, **fields)
+
+
+_build = lru_cache(maxsize=1024, typed=True)(type.__call__)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Spec:
+class Spec(metaclass=_Interned):
     """What to compute. docs/specs.md gives each field's meaning."""
 
     a_layout: Layout | None = None
@@ -62,11 +74,7 @@ class Spec:
             raise SpecError(
                 f"epilogue is {self.epilogue!r}; it needs a function decorated with @qgemm.epilogue"
             )
-        options = _options_of(self)
-        try:
-            _check_options(options)
-        except TypeError:  # something unhashable, which the check itself names
-            _check_options.__wrapped__(options)
+        _check_options(vars(self))
 
     def require_built(self) -> None:
         for name in _NOT_BUILT:
@@ -77,17 +85,12 @@ class Spec:
                 )
 
 
-_OPTIONS = tuple(field.name for field in fields(Spec) if field.name != "epilogue")
-_options_of = attrgetter(*_OPTIONS)
-
-
-@lru_cache(maxsize=256)  # a spec is often built anew for every call
-def _check_options(values: tuple[Any, ...]) -> None:
-    options = dict(zip(_OPTIONS, values, strict=True))
-    for name, value in options.items():
-        if not isinstance(value, str | int | torch.dtype | None) or value not in _CHOICES[name]:
-            choices = ", ".join(map(repr, _CHOICES[name]))
-            raise SpecError(f"{name} is {value!r}; it needs to be one of {choices}")
+def _check_options(options: dict[str, Any]) -> None:
+    for name, choices in _CHOICES.items():
+        value = options[name]
+        if not isinstance(value, str | int | torch.dtype | None) or value not in choices:
+            listed = ", ".join(map(repr, choices))
+            raise SpecError(f"{name} is {value!r}; it needs to be one of {listed}")
 
     varlen, scales = options["varlen"], {options["a_scale"], options["b_scale"]}
     refused = {"gather": ("masked",), "scatter": ("masked", "k"), "symmetric": ("m", "masked")}

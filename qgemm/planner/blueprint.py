@@ -27,7 +27,8 @@ class Choice(NamedTuple):
     stages: int | None = None  # None: as many as fit
 
     def __str__(self) -> str:
-        return "{}x{} {}, cluster {}x{}".format(*self.tile, self.schedule, *self.cluster)
+        stages = f", {self.stages} stages" if self.stages else ""
+        return "{}x{} {}, cluster {}x{}".format(*self.tile, self.schedule, *self.cluster) + stages
 
 
 class Role(NamedTuple):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from qgemm.frontend.ir import output_name
 from qgemm.frontend.problem import Form
-from qgemm.planner.blueprint import WARP, Blueprint
+from qgemm.planner.blueprint import STRIP_ROWS, WARP, Blueprint
 from qgemm.planner.footprint import footprint
 from qgemm.planner.target import Target
 
@@ -16,23 +16,29 @@ Array = NDArray[Any]
 
 
 class Constants(NamedTuple):
+    """Fitted to an H100 by benchmarks/fit.py."""
+
     launch_us: float = 2.0  # from launch to the first stage's arrival
     cluster_us: float = 0.3  # more, to start a cluster
     load_latency: float = 1300.0  # cycles from releasing a stage to finding it full again
-    smem_bytes_per_cycle: float = 150.0  # operand reads and TMA writes together
-    l2_bytes_per_cycle: float = 58.0  # into one SM
-    line_cycles: float = 1.0  # that TMA takes for a line, however short
-    stage_cycles: float = 10.0  # of barrier traffic that the tensor cores wait for
-    tile_cycles: float = 500.0  # to drain the tensor cores and take the next tile
-    step_cycles: float = 120.0  # to fence and send one sub-tile
-    # A busy GPU runs at its power limit, so every byte that it moves also slows its clock.
-    l2_us_per_gb: float = 12.0
-    hbm_us_per_gb: float = 60.0
+    smem_bytes_per_cycle: float = 170.0  # operand reads and TMA writes together
+    load_line_cycles: float = 1.8  # for one SM to fetch a line from L2
+    split_line_cost: float = 0.6  # more, when a line straddles two of L2's
+    arrival_line_cycles: float = 1.0  # for a line to land in shared memory, multicast or not
+    store_line_cycles: float = 3.0  # for one SM to write a line to L2
+    stage_cycles: float = 5.0  # of barrier traffic that the tensor cores wait for
+    tile_cycles: float = 300.0  # to drain the tensor cores and take the next tile
+    step_cycles: float = 100.0  # to fence and send one sub-tile
+    slot_cycles: float = 250.0  # more, to wait for a single slot
+    issue_cycles: float = 1.0  # for each issue slot that the epilogue counts
+    # A busy GPU runs at its power limit, so all that it does also slows its clock.
+    tensor_us_per_tflop: float = 300.0
+    l2_us_per_gb: float = 4.0
+    hbm_us_per_gb: float = 30.0
 
 
 CONSTANTS = Constants()
 BOUNDS = ("tensor cores", "shared memory", "L2", "load latency", "the epilogue", "HBM")
-_SPILL_CYCLES = 200  # a tile, for each register that does not fit
 _THREAD_STORE_CYCLES = 12  # an element, where threads store in place of TMA
 
 
@@ -43,6 +49,7 @@ class Workload(NamedTuple):
     n: Any
     k: Any
     batches: int
+    split_lines: bool
     expected_rows: int | None = None
 
 
@@ -58,6 +65,9 @@ class Traits(NamedTuple):
     stages: Array
     warpgroup_rows: Array
     lines: Array  # that arrive for one stage
+    fetched_lines: Array  # those of them that this CTA fetches
+    stored_lines: Array  # of one tile
+    slots: Array
     epilogue_cycles: Array  # issue slots of one tile, on one of the SM's four schedulers
     steps: Array  # of one warp, for one tile
 
@@ -71,7 +81,6 @@ def _traits(blueprint: Blueprint) -> tuple[float, ...]:
     (m, n, _), staging = blueprint.tile, blueprint.staging
     by_threads = sum(2.0**p.columns.exponent for p in staging.steps[0].stores if p.transport == "threads")
     each = footprint(blueprint.form.program).cycles + by_threads * _THREAD_STORE_CYCLES
-    spilt = max(blueprint.registers_needed - blueprint.role["consumer"].registers, 0)
     return (
         *blueprint.tile,
         *blueprint.cluster,
@@ -79,7 +88,10 @@ def _traits(blueprint: Blueprint) -> tuple[float, ...]:
         blueprint.stages,
         blueprint.warpgroup_rows,
         sum(feed.boxes * feed.box.lines for feed in blueprint.feeds),
-        each * m * n / (4 * WARP) + spilt * _SPILL_CYCLES,
+        sum(feed.boxes * feed.box.lines / feed.sharers for feed in blueprint.feeds),
+        m // STRIP_ROWS * sum(p.nbytes // p.box.pitch for step in staging.steps for p in step.stores),
+        staging.slots,
+        each * m * n / (4 * WARP),
         blueprint.warpgroup_rows // 64 * len(staging.steps),
     )
 
@@ -127,15 +139,19 @@ def forecast(
     line = t.tile_k * size
     stage_bytes = (t.tile_m + t.tile_n) * line
     fetched = (t.tile_m / t.cluster_n + t.tile_n / t.cluster_m) * line
+    fetch_cycles = t.fetched_lines * c.load_line_cycles * (1 + work.split_lines * c.split_line_cost)
+    store_cycles = t.stored_lines * c.store_line_cycles
     per_stage = (
         2 * t.tile_m * t.tile_n * t.tile_k / target.flops_per_cycle,
         (t.tile_m / 64 * (64 + t.tile_n) * line + stage_bytes) / c.smem_bytes_per_cycle,
-        np.maximum(fetched / c.l2_bytes_per_cycle, t.lines * c.line_cycles),
+        np.maximum(fetch_cycles, t.lines * c.arrival_line_cycles),
         c.load_latency / (t.stages - 1),
     )
     mainloop = k_tiles * (_soft_maximum(*per_stage) + c.stage_cycles)
-    epilogue = t.epilogue_cycles + t.steps * c.step_cycles + c.tile_cycles
-    period = np.maximum(mainloop, (mainloop + epilogue) / t.teams)
+    steps = t.steps * (c.step_cycles + (t.slots == 1) * c.slot_cycles)
+    epilogue = _soft_maximum(t.epilogue_cycles * c.issue_cycles + steps, store_cycles) + c.tile_cycles
+    overlapped = _soft_maximum(mainloop, (mainloop + epilogue) / 2, k_tiles * fetch_cycles + store_cycles)
+    period = np.where(t.teams == 1, mainloop + epilogue, overlapped)
     busy_us = (mainloop + epilogue + np.maximum(waves - 1, 0) * period) / target.cycles_per_us
 
     # Bands of this height make the tiles of a wave cover a square, which reads the least.
@@ -144,7 +160,8 @@ def forecast(
     l2_bytes = tiles * cluster * k_tiles * fetched
     hbm_bytes = groups * _group_traffic(form, work, target, rows, depth, band * span_m, clusters * span_n / band)
     hbm_us = hbm_bytes / target.hbm_bytes_per_us
-    heat_us = (l2_bytes * c.l2_us_per_gb + hbm_bytes * c.hbm_us_per_gb) * 1e-9
+    tflop = 2e-12 * groups * rows * work.n * depth / (1 + form.symmetric)
+    heat_us = tflop * c.tensor_us_per_tflop + 1e-9 * (l2_bytes * c.l2_us_per_gb + hbm_bytes * c.hbm_us_per_gb)
     us = c.launch_us + (cluster > 1) * c.cluster_us + _soft_maximum(busy_us + heat_us, hbm_us)
 
     stage_us = waves * k_tiles / target.cycles_per_us

@@ -7,6 +7,7 @@ from qgemm.frontend.ir import RESHAPES, Program
 from qgemm.frontend.ops import OPS
 
 _CYCLES = {"tile": 2, "table": 10, "per_column": 3, "column_index": 1, "cast": 2}
+_REGISTERS = {"scalar": 1, "row_index": 2, "per_row": 3, "per_column": 2, "tile": 2, "table": 8}
 _STORE_CYCLES = 2
 _REDUCTION_CYCLES = {"sum": 3, "max": 4, "logsumexp": 12}
 
@@ -24,9 +25,8 @@ def footprint(program: Program) -> Footprint:
     # The accumulator, and any rearrangement of values, takes no registers of its own.
     temporary = [i for i, node in enumerate(nodes) if i and node.columns and node.op not in RESHAPES]
     peak = max(sum(i <= at < last_use.get(i, 0) for i in temporary) for at in range(len(nodes)))
-    per_row = sum(node.op in ("per_row", "row_index", "scalar") for node in nodes)
-    pointers = sum(node.op in ("per_column", "table", "tile") for node in nodes)
-    registers = 4 * peak + 3 * per_row + 6 * pointers + 4 * len(program.outputs)
+    held = sum(_REGISTERS.get(node.op, 0) for node in nodes)
+    registers = 4 * peak + held + 4 * len(program.outputs)
 
     cycles = sum(
         2.0**node.columns.exponent

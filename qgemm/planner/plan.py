@@ -130,7 +130,7 @@ class Plan:
         problem = self.problem
         return (
             f"<Plan {problem.m}x{problem.n}x{problem.k} on {self.target.name}: "
-            f"{self.blueprint.choice}, {self.stages} stages, {self.predicted_us:.1f} us>"
+            f"{self.blueprint.choice}, {self.predicted_us:.1f} us>"
         )
 
 

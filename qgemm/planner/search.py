@@ -78,9 +78,16 @@ def usable_sms(target: Target, pins: Pins) -> int:
     return min(pins.max_sms or target.sms, target.sms)
 
 
+def _has_split_lines(problem: Problem) -> bool:
+    """Whether K-major rows, taken to be compact, start in the middle of L2's lines."""
+    a, b = problem.form.storages[:2]
+    k_major = a.order == "row" or b.order == "col"
+    return k_major and problem.k * a.element_bytes % space.LINE_BYTES != 0
+
+
 def workload(problem: Problem) -> Workload:
     m, n, k = map(float, (problem.m, problem.n, problem.k))
-    return Workload(m, n, k, problem.batches, problem.expected_rows)
+    return Workload(m, n, k, problem.batches, _has_split_lines(problem), problem.expected_rows)
 
 
 def needs_fixed_tile(problem: Problem) -> bool:
@@ -115,13 +122,16 @@ def legal_field(form: Form, target: Target, pins: Pins, fixed_tile: bool) -> Fie
                 if cluster[0] * cluster[1] > usable_sms(target, pins):
                     raise PlanError(f"a cluster of {cluster} needs more SMs than max_sms allows")
                 choice = Choice(tile, cluster, schedule, scheduler, pins.stages)
-                legal.append(space.design(form, choice, target))
+                blueprint = space.design(form, choice, target)
+                legal += [blueprint] if pins.stages else space.variants(blueprint, target)
             except PlanError as refusal:
                 reasons[str(refusal)] += 1
     if not legal:
         why = "; ".join(reason for reason, _ in reasons.most_common(2))
         raise PlanError(f"no plan on {target.name} has {str(pins) or 'room'}: {why}")
-    return Field.of(legal)
+    # A tile whose epilogue would spill registers is a last resort.
+    roomy = [b for b in legal if b.registers_needed <= b.role["consumer"].registers]
+    return Field.of(roomy or legal)
 
 
 def kernel_budget(form: Form) -> int:
@@ -142,7 +152,7 @@ def contenders(problem: Problem, target: Target, pins: Pins) -> Field:
     m = problem.m if along_k else None
     n = None if form.symmetric and not along_k else problem.n
     k = None if along_k else 1 << max(problem.k - 1, 0).bit_length()
-    fixed = Workload(m, n, k, problem.batches)
+    fixed = Workload(m, n, k, problem.batches, _has_split_lines(problem))
     return _portfolio(form, target, pins, needs_fixed_tile(problem), fixed)
 
 

@@ -14,11 +14,11 @@ class Target:
     smem_bytes: int  # for one CTA
     l2_bytes: int
     hbm_bytes_per_us: float  # as a large copy measures it
-    cycles_per_us: float  # the clock that a busy tensor core sustains
+    cycles_per_us: float  # the boost clock
     flops_per_cycle: int  # of one SM, on 16-bit operands
 
 
-_H100 = Target("h100", "sm90", 132, 232_448, 50 << 20, 3.0e6, 1755.0, 4096)
+_H100 = Target("h100", "sm90", 132, 232_448, 50 << 20, 3.0e6, 1980.0, 4096)
 TARGETS = {
     "h100": _H100,
     "h200": replace(_H100, name="h200", l2_bytes=60 << 20, hbm_bytes_per_us=4.3e6),

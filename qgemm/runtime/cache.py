@@ -16,8 +16,6 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from filelock import FileLock
-
 from qgemm.environment import cache_directory, log
 from qgemm.planner.blueprint import Blueprint
 from qgemm.runtime import compiler
@@ -67,6 +65,8 @@ def _write(path: Path, binary: Binary) -> None:
 @contextlib.contextmanager
 def _turn(path: Path) -> Iterator[None]:
     """Lets one process compile while the others wait, where the folder allows a lock."""
+    from filelock import FileLock  # slow to import, and needed only to compile
+
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):
             path.parent.mkdir(parents=True, exist_ok=True)

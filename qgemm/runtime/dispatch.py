@@ -1,6 +1,6 @@
 """Sends a call to the reference or to a kernel, and remembers the launches it has prepared."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,45 +27,37 @@ _MAX_LAUNCHES = 32_768
 class _Prepared(NamedTuple):
     launch: Callable[[Mapping[str, Any]], Any]
     has_indices: bool
-    plan: Plan | None  # held, so that its id is not reused
+    held: tuple[Spec, Plan | None]  # so that their ids are not reused
 
 
 _launches: dict[tuple[Any, ...], _Prepared] = {}
 
 
-def _describe(key: list[Any], tensor: Tensor) -> None:
-    key += (
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        tensor.get_device(),
-        tensor.data_ptr() % ALIGNMENT,
-        tensor.requires_grad,
-    )
-
-
-def _fingerprint(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> tuple[Any, ...]:
-    """Everything that checking and planning depend on. Equal fingerprints share a launch."""
-    key: list[Any] = [spec, id(plan)]
-    for name, value in tensors.items():
-        key.append(name)
+def _fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) -> list[Any]:
+    """Adds all that checking and planning depend on. Calls with equal keys share a launch."""
+    for name, value in items:
         if isinstance(value, Tensor):
-            _describe(key, value)
+            key += (
+                name,
+                value.shape,
+                value.stride(),
+                value.dtype,
+                value.get_device(),
+                value.data_ptr() % ALIGNMENT,
+                value.requires_grad,
+            )
         elif name == "out" and isinstance(value, tuple | list):
-            for part in value:
-                key.append(type(part))
-                if part is not None:
-                    _describe(key, part)
+            _fingerprint(spec, enumerate(value), key).append(len(value))
         elif name == "expected_rows" or name in spec.epilogue.constexprs:
-            key.append(constant_key(name, value))
+            key += (name, constant_key(name, value))
         else:
-            key += (type(value), name in spec.epilogue.gates and value == 0)
-    return tuple(key)
+            key += (name, type(value), name in spec.epilogue.gates and value == 0)
+    return key
 
 
 def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     try:
-        key = _fingerprint(spec, tensors, plan)
+        key = tuple(_fingerprint(spec, tensors.items(), [id(spec), id(plan)]))
         found = _launches.get(key)
     except (AttributeError, TypeError, ValueError, RuntimeError):  # the checks will name the cause
         key = found = None
@@ -83,7 +75,7 @@ def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     if key:
         if len(_launches) >= _MAX_LAUNCHES:
             _launches.clear()
-        _launches[key] = _Prepared(launch, any(name in call.arguments for name in INDEX_KEYS), plan)
+        _launches[key] = _Prepared(launch, any(name in call.arguments for name in INDEX_KEYS), (spec, plan))
     return launch(tensors)
 
 

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from qgemm.environment import log
 from qgemm.errors import SpecError
-from qgemm.frontend.call import Call, split_out
-from qgemm.frontend.ir import output_name
+from qgemm.frontend.call import Call
 from qgemm.frontend.ops import REDUCTIONS
 from qgemm.frontend.problem import Placed
 from qgemm.planner.plan import Plan
@@ -20,6 +19,9 @@ from qgemm.runtime.overlap import Footprints
 
 _NUMBER_TYPES = {"float": float, "int": int, "bool": int}
 _counters: dict[tuple[int, int], Tensor] = {}
+
+# The allocator of torch.compile's generated code, at half the cost of torch.empty.
+_empty = torch._C._dynamo.guards._empty_strided_cuda
 
 
 def _scheduler_counters(device: torch.device, stream: int) -> Tensor:
@@ -39,17 +41,16 @@ class Launch:
         problem, program = plan.problem, call.program
         self._device, self._index = call.device, call.device.index
         self._program, self._dynamic = program, plan.scheduler == "dynamic"
-        self._results = {output_name(i): result for i, result in enumerate(call.results)}
-        self._allocated = [(n, result) for n, result in self._results.items() if not result.given]
-        self._names = [place.storage.name for place in placed]
-        self._copied = [place for place in placed if place.copy]
+        self._results = call.results
+        self._inputs = [place.storage.name for place in placed[: -len(call.results)]]
+        self._copies = [(i, place.axes, place.copy) for i, place in enumerate(placed) if place.copy]
         defaults = dict(call.epilogue.defaults)
         self._numbers = [
             (name, _NUMBER_TYPES[program.arguments[name].kind], defaults.get(name))
             for name in problem.form.numbers
         ]
-        given = [name for name, result in self._results.items() if result.given]
-        self._footprints = Footprints(call, self._names, given) if given else None
+        given = any(result.given for result in call.results)
+        self._footprints = Footprints(call, self._inputs) if given else None
 
         sizes = Sizes(
             problem.m, problem.n, problem.k, problem.batches,
@@ -70,55 +71,54 @@ class Launch:
         if torch._C._cuda_getDevice() != self._index:
             with torch.cuda.device(self._index):
                 return self(tensors)
-        bound = dict(tensors)
-        if self._footprints:
-            bound |= split_out(tensors["out"], len(self._results))
-            self._footprints.separate(bound)
-        for name, result in self._allocated:
-            bound[name] = result.allocate(self._device)
-        outputs = [bound[name] for name in self._results]
+        inputs = [tensors[name] for name in self._inputs]
+        if self._footprints is None:
+            outputs = [_empty(shape, strides, dtype) for shape, strides, dtype, _ in self._results]
+        else:
+            out = tensors["out"]
+            given = [out] if isinstance(out, Tensor) else [t for t in out if t is not None]
+            self._footprints.separate(inputs, given)
+            torch.autograd.graph.increment_version(given)
+            outputs = [given.pop(0) if r.given else _empty(*r[:3]) for r in self._results]
 
         if self._launcher is None:
             self._fill_empty(outputs)
-        elif self._copied:
-            self._launch_on_copies(self._launcher, bound)
+        elif self._copies:
+            self._launch_on_copies(inputs + outputs, tensors)
         else:
-            self._launch(self._launcher, bound)
-        if self._footprints:
-            torch.autograd.graph.increment_version([t for t in outputs if not t.is_inference()])
+            self._launch(inputs + outputs, tensors)
         return tuple(outputs) if self._program.returns_tuple else outputs[0]
 
-    def _launch(self, launcher: Callable[..., None], bound: Mapping[str, Any]) -> None:
+    def _launch(self, placed: list[Tensor], tensors: Mapping[str, Any]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        values = [bound[name].data_ptr() for name in self._names]
-        if self._partials or self._dynamic:
-            scratch = [torch.empty(n, dtype=torch.float32, device=self._device) for n in self._partials]
-            if self._dynamic:
-                scratch.append(_scheduler_counters(self._device, stream))
-            values += [tensor.data_ptr() for tensor in scratch]
+        for size in self._partials:
+            placed.append(_empty((size,), (1,), torch.float32))
+        if self._dynamic:
+            placed.append(_scheduler_counters(self._device, stream))
+        values: list[float] = list(map(Tensor.data_ptr, placed))
         for name, number_type, default in self._numbers:
-            value = bound.get(name)
+            value = tensors.get(name)
             number = number_type(default if value is None else value)
             if number_type is int and not -(2**63) <= number < 2**63:
                 raise SpecError(f"{name} is {number}; an integer ql.Scalar needs to fit in int64")
             values.append(number)
-        launcher(values, self._table, stream)
+        assert self._launcher is not None
+        self._launcher(values, self._table, stream)
 
-    def _launch_on_copies(self, launcher: Callable[..., None], bound: Mapping[str, Any]) -> None:
-        copies = {}
-        with torch.no_grad():
-            for storage, _, axes, copy in self._copied:
-                assert copy is not None
-                log(f"copy {copy.name} ({copy.nbytes:,} bytes): {copy.reason}")
-                copies[storage.name] = copy.make(bound[storage.name][axes])
-            self._launch(launcher, {**bound, **copies})
-            for storage, _, axes, _ in self._copied:
-                if storage.name in self._results:
-                    bound[storage.name][axes].copy_(copies[storage.name])
+    @torch.no_grad()
+    def _launch_on_copies(self, originals: list[Tensor], tensors: Mapping[str, Any]) -> None:
+        placed = list(originals)
+        for position, axes, copy in self._copies:
+            log(f"copy {copy.name} ({copy.nbytes:,} bytes): {copy.reason}")
+            placed[position] = copy.make(originals[position][axes])
+        self._launch(placed, tensors)
+        for position, axes, _ in self._copies:
+            if position >= len(self._inputs):
+                originals[position][axes].copy_(placed[position])
 
     def _fill_empty(self, outputs: list[Tensor]) -> None:
         """There are no tiles: reductions are of nothing, and any rows belong to no group."""
-        pairs = zip(self._program.outputs, self._results.values(), strict=True)
+        pairs = zip(self._program.outputs, self._results, strict=True)
         for tensor, (output, result) in zip(outputs, pairs, strict=True):
             if output.reduction:
                 tensor.fill_(REDUCTIONS[output.reduction])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,39 +24,39 @@ def _same_elements(x: Tensor, y: Tensor) -> bool:
     return (x.shape, x.stride(), x.element_size()) == (y.shape, y.stride(), y.element_size())
 
 
+def _is_in_place(call: Call, name: str, position: int) -> bool:
+    """A warp reads a `Tile` just before it writes the same elements, so that needs no copy."""
+    node, output = call.program.arguments.get(name), call.program.outputs[position]
+    if node is None or node.op != "tile" or output.reduction or call.spec.scatter:
+        return False
+    tile, out = call.arguments[name], call.arguments[output_name(position)]
+    return node.columns == output.columns and _same_elements(tile, out)
+
+
 class Footprints:
     """Everything about overlap that does not depend on the tensors' addresses."""
 
-    def __init__(self, call: Call, names: Sequence[str], outputs: Sequence[str]) -> None:
-        arguments, program = call.arguments, call.program
-        self._reach = {name: _reach(arguments[name]) for name in names if name in arguments}
-        self._outputs = outputs
-        self._inputs = [name for name in self._reach if name not in outputs]
-        # A warp reads a `Tile` just before it writes the same elements, so that needs no copy.
-        self._in_place = {
-            (name, out)
-            for position, output in enumerate(program.outputs)
-            if (out := output_name(position)) in outputs and not (output.reduction or call.spec.scatter)
-            for name, node in program.arguments.items()
-            if node.op == "tile"
-            and node.columns == output.columns
-            and _same_elements(arguments[name], arguments[out])
-        }
+    def __init__(self, call: Call, inputs: Sequence[str]) -> None:
+        given = [position for position, result in enumerate(call.results) if result.given]
+        self._outputs = [(output_name(i), _reach(call.arguments[output_name(i)])) for i in given]
+        self._pairs = [
+            (i, j, name, _reach(call.arguments[name]), _is_in_place(call, name, position))
+            for j, position in enumerate(given)
+            for i, name in enumerate(inputs)
+        ]
 
-    def separate(self, bound: dict[str, Any]) -> None:
+    def separate(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Replaces each input that an output would overwrite by a copy."""
-        reach = self._reach
-        for first, second in combinations(self._outputs, 2):
-            if reach[first] and reach[second] and bound[first].data_ptr() == bound[second].data_ptr():
+        starts = list(map(Tensor.data_ptr, outputs))
+        for i, j in combinations(range(len(starts)), 2):
+            (first, reach), (second, other_reach) = self._outputs[i], self._outputs[j]
+            if starts[i] == starts[j] and reach and other_reach:
                 raise SpecError(f"{first} and {second} are the same memory; each needs its own")
-        for out in self._outputs:
-            start = bound[out].data_ptr()
-            for name in self._inputs:
-                distance = bound[name].data_ptr() - start
-                overlaps = -reach[name] < distance < reach[out]
-                if overlaps and (distance or (name, out) not in self._in_place):
-                    log(f"copy {name} ({reach[name]:,} bytes): {out} shares its memory")
-                    bound[name] = _clone_with_strides(bound[name], reach[name])
+        for i, j, name, reach, in_place in self._pairs:
+            distance = inputs[i].data_ptr() - starts[j]
+            if -reach < distance < self._outputs[j][1] and (distance or not in_place):
+                log(f"copy {name} ({reach:,} bytes): {self._outputs[j][0]} shares its memory")
+                inputs[i] = _clone_with_strides(inputs[i], reach)
 
 
 def _clone_with_strides(tensor: Tensor, reach: int) -> Tensor:

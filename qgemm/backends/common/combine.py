@@ -32,7 +32,7 @@ class CombineKernel:
             for i, storage in enumerate(self.storages)
         }
 
-    @cute.jit
+    @cute.jit(preprocess=False)
     def __call__(self, pointers: Any, table: Any, stream: Any) -> None:
         view = self._tensors(pointers, table)["out"].view
         blocks = Int32(ceil_div(view.rows * (view.columns // self.run), _THREADS))
@@ -40,7 +40,7 @@ class CombineKernel:
             grid=(blocks, 1, 1), block=(_THREADS, 1, 1), use_pdl=True, stream=stream
         )
 
-    @cute.kernel
+    @cute.kernel(preprocess=False)
     def qgemm_combine(self, pointers: Any, table: Any) -> None:
         self._run(**self._tensors(pointers, table))
 

@@ -45,7 +45,7 @@ class RegisterKernel:
     def __init__(self, blueprint: Blueprint, mainloop: type[Mainloop]) -> None:
         self.blueprint, self.mainloop = blueprint, mainloop
 
-    @cute.jit
+    @cute.jit(preprocess=False)
     def __call__(self, values: Any, table: Any, stream: Any) -> None:
         self._launch(values, table, stream)
 
@@ -64,7 +64,7 @@ class RegisterKernel:
         )
         launch_folds(blueprint, values, table, stream)
 
-    @cute.kernel
+    @cute.kernel(preprocess=False)
     def qgemm(self, values: Any, table: Any, maps: Any) -> None:
         self._run(Context(Arguments(self.blueprint, values, table), maps))
 

@@ -36,6 +36,7 @@ _WARPGROUPS = {
 _REGISTER_FILE = 65_536
 _BESIDE_ACCUMULATOR = 26  # the assembler starts an accumulator at R24, and reserves two more
 _MAINLOOP_REGISTERS = 20  # those that the epilogue cannot borrow
+_FAIR_PITCH = 64  # bytes; a stored line is one L2 request, however short
 _MIN_STAGES, _ENOUGH_STAGES, _MAX_STAGES = 2, 4, 16
 
 
@@ -100,6 +101,15 @@ def design(form: Form, choice: Choice, target: Target) -> Blueprint:
         staging=staging,
         regions=_regions(feeds, stages, staging, consumers.warps, mailbox_slots),
     )
+
+
+def variants(blueprint: Blueprint, target: Target) -> Iterator[Blueprint]:
+    """A blueprint, and the one that trades a stage for wider stores, if that buys any."""
+    yield blueprint
+    if blueprint.stages > _ENOUGH_STAGES:
+        other = design(blueprint.form, blueprint.choice._replace(stages=blueprint.stages - 1), target)
+        if other.staging != blueprint.staging:
+            yield other
 
 
 def _check_shape(form: Form, choice: Choice) -> None:
@@ -186,7 +196,7 @@ def _divide_smem(
     choice: Choice,
     target: Target,
 ) -> tuple[int, Staging]:
-    """Enough stages come first, then two slots of a fair width, then more stages."""
+    """Enough stages come first, then stores of a fair width, then more stages."""
 
     def capacity(staging: Staging) -> int:
         fixed, one = (
@@ -195,11 +205,16 @@ def _divide_smem(
         )
         return min((target.smem_bytes - fixed) // (one - fixed), _MAX_STAGES)
 
+    def narrowest(staging: Staging) -> int:
+        return min([_FAIR_PITCH, *(port.box.pitch for port in staging.steps[0].stores)])
+
     def merit(option: tuple[int, Staging]) -> tuple[int, ...]:
         stages, staging = option
-        width = staging.steps[0].width
-        fair = staging.slots > 1 and 2 * width >= options[0].steps[0].width
-        return min(stages, _ENOUGH_STAGES), fair, stages, width * staging.slots, staging.slots
+        # Waiting for a single slot costs nothing while the other team has the tensor cores.
+        overlaps = staging.slots > 1 or choice.schedule == "pingpong"
+        fair = overlaps and narrowest(staging) >= narrowest(options[0])
+        room = staging.steps[0].width * staging.slots
+        return min(stages, _ENOUGH_STAGES), fair, stages, room, staging.slots
 
     fitting = [(capacity(staging), staging) for staging in options]
     most = max(stages for stages, _ in fitting)

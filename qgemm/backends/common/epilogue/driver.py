@@ -1,19 +1,21 @@
 """Walks a warp through its sub-tiles. Warps share no slot, so they never wait for each other."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from cutlass import cute
 
 from qgemm.backends.common import ptx
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.epilogue.evaluator import Evaluator
-from qgemm.backends.common.epilogue.fragments import Accumulator, Pair
+from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
+from qgemm.backends.common.epilogue.fragments import Accumulator
 from qgemm.backends.common.epilogue.inputs import TileInputs, prefetch_column_vectors
-from qgemm.backends.common.epilogue.packing import pack_port
+from qgemm.backends.common.epilogue.packing import write_port
 from qgemm.backends.common.epilogue.reductions import StripReduction
 from qgemm.backends.common.epilogue.stores import destination_rows, send
 from qgemm.backends.common.epilogue.subtile import SubTile
+from qgemm.backends.common.flow import when
 from qgemm.backends.common.work import Work
 from qgemm.frontend.ir import output_name
 
@@ -45,37 +47,45 @@ class Epilogue:
     def run(self, work: Work, accumulator: Accumulator) -> None:
         context, subs = self._context, self._sub_tiles(work)
         for first in range(0, len(subs), self._steps):
-            uniform: dict[int, Pair] = {}
+            uniform = uniform_values(subs[first])
             reductions = [StripReduction(context.arguments, i) for i in self._reduced]
             destinations = destination_rows(subs[first]) if context.form.scatter else None
             for index in range(first, first + self._steps):
-                values = Evaluator(subs[index], accumulator, self._inputs.wait(index), uniform)
-                for reduction in reductions:
-                    reduction.take(values)
-                self._store(values, index, destinations)
+                inputs = self._inputs.wait(index)
+                # The branch also keeps the compiler from mixing steps, which would spill.
+                with self._output_slot(index) as slot, when(subs[index].is_needed()):
+                    values = Evaluator(subs[index], accumulator, inputs, uniform)
+                    for reduction in reductions:
+                        reduction.take(values)
+                    self._store(values, slot, destinations)
                 self._inputs.refill(index, subs)
             for reduction in reductions:
                 reduction.finish(subs[first])
         accumulator.release()
 
-    def _store(self, values: Evaluator, index: int, destinations: Any) -> None:
-        staging, context, step = self._staging, self._context, values.sub.step
-        if step.stores:
-            number = context.warp_within("consumer") * staging.slots + index % staging.slots
-            slot = context.memory.address("output slots") + number * staging.store_slot_bytes
-            writes = [w for p in step.stores for w in pack_port(values, self._nodes[p.name], p, slot)]
-            if index == 0 or index >= staging.slots:
-                cute.arch.cp_async_bulk_wait_group(staging.slots - 1 if index else 0, read=True)
-            cute.arch.sync_warp()
-            for write in writes:
-                write()
+    @contextmanager
+    def _output_slot(self, index: int) -> Iterator[Any]:
+        """A slot that TMA has finished reading. What is sent from it forms one bulk group."""
+        staging, context = self._staging, self._context
+        if not staging.store_slot_bytes:
+            yield None
+            return
+        if index == 0 or index >= staging.slots:
+            cute.arch.cp_async_bulk_wait_group(staging.slots - 1 if index else 0, read=True)
+        cute.arch.sync_warp()
+        number = context.warp_within("consumer") * staging.slots + index % staging.slots
+        yield context.memory.address("output slots") + number * staging.store_slot_bytes
+        cute.arch.cp_async_bulk_commit_group()
+
+    def _store(self, values: Evaluator, slot: Any, destinations: Any) -> None:
+        step = values.sub.step
+        for port in step.stores:
+            write_port(values, self._nodes[port.name], port, slot)
         if step.stores or step.loads:  # TMA reads these writes, and overwrites those reads
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
-        if step.stores:
-            for port in step.stores:
-                send(context, values.sub, port, slot, destinations)
-            cute.arch.cp_async_bulk_commit_group()
+        for port in step.stores:
+            send(self._context, values.sub, port, slot, destinations)
 
     def finish(self) -> None:
         """Shared memory must outlive the stores that read it."""

@@ -39,8 +39,31 @@ def natural_spreads(program: Program) -> list[int | None]:
     return spreads
 
 
+def _apply(node: Node, sub: SubTile, inputs: Sequence[Pair]) -> Pair:
+    def scalar(operands: Sequence[Any]) -> Any:
+        if node.op == "table":
+            return look_up(node, sub, operands)
+        if node.op == "cast":
+            return codec.round_to(operands[0], node.detail)
+        return OPERATIONS[node.op](*operands) if node.op in OPERATIONS else operands[0]
+
+    tops, bottoms = zip(*inputs, strict=True)
+    top = scalar(tops)
+    return top, top if all(x is y for x, y in inputs) else scalar(bottoms)
+
+
+def uniform_values(sub: SubTile) -> dict[int, Pair]:
+    """The values that are the same in every column, and so all along a strip."""
+    values: dict[int, Pair] = {}
+    for index, node in enumerate(sub.arguments.form.program.nodes):
+        if node.columns is None:
+            inputs = [values[i] for i in node.inputs]
+            values[index] = _apply(node, sub, inputs) if inputs else uniform_leaf(node, sub)
+    return values
+
+
 class Evaluator:
-    """Evaluates within one sub-tile. Values without columns are shared along a strip."""
+    """The values of one sub-tile."""
 
     def __init__(
         self, sub: SubTile, accumulator: Accumulator, slot: Any, uniform: dict[int, Pair]
@@ -105,30 +128,16 @@ class Evaluator:
         self, index: int, spread: int, segment: int, column: int, inputs: Sequence[Pair]
     ) -> None:
         node, home = self._nodes[index], self._home(index, spread)
-        if node.columns is None:
-            self._uniform[index] = self._apply(node, inputs) if inputs else uniform_leaf(node, self.sub)
-        elif home != spread:  # one exchange gives two columns
+        if home != spread:  # one exchange gives two columns
             move, bit = (raise_spread, spread - 1) if home < spread else (lower_spread, spread + 2)
             tops, bottoms = (move(self.sub.lane, row) for row in zip(*inputs, strict=True))
             for run in (0, 1):
                 at = column & ~(1 << bit) | run << bit
                 self._values[index, spread, segment, at] = tops[run], bottoms[run]
         elif inputs:
-            self._values[index, spread, segment, column] = self._apply(node, inputs)
+            self._values[index, spread, segment, column] = _apply(node, self.sub, inputs)
         else:
             self._values[index, spread, segment, column] = self._leaf(index, spread, segment, column)
-
-    def _apply(self, node: Node, inputs: Sequence[Pair]) -> Pair:
-        def scalar(operands: Sequence[Any]) -> Any:
-            if node.op == "table":
-                return look_up(node, self.sub, operands)
-            if node.op == "cast":
-                return codec.round_to(operands[0], node.detail)
-            return OPERATIONS[node.op](*operands) if node.op in OPERATIONS else operands[0]
-
-        tops, bottoms = zip(*inputs, strict=True)
-        top = scalar(tops)
-        return top, top if all(x is y for x, y in inputs) else scalar(bottoms)
 
     def _leaf(self, index: int, spread: int, segment: int, column: int) -> Pair:
         node, sub = self._nodes[index], self.sub

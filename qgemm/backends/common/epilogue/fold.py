@@ -50,7 +50,7 @@ class _Fold:
             return row_batches(arguments.form, sizes), sizes.m
         return sizes.batches, self.output.columns.width(sizes.n)
 
-    @cute.kernel
+    @cute.kernel(preprocess=False)
     def qgemm_fold(self, values: Any, table: Any) -> None:
         self._run(Arguments(self.blueprint, values, table))
 

@@ -1,7 +1,5 @@
 """From registers to an output slot: rounds a sub-tile, and lays it out for the trip to memory."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from cutlass import Int32, cute
@@ -12,17 +10,14 @@ from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, held_columns
 from qgemm.backends.common.epilogue.subtile import SlotAddresses
 from qgemm.planner.blueprint import Port
 
-Write = Callable[[], None]
+
+def write_port(values: Evaluator, node: int, port: Port, slot: Any) -> None:
+    native = values.spread_of(node) <= NATIVE_SPREAD or port.box.order == "col"
+    write = _write_matrices if port.box.element_bytes == 2 and native else _write_runs
+    write(values, node, port, slot)
 
 
-def pack_port(values: Evaluator, node: int, port: Port, slot: Any) -> list[Write]:
-    """Does the arithmetic now, and returns the writes to make once the slot is free."""
-    spread = values.spread_of(node)
-    by_matrices = port.box.element_bytes == 2 and (spread <= NATIVE_SPREAD or port.box.order == "col")
-    return list((_matrix_writes if by_matrices else _run_writes)(values, node, port, slot))
-
-
-def _matrix_writes(values: Evaluator, node: int, port: Port, slot: Any) -> Iterator[Write]:
+def _write_matrices(values: Evaluator, node: int, port: Port, slot: Any) -> None:
     """16-bit values leave by `stmatrix`, 16 columns at a time."""
     lane, transposed = values.sub.lane, port.box.order == "col"
     width = port.columns.per_segment(values.sub.step.width)
@@ -36,7 +31,7 @@ def _matrix_writes(values: Evaluator, node: int, port: Port, slot: Any) -> Itera
                 for column in range(first, min(first + 16, width), 8)
                 for word in _matrix_words(values, node, port, segment, column)
             ]
-            yield partial(ptx.store_matrices, addresses.at(segment, 0, first), words, transposed)
+            ptx.store_matrices(addresses.at(segment, 0, first), words, transposed)
 
 
 def _matrix_words(values: Evaluator, node: int, port: Port, segment: int, column: int) -> list[Any]:
@@ -51,7 +46,7 @@ def _matrix_words(values: Evaluator, node: int, port: Port, segment: int, column
     return [Int32(cute.arch.prmt(even, odd, picks)) for picks in (0x5410, 0x7632)]
 
 
-def _run_writes(values: Evaluator, node: int, port: Port, slot: Any) -> Iterator[Write]:
+def _write_runs(values: Evaluator, node: int, port: Port, slot: Any) -> None:
     """Other values leave in the runs of neighbours that a lane holds."""
     lane, spread, size = values.sub.lane, values.spread_of(node), port.box.element_bytes
     dtype = values.sub.arguments.form.storage[port.name].dtype
@@ -62,4 +57,4 @@ def _run_writes(values: Evaluator, node: int, port: Port, slot: Any) -> Iterator
             pairs = [values.value(node, spread, segment, first + i) for i in range(run)]
             for row, neighbours in zip((0, 8), zip(*pairs, strict=True), strict=True):
                 address = addresses.at(segment, row, first)
-                yield partial(ptx.store_shared, address, run * size, codec.pack(neighbours, dtype))
+                ptx.store_shared(address, run * size, codec.pack(neighbours, dtype))

@@ -10,7 +10,7 @@ from qgemm.backends.common.epilogue.evaluator import Evaluator
 from qgemm.backends.common.epilogue.fragments import held_columns
 from qgemm.backends.common.epilogue.maths import fold, fold_lanes
 from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.backends.common.flow import select
+from qgemm.backends.common.flow import Cell, select
 from qgemm.frontend.ops import REDUCTIONS
 from qgemm.planner.blueprint import STRIP_ROWS
 from qgemm.planner.signature import partials_name, partials_shape
@@ -37,7 +37,7 @@ class StripReduction:
         self._arguments, self._position = arguments, position
         self._output = arguments.form.program.outputs[position]
         self._op = str(self._output.reduction)
-        self._so_far: tuple[list[Any], list[Any]] = ([], [])
+        self._rows = [Cell(Float32(REDUCTIONS[self._op])) for _ in range(2)]
 
     def _or_nothing(self, exists: Any, value: Any) -> Any:
         """Padding is dropped after the user's arithmetic."""
@@ -48,6 +48,7 @@ class StripReduction:
         spread = values.spread_of(node)
         lane_column = (sub.lane & 3) << spread
         left = sub.columns_left(columns) - lane_column
+        terms = [[cell.value] for cell in self._rows]
         for segment in range(columns.segments):
             first = sub.first_column(columns, segment) + lane_column
             for column in held_columns(columns.per_segment(sub.step.width), spread):
@@ -55,11 +56,11 @@ class StripReduction:
                 if self._output.axis == 0:
                     self._store_column(sub, pair, first + column, exists)
                 else:
-                    for row, value in zip(self._so_far, pair, strict=True):
+                    for row, value in zip(terms, pair, strict=True):
                         row.append(self._or_nothing(exists, value))
         if self._output.axis == 1:
-            for row in self._so_far:
-                row[:] = [fold(self._op, row)]
+            for cell, row in zip(self._rows, terms, strict=True):
+                cell.value = fold(self._op, row)
 
     def _store_column(self, sub: SubTile, pair: Any, column: Any, exists: Any) -> None:
         rows_left = sub.rows_left() - (sub.lane >> 2)
@@ -67,17 +68,17 @@ class StripReduction:
         total = fold_lanes(self._op, fold(self._op, owned), (4, 8, 16))
         matrix, strip = column_partials_of(self._arguments, sub.work.batch, sub.work.start)
         index = matrix, strip + sub.row // STRIP_ROWS, column
-        self._store(index, total, exists & (sub.lane < 4) & (rows_left > 0))
+        self._store(index, total, exists & (sub.lane < 4))
 
     def finish(self, sub: SubTile) -> None:
         if self._output.axis == 0:
             return
         tile = sub.work.column // self._arguments.blueprint.tile[1]
         batch = 0 if self._arguments.form.varlen == "m" else sub.work.batch
-        for ahead, (value,) in zip((0, 8), self._so_far, strict=True):
+        for ahead, cell in zip((0, 8), self._rows, strict=True):
             row = (sub.lane >> 2) + ahead
             valid = ((sub.lane & 3) == 0) & (row < sub.rows_left())
-            self._store((tile, batch, sub.tensor_row() + row), fold_lanes(self._op, value, (1, 2)), valid)
+            self._store((tile, batch, sub.tensor_row() + row), fold_lanes(self._op, cell.value, (1, 2)), valid)
 
     def _store(self, index: tuple[Any, ...], value: Any, valid: Any) -> None:
         address = partial_address(self._arguments, self._position, *index)

@@ -8,8 +8,7 @@ from cutlass import cute
 from qgemm.backends.common import ptx
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.epilogue.subtile import SubTile, element_offset
-from qgemm.backends.common.flow import either, loop, when
-from qgemm.frontend.ir import WHOLE
+from qgemm.backends.common.flow import either, loop
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.blueprint import STRIP_ROWS, WARP, Port
 from qgemm.planner.staging import straddles
@@ -27,18 +26,10 @@ def destination_rows(sub: SubTile) -> Any:
 def send(context: Context, sub: SubTile, port: Port, slot: Any, destinations: Any) -> None:
     by_threads = partial(_send_by_threads, sub, port, slot, destinations)
     by_tma = partial(_send_by_tma, context, sub, port, slot)
-    if context.form.symmetric:
-        # Above the diagonal nothing is stored. On it, threads pick the lower elements.
-        with when(sub.position < sub.row + STRIP_ROWS):
-            if port.transport == "tma":
-                either(sub.position + sub.step.width <= sub.row, by_tma, by_threads)
-            else:
-                by_threads()
-    elif port.transport == "threads":
+    if port.transport == "threads":
         by_threads()
-    elif WHOLE in port.columns.folds:  # past the first half's end lies the second, not the edge
-        with when(sub.columns_left(port.columns) > 0):
-            by_tma()
+    elif context.form.symmetric:  # on the diagonal, threads pick out the lower elements
+        either(sub.position + sub.step.width <= sub.row, by_tma, by_threads)
     else:
         by_tma()
 

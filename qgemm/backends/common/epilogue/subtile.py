@@ -8,7 +8,7 @@ from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.shared import swizzled
 from qgemm.backends.common.work import Work
 from qgemm.frontend.ir import Columns
-from qgemm.planner.blueprint import Box, Port, Step
+from qgemm.planner.blueprint import STRIP_ROWS, Box, Port, Step
 
 _SWIZZLED_BITS = 0x70
 
@@ -37,6 +37,13 @@ class SubTile:
 
     def rows_left(self) -> Any:
         return self.work.rows(self.arguments) - self.row
+
+    def is_needed(self) -> Any:
+        """False past the result's edge, and above the diagonal of a symmetric one."""
+        inside = (self.rows_left() > 0) & (self.position < self.arguments.sizes.n)
+        if self.arguments.form.symmetric:
+            inside &= self.position < self.row + STRIP_ROWS
+        return inside
 
     def tensor_row(self) -> Any:
         return self.work.first_row(self.arguments) + self.row
