@@ -29,7 +29,9 @@ class Measured(NamedTuple):
 
     def predict(self, constants: Constants) -> Array:
         problem, target = self.plan.problem, self.plan.target
-        made = forecast(problem.form, self.traits, workload(problem), target, target.sms, None, constants)
+        made = forecast(
+            problem.form, self.traits, workload(problem), target, target.sms, None, constants
+        )
         return made.us[:, 0]
 
 
@@ -37,9 +39,13 @@ def read(paths: list[str]) -> dict[str, Measured]:
     rows = defaultdict(list)
     for path in paths:
         for row in map(json.loads, Path(path).read_text().splitlines()):
-            rows[f"{Path(path).stem} {row['case']}"].append((qgemm.Plan.from_json(row["plan"]), row["us"]))
+            rows[f"{Path(path).stem} {row['case']}"].append(
+                (qgemm.Plan.from_json(row["plan"]), row["us"])
+            )
     return {
-        name: Measured(runs[0][0], Traits.of([p.blueprint for p, _ in runs]), np.array([us for _, us in runs]))
+        name: Measured(
+            runs[0][0], Traits.of([p.blueprint for p, _ in runs]), np.array([us for _, us in runs])
+        )
         for name, runs in rows.items()
     }
 
@@ -48,7 +54,9 @@ def residuals(cases: list[Measured], logarithms: Array) -> Array:
     parts = [PRIOR_WEIGHT * (logarithms - np.log(CONSTANTS))]
     for case in cases:
         error = np.log(case.predict(Constants(*np.exp(logarithms))) / case.us)
-        parts.append((error - (1 - ABSOLUTE_WEIGHT) * error.mean()) * (case.us.min() / case.us) ** 2)
+        parts.append(
+            (error - (1 - ABSOLUTE_WEIGHT) * error.mean()) * (case.us.min() / case.us) ** 2
+        )
     return np.concatenate(parts)
 
 

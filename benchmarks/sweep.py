@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import random
 import statistics
+import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -25,6 +26,7 @@ from qgemm.planner.search import legal_field
 from qgemm.runtime.cache import binary_for
 
 RANDOM_CASES = 24
+BURST_SECONDS, PAUSE_SECONDS = 0.1, 0.03
 
 
 def random_cases() -> Iterator[Case]:
@@ -48,20 +50,32 @@ def candidates(case: Case, best: int) -> list[qgemm.Plan]:
     return [chosen, *others]
 
 
-def time_shuffled(contenders: dict[str, Contender], calls: list[Tensors], rounds: int) -> dict[str, float]:
-    """The clock swings with the power limit. Many turns in random order even that out."""
+def time_shuffled(
+    contenders: dict[str, Contender], calls: list[Tensors], rounds: int
+) -> dict[str, float]:
+    """The clock swings with the power limit, so turns come in random order.
+
+    Pauses keep the card as warm as the benchmark's own bursts do.
+    """
     graphs, rng = capture(contenders, calls), random.Random(0)
     samples: dict[str, list[float]] = {name: [] for name in graphs}
+    rested = time.perf_counter()
     for _ in range(rounds + 1):
         for name in rng.sample(list(graphs), len(graphs)):
             samples[name].append(replay_us(graphs[name]) / len(calls))
+            if time.perf_counter() - rested > BURST_SECONDS:
+                time.sleep(PAUSE_SECONDS)
+                replay_us(graphs[name])
+                rested = time.perf_counter()
     return {name: statistics.fmean(sorted(times[1:])[1:-1]) for name, times in samples.items()}
 
 
 def time_plans(case: Case, plans: list[qgemm.Plan], rounds: int) -> list[float]:
     calls = input_sets(case)
     expected = case.run(calls[0]).clone()
-    contenders: dict[str, Contender] = {str(i): partial(case.run, plan=p) for i, p in enumerate(plans)}
+    contenders: dict[str, Contender] = {
+        str(i): partial(case.run, plan=p) for i, p in enumerate(plans)
+    }
     for plan, contender in zip(plans, contenders.values(), strict=True):
         if not relative_error(contender(calls[0]), expected) < 1e-3:
             raise SystemExit(f"{case.name}: {plan!r} gives another result")
@@ -90,7 +104,9 @@ def main() -> None:
             torch.cuda.empty_cache()
             with options.output.open("a") as file:
                 for plan, us in zip(group, times, strict=True):
-                    print(json.dumps({"case": case.name, "us": us, "plan": plan.to_json()}), file=file)
+                    print(
+                        json.dumps({"case": case.name, "us": us, "plan": plan.to_json()}), file=file
+                    )
             fastest = group[times.index(min(times))].blueprint.choice
             print(
                 f"{case.name}: {group[0].blueprint.choice} takes {times[0]:.1f} us "

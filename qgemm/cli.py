@@ -43,7 +43,12 @@ def _pair(text: str) -> tuple[int, int]:
 
 def _add_plan(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("product").add_argument
-    add("--m", type=_size, required=True, help="rows: in all for --varlen m, the capacity for masked")
+    add(
+        "--m",
+        type=_size,
+        required=True,
+        help="rows: in all for --varlen m, the capacity for masked",
+    )
     add("--n", type=_size, required=True)
     add("--k", type=_size, required=True, help="in all for --varlen k")
     add("--batch", "--groups", type=_size, dest="groups", help="the number of batches or groups")
@@ -52,7 +57,13 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     add("--a-layout", choices=("row", "col"), help="default: row, or col for --varlen k")
     add("--b-layout", choices=("row", "col"), help="default: col, or row for --varlen k")
     add("--out-layout", choices=("row", "col"), default="row")
-    add("--epilogue", choices=_EPILOGUES, default="linear", metavar="NAME", help=", ".join(_EPILOGUES))
+    add(
+        "--epilogue",
+        choices=_EPILOGUES,
+        default="linear",
+        metavar="NAME",
+        help=", ".join(_EPILOGUES),
+    )
     add("--symmetric", action="store_true")
     add("--varlen", choices=("m", "k", "masked"))
     add("--expected-rows", type=_size, help="of a masked group")
@@ -137,11 +148,13 @@ def _parser() -> argparse.ArgumentParser:
         "families",
         nargs="*",
         metavar="FAMILY",
-        help="dense, skinny, swiglu, fused, symmetric, moe, skewed, masked or combine; default: all",
+        help="dense, skinny, swiglu, fused, symmetric, moe, skewed, masked, combine; default: all",
     )
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     bench.add_argument("--runs", type=_count, default=3, help="report the median of this many")
-    bench.add_argument("--tune-peers", action="store_true", help="autotune quack too; takes minutes")
+    bench.add_argument(
+        "--tune-peers", action="store_true", help="autotune quack too; takes minutes"
+    )
     bench.set_defaults(run=_bench)
     commands.add_parser("demo", help="plan, compile and run one product").set_defaults(run=_demo)
     return parser

@@ -28,9 +28,9 @@ def run_reference(call: Call) -> Any:
     with torch.autocast(call.device.type, enabled=False):
         groups, owned = _ownership(call)
         values = interpret(call.program, _accumulate(call, owned), _leaves(call, groups))
-        pairs = zip(call.program.outputs, values, strict=True)
+        outputs = zip(call.program.outputs, values, strict=True)
         # Copies, since an output may share memory with an argument that another one returns.
-        finished = [_finish(call, output, value, owned).clone() for output, value in pairs]
+        finished = [_finish(call, output, value, owned).clone() for output, value in outputs]
     return call.pack([_deliver(call, i, value, owned) for i, value in enumerate(finished)])
 
 

@@ -102,7 +102,7 @@ def _combine_on_gpu(inputs: dict[str, Tensor]) -> Tensor:
     if y.numel() == 0:
         return out.zero_()
     tensors = inputs | {"out": out}
-    views = [View(*t.shape, *t.stride()) for t in tensors.values()]  # type: ignore[call-overload]
+    views = [View(*t.shape, *t.stride()) for t in tensors.values()]
     whole_vectors = y.shape[1] * y.element_size() % ALIGNMENT == 0
     aligned = whole_vectors and y.stride(1) == 1 and is_aligned(y, views[0], "row")
     storages = tuple(

@@ -9,7 +9,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--compile-only",
         action="store_true",
-        help="without a GPU, plan and compile the kernels of the GPU tests instead of skipping them",
+        help="without a GPU, compile the kernels of the GPU tests instead of skipping them",
     )
 
 

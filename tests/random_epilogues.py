@@ -112,7 +112,9 @@ def _program(seed, L, acc, argument):
         if shape == "rejoin":
             values.append(rng.choice(list(RESHAPES.values()))[1](L, values[1], second))
         if shape == "quarter":
-            values.append(rng.choice(BINARY)(L, *RESHAPES[rng.choice(["pairs", "halves"])][0](L, values[1])))
+            values.append(
+                rng.choice(BINARY)(L, *RESHAPES[rng.choice(["pairs", "halves"])][0](L, values[1]))
+            )
 
     outputs = []
     for value in [values[-1], *rng.sample(values, rng.randint(0, min(2, len(values))))]:

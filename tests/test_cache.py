@@ -21,14 +21,19 @@ def compiles(tmp_path, monkeypatch):
     """An empty cache, and a list of what is then compiled."""
     seen, real = [], compiler.compile_recipe
     monkeypatch.setenv("QGEMM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compiler, "compile_recipe", lambda recipe: seen.append(recipe) or real(recipe))
+    monkeypatch.setattr(
+        compiler, "compile_recipe", lambda recipe: seen.append(recipe) or real(recipe)
+    )
     return seen
 
 
 def test_eight_processes_compile_once(tmp_path):
     environment = os.environ | {"QGEMM_CACHE_DIR": str(tmp_path), "QGEMM_LOG": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([sys.executable, "-c", COMPILE], env=environment, **pipes) for _ in range(8)]
+    processes = [
+        subprocess.Popen([sys.executable, "-c", COMPILE], env=environment, **pipes)
+        for _ in range(8)
+    ]
     sizes, logs = zip(*(process.communicate() for process in processes), strict=True)
     assert [process.returncode for process in processes] == [0] * 8
     assert len(set(sizes)) == 1

@@ -87,13 +87,21 @@ def test_bad_specs(fields, message):
         ({"out_dtype": torch.float32}, DENSE | {"out": zeros(4, 6)}, "needs torch.float32"),
         ({}, DENSE | {"batch_order": index(0, 1)}, r"batch_order has shape \(2,\)"),
         ({"symmetric": True}, DENSE, "square result, but a and b give 4 x 6"),
-        ({"symmetric": True, "epilogue": epilogues.swiglu}, {"a": zeros(4, 4), "b": zeros(4, 4)}, "element-wise"),
+        (
+            {"symmetric": True, "epilogue": epilogues.swiglu},
+            {"a": zeros(4, 4), "b": zeros(4, 4)},
+            "element-wise",
+        ),
         ({"epilogue": epilogues.swiglu}, DENSE | {"b": zeros(8, 7)}, "n = 7.*multiple of 2"),
         ({"varlen": "m"}, DENSE, r"cu_seqlens \(or offs\) is missing"),
         ({"varlen": "m"}, GROUPED | {"offs": index(1, 4)}, "both cu_seqlens and offs"),
         ({"varlen": "m"}, GROUPED | {"cu_seqlens": index(1, 4)}, r"needs \(3,\) for 2 groups"),
         ({"varlen": "m"}, GROUPED | {"cu_seqlens": zeros(3)}, "int32 or int64"),
-        ({"varlen": "m"}, GROUPED | {"cu_seqlens": index(0, 1, 4).to("meta")}, "cu_seqlens is on meta"),
+        (
+            {"varlen": "m"},
+            GROUPED | {"cu_seqlens": index(0, 1, 4).to("meta")},
+            "cu_seqlens is on meta",
+        ),
         ({"varlen": "m"}, GROUPED | {"b": zeros(8, 6)}, r"needs \(g, k, n\)"),
         ({"varlen": "masked"}, MASKED | {"a": zeros(3, 4, 8)}, "2 groups"),
         ({"varlen": "masked"}, MASKED | {"expected_rows": -1}, "expected_rows is -1"),
@@ -141,14 +149,26 @@ def test_meta_tensors_give_shapes():
 @pytest.mark.parametrize(
     ("fields", "tensors", "message"),
     [
-        ({"varlen": "m"}, GROUPED | {"cu_seqlens": index(0, 3, 2)}, r"cu_seqlens\[2\] is 2.*decrease"),
+        (
+            {"varlen": "m"},
+            GROUPED | {"cu_seqlens": index(0, 3, 2)},
+            r"cu_seqlens\[2\] is 2.*decrease",
+        ),
         ({"varlen": "m"}, GROUPED | {"cu_seqlens": index(-1, 3, 4)}, r"cu_seqlens\[0\] is -1"),
         ({"varlen": "m"}, GROUPED | {"cu_seqlens": index(0, 3, 1 - 2)}, r"cu_seqlens\[2\] is -1"),
         ({"varlen": "m"}, {**GROUPED, "cu_seqlens": None, "offs": index(1, 5)}, r"offs\[1\] is 5"),
-        ({"varlen": "m"}, GROUPED | {"batch_order": index(1, 1)}, r"batch_order\[1\] is 1.*distinct"),
+        (
+            {"varlen": "m"},
+            GROUPED | {"batch_order": index(1, 1)},
+            r"batch_order\[1\] is 1.*distinct",
+        ),
         ({"varlen": "masked"}, MASKED | {"counts": index(5, 9)}, r"counts\[0\] is 5"),
         ({"gather": True}, DENSE | {"a_index": index(-1, 3, 4)}, r"a_index\[2\] is 4"),
-        ({"scatter": True}, DENSE | {"out_index": index(-1, 2, -1, 2), "out": zeros(9, 6)}, r"out_index\[3\] is 2"),
+        (
+            {"scatter": True},
+            DENSE | {"out_index": index(-1, 2, -1, 2), "out": zeros(9, 6)},
+            r"out_index\[3\] is 2",
+        ),
     ],
 )
 def test_checking_names_the_first_bad_entry(fields, tensors, message, monkeypatch):

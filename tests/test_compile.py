@@ -12,7 +12,10 @@ from qgemm.frontend.ops import OPS
 
 SIZE = 4096
 DENSE = {"a": meta(SIZE, SIZE), "b": meta(SIZE, SIZE).mT}
-TRANSPOSED = {"a": meta(SIZE, SIZE, dtype=torch.float16).mT, "b": meta(SIZE, SIZE, dtype=torch.float16)}
+TRANSPOSED = {
+    "a": meta(SIZE, SIZE, dtype=torch.float16).mT,
+    "b": meta(SIZE, SIZE, dtype=torch.float16),
+}
 INDEX, GROUPS = meta(SIZE, dtype=torch.int32), meta(8, dtype=torch.int64)
 EXPERTS = DENSE | {"b": meta(8, SIZE, SIZE).mT, "offs": GROUPS}
 LINEAR = DENSE | {"c": meta(SIZE, SIZE), "bias": meta(SIZE), "alpha": 2.0, "beta": meta(1)}
@@ -23,7 +26,12 @@ TMA_STORE = "cp.async.bulk.tensor.2d.global.shared::cta"
 CASES = {
     "default": (Spec(), DENSE, {}, ["stmatrix", TMA_STORE, "setmaxnreg", "griddepcontrol.wait"]),
     "multicast": (Spec(), DENSE, {"tile": (256, 208), "cluster": (2, 1)}, ["multicast::cluster"]),
-    "pingpong": (Spec(), DENSE, {"tile": (128, 208), "schedule": "pingpong"}, ["m64n208k16", "bar.arrive"]),
+    "pingpong": (
+        Spec(),
+        DENSE,
+        {"tile": (128, 208), "schedule": "pingpong"},
+        ["m64n208k16", "bar.arrive"],
+    ),
     "three warpgroups": (Spec(), DENSE, {"tile": (192, 192), "cluster": (2, 2)}, ["m64n192k16"]),
     "dynamic": (Spec(), DENSE, {"scheduler": "dynamic"}, ["atom."]),
     "one tile": (Spec(), DENSE, {"scheduler": "one_tile", "tile": (64, 16)}, ["m64n16k16"]),
@@ -33,15 +41,45 @@ CASES = {
     "odd width": (Spec(), DENSE | {"b": meta(50257, SIZE).mT}, {}, ["st.global.u16"]),
     "swiglu": (Spec(epilogue=epilogues.swiglu), DENSE, {}, ["stmatrix", TMA_STORE]),
     "halves": (Spec(epilogue=epilogues.geglu), DENSE | KEEP | {"halves": True}, {}, [TMA_STORE]),
-    "backward": (Spec(epilogue=epilogues.swiglu_backward), DENSE | {"preactivation": meta(SIZE, 2 * SIZE)}, {}, []),
+    "backward": (
+        Spec(epilogue=epilogues.swiglu_backward),
+        DENSE | {"preactivation": meta(SIZE, 2 * SIZE)},
+        {},
+        [],
+    ),
     "rotary": (Spec(epilogue=epilogues.rotary), ROTARY, {}, [TMA_STORE]),
-    "cross-entropy": (Spec(epilogue=epilogues.cross_entropy), DENSE | {"target": INDEX}, {}, ["qgemm_fold"]),
+    "cross-entropy": (
+        Spec(epilogue=epilogues.cross_entropy),
+        DENSE | {"target": INDEX},
+        {},
+        ["qgemm_fold"],
+    ),
     "symmetric": (Spec(symmetric=True), LINEAR, {}, [".x4.trans"]),
     "ragged m": (Spec(varlen="m"), EXPERTS, {}, ["tensor.4d"]),
-    "gather m": (Spec(varlen="m", gather=True, epilogue=epilogues.swiglu), EXPERTS | KEEP | {"a_index": INDEX}, {}, ["cp.async.cg"]),
-    "gather k": (Spec(varlen="k", gather=True), TRANSPOSED | {"offs": GROUPS, "a_index": INDEX}, {}, ["cp.async.cg"]),
-    "masked": (Spec(varlen="masked"), {"a": meta(8, 256, SIZE), "b": EXPERTS["b"], "counts": GROUPS}, {}, ["tensor.5d"]),
-    "scatter": (Spec(scatter=True), DENSE | {"out_index": INDEX, "out": meta(9, SIZE)}, {}, ["st.global.v4"]),
+    "gather m": (
+        Spec(varlen="m", gather=True, epilogue=epilogues.swiglu),
+        EXPERTS | KEEP | {"a_index": INDEX},
+        {},
+        ["cp.async.cg"],
+    ),
+    "gather k": (
+        Spec(varlen="k", gather=True),
+        TRANSPOSED | {"offs": GROUPS, "a_index": INDEX},
+        {},
+        ["cp.async.cg"],
+    ),
+    "masked": (
+        Spec(varlen="masked"),
+        {"a": meta(8, 256, SIZE), "b": EXPERTS["b"], "counts": GROUPS},
+        {},
+        ["tensor.5d"],
+    ),
+    "scatter": (
+        Spec(scatter=True),
+        DENSE | {"out_index": INDEX, "out": meta(9, SIZE)},
+        {},
+        ["st.global.v4"],
+    ),
 }
 
 

@@ -97,7 +97,12 @@ def test_a_tile_takes_the_width_of_what_it_meets():
 
 def test_halves_cost_no_copy_and_reductions_store_no_matrix():
     assert plan(epilogues.swiglu, halves=True).problem.copies == ()
-    assert plan(epilogues.cross_entropy, target=meta(64, dtype=torch.int64)).blueprint.staging.store_slot_bytes == 0
+    assert (
+        plan(
+            epilogues.cross_entropy, target=meta(64, dtype=torch.int64)
+        ).blueprint.staging.store_slot_bytes
+        == 0
+    )
 
 
 def test_the_planner_counts_the_epilogue():

@@ -16,4 +16,11 @@ def test_every_tile_is_visited_once(band):
 
 
 def test_bands_turn_round():
-    assert [serpentine(i, 3, 2, 2) for i in range(6)] == [(0, 0), (1, 0), (0, 1), (1, 1), (2, 1), (2, 0)]
+    assert [serpentine(i, 3, 2, 2) for i in range(6)] == [
+        (0, 0),
+        (1, 0),
+        (0, 1),
+        (1, 1),
+        (2, 1),
+        (2, 0),
+    ]

@@ -41,8 +41,13 @@ def random_problem(rng):
         tensors |= {"halves": rng.random() < 0.5, "keep_preactivation": rng.random() < 0.5}
     elif rng.random() < 0.5:
         tensors |= {"c": matrix(varlen != "m", m, n), "beta": 0.5}
-    output = {"out_layout": rng.choice(["row", "col"]), "out_dtype": rng.choice([None, torch.float32])}
-    return Spec(varlen=varlen, gather=gather, symmetric=symmetric, epilogue=epilogue, **output), tensors
+    output = {
+        "out_layout": rng.choice(["row", "col"]),
+        "out_dtype": rng.choice([None, torch.float32]),
+    }
+    return Spec(
+        varlen=varlen, gather=gather, symmetric=symmetric, epilogue=epilogue, **output
+    ), tensors
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -56,7 +61,9 @@ def test_every_plan_fits_its_target(seed):
     assert plan.arch == "sm90" and plan.stages >= 2 and plan.smem_bytes <= 232_448
     for region, following in pairwise(blueprint.regions):
         assert region.offset + region.nbytes == following.offset
-    assert all(r.offset % 1024 == 0 for r in blueprint.regions if r.name.endswith(("stages", "slots")))
+    assert all(
+        r.offset % 1024 == 0 for r in blueprint.regions if r.name.endswith(("stages", "slots"))
+    )
     registers = sum(role.warps * 32 * role.registers for role in plan.roles)
     assert registers <= blueprint.threads * blueprint.launch_registers <= 65_536
     assert 1 <= plan.clusters * blueprint.cluster_size <= (max_sms or 132)
@@ -92,7 +99,11 @@ def test_predictions_respect_the_floor():
         (Spec(), {"a": meta(64, 128)[:, ::2], "b": meta(64, 64)}, {"a": "contiguous"}),
         (Spec(), {"a": meta(2, 1, 64, 64), "b": meta(64, 64).expand(1, 3, -1, -1)}, {}),
         (Spec(varlen="m"), {"a": meta(64, 64), "b": meta(2, 64, 64), "offs": index(2)}, {}),
-        (Spec(varlen="m"), {"a": meta(64, 64).mT, "b": meta(2, 64, 64), "offs": index(2)}, {"a": "ragged"}),
+        (
+            Spec(varlen="m"),
+            {"a": meta(64, 64).mT, "b": meta(2, 64, 64), "offs": index(2)},
+            {"a": "ragged"},
+        ),
         (Spec(varlen="k"), {"a": meta(64, 64).mT, "b": meta(64, 64), "offs": index(2)}, {}),
         (Spec(varlen="k"), dense(64, 64, 64) | {"offs": index(2)}, {"a": "ragged", "b": "ragged"}),
     ],
@@ -104,8 +115,16 @@ def test_copies_are_made_only_when_needed_and_are_shown(spec, tensors, copies):
 
 
 def test_pins_are_honoured():
-    pins = {"cluster": (1, 2), "stages": 3, "schedule": "pingpong", "scheduler": "dynamic", "swizzle": 4}
-    plan = qgemm.plan(Spec(), dense(4096, 4096, 4096), tile=(128, 176), split_k=1, max_sms=64, **pins)
+    pins = {
+        "cluster": (1, 2),
+        "stages": 3,
+        "schedule": "pingpong",
+        "scheduler": "dynamic",
+        "swizzle": 4,
+    }
+    plan = qgemm.plan(
+        Spec(), dense(4096, 4096, 4096), tile=(128, 176), split_k=1, max_sms=64, **pins
+    )
     assert plan.tile == (128, 176, 64) and plan.clusters == 32
     assert {name: getattr(plan, name) for name in pins} == pins
 
@@ -147,9 +166,18 @@ def test_gather_has_its_own_warps_and_no_cluster_along_n():
 SWEEPS = {
     "dense": (Spec(), lambda m: dense(m, 4096, 4096)),
     "odd width": (Spec(), lambda m: dense(m, 50257, 768)),
-    "column-major": (Spec(out_layout="col"), lambda m: {"a": meta(512, m).mT, "b": meta(512, 1024)}),
-    "ragged m": (Spec(varlen="m"), lambda m: {"a": meta(m, 512), "b": meta(8, 512, 1024), "offs": index(8)}),
-    "ragged k": (Spec(varlen="k"), lambda m: {"a": meta(m, 512).mT, "b": meta(m, 1024), "offs": index(8)}),
+    "column-major": (
+        Spec(out_layout="col"),
+        lambda m: {"a": meta(512, m).mT, "b": meta(512, 1024)},
+    ),
+    "ragged m": (
+        Spec(varlen="m"),
+        lambda m: {"a": meta(m, 512), "b": meta(8, 512, 1024), "offs": index(8)},
+    ),
+    "ragged k": (
+        Spec(varlen="k"),
+        lambda m: {"a": meta(m, 512).mT, "b": meta(m, 1024), "offs": index(8)},
+    ),
 }
 
 

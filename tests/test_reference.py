@@ -58,7 +58,9 @@ def test_ragged_k_keeps_groups_apart():
     result = reference(Spec(varlen="k"), {"a": a, "b": b, "offs": ints([3, 3, 8])})
     same(result[:2], torch.stack([a[:, :3] @ b[:3], torch.zeros_like(result[0])]))
     index = ints([2, -1, 0, 0, 1, 1, 1, 1, 1])
-    gathered = reference(Spec(varlen="k", gather=True), {"a": a, "b": b, "offs": ints([3]), "a_index": index})
+    gathered = reference(
+        Spec(varlen="k", gather=True), {"a": a, "b": b, "offs": ints([3]), "a_index": index}
+    )
     same(gathered[0], a[:, [2, 0]] @ b[[0, 2]])
 
 
@@ -70,7 +72,9 @@ def test_masked_rows_and_their_reductions():
     a, b = wide(2, 5, 7), wide(2, 7, 4)
     a[0, 3:] = a[1] = torch.nan
     tensors = {"a": a, "b": b, "counts": ints([3, 0])}
-    matrix, sums, row_max, column_max = reference(Spec(varlen="masked", epilogue=with_sums), tensors)
+    matrix, sums, row_max, column_max = reference(
+        Spec(varlen="masked", epilogue=with_sums), tensors
+    )
     product = a[0, :3] @ b[0]
     same(matrix, F.pad(product[None], (0, 0, 0, 2, 0, 1)))
     same(sums, F.pad((product + 1).sum(0)[None], (0, 0, 0, 1)))
@@ -171,5 +175,7 @@ def test_rotary():
 
 def test_cross_entropy():
     a, b, target = wide(5, 7), wide(7, 11), ints([0, 10, 3, 3, 7], torch.int64)
-    total, chosen = reference(Spec(epilogue=epilogues.cross_entropy), {"a": a, "b": b, "target": target})
+    total, chosen = reference(
+        Spec(epilogue=epilogues.cross_entropy), {"a": a, "b": b, "target": target}
+    )
     same(total - chosen, F.cross_entropy(a @ b, target, reduction="none"))

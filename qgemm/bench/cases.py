@@ -1,4 +1,4 @@
-"""The benchmark's cases: for each, its inputs, qgemm's spec, and the peers' way to the same result."""
+"""The benchmark's cases: their inputs, qgemm's spec, and the peers' ways to the same result."""
 
 import math
 import tomllib
@@ -91,7 +91,13 @@ def _swiglu() -> Iterator[Case]:
     for name, (m, n, k) in WORKLOADS["swiglu"].items():
         for layout in ("pairs", "halves"):
             make = partial(operands, [], m, n, k, halves=layout == "halves")
-            yield Case(f"swiglu.{name}.{layout}", 2 * m * n * k, make, Spec(epilogue=epilogues.swiglu), peers)
+            yield Case(
+                f"swiglu.{name}.{layout}",
+                2 * m * n * k,
+                make,
+                Spec(epilogue=epilogues.swiglu),
+                peers,
+            )
 
 
 @qgemm.epilogue
@@ -113,7 +119,15 @@ def _fused() -> Iterator[Case]:
     plain = (("qgemm_plain", lambda t: qgemm.matmul(Spec(), a=t["a"], b=t["b"])),)
     for name, (m, n, k) in WORKLOADS["fused"].items():
         spec = Spec(epilogue=_gelu_residual)
-        yield Case(f"fused.{name}", 2 * m * n * k, partial(make, m, n, k), spec, {"torch": by_torch}, None, plain)
+        yield Case(
+            f"fused.{name}",
+            2 * m * n * k,
+            partial(make, m, n, k),
+            spec,
+            {"torch": by_torch},
+            None,
+            plain,
+        )
 
 
 def _symmetric() -> Iterator[Case]:
@@ -126,7 +140,9 @@ def _symmetric() -> Iterator[Case]:
     peers.pop("quack_tuned", None)  # it has one symmetric kernel
     for name, (*batch, m, k) in WORKLOADS["symmetric"].items():
         flops = 2 * math.prod(batch) * m * m * k
-        yield Case(f"symmetric.{name}", flops, partial(make, *batch, m, k), Spec(symmetric=True), peers)
+        yield Case(
+            f"symmetric.{name}", flops, partial(make, *batch, m, k), Spec(symmetric=True), peers
+        )
 
 
 def _route(tokens: int, experts: int, top_k: int, skewed: bool = False) -> qgemm.Routing:
@@ -134,7 +150,9 @@ def _route(tokens: int, experts: int, top_k: int, skewed: bool = False) -> qgemm
     ids = torch.randn(tokens, experts, device="cuda", generator=generator).topk(top_k).indices
     if skewed:  # half of all rows in one expert
         ids[:, : top_k // 2] = 0
-        ids[:, top_k // 2 :] = torch.randint(1, experts, ids[:, top_k // 2 :].shape, device="cuda", generator=generator)
+        ids[:, top_k // 2 :] = torch.randint(
+            1, experts, ids[:, top_k // 2 :].shape, device="cuda", generator=generator
+        )
     return qgemm.route(ids, experts)
 
 
@@ -152,17 +170,28 @@ def _expert_products(
     yield Case(
         f"{name}.up",
         2 * flops,
-        lambda: {"a": _random(tokens, hidden), "b": _random(experts, 2 * inner, hidden).mT, "keep_preactivation": True, **gathered},
+        lambda: {
+            "a": _random(tokens, hidden),
+            "b": _random(experts, 2 * inner, hidden).mT,
+            "keep_preactivation": True,
+            **gathered,
+        },
         Spec(varlen="m", gather=True, epilogue=epilogues.swiglu),
         {
-            "torch": lambda t: _compiled(_gate_pairs)(torch._grouped_mm(t["a"].index_select(0, rows), t["b"], offs)),
+            "torch": lambda t: _compiled(_gate_pairs)(
+                torch._grouped_mm(t["a"].index_select(0, rows), t["b"], offs)
+            ),
             **_quack(up_by_quack),
         },
     )
     yield Case(
         f"{name}.down",
         flops,
-        lambda: {"a": _random(total, inner), "b": _random(experts, hidden, inner).mT, "cu_seqlens": cu},
+        lambda: {
+            "a": _random(total, inner),
+            "b": _random(experts, hidden, inner).mT,
+            "cu_seqlens": cu,
+        },
         Spec(varlen="m"),
         {
             "torch": lambda t: torch._grouped_mm(t["a"], t["b"], offs),
@@ -178,7 +207,9 @@ def _expert_products(
         Spec(varlen="k", gather=True),
         {
             "torch": lambda t: torch._grouped_mm(t["a"].mT.index_select(0, rows).mT, t["b"], offs),
-            **_quack(lambda q, t, tuned: q.gemm(t["a"], t["b"], cu_seqlens_k=cu, A_idx=rows, tuned=tuned)),
+            **_quack(
+                lambda q, t, tuned: q.gemm(t["a"], t["b"], cu_seqlens_k=cu, A_idx=rows, tuned=tuned)
+            ),
         },
     )
 
@@ -207,7 +238,9 @@ def _skewed() -> Iterator[Case]:
 
 def _masked_case(name: str, groups: int, capacity: int, rows: int, n: int, k: int) -> Case:
     generator = torch.Generator("cuda").manual_seed(0)
-    counts = torch.randint(rows // 2, rows * 3 // 2 + 1, (groups,), device="cuda", generator=generator)
+    counts = torch.randint(
+        rows // 2, rows * 3 // 2 + 1, (groups,), device="cuda", generator=generator
+    )
     padding = torch.arange(capacity, device="cuda") >= counts[:, None]
 
     def make() -> Tensors:
@@ -216,7 +249,9 @@ def _masked_case(name: str, groups: int, capacity: int, rows: int, n: int, k: in
         return t | {"out": t["a"].new_zeros(groups, capacity, n)}
 
     flops = 2 * int(counts.sum()) * n * k
-    return Case(f"masked.{name}", flops, make, Spec(varlen="masked"), {"torch": lambda t: t["a"] @ t["b"]})
+    return Case(
+        f"masked.{name}", flops, make, Spec(varlen="masked"), {"torch": lambda t: t["a"] @ t["b"]}
+    )
 
 
 def _masked() -> Iterator[Case]:
@@ -227,7 +262,9 @@ def _weighted_sum(y: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
     return (y[positions] * weights[..., None]).sum(1).to(y.dtype)
 
 
-def _combine_case(name: str, tokens: int, hidden: int, inner: int, experts: int, top_k: int) -> Case:
+def _combine_case(
+    name: str, tokens: int, hidden: int, inner: int, experts: int, top_k: int
+) -> Case:
     routing = _route(tokens, experts, top_k)
     return Case(
         f"combine.{name}",

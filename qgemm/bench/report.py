@@ -60,17 +60,27 @@ def measure(case: Case, runs: int, tune_peers: bool) -> dict[str, Any]:
 
 def _line(row: dict[str, Any], is_product: bool) -> str:
     us = row["us"]["qgemm"]
-    rate = f"{row['flops'] / us / 1e6:4.0f} TFLOP/s" if is_product else f"{row['bytes'] / us / 1e6:.2f} TB/s"
+    rate = (
+        f"{row['flops'] / us / 1e6:4.0f} TFLOP/s"
+        if is_product
+        else f"{row['bytes'] / us / 1e6:.2f} TB/s"
+    )
     times = "  ".join(f"{name} {us:.1f}" for name, us in row["us"].items())
     return f"{row['case']:30} {row['speedup']:5.3f}x  {rate}  {times}"
 
 
-def run_benchmark(families: Sequence[str], runs: int, tune_peers: bool, output: Path | None) -> None:
+def run_benchmark(
+    families: Sequence[str], runs: int, tune_peers: bool, output: Path | None
+) -> None:
     for family in families:
         if family not in FAMILIES:
-            raise Error(f"{family!r} is not among {', '.join(FAMILIES)}{suggestion(family, FAMILIES)}")
+            raise Error(
+                f"{family!r} is not among {', '.join(FAMILIES)}{suggestion(family, FAMILIES)}"
+            )
     if not torch.cuda.is_available():
-        raise DeviceError("the benchmark needs a Hopper GPU and a CUDA build of torch; none was found")
+        raise DeviceError(
+            "the benchmark needs a Hopper GPU and a CUDA build of torch; none was found"
+        )
     target_of(torch.cuda.current_device())
     gpu = torch.cuda.get_device_name()
     report: dict[str, Any] = {"format": "qgemm.bench", "version": FORMAT_VERSION, "gpu": gpu}

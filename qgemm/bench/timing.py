@@ -32,7 +32,9 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual.float() - expected).norm() / expected.float().norm())
 
 
-def capture(contenders: Mapping[str, Contender], calls: list[Tensors]) -> dict[str, torch.cuda.CUDAGraph]:
+def capture(
+    contenders: Mapping[str, Contender], calls: list[Tensors]
+) -> dict[str, torch.cuda.CUDAGraph]:
     """A graph of all the calls for each contender, which must have run once before."""
     graphs, pool = {}, torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()

@@ -136,7 +136,9 @@ class Epilogue:
                 if role == "scalar" and isinstance(default, int | float)
             )
             unread = [name for name in kinds if name not in program.arguments]
-            traced = TracedEpilogue(self.name, program, defaults, fixed, (*unread, *closed.values()))
+            traced = TracedEpilogue(
+                self.name, program, defaults, fixed, (*unread, *closed.values())
+            )
             self._traced[key] = traced
         return self._traced[key]
 
@@ -212,7 +214,7 @@ def constant_key(name: str, value: Any) -> tuple[Any, ...]:
         return (type(value), *(constant_key(name, item) for item in value))
     if isinstance(value, torch.Tensor) or type(value).__hash__ is None:
         raise SpecError(
-            f"{name} is a {type(value).__name__}, but a ql.constexpr needs an immutable Python value"
+            f"{name} is a {type(value).__name__}, but a ql.constexpr needs an immutable value"
         )
     return (type(value), repr(value) if isinstance(value, float) else value)
 

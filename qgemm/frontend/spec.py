@@ -102,7 +102,7 @@ def _check_options(options: dict[str, Any]) -> None:
     blocks_along_k = options["a_scale"] not in (None, "tensor", "channel")
     if options["gather"] and varlen == "k" and (options["a_dtype"] or blocks_along_k):
         raise SpecError(
-            "gather=True with varlen='k' cannot take a packed a_dtype or an a_scale in blocks along K"
+            "gather=True with varlen='k' takes no packed a_dtype, nor an a_scale in blocks along K"
         )
     if options["scale_layout"] == "blocked" and not scales & {"mx", "nvfp4"}:
         raise SpecError("scale_layout='blocked' needs an a_scale or b_scale of 'mx' or 'nvfp4'")

@@ -109,7 +109,7 @@ class Port(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A sub-tile: `width` columns of one strip of the accumulator, and the matrices that it moves."""
+    """A sub-tile: `width` columns of a strip of the accumulator, and the matrices it moves."""
 
     offset: int
     width: int

@@ -18,27 +18,30 @@ Array = NDArray[Any]
 class Constants(NamedTuple):
     """Fitted to an H100 by benchmarks/fit.py."""
 
-    launch_us: float = 2.0  # from launch to the first stage's arrival
-    cluster_us: float = 0.3  # more, to start a cluster
-    load_latency: float = 1300.0  # cycles from releasing a stage to finding it full again
-    smem_bytes_per_cycle: float = 170.0  # operand reads and TMA writes together
-    load_line_cycles: float = 1.8  # for one SM to fetch a line from L2
-    split_line_cost: float = 0.6  # more, when a line straddles two of L2's
-    arrival_line_cycles: float = 1.0  # for a line to land in shared memory, multicast or not
-    store_line_cycles: float = 3.0  # for one SM to write a line to L2
-    stage_cycles: float = 5.0  # of barrier traffic that the tensor cores wait for
-    tile_cycles: float = 300.0  # to drain the tensor cores and take the next tile
-    step_cycles: float = 100.0  # to fence and send one sub-tile
-    slot_cycles: float = 250.0  # more, to wait for a single slot
-    issue_cycles: float = 1.0  # for each issue slot that the epilogue counts
+    launch_us: float = 0.556  # from launch to the first stage's arrival
+    cluster_us: float = 0.657  # more, to start a cluster
+    load_latency: float = 1200.0  # cycles from releasing a stage to finding it full again
+    miss_latency: float = 2050.0  # the same at the start of a tile, whose lines may be in HBM
+    smem_bytes_per_cycle: float = 267.0  # operand reads and TMA writes together
+    load_line_cycles: float = 1.4  # for one SM to fetch a line from L2
+    split_line_cost: float = 1.15  # more, when a line straddles two of L2's
+    gather_line_cycles: float = 3.24  # to fetch a line with cp.async
+    zero_line_cycles: float = 4.77  # for TMA to fill a line past the edge with zeros
+    arrival_line_cycles: float = 1.61  # for a line to land in shared memory, multicast or not
+    store_line_cycles: float = 0.467  # for one SM to write a line to L2
+    stage_cycles: float = 199.0  # at least, since each WGMMA of a stage waits for the last
+    tile_cycles: float = 1150.0  # to drain the tensor cores and take the next tile
+    step_cycles: float = 133.0  # to fence and send one sub-tile
+    slot_cycles: float = 187.0  # more, to wait for a single slot
+    issue_cycles: float = 2.16  # for each issue slot that the epilogue counts
     # A busy GPU runs at its power limit, so all that it does also slows its clock.
-    tensor_us_per_tflop: float = 300.0
-    l2_us_per_gb: float = 4.0
-    hbm_us_per_gb: float = 30.0
+    tensor_us_per_tflop: float = 319.0
+    l2_us_per_gb: float = 5.87
+    hbm_us_per_gb: float = 51.1
 
 
 CONSTANTS = Constants()
-BOUNDS = ("tensor cores", "shared memory", "L2", "load latency", "the epilogue", "HBM")
+BOUNDS = ("tensor cores", "shared memory", "L2", "latency", "the epilogue", "HBM")
 _THREAD_STORE_CYCLES = 12  # an element, where threads store in place of TMA
 
 
@@ -65,7 +68,7 @@ class Traits(NamedTuple):
     stages: Array
     warpgroup_rows: Array
     lines: Array  # that arrive for one stage
-    fetched_lines: Array  # those of them that this CTA fetches
+    fetched_lines: Array  # those of them that this CTA fetches by TMA
     stored_lines: Array  # of one tile
     slots: Array
     epilogue_cycles: Array  # issue slots of one tile, on one of the SM's four schedulers
@@ -79,7 +82,9 @@ class Traits(NamedTuple):
 
 def _traits(blueprint: Blueprint) -> tuple[float, ...]:
     (m, n, _), staging = blueprint.tile, blueprint.staging
-    by_threads = sum(2.0**p.columns.exponent for p in staging.steps[0].stores if p.transport == "threads")
+    by_threads = sum(
+        2.0**p.columns.exponent for p in staging.steps[0].stores if p.transport == "threads"
+    )
     each = footprint(blueprint.form.program).cycles + by_threads * _THREAD_STORE_CYCLES
     return (
         *blueprint.tile,
@@ -88,8 +93,14 @@ def _traits(blueprint: Blueprint) -> tuple[float, ...]:
         blueprint.stages,
         blueprint.warpgroup_rows,
         sum(feed.boxes * feed.box.lines for feed in blueprint.feeds),
-        sum(feed.boxes * feed.box.lines / feed.sharers for feed in blueprint.feeds),
-        m // STRIP_ROWS * sum(p.nbytes // p.box.pitch for step in staging.steps for p in step.stores),
+        sum(
+            feed.boxes * feed.box.lines / feed.sharers
+            for feed in blueprint.feeds
+            if not feed.gathered
+        ),
+        m
+        // STRIP_ROWS
+        * sum(p.nbytes // p.box.pitch for step in staging.steps for p in step.stores),
         staging.slots,
         each * m * n / (4 * WARP),
         blueprint.warpgroup_rows // 64 * len(staging.steps),
@@ -140,17 +151,28 @@ def forecast(
     stage_bytes = (t.tile_m + t.tile_n) * line
     fetched = (t.tile_m / t.cluster_n + t.tile_n / t.cluster_m) * line
     fetch_cycles = t.fetched_lines * c.load_line_cycles * (1 + work.split_lines * c.split_line_cost)
+    if form.gather:
+        fetch_cycles = fetch_cycles + t.tile_m * c.gather_line_cycles
+    else:
+        past_edge = np.minimum(down * span_m - rows, t.tile_m) / t.cluster_n / np.maximum(down, 1)
+        fetch_cycles = fetch_cycles + past_edge * (c.zero_line_cycles - c.load_line_cycles)
     store_cycles = t.stored_lines * c.store_line_cycles
     per_stage = (
         2 * t.tile_m * t.tile_n * t.tile_k / target.flops_per_cycle,
         (t.tile_m / 64 * (64 + t.tile_n) * line + stage_bytes) / c.smem_bytes_per_cycle,
         np.maximum(fetch_cycles, t.lines * c.arrival_line_cycles),
-        c.load_latency / (t.stages - 1),
+        np.maximum(c.load_latency / (t.stages - 1), c.stage_cycles),
     )
-    mainloop = k_tiles * (_soft_maximum(*per_stage) + c.stage_cycles)
+    stage = _soft_maximum(*per_stage)
+    buffered = (t.stages - 1) * stage
+    mainloop = k_tiles * stage + _soft_maximum(buffered, c.miss_latency) - buffered
     steps = t.steps * (c.step_cycles + (t.slots == 1) * c.slot_cycles)
-    epilogue = _soft_maximum(t.epilogue_cycles * c.issue_cycles + steps, store_cycles) + c.tile_cycles
-    overlapped = _soft_maximum(mainloop, (mainloop + epilogue) / 2, k_tiles * fetch_cycles + store_cycles)
+    epilogue = (
+        _soft_maximum(t.epilogue_cycles * c.issue_cycles + steps, store_cycles) + c.tile_cycles
+    )
+    overlapped = _soft_maximum(
+        mainloop, (mainloop + epilogue) / 2, k_tiles * fetch_cycles + store_cycles
+    )
     period = np.where(t.teams == 1, mainloop + epilogue, overlapped)
     busy_us = (mainloop + epilogue + np.maximum(waves - 1, 0) * period) / target.cycles_per_us
 
@@ -158,10 +180,14 @@ def forecast(
     band = np.round(np.sqrt(clusters * span_n / span_m)) if swizzle is None else swizzle
     band = np.clip(band, 1, np.maximum(np.ceil(down), 1))
     l2_bytes = tiles * cluster * k_tiles * fetched
-    hbm_bytes = groups * _group_traffic(form, work, target, rows, depth, band * span_m, clusters * span_n / band)
+    hbm_bytes = groups * _group_traffic(
+        form, work, target, rows, depth, band * span_m, clusters * span_n / band
+    )
     hbm_us = hbm_bytes / target.hbm_bytes_per_us
     tflop = 2e-12 * groups * rows * work.n * depth / (1 + form.symmetric)
-    heat_us = tflop * c.tensor_us_per_tflop + 1e-9 * (l2_bytes * c.l2_us_per_gb + hbm_bytes * c.hbm_us_per_gb)
+    heat_us = tflop * c.tensor_us_per_tflop + 1e-9 * (
+        l2_bytes * c.l2_us_per_gb + hbm_bytes * c.hbm_us_per_gb
+    )
     us = c.launch_us + (cluster > 1) * c.cluster_us + _soft_maximum(busy_us + heat_us, hbm_us)
 
     stage_us = waves * k_tiles / target.cycles_per_us
@@ -170,7 +196,7 @@ def forecast(
     return Forecast(us, tiles, clusters, band, l2_bytes, hbm_bytes, limits)
 
 
-def _soft_maximum(*times: Array) -> Array:
+def _soft_maximum(*times: Array | float) -> Array:
     """Two resources that are both nearly saturated get in each other's way."""
     return np.asarray(sum(time**8 for time in times)) ** (1 / 8)
 
@@ -208,7 +234,11 @@ def _group_traffic(
     a_passes = np.where(band_rows * line <= kept, 1, np.maximum(share * work.n / wave_columns, 1))
     b_passes = np.where(work.n * line <= kept, 1, np.maximum(share * np.ceil(rows / band_rows), 1))
     program = form.program
-    matrices = [(output_name(i), o.columns) for i, o in enumerate(program.outputs) if not o.reduction]
-    matrices += [(n, x.columns) for n, x in program.arguments.items() if x.op == "tile" and x.columns]
+    matrices = [
+        (output_name(i), o.columns) for i, o in enumerate(program.outputs) if not o.reduction
+    ]
+    matrices += [
+        (n, x.columns) for n, x in program.arguments.items() if x.op == "tile" and x.columns
+    ]
     per_element = sum(form.storage[name].element_bytes * 2.0**c.exponent for name, c in matrices)
     return line * (rows * a_passes + work.n * b_passes) + rows * work.n * per_element

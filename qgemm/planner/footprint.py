@@ -23,7 +23,9 @@ def footprint(program: Program) -> Footprint:
     last_use = {i: user for user, node in enumerate(nodes) for i in node.inputs}
     last_use |= {output.node: len(nodes) for output in program.outputs}
     # The accumulator, and any rearrangement of values, takes no registers of its own.
-    temporary = [i for i, node in enumerate(nodes) if i and node.columns and node.op not in RESHAPES]
+    temporary = [
+        i for i, node in enumerate(nodes) if i and node.columns and node.op not in RESHAPES
+    ]
     peak = max(sum(i <= at < last_use.get(i, 0) for i in temporary) for at in range(len(nodes)))
     held = sum(_REGISTERS.get(node.op, 0) for node in nodes)
     registers = 4 * peak + held + 4 * len(program.outputs)

@@ -139,22 +139,21 @@ def rank(
 ) -> list[tuple[Blueprint, Estimate]]:
     """The fastest `count` of a field, in order."""
     sms = usable_sms(target, pins)
-    us, tiles, clusters, swizzle, l2, hbm, limits = forecast(
-        problem.form, field.traits, workload(problem), target, sms, pins.swizzle
-    )
-    return [
-        (
-            field.blueprints[i],
-            Estimate(
-                us.item(i),
-                *(int(whole.item(i)) for whole in (tiles, clusters, swizzle)),
-                l2.item(i),
-                hbm.item(i),
-                tuple(limit.item(i) for limit in limits),
-            ),
+    made = forecast(problem.form, field.traits, workload(problem), target, sms, pins.swizzle)
+
+    def estimate(i: int) -> Estimate:
+        return Estimate(
+            us=made.us.item(i),
+            tiles=int(made.tiles.item(i)),
+            clusters=int(made.clusters.item(i)),
+            swizzle=int(made.swizzle.item(i)),
+            l2_bytes=made.l2_bytes.item(i),
+            hbm_bytes=made.hbm_bytes.item(i),
+            limits=tuple(limit.item(i) for limit in made.limits),
         )
-        for i in np.argsort(us[:, 0], kind="stable")[:count]
-    ]
+
+    order = np.argsort(made.us[:, 0], kind="stable")
+    return [(field.blueprints[i], estimate(i)) for i in order[:count]]
 
 
 def make_plan(problem: Problem, target: Target, pins: Pins, field: Field | None = None) -> Plan:

@@ -11,7 +11,7 @@ from qgemm.backends.sm90 import space
 from qgemm.errors import PlanError
 from qgemm.frontend.problem import Form, Problem
 from qgemm.planner.blueprint import SCHEDULERS, SCHEDULES, Blueprint, Choice
-from qgemm.planner.cost import Traits, Workload, forecast
+from qgemm.planner.cost import Array, Traits, Workload, forecast
 from qgemm.planner.target import Target
 from qgemm.values import suggestion
 
@@ -158,19 +158,29 @@ def contenders(problem: Problem, target: Target, pins: Pins) -> Field:
 
 @lru_cache(maxsize=4096)
 def _portfolio(form: Form, target: Target, pins: Pins, fixed_tile: bool, fixed: Workload) -> Field:
-    """Greedily adds the blueprint that most shortens the ladder's times."""
+    """The blueprints that together come nearest to the best at every size of the ladder."""
     field = legal_field(form, target, pins, fixed_tile)
     ladder = _LADDER.astype(float)
     if form.varlen in ("m", "k"):  # the ladder then counts the tokens of a whole layer, or a group
         ladder = np.hstack([ladder[:, ::2], ladder[:, :20] * fixed.batches])
-    work = fixed._replace(**{axis: ladder for axis in "mnk" if getattr(fixed, axis) is None})
+    m, n, k = (ladder if size is None else size for size in (fixed.m, fixed.n, fixed.k))
+    work = fixed._replace(m=m, n=n, k=k)
     times = np.log(forecast(form, field.traits, work, target, usable_sms(target, pins)).us)
+    return Field.of(
+        [field.blueprints[i] for i in _cover(times - times.min(axis=0), kernel_budget(form))]
+    )
+
+
+def _cover(regret: Array, budget: int) -> list[int]:
+    """The rows whose best entries leave the least squared regret: greedy picks, then swaps."""
+    loss = regret**2
+
+    def best_addition(rows: list[int]) -> int:
+        return int(np.minimum(loss, loss[rows].min(axis=0, initial=np.inf)).sum(axis=1).argmin())
+
     chosen: list[int] = []
-    best = np.full(times.shape[1], np.inf)
-    for _ in range(kernel_budget(form)):
-        index = int(np.minimum(times, best).sum(axis=1).argmin())
-        if (times[index] >= best).all():
-            break
-        chosen.append(index)
-        best = np.minimum(times[index], best)
-    return Field.of([field.blueprints[index] for index in chosen])
+    for _ in range(budget):
+        chosen.append(best_addition(chosen))
+    for _ in range(2 * budget):
+        chosen = [*chosen[1:], best_addition(chosen[1:])]
+    return sorted({chosen[i] for i in loss[chosen].argmin(axis=0)})

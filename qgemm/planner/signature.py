@@ -45,4 +45,6 @@ def partials_shape(blueprint: Blueprint, output: Output, sizes: Sizes) -> tuple[
         return ceil_div(sizes.n, blueprint.tile[1]), row_batches(form, sizes), sizes.m
     strips = ceil_div(sizes.m, STRIP_ROWS)
     width = output.columns.width(sizes.n)
-    return (1, strips + sizes.batches, width) if form.varlen == "m" else (sizes.batches, strips, width)
+    return (
+        (1, strips + sizes.batches, width) if form.varlen == "m" else (sizes.batches, strips, width)
+    )

@@ -81,7 +81,7 @@ def _decode(kind: Any, value: Any) -> Any:
     if is_dataclass(kind) or hasattr(kind, "_fields"):
         names = [field.name for field in fields(kind)] if is_dataclass(kind) else kind._fields
         hints = typing.get_type_hints(kind)
-        return kind(**{name: _decode(hints[name], value[name]) for name in names})  # type: ignore[operator]
+        return kind(**{name: _decode(hints[name], value[name]) for name in names})
     if kind is torch.dtype and value in dtypes.BYTES:
         return dtypes.from_name(value)
     if value in parts if origin is typing.Literal else type(value) is kind:

@@ -53,6 +53,8 @@ def describe_gpu(name: str, capability: tuple[int, int], sms: int, memory: int) 
 @cache
 def target_of(index: int) -> Target:
     gpu = torch.cuda.get_device_properties(index)
-    target = describe_gpu(gpu.name, (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.total_memory)
+    target = describe_gpu(
+        gpu.name, (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.total_memory
+    )
     check_driver(_driver_version(), _dsl_cuda_major())
     return target

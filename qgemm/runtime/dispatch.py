@@ -60,7 +60,7 @@ def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
         key = tuple(_fingerprint(spec, tensors.items(), [id(spec), id(plan)]))
         found = _launches.get(key)
     except (AttributeError, TypeError, ValueError, RuntimeError):  # the checks will name the cause
-        key = found = None
+        key, found = (), None
     if found and not (found.has_indices and checks_indices()):
         return found.launch(tensors)
 
@@ -75,7 +75,9 @@ def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     if key:
         if len(_launches) >= _MAX_LAUNCHES:
             _launches.clear()
-        _launches[key] = _Prepared(launch, any(name in call.arguments for name in INDEX_KEYS), (spec, plan))
+        _launches[key] = _Prepared(
+            launch, any(name in call.arguments for name in INDEX_KEYS), (spec, plan)
+        )
     return launch(tensors)
 
 

@@ -21,7 +21,7 @@ _NUMBER_TYPES = {"float": float, "int": int, "bool": int}
 _counters: dict[tuple[int, int], Tensor] = {}
 
 # The allocator of torch.compile's generated code, at half the cost of torch.empty.
-_empty = torch._C._dynamo.guards._empty_strided_cuda
+_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def _scheduler_counters(device: torch.device, stream: int) -> Tensor:

@@ -23,7 +23,9 @@ def _cuobjdump() -> str:
     packaged = (tool for folder in sys.path for tool in Path(folder).glob("nvidia/*/bin/cuobjdump"))
     tool = next(packaged, None) or shutil.which("cuobjdump")
     if tool is None:
-        raise Error("reading a kernel's resources needs cuobjdump: pip install nvidia-cuda-cuobjdump")
+        raise Error(
+            "reading a kernel's resources needs cuobjdump: pip install nvidia-cuda-cuobjdump"
+        )
     return str(tool)
 
 
@@ -35,6 +37,7 @@ def read_resources(cubin: bytes, dynamic_smem_bytes: int) -> Resources:
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     # A fold kernel may share the cubin; the product is the one with the most registers.
     registers, stack, shared = max(
-        tuple(map(int, found)) for found in re.findall(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
+        tuple(map(int, found))
+        for found in re.findall(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
     )
     return Resources(registers, stack, dynamic_smem_bytes + max(shared - _RESERVED_SMEM, 0))

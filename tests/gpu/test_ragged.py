@@ -102,7 +102,10 @@ def test_random_groupings_against_a_loop(varlen):
         sizes = [rng.choice([0, 1, rng.randrange(largest)]) for _ in range(groups)]
         tensors = ragged_m(sizes, 72, 40) if varlen == "m" else ragged_k(sizes, 40, 72)
         bounds = tensors.pop("cu_seqlens").tolist()
-        tensors |= {"offs": ints(bounds[1:], torch.int64), "batch_order": torch.randperm(groups, device=DEVICE)}
+        tensors |= {
+            "offs": ints(bounds[1:], torch.int64),
+            "batch_order": torch.randperm(groups, device=DEVICE),
+        }
         result = run(Spec(varlen=varlen), tensors, tile=(128, 64), cluster=(1, 1))
         a, b = tensors["a"].double(), tensors["b"].double()
         spans = [slice(*bounds[g : g + 2]) for g in range(groups)]
@@ -121,7 +124,11 @@ def everything(acc, bias: ql.PerColumn, weight: ql.PerRow, residual: ql.Tile):
 
 
 def everything_for(tensors, rows, groups, n=256):
-    return tensors | {"bias": rand(groups, n), "weight": rand(*rows), "residual": rand(*rows, n // 2)}
+    return tensors | {
+        "bias": rand(groups, n),
+        "weight": rand(*rows),
+        "residual": rand(*rows, n // 2),
+    }
 
 
 @pytest.mark.parametrize("layout", ["row", "col"])
@@ -187,7 +194,10 @@ def scatter_index(total, rows):
 
 @pytest.mark.parametrize(("n", "layout"), [(264, "row"), (261, "row"), (264, "col")])
 def test_scatter(n, layout):
-    tensors = operands(500, n, 72, (2,), ()) | {"out_index": scatter_index(500, 600), "c": rand(500, n)}
+    tensors = operands(500, n, 72, (2,), ()) | {
+        "out_index": scatter_index(500, 600),
+        "c": rand(500, n),
+    }
     check(Spec(scatter=True, out_layout=layout), tensors, out_rows=600)
 
 
@@ -200,7 +210,9 @@ def test_gather_and_scatter_with_any_epilogue():
 
 def test_symmetric_with_gather_and_ragged_k():
     x, index = rand(700, 264, scale=0.2), torch.randint(700, (400,), device=DEVICE)
-    check(Spec(symmetric=True, varlen="k"), {"a": x.mT, "b": x, "cu_seqlens": offsets([90, 0, 610])})
+    check(
+        Spec(symmetric=True, varlen="k"), {"a": x.mT, "b": x, "cu_seqlens": offsets([90, 0, 610])}
+    )
     check(Spec(symmetric=True, gather=True), {"a": x, "b": x[index].mT, "a_index": index})
 
 
@@ -218,14 +230,20 @@ def test_weight_gradients_accumulate_in_place():
 def test_wrong_offsets_stay_inside_their_tensors(mode):
     gather, varlen = mode.startswith("gather"), mode.split()[-1]
     spec = Spec(varlen=varlen, gather=gather, epilogue=epilogues.swiglu)
-    for wrong in ([500, 3, 400, -7, 2**31 - 1], [-(2**62), 2**62, 0, 2**32 + 5, 9], [0, 400] * 2 + [0]):
+    for wrong in (
+        [500, 3, 400, -7, 2**31 - 1],
+        [-(2**62), 2**62, 0, 2**32 + 5, 9],
+        [0, 400] * 2 + [0],
+    ):
         wrong = ints(wrong, torch.int64)
         if varlen == "masked":
             tensors = operands(400, 256, 72, (4,), (4,)) | {"counts": wrong[:4]}
         else:
             make = ragged_m if varlen == "m" else ragged_k
             tensors = make([100] * 4, n=256, gather=gather) | {"cu_seqlens": wrong}
-        guard = Guarded({"m": (400, 128), "k": (4, 200, 128), "masked": (4, 400, 128)}[varlen], torch.bfloat16)
+        guard = Guarded(
+            {"m": (400, 128), "k": (4, 200, 128), "masked": (4, 400, 128)}[varlen], torch.bfloat16
+        )
         run(spec, tensors | {"out": guard.tensor, "batch_order": wrong[1:]})
         guard.assert_guards_intact()
 
@@ -246,7 +264,9 @@ def test_gather_and_scatter_past_two_billion_elements():
 
 
 @pytest.mark.runtime
-@pytest.mark.parametrize(("width", "dtype"), [(520, torch.bfloat16), (77, torch.float16), (64, torch.float32)])
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(520, torch.bfloat16), (77, torch.float16), (64, torch.float32)]
+)
 def test_route_and_combine(width, dtype):
     ids = torch.randint(-1, 9, (333, 4), device=DEVICE)
     y, weights = rand(333 * 4, width, dtype=dtype), rand(333, 4, dtype=torch.float32)

@@ -15,7 +15,9 @@ def product(tensors):
 
 
 def dynamic_plan(tensors):
-    return qgemm.plan(Spec(), tensors, scheduler="dynamic", tile=(128, 128), cluster=(2, 1), max_sms=32)
+    return qgemm.plan(
+        Spec(), tensors, scheduler="dynamic", tile=(128, 128), cluster=(2, 1), max_sms=32
+    )
 
 
 def test_each_call_runs_on_the_current_stream():
@@ -93,7 +95,10 @@ def test_a_chain_of_launches_sees_each_result():
 def test_an_aligned_product_allocates_only_its_output_and_never_waits():
     tensors = operands(300, 512, 256, b_batch=(2,))
     tensors |= {"cu_seqlens": offsets([100, 156]), "a_index": ints(list(range(256)))}
-    for spec, arguments in [(Spec(), operands(256, 512, 256)), (Spec(varlen="m", gather=True), tensors)]:
+    for spec, arguments in [
+        (Spec(), operands(256, 512, 256)),
+        (Spec(varlen="m", gather=True), tensors),
+    ]:
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -66,7 +66,9 @@ class Arguments:
         entries = iter(table)
         self.sizes = Sizes(*(Int32(next(entries)) for _ in Sizes._fields))
         self.tensors = {
-            name: GlobalTensor(storage, self.pointers[name], View(*(next(entries) for _ in View._fields)))
+            name: GlobalTensor(
+                storage, self.pointers[name], View(*(next(entries) for _ in View._fields))
+            )
             for name, storage in form.storage.items()
         }
 

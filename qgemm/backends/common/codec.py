@@ -28,9 +28,13 @@ def convert(value: Any, kind: dtypes.Kind) -> Any:
 def unpack(words: Words, dtype: str, count: int = 1) -> list[Any]:
     size = dtypes.BYTES[dtype]
     if size == 8:
-        kind, form = (Int64, "mov.b64 $0, x;") if dtype == "int64" else (Float32, "cvt.rn.f32.f64 $0, x;")
+        kind, form = (
+            (Int64, "mov.b64 $0, x;") if dtype == "int64" else (Float32, "cvt.rn.f32.f64 $0, x;")
+        )
         text = f"{{ .reg .b64 x; mov.b64 x, {{$1, $2}}; {form} }}"
-        return [assemble(text, [kind], *words[2 * i : 2 * i + 2], pure=True)[0] for i in range(count)]
+        return [
+            assemble(text, [kind], *words[2 * i : 2 * i + 2], pure=True)[0] for i in range(count)
+        ]
     return [_element(words[i * size // 4], i * size % 4 * 8, dtype) for i in range(count)]
 
 

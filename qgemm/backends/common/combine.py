@@ -1,4 +1,4 @@
-"""The kernel behind `qgemm.combine`: each token sums its experts' rows, in the order of its choices."""
+"""The kernel behind `qgemm.combine`: each token sums its experts' rows, in a fixed order."""
 
 from typing import Any
 
@@ -28,7 +28,9 @@ class CombineKernel:
     def _tensors(self, pointers: Any, table: Any) -> dict[str, GlobalTensor]:
         size = len(View._fields)
         return {
-            storage.name: GlobalTensor(storage, pointers[i], View(*table[i * size : (i + 1) * size]))
+            storage.name: GlobalTensor(
+                storage, pointers[i], View(*table[i * size : (i + 1) * size])
+            )
             for i, storage in enumerate(self.storages)
         }
 
@@ -60,10 +62,15 @@ class CombineKernel:
         choices, dtype = range(self.top_k), y.storage.dtype
         rows = [positions.load(positions.address(0, token, i), exists) for i in choices]
         routed = [exists & (row >= 0) & (row < y.view.rows) for row in rows]
-        loaded = [ptx.load_global(y.address(0, rows[i], column), self.run_bytes, routed[i]) for i in choices]
+        loaded = [
+            ptx.load_global(y.address(0, rows[i], column), self.run_bytes, routed[i])
+            for i in choices
+        ]
         totals = [Float32(0.0)] * self.run
         for i in choices:
             weight = weights.load(weights.address(0, token, i), routed[i]) if weights else 1.0
             terms = codec.unpack(loaded[i], dtype, self.run)
             totals = [total + weight * term for total, term in zip(totals, terms, strict=True)]
-        ptx.store_global(out.address(0, token, column), self.run_bytes, codec.pack(totals, dtype), exists)
+        ptx.store_global(
+            out.address(0, token, column), self.run_bytes, codec.pack(totals, dtype), exists
+        )

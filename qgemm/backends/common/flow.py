@@ -7,6 +7,7 @@ visible afterwards only through a `Cell`.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from cutlass import Boolean, Int32, cute
@@ -48,7 +49,12 @@ def when(condition: Any) -> Iterator[None]:
 
 
 def either(condition: Any, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
-    if_generate(condition, lambda: then() or [], lambda: otherwise() or [])
+    if_generate(condition, partial(_yielding_nothing, then), partial(_yielding_nothing, otherwise))
+
+
+def _yielding_nothing(body: Callable[[], None]) -> list[Any]:
+    body()
+    return []
 
 
 def loop(start: Any, stop: Any, step: Any = 1, unroll: int = 1) -> Iterator[Any]:

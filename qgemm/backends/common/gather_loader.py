@@ -40,7 +40,9 @@ class _Gatherer:
     def look_up(self, work: Work, first: Any, end: Any) -> Any:
         """Starts loading one line's index for each lane; -1 past `end`."""
         line = first + self.first_line + self.lane
-        return self.indices.load(self.indices.address(work.batch, work.start + line), line < end, -1)
+        return self.indices.load(
+            self.indices.address(work.batch, work.start + line), line < end, -1
+        )
 
     def sources(self, indices: Sequence[Any]) -> list[Any]:
         """Hands each lane the sources of the lines that it copies from."""
@@ -52,7 +54,10 @@ class _Gatherer:
     def fill_stage(self, work: Work, sources: Sequence[Any], position: Any) -> None:
         """Copies from `position` along each source line."""
         stages, box = self.context.stages, self.feed.box
-        stage = self.context.memory.address("a stages") + self.cursor.index.value * self.feed.stage_bytes
+        stage = (
+            self.context.memory.address("a stages")
+            + self.cursor.index.value * self.feed.stage_bytes
+        )
         first = position + self.lane % self.chunks * self.per_chunk
         start = self.a.address(work.batch, 0) + Int64(first) * box.element_bytes
 
@@ -64,7 +69,9 @@ class _Gatherer:
                     offset = swizzled(line % 8 * box.pitch + self.lane * ALIGNMENT, box)
                     offset += self.first_line * box.pitch
                     beyond = index * box.nbytes + line // 8 * 8 * box.pitch
-                    ptx.copy_chunk(stage + offset + beyond, start + index * box.pitch, source, nbytes)
+                    ptx.copy_chunk(
+                        stage + offset + beyond, start + index * box.pitch, source, nbytes
+                    )
 
         stages.wait_until_free(self.cursor)
         inside = position + self.feed.boxes * box.length <= Int32(self.length)
@@ -80,7 +87,7 @@ class _Gatherer:
             self.fill_stage(work, sources, k_tile * self.feed.box.length)
 
     def gather_along_k(self, work: Work) -> None:
-        """A load of indices queues behind the copies before it, so it starts several stages early."""
+        """A load of indices queues behind the copies before it, so it starts stages early."""
         depth, k_tiles = self.feed.box.lines, work.k_tiles(self.context.arguments)
 
         def look_ahead(first: Any) -> list[Any]:

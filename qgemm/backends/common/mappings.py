@@ -99,7 +99,9 @@ class RaggedRows:
         down = larger(ceil_div(length, self.span[0]), 1)
         index = select(valid, work_id - (rows_through - down) * self.across, 0)
         row, column = serpentine(index, down, self.across, self.sizes.swizzle)
-        return Work(select(valid, group, -1), row * self.span[0], column * self.span[1], start, length)
+        return Work(
+            select(valid, group, -1), row * self.span[0], column * self.span[1], start, length
+        )
 
 
 def mapping_for(arguments: Arguments) -> Rectangle | RaggedRows:

@@ -68,7 +68,9 @@ class Stages:
         self._pipeline.consumer_wait(cursor.state)
 
     def release(self, index: Any) -> None:
-        self._pipeline.consumer_release(pipeline.PipelineState(self.count, Int32(0), index, Int32(0)))
+        self._pipeline.consumer_release(
+            pipeline.PipelineState(self.count, Int32(0), index, Int32(0))
+        )
 
     def pass_over(self, cursor: Cursor, count: Any) -> None:
         """Releases stages without reading them."""
@@ -152,7 +154,7 @@ class Mailbox:
 
 
 class Turns:
-    """Hands the tensor cores from one ping-pong team to the other. With one team it does nothing."""
+    """Hands the tensor cores from one ping-pong team to the other. One team needs none."""
 
     def __init__(self, blueprint: Blueprint, team: Any) -> None:
         self._team, self._alone = team, blueprint.teams == 1

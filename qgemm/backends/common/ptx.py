@@ -19,7 +19,9 @@ def assemble(text: str, results: Sequence[Any], *operands: Any, pure: bool = Fal
     constraints = [f"={_CONSTRAINTS[result]}" for result in results]
     constraints += [_CONSTRAINTS[type(operand)] for operand in operands]
     values = [operand.ir_value() for operand in operands]
-    value = llvm.inline_asm(returned, values, text, ",".join(constraints), has_side_effects=not pure)
+    value = llvm.inline_asm(
+        returned, values, text, ",".join(constraints), has_side_effects=not pure
+    )
     if len(results) <= 1:
         return [result(value) for result in results]
     return [result(llvm.extractvalue(kinds[i], value, [i])) for i, result in enumerate(results)]

@@ -1,4 +1,4 @@
-"""Groups, as the device reads them. Offsets and counts are clamped, so wrong ones stay in bounds."""
+"""Groups, as the device reads them. Offsets and counts are clamped to stay in bounds."""
 
 from typing import Any
 

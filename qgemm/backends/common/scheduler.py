@@ -13,7 +13,7 @@ from qgemm.planner.signature import COUNTERS
 
 
 class StaticIds:
-    """Cluster i takes ids i, i + clusters, and so on. With a cluster for every tile, that is one."""
+    """Cluster i takes ids i, i + clusters, and so on. With a cluster a tile, only i."""
 
     def __init__(self, arguments: Arguments) -> None:
         self.clusters = arguments.sizes.clusters
@@ -36,7 +36,9 @@ class AtomicIds(StaticIds):
         pointer = cute.make_ptr(Int32, self.counters, cute.AddressSpace.gmem, assumed_align=8)
         before = Cell(Int32(0))
         with when(cute.arch.lane_idx() == 0):
-            before.value = cute.arch.atomic_add(pointer + counter, Int32(1), sem="relaxed", scope="gpu")
+            before.value = cute.arch.atomic_add(
+                pointer + counter, Int32(1), sem="relaxed", scope="gpu"
+            )
         return cute.arch.shuffle_sync(before.value, 0)
 
     def after(self, work_id: Any) -> Any:

@@ -131,6 +131,10 @@ def _consume(context: Context, mainloop_type: type[Mainloop]) -> None:
         if blueprint.teams == 1:
             take(work)
         else:
-            either(waiting.value == 0, partial(take, work), partial(cursor.skip, work.k_tiles(arguments)))
+            either(
+                waiting.value == 0,
+                partial(take, work),
+                partial(cursor.skip, work.k_tiles(arguments)),
+            )
             waiting.value ^= 1
     epilogue.finish()

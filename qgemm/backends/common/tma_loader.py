@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import cute
 
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.flow import loop
+from qgemm.backends.common.flow import loop, select
 from qgemm.backends.common.shared import cluster_coordinates
 from qgemm.backends.common.work import Work
 from qgemm.planner.blueprint import Feed
@@ -20,7 +20,10 @@ class _Share:
         down, across = cluster_coordinates(context.blueprint)
         height = context.blueprint.cluster[0]
         if feed.name == "a":
-            rank, self._receivers = across, sum(1 << height * i for i in range(feed.sharers)) << down
+            rank, self._receivers = (
+                across,
+                sum(1 << height * i for i in range(feed.sharers)) << down,
+            )
         else:
             rank, self._receivers = down, ((1 << height) - 1) << (across * height)
         count = feed.boxes // feed.sharers
@@ -33,13 +36,15 @@ class _Share:
         cuts = 1 if feed.k_major else context.blueprint.tile[2] // box.lines
         along = index // cuts * (box.lines if feed.k_major else box.length)
         if feed.name == "a":
-            start = work.row + along
+            start, end = work.row + along, work.rows(context.arguments)
         else:  # a folded tile holds a stretch of each half of B, one after the other
             columns = context.form.program.accumulator
             width = columns.per_segment(feed.extent)
             offset = columns.per_segment(work.column) + along % width
-            start = columns.column(along // width, offset, context.arguments.sizes.n)
-        return index * box.nbytes, start, index % cuts * box.lines
+            end = context.arguments.sizes.n
+            start = columns.column(along // width, offset, end)
+        # Nothing uses a box past the edge, and TMA loads real lines faster than it makes zeros.
+        return index * box.nbytes, select(start < end, start, 0), index % cuts * box.lines
 
     def load(self, stage: Any, k: Any, barrier: Any) -> None:
         base = self._base + stage * self._feed.stage_bytes
@@ -57,6 +62,8 @@ def load_by_tma(context: Context) -> None:
         for k_tile in loop(0, work.k_tiles(context.arguments)):
             stages.acquire_for_tma(cursor)
             for share in shares:
-                share.load(cursor.index.value, k_tile * blueprint.tile[2], stages.full_barrier(cursor))
+                share.load(
+                    cursor.index.value, k_tile * blueprint.tile[2], stages.full_barrier(cursor)
+                )
             cursor.advance()
     stages.drain(cursor)

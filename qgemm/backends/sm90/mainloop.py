@@ -1,6 +1,6 @@
 """The WGMMA mainloop: both operands from shared memory, one group of instructions in flight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
@@ -37,7 +37,7 @@ class WgmmaMainloop:
         self._context, self._element = context, _ELEMENTS[context.form.storage["a"].dtype]
         rows, columns = blueprint.warpgroup_rows, blueprint.tile[1]
         warp_row = first_row + (context.warp & 3) * STRIP_ROWS
-        self.strips = [warp_row + row for row in range(0, rows, _WGMMA_ROWS)]
+        self.strips: Sequence[Any] = [warp_row + row for row in range(0, rows, _WGMMA_ROWS)]
 
         mma = self._instruction()
         thread, (a, b) = mma.get_slice(0), blueprint.feeds
@@ -57,6 +57,8 @@ class WgmmaMainloop:
         """Rows or columns of an operand, as (M or N, K, stage), where its boxes put them."""
         blueprint, box = self._context.blueprint, feed.box
         depth = blueprint.tile[2]
+        shape: int | tuple[int, int]
+        stride: int | tuple[int, int]
         if feed.k_major:
             shape, stride = extent, depth
         else:

@@ -36,6 +36,7 @@ _WARPGROUPS = {
 _REGISTER_FILE = 65_536
 _BESIDE_ACCUMULATOR = 26  # the assembler starts an accumulator at R24, and reserves two more
 _MAINLOOP_REGISTERS = 20  # those that the epilogue cannot borrow
+_RAGGED_BOX_ROWS = 64  # so that a group's last tile has few lines to fill with zeros
 _FAIR_PITCH = 64  # bytes; a stored line is one L2 request, however short
 _MIN_STAGES, _ENOUGH_STAGES, _MAX_STAGES = 2, 4, 16
 
@@ -70,7 +71,9 @@ def design(form: Form, choice: Choice, target: Target) -> Blueprint:
 
     options = stagings(form, n)
     feeds = (
-        _feed(form, "a", m, m, cluster_n),
+        _feed(
+            form, "a", m, _RAGGED_BOX_ROWS if form.ragged_rows and not form.gather else m, cluster_n
+        ),
         _feed(form, "b", n, column_run(form.program.accumulator, form, n), cluster_m),
     )
     # A dynamic scheduler that looked further ahead would claim tiles that others could start.
@@ -107,7 +110,9 @@ def variants(blueprint: Blueprint, target: Target) -> Iterator[Blueprint]:
     """A blueprint, and the one that trades a stage for wider stores, if that buys any."""
     yield blueprint
     if blueprint.stages > _ENOUGH_STAGES:
-        other = design(blueprint.form, blueprint.choice._replace(stages=blueprint.stages - 1), target)
+        other = design(
+            blueprint.form, blueprint.choice._replace(stages=blueprint.stages - 1), target
+        )
         if other.staging != blueprint.staging:
             yield other
 
@@ -148,8 +153,16 @@ def _roles(form: Form, choice: Choice, accumulator: int) -> tuple[Role, ...]:
     return (
         Role("loader", 0, 1, producer, f"loads {'B' if form.gather else 'A and B'} by TMA"),
         Role("scheduler", 1, 1, producer, "finds the next tile and posts it to the other roles"),
-        Role("gatherer" if form.gather else "spare", 2, 2, producer, ", then ".join(duties) or "idle"),
-        Role("consumer", 4, 4 * warpgroups, consumer, f"WGMMA, then the epilogue; {warpgroups} warpgroups {sharing}"),
+        Role(
+            "gatherer" if form.gather else "spare", 2, 2, producer, ", then ".join(duties) or "idle"
+        ),
+        Role(
+            "consumer",
+            4,
+            4 * warpgroups,
+            consumer,
+            f"WGMMA, then the epilogue; {warpgroups} warpgroups {sharing}",
+        ),
     )
 
 

@@ -137,14 +137,20 @@ class Evaluator:
         elif inputs:
             self._values[index, spread, segment, column] = _apply(node, self.sub, inputs)
         else:
-            self._values[index, spread, segment, column] = self._leaf(index, spread, segment, column)
+            self._values[index, spread, segment, column] = self._leaf(
+                index, spread, segment, column
+            )
 
     def _leaf(self, index: int, spread: int, segment: int, column: int) -> Pair:
         node, sub = self._nodes[index], self.sub
         assert node.columns is not None
         if node.op == "accumulator":
-            first = node.columns.per_segment(segment * sub.arguments.blueprint.tile[1] + sub.step.offset)
+            first = node.columns.per_segment(
+                segment * sub.arguments.blueprint.tile[1] + sub.step.offset
+            )
             return self._accumulator.read(sub.strip, first + column)
         if (index, spread, segment) not in self._leaves:
-            self._leaves[index, spread, segment] = ColumnLeaf(node, sub, self._slot, spread, segment)
+            self._leaves[index, spread, segment] = ColumnLeaf(
+                node, sub, self._slot, spread, segment
+            )
         return self._leaves[index, spread, segment].read(column)

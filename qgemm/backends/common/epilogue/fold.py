@@ -34,7 +34,9 @@ def launch_folds(blueprint: Blueprint, values: Any, table: Any, stream: Any) -> 
             kernel = _Fold(blueprint, position)
             batches, length = kernel.extent(arguments)
             kernel.qgemm_fold(values, table).launch(
-                grid=(ceil_div(length, _RESULTS) * batches, 1, 1), block=(_THREADS, 1, 1), stream=stream
+                grid=(ceil_div(length, _RESULTS) * batches, 1, 1),
+                block=(_THREADS, 1, 1),
+                stream=stream,
             )
 
 
@@ -59,7 +61,9 @@ class _Fold:
         per_warp, blocks = WARP // _LANES, ceil_div(length, _RESULTS)
         within = cute.arch.warp_idx() * per_warp + cute.arch.lane_idx() % per_warp
         batch, index = block // blocks, block % blocks * _RESULTS + within
-        (self._row if self.output.axis == 1 else self._column)(arguments, batch, index, index < length)
+        (self._row if self.output.axis == 1 else self._column)(
+            arguments, batch, index, index < length
+        )
 
     def _combine(self, count: Any, address: Callable[[Any], Any], valid: Any) -> Any:
         op, per_warp = str(self.output.reduction), WARP // _LANES
@@ -91,7 +95,9 @@ class _Fold:
         self._store(arguments, (batch, row), total, valid)
 
     def _column(self, arguments: Arguments, group: Any, column: Any, valid: Any) -> None:
-        start, rows = group_span(arguments, group) if arguments.form.ragged_rows else (0, arguments.sizes.m)
+        start, rows = (
+            group_span(arguments, group) if arguments.form.ragged_rows else (0, arguments.sizes.m)
+        )
         matrix, first = column_partials_of(arguments, group, start)
         total = self._combine(
             ceil_div(rows, STRIP_ROWS),

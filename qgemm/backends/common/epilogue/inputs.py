@@ -29,7 +29,9 @@ class TileInputs:
         self._context, self._staging = context, context.blueprint.staging
         if self._staging.load_slot_bytes:
             first = context.warp_within("consumer") * self._staging.slots
-            self._base = context.memory.address("input slots") + first * self._staging.load_slot_bytes
+            self._base = (
+                context.memory.address("input slots") + first * self._staging.load_slot_bytes
+            )
             self._barriers = context.memory.barriers("input barriers") + first
             self._phases = [Cell(Int32(0)) for _ in range(self._staging.slots)]
 

@@ -76,7 +76,9 @@ class ColumnLeaf:
         else:
             self._lines = [
                 (
-                    self._tensor.address(sub.work.batch, sub.tensor_row() + lane_row + row, self._first),
+                    self._tensor.address(
+                        sub.work.batch, sub.tensor_row() + lane_row + row, self._first
+                    ),
                     lane_row + row < sub.rows_left(),
                 )
                 for row in _ROWS
@@ -89,7 +91,9 @@ class ColumnLeaf:
             values = [self._from_slot(row, column) for row in _ROWS]
         else:
             offset, exists = self._tensor.offset(0, column), self._left > column
-            values = [self._tensor.load(line + offset, exists & valid) for line, valid in self._lines]
+            values = [
+                self._tensor.load(line + offset, exists & valid) for line, valid in self._lines
+            ]
         return values[0], values[-1]
 
     def _from_slot(self, row: int, column: int) -> Any:

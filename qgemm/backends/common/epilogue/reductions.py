@@ -78,7 +78,11 @@ class StripReduction:
         for ahead, cell in zip((0, 8), self._rows, strict=True):
             row = (sub.lane >> 2) + ahead
             valid = ((sub.lane & 3) == 0) & (row < sub.rows_left())
-            self._store((tile, batch, sub.tensor_row() + row), fold_lanes(self._op, cell.value, (1, 2)), valid)
+            self._store(
+                (tile, batch, sub.tensor_row() + row),
+                fold_lanes(self._op, cell.value, (1, 2)),
+                valid,
+            )
 
     def _store(self, index: tuple[Any, ...], value: Any, valid: Any) -> None:
         address = partial_address(self._arguments, self._position, *index)

@@ -20,7 +20,9 @@ def destination_rows(sub: SubTile) -> Any:
     """For scatter: lane l holds the destination of the strip's row l % 16, or -1."""
     row = sub.lane & (STRIP_ROWS - 1)
     indices = sub.arguments.tensors["out_index"]
-    return indices.load_index(sub.work.batch, sub.tensor_row() + row, row < sub.rows_left(), 2**31 - 1)
+    return indices.load_index(
+        sub.work.batch, sub.tensor_row() + row, row < sub.rows_left(), 2**31 - 1
+    )
 
 
 def send(context: Context, sub: SubTile, port: Port, slot: Any, destinations: Any) -> None:
