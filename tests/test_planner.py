@@ -8,6 +8,7 @@ import torch
 from harness import meta
 
 import qgemm
+import qgemm.language as ql
 from qgemm import Plan, PlanError, Spec, epilogues
 
 
@@ -112,6 +113,32 @@ def test_copies_are_made_only_when_needed_and_are_shown(spec, tensors, copies):
     lines = [line for line in qgemm.plan(spec, tensors).explain().splitlines() if "copy of" in line]
     for line, (name, reason) in zip(lines, copies.items(), strict=True):
         assert f"copy of {name} " in line and reason in line
+
+
+def test_batches_against_one_weight_become_rows_unless_something_tells_them_apart():
+    def sizes(spec=None, **changes):
+        tensors = {"a": meta(8, 4, 3, 64), "b": meta(1, 64, 64), "bias": meta(1, 64)} | changes
+        problem = qgemm.plan(spec or Spec(), tensors).problem
+        return problem.batches, problem.m
+
+    def with_bias(function):
+        def biased(acc, bias: ql.PerColumn):
+            return function(acc + bias)
+
+        return Spec(epilogue=qgemm.epilogue(biased))
+
+    assert sizes() == sizes(c=meta(8, 4, 3, 64), out=meta(8, 4, 3, 128)[..., :64]) == (1, 96)
+    assert sizes(with_bias(lambda z: ql.sum(z, axis=1))) == (1, 96)
+    for apart in (
+        sizes(b=meta(4, 64, 64)),
+        sizes(bias=meta(4, 64)),
+        sizes(c=meta(3, 64)),
+        sizes(a=meta(8, 4, 5, 64)[:, :, :3]),
+        sizes(Spec(out_layout="col")),
+        sizes(with_bias(lambda z: z + ql.row_index())),
+        sizes(with_bias(lambda z: ql.sum(z, axis=0))),
+    ):
+        assert apart == (32, 3)
 
 
 def test_pins_are_honoured():

@@ -10,6 +10,7 @@ from torch import Tensor
 from qgemm.errors import SpecError
 from qgemm.frontend import dtypes
 from qgemm.frontend.call import INDEX_KEYS, Call
+from qgemm.frontend.flatten import flatten_batches
 from qgemm.frontend.ir import WHOLE, Program, output_name
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import (
@@ -79,6 +80,7 @@ _MATRIX, _COLUMN, _ROW = (...,), (..., None), (..., None, slice(None))
 
 
 def build_problem(call: Call) -> tuple[Problem, list[Placed]]:
+    call = flatten_batches(call)
     spec, shapes, program = call.spec, call.shapes, call.program
     batches = math.prod(shapes.groups)
     sizes = {"m": shapes.m, "n": shapes.n, "k": shapes.k, "the number of batches": batches}

@@ -121,5 +121,7 @@ class Copy:
         buffer = buffer.mT if self.order == "col" else buffer
         if tensor.numel() == 0:
             return buffer.zero_()
+        if not batch:  # its batches, if it has any, were flattened into rows
+            tensor = tensor.flatten(0, -2)
         # Where the tensor was expanded along a batch dimension, one matrix serves.
         return buffer.copy_(tensor[tuple(slice(size) for size in self.shape[-tensor.dim() :])])

@@ -16,28 +16,29 @@ Array = NDArray[Any]
 
 
 class Constants(NamedTuple):
-    """Fitted to an H100 by benchmarks/fit.py."""
+    """Fitted to sweeps on an H100 and an H200 by benchmarks/fit.py."""
 
-    launch_us: float = 0.556  # from launch to the first stage's arrival
-    cluster_us: float = 0.657  # more, to start a cluster
-    load_latency: float = 1200.0  # cycles from releasing a stage to finding it full again
-    miss_latency: float = 2050.0  # the same at the start of a tile, whose lines may be in HBM
-    smem_bytes_per_cycle: float = 267.0  # operand reads and TMA writes together
-    load_line_cycles: float = 1.4  # for one SM to fetch a line from L2
-    split_line_cost: float = 1.15  # more, when a line straddles two of L2's
-    gather_line_cycles: float = 3.24  # to fetch a line with cp.async
-    zero_line_cycles: float = 4.77  # for TMA to fill a line past the edge with zeros
-    arrival_line_cycles: float = 1.61  # for a line to land in shared memory, multicast or not
-    store_line_cycles: float = 0.467  # for one SM to write a line to L2
-    stage_cycles: float = 199.0  # at least, since each WGMMA of a stage waits for the last
-    tile_cycles: float = 1150.0  # to drain the tensor cores and take the next tile
-    step_cycles: float = 133.0  # to fence and send one sub-tile
-    slot_cycles: float = 187.0  # more, to wait for a single slot
+    launch_us: float = 0.587  # from launch to the first stage's arrival
+    cluster_us: float = 0.673  # more, to start a cluster
+    load_latency: float = 1450.0  # cycles from releasing a stage to finding it full again
+    miss_latency: float = 2100.0  # the same at the start of a tile, whose lines may be in HBM
+    smem_bytes_per_cycle: float = 209.0  # operand reads and TMA writes together
+    load_line_cycles: float = 1.33  # for one SM to fetch a line from L2
+    l2_bytes_per_us: float = 18.4e6  # to all SMs together, whose requests for one line merge
+    split_line_cost: float = 1.33  # more, when a line straddles two of L2's
+    gather_line_cycles: float = 3.3  # to fetch a line with cp.async
+    zero_line_cycles: float = 4.76  # for TMA to fill a line past the edge with zeros
+    arrival_line_cycles: float = 1.54  # for a line to land in shared memory, multicast or not
+    store_line_cycles: float = 0.308  # for one SM to write a line to L2
+    stage_cycles: float = 187.0  # at least, since each WGMMA of a stage waits for the last
+    tile_cycles: float = 1050.0  # to drain the tensor cores and take the next tile
+    step_cycles: float = 154.0  # to fence and send one sub-tile
+    slot_cycles: float = 181.0  # more, to wait for a single slot
     issue_cycles: float = 2.16  # for each issue slot that the epilogue counts
     # A busy GPU runs at its power limit, so all that it does also slows its clock.
-    tensor_us_per_tflop: float = 319.0
-    l2_us_per_gb: float = 5.87
-    hbm_us_per_gb: float = 51.1
+    tensor_us_per_tflop: float = 290.0
+    l2_us_per_gb: float = 3.94
+    hbm_us_per_gb: float = 56.1
 
 
 CONSTANTS = Constants()
@@ -66,7 +67,6 @@ class Traits(NamedTuple):
     cluster_n: Array
     teams: Array
     stages: Array
-    warpgroup_rows: Array
     lines: Array  # that arrive for one stage
     fetched_lines: Array  # those of them that this CTA fetches by TMA
     stored_lines: Array  # of one tile
@@ -91,7 +91,6 @@ def _traits(blueprint: Blueprint) -> tuple[float, ...]:
         *blueprint.cluster,
         blueprint.teams,
         blueprint.stages,
-        blueprint.warpgroup_rows,
         sum(feed.boxes * feed.box.lines for feed in blueprint.feeds),
         sum(
             feed.boxes * feed.box.lines / feed.sharers
@@ -147,33 +146,14 @@ def forecast(
     k_tiles = depth / t.tile_k + 0.5 if form.varlen == "k" else np.ceil(depth / t.tile_k)
     k_tiles = np.maximum(k_tiles, 1)
 
-    line = t.tile_k * size
-    stage_bytes = (t.tile_m + t.tile_n) * line
-    fetched = (t.tile_m / t.cluster_n + t.tile_n / t.cluster_m) * line
-    fetch_cycles = t.fetched_lines * c.load_line_cycles * (1 + work.split_lines * c.split_line_cost)
-    if form.gather:
-        fetch_cycles = fetch_cycles + t.tile_m * c.gather_line_cycles
-    else:
-        past_edge = np.minimum(down * span_m - rows, t.tile_m) / t.cluster_n / np.maximum(down, 1)
-        fetch_cycles = fetch_cycles + past_edge * (c.zero_line_cycles - c.load_line_cycles)
-    store_cycles = t.stored_lines * c.store_line_cycles
-    per_stage = (
-        2 * t.tile_m * t.tile_n * t.tile_k / target.flops_per_cycle,
-        (t.tile_m / 64 * (64 + t.tile_n) * line + stage_bytes) / c.smem_bytes_per_cycle,
-        np.maximum(fetch_cycles, t.lines * c.arrival_line_cycles),
-        np.maximum(c.load_latency / (t.stages - 1), c.stage_cycles),
+    fetched = (t.tile_m / t.cluster_n + t.tile_n / t.cluster_m) * t.tile_k * size
+    past_edge = np.minimum(down * span_m - rows, t.tile_m) / np.maximum(down, 1)
+    fetch = _fetch_cycles(form, t, c, work.split_lines, past_edge)
+    all_fetch = np.minimum(tiles, clusters) * cluster * fetched / c.l2_bytes_per_us
+    per_stage = _stage_cycles(
+        t, c, target, size, np.maximum(fetch, all_fetch * target.cycles_per_us)
     )
-    stage = _soft_maximum(*per_stage)
-    buffered = (t.stages - 1) * stage
-    mainloop = k_tiles * stage + _soft_maximum(buffered, c.miss_latency) - buffered
-    steps = t.steps * (c.step_cycles + (t.slots == 1) * c.slot_cycles)
-    epilogue = (
-        _soft_maximum(t.epilogue_cycles * c.issue_cycles + steps, store_cycles) + c.tile_cycles
-    )
-    overlapped = _soft_maximum(
-        mainloop, (mainloop + epilogue) / 2, k_tiles * fetch_cycles + store_cycles
-    )
-    period = np.where(t.teams == 1, mainloop + epilogue, overlapped)
+    mainloop, epilogue, period = _tile_cycles(t, c, k_tiles, _soft_maximum(*per_stage), fetch)
     busy_us = (mainloop + epilogue + np.maximum(waves - 1, 0) * period) / target.cycles_per_us
 
     # Bands of this height make the tiles of a wave cover a square, which reads the least.
@@ -194,6 +174,42 @@ def forecast(
     epilogue_us = waves * epilogue / t.teams / target.cycles_per_us
     limits = (*(cycles * stage_us for cycles in per_stage), epilogue_us, hbm_us)
     return Forecast(us, tiles, clusters, band, l2_bytes, hbm_bytes, limits)
+
+
+def _fetch_cycles(
+    form: Form, t: Traits, c: Constants, split_lines: bool, past_edge: Array
+) -> Array:
+    """For one SM to ask for one stage, of which `past_edge` rows do not exist."""
+    cycles = t.fetched_lines * c.load_line_cycles * (1 + split_lines * c.split_line_cost)
+    if form.gather:
+        return cycles + t.tile_m * c.gather_line_cycles
+    return cycles + past_edge / t.cluster_n * (c.zero_line_cycles - c.load_line_cycles)
+
+
+def _stage_cycles(
+    t: Traits, c: Constants, target: Target, size: int, fetch: Array
+) -> tuple[Array, ...]:
+    """What the tensor cores, shared memory, L2 and latency would each allow."""
+    smem_lines = t.tile_m / 64 * (64 + t.tile_n) + t.tile_m + t.tile_n
+    return (
+        2 * t.tile_m * t.tile_n * t.tile_k / target.flops_per_cycle,
+        smem_lines * t.tile_k * size / c.smem_bytes_per_cycle,
+        np.maximum(fetch, t.lines * c.arrival_line_cycles),
+        np.maximum(c.load_latency / (t.stages - 1), c.stage_cycles),
+    )
+
+
+def _tile_cycles(
+    t: Traits, c: Constants, k_tiles: Array, stage: Array, fetch: Array
+) -> tuple[Array, Array, Array]:
+    """A tile's mainloop, its epilogue, and the time from one tile's start to the next's."""
+    buffered = (t.stages - 1) * stage
+    mainloop = k_tiles * stage + _soft_maximum(buffered, c.miss_latency) - buffered
+    steps = t.steps * (c.step_cycles + (t.slots == 1) * c.slot_cycles)
+    stores = t.stored_lines * c.store_line_cycles
+    epilogue = _soft_maximum(t.epilogue_cycles * c.issue_cycles + steps, stores) + c.tile_cycles
+    in_turns = _soft_maximum(mainloop, (mainloop + epilogue) / 2, k_tiles * fetch + stores)
+    return mainloop, epilogue, np.where(t.teams == 1, mainloop + epilogue, in_turns)
 
 
 def _soft_maximum(*times: Array | float) -> Array:

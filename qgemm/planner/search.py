@@ -17,6 +17,9 @@ from qgemm.values import suggestion
 
 # The token counts that a portfolio must serve: every size of a decode step, then of a batch.
 _LADDER = np.array([[16, 32, 64, 128, 192, *range(256, 4096, 256), *range(4096, 16385, 1024)]])
+# A symmetric result is as wide as a layer, not as a batch.
+_WIDTHS = np.array([[factor << power for power in range(7, 13) for factor in (2, 3)]])
+_NARROWEST_USEFUL = 64
 _INVARIANT_SHAPE = ((128, 128), "pingpong")
 
 
@@ -160,15 +163,17 @@ def contenders(problem: Problem, target: Target, pins: Pins) -> Field:
 def _portfolio(form: Form, target: Target, pins: Pins, fixed_tile: bool, fixed: Workload) -> Field:
     """The blueprints that together come nearest to the best at every size of the ladder."""
     field = legal_field(form, target, pins, fixed_tile)
-    ladder = _LADDER.astype(float)
+    ladder = (_WIDTHS if fixed.n is None else _LADDER).astype(float)
     if form.varlen in ("m", "k"):  # the ladder then counts the tokens of a whole layer, or a group
         ladder = np.hstack([ladder[:, ::2], ladder[:, :20] * fixed.batches])
     m, n, k = (ladder if size is None else size for size in (fixed.m, fixed.n, fixed.k))
     work = fixed._replace(m=m, n=n, k=k)
     times = np.log(forecast(form, field.traits, work, target, usable_sms(target, pins)).us)
-    return Field.of(
-        [field.blueprints[i] for i in _cover(times - times.min(axis=0), kernel_budget(form))]
-    )
+    # Narrower tiles than the result needs read A more often for nothing: a stage has a least time.
+    narrowest = min(_NARROWEST_USEFUL, fixed.n or _NARROWEST_USEFUL, field.traits.tile_n.max())
+    useful = np.flatnonzero(field.traits.tile_n >= narrowest)
+    chosen = _cover(times[useful] - times[useful].min(axis=0), kernel_budget(form))
+    return Field.of([field.blueprints[i] for i in useful[chosen]])
 
 
 def _cover(regret: Array, budget: int) -> list[int]:

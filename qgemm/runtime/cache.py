@@ -25,6 +25,8 @@ _FOLDER = "kernels-v1"
 _TOOLS = ("nvidia-cutlass-dsl", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
 _WAIT_FOR_PEER_SECONDS = 60
 
+_launchers: dict[Recipe, Callable[..., None]] = {}
+
 
 @cache
 def _toolchain() -> bytes:
@@ -89,6 +91,7 @@ def binary_for(recipe: Recipe) -> Binary:
         return binary
 
 
-@cache  # a graph may replay a kernel at any time, so none is ever unloaded
 def launcher_for(recipe: Recipe) -> Callable[..., None]:
-    return compiler.load(binary_for(recipe))
+    """A graph may replay a kernel at any time, so the one that is handed out is never unloaded."""
+    found = _launchers.get(recipe)
+    return found or _launchers.setdefault(recipe, compiler.load(binary_for(recipe)))

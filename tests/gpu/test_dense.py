@@ -5,6 +5,7 @@ import torch
 from harness import DEVICE, Guarded, assert_close, check, check_allocated, ints, operands, rand, run
 
 from qgemm import Spec
+from qgemm.epilogues import cross_entropy
 
 pytestmark = pytest.mark.gpu
 
@@ -69,7 +70,7 @@ def test_few_stages(stages):
 
 @pytest.mark.parametrize(
     ("a_batch", "b_batch"),
-    [((5,), (5,)), ((3,), ()), ((), (2, 2)), ((2, 1), (1, 3)), ((2, 1, 2), (3, 1))],
+    [((5,), (5,)), ((3,), ()), ((3, 2), (2,)), ((), (2, 2)), ((2, 1), (1, 3)), ((2, 1, 2), (3, 1))],
     ids=str,
 )
 def test_batches_broadcast(a_batch, b_batch):
@@ -82,6 +83,20 @@ def test_batches_with_permuted_and_expanded_dimensions():
     out = rand(4, 3, 100, 72).transpose(0, 1)
     run(Spec(), {"a": a, "b": b, "out": out})
     assert_close(out, a.double() @ b.double())
+
+
+@pytest.mark.parametrize(("m", "k"), [(1, 64), (5, 67)])
+def test_batches_flattened_into_rows(m, k):
+    tensors = operands(m, 136, k, (6, 7), (1,)) | {"c": rand(6, 7, m, 136), "bias": rand(1, 136)}
+    check(Spec(), tensors)
+    check_allocated(Spec(), tensors)
+    target = {"target": torch.randint(136, (6, 7, m), device=DEVICE)}
+    check_allocated(Spec(epilogue=cross_entropy), operands(m, 136, k, (6, 7)) | target)
+
+
+def test_float64_arguments_and_outputs():
+    wide = {"c": rand(130, 72, dtype=torch.float64), "bias": rand(72, dtype=torch.float64)}
+    check(Spec(out_dtype=torch.float64), operands(130, 72, 64) | wide)
 
 
 def test_batch_order_changes_no_bit():

@@ -56,6 +56,18 @@ def test_rotary(head_dim, halves):
     check(Spec(epilogue=epilogues.rotary), tensors | {"head_dim": head_dim, "halves": halves})
 
 
+def test_nested_splits_and_joins():
+    @qgemm.epilogue
+    def nested(acc, wide: ql.Tile):
+        first, second = ql.split_halves(acc)
+        x, y = ql.split_halves(first * second, block=32)
+        even, odd = ql.split_pairs(x - y)
+        doubled = ql.join_pairs(acc, -acc)
+        return ql.join_pairs(odd, even) + x, ql.join_pairs(doubled, doubled + 1) + wide
+
+    check(Spec(epilogue=nested), operands(200, 384, 72) | {"wide": rand(200, 1536)})
+
+
 def test_cross_entropy_is_exact_about_padding_and_repeats_its_bits():
     target = torch.randint(5001, (300,), device=DEVICE).index_fill(0, ints([5], torch.int64), -100)
     tensors = operands(300, 5001, 72) | {"target": target, "bias": rand(5001) - 60}
