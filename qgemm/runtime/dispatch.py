@@ -19,9 +19,11 @@ from qgemm.planner.plan import Plan, adapt, make_plan
 from qgemm.planner.search import Pins
 from qgemm.reference import run_reference
 from qgemm.runtime.device import target_of
-from qgemm.runtime.launch import Launch
+from qgemm.runtime.launch import Launch, Shortcut
 
 _MAX_LAUNCHES = 32_768
+# What a bad call raises on its way to the checks, which then name the cause.
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 
 
 class _Prepared(NamedTuple):
@@ -31,6 +33,7 @@ class _Prepared(NamedTuple):
 
 
 _launches: dict[tuple[Any, ...], _Prepared] = {}
+_shortcuts: dict[tuple[Any, ...], tuple[Shortcut, _Prepared]] = {}
 
 
 def _fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) -> list[Any]:
@@ -56,29 +59,47 @@ def _fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) -
 
 
 def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
+    """Tries a shortcut, then a launch with the same fingerprint, and only then checks and plans."""
+    try:
+        outline = (id(spec), id(plan), tensors["a"].shape, tensors["b"].shape, *tensors)
+        shortcut, found = _shortcuts.get(outline) or (None, None)
+    except _MALFORMED:
+        outline, shortcut, found = (), None, None
+    if shortcut and found and not (found.has_indices and checks_indices()):
+        result = shortcut(tensors)
+        if result is not None:
+            return result
+
     try:
         key = tuple(_fingerprint(spec, tensors.items(), [id(spec), id(plan)]))
         found = _launches.get(key)
-    except (AttributeError, TypeError, ValueError, RuntimeError):  # the checks will name the cause
+    except _MALFORMED:
         key, found = (), None
     if found and not (found.has_indices and checks_indices()):
         return found.launch(tensors)
 
     call = _check(spec, tensors, plan)
     if call.device.type in ("cpu", "meta"):
-        if plan:
-            adapt(plan, build_problem(call)[0])
-        if tensors.get("out") is not None:
-            _refuse_gradient_with_out(_tracked(call))
-        return run_reference(call)
-    launch = found.launch if found else _prepare(call, plan)
-    if key:
+        return _run_without_gpu(call, plan)
+    if found is None:
+        has_indices = any(name in call.arguments for name in INDEX_KEYS)
+        found = _Prepared(_prepare(call, plan), has_indices, (spec, plan))
         if len(_launches) >= _MAX_LAUNCHES:
             _launches.clear()
-        _launches[key] = _Prepared(
-            launch, any(name in call.arguments for name in INDEX_KEYS), (spec, plan)
-        )
-    return launch(tensors)
+            _shortcuts.clear()
+        if key:
+            _launches[key] = found
+        if isinstance(found.launch, Launch) and (shortcut := found.launch.shortcut(tensors)):
+            _shortcuts[outline] = shortcut, found
+    return found.launch(tensors)
+
+
+def _run_without_gpu(call: Call, plan: Plan | None) -> Any:
+    if plan:
+        adapt(plan, build_problem(call)[0])
+    if any(result.given for result in call.results):
+        _refuse_gradient_with_out(_tracked(call))
+    return run_reference(call)
 
 
 def _check(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Call:

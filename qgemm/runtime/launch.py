@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import starmap
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,16 +14,20 @@ from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.ops import REDUCTIONS
 from qgemm.frontend.problem import Placed
+from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.plan import Plan
 from qgemm.planner.signature import Sizes, partials_shape
 from qgemm.runtime.cache import launcher_for
 from qgemm.runtime.overlap import Footprints
 
+Shortcut = Callable[[Mapping[str, Any]], Any]
+
 _NUMBER_TYPES = {"float": float, "int": int, "bool": int}
 _counters: dict[tuple[int, int], Tensor] = {}
 
-# The allocator of torch.compile's generated code, at half the cost of torch.empty.
-_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+# The allocator and the guard of torch.compile's generated code: both far cheaper than Python's.
+_dynamo: Any = torch._C._dynamo.guards
+_empty = _dynamo._empty_strided_cuda
 
 
 def _scheduler_counters(device: torch.device, stream: int) -> Tensor:
@@ -88,6 +94,32 @@ class Launch:
         else:
             self._launch(inputs + outputs, tensors)
         return tuple(outputs) if self._program.returns_tuple else outputs[0]
+
+    def shortcut(self, tensors: Mapping[str, Any]) -> Shortcut | None:
+        """For a plain call, a function that repeats it, or gives None if its tensors differ."""
+        launcher, table, index, results = self._launcher, self._table, self._index, self._results
+        extras = self._footprints or self._copies or self._partials or self._dynamic
+        if launcher is None or extras or self._numbers or len(tensors) != len(self._inputs):
+            return None
+        select, packed = itemgetter(*self._inputs), self._program.returns_tuple
+        if any(t.data_ptr() % ALIGNMENT or t.requires_grad for t in select(tensors)):
+            return None
+        static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+        unchanged = _dynamo.TensorGuards(*select(tensors), **static).check
+        allocations = [result[:3] for result in results]
+
+        def repeat(tensors: Mapping[str, Any]) -> Any:
+            inputs = select(tensors)
+            if not unchanged(*inputs) or torch._C._cuda_getDevice() != index:
+                return None
+            outputs = tuple(starmap(_empty, allocations))
+            pointers = tuple(map(Tensor.data_ptr, inputs + outputs))
+            if math.gcd(ALIGNMENT, *pointers) % ALIGNMENT:
+                return None
+            launcher(pointers, table, torch._C._cuda_getCurrentRawStream(index))
+            return outputs if packed else outputs[0]
+
+        return repeat
 
     def _launch(self, placed: list[Tensor], tensors: Mapping[str, Any]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._index)

@@ -32,6 +32,27 @@ def test_each_call_runs_on_the_current_stream():
     assert_close(result, product(tensors))
 
 
+def test_a_repeated_call_notices_every_change():
+    tensors = operands(128, 128, 128)
+    a, b = tensors.values()
+    for changes in (
+        {},
+        {"a": rand(128, 128)},
+        {"a": a.mT},
+        {"a": rand(128, 256)[:, :128]},
+        {"a": rand(128 * 128 + 1)[1:].view(128, 128)},
+        {"a": a.half(), "b": b.half()},
+        {"b": a},
+        {"a": a.cpu(), "b": b.cpu()},
+        {},
+    ):
+        for _ in range(2):
+            assert_close(qgemm.matmul(Spec(), tensors | changes), product(tensors | changes))
+    assert qgemm.matmul(Spec(), a=a, b=b.clone().requires_grad_()).requires_grad
+    with pytest.raises(qgemm.SpecError, match="b is on cpu"):
+        qgemm.matmul(Spec(), a=a, b=b.cpu())
+
+
 def test_threads_and_streams_share_no_counter():
     problems = [operands(2048, 2048, 256) for _ in range(4)]
     plan = dynamic_plan(problems[0])
