@@ -40,7 +40,7 @@ def random_cases() -> Iterator[Case]:
 def candidates(case: Case, best: int) -> list[qgemm.Plan]:
     """The planner's choice first, then the best others by its model."""
     assert case.spec is not None
-    chosen = qgemm.plan(case.spec, case.make())
+    chosen = qgemm.plan(case.spec, case.select(case.make()))
     field = legal_field(chosen.problem.form, chosen.target, chosen.pins, False)
     others = [
         replace(chosen, blueprint=blueprint, estimate=estimate)
@@ -77,7 +77,7 @@ def time_plans(case: Case, plans: list[qgemm.Plan], rounds: int) -> list[float]:
         str(i): partial(case.run, plan=p) for i, p in enumerate(plans)
     }
     for plan, contender in zip(plans, contenders.values(), strict=True):
-        if not relative_error(contender(calls[0]), expected) < 1e-3:
+        if not relative_error(contender(calls[0]), expected) < 3e-3:
             raise SystemExit(f"{case.name}: {plan!r} gives another result")
     return list(time_shuffled(contenders, calls, rounds).values())
 

@@ -6,6 +6,7 @@ from qgemm.errors import DeviceError, Error, PlanError, SpecError
 from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
+from qgemm.quantization import dequantize, quantize
 from qgemm.reference import reference
 from qgemm.routing import Routing, combine, route
 from qgemm.runtime.kernel import Kernel
@@ -13,6 +14,6 @@ from qgemm.version import VERSION as __version__
 
 __all__ = [
     "DeviceError", "Error", "Kernel", "Plan", "PlanError", "Routing", "Spec", "SpecError",
-    "__version__", "combine", "compile", "epilogue", "epilogues", "language", "matmul", "plan",
-    "reference", "route",
+    "__version__", "combine", "compile", "dequantize", "epilogue", "epilogues", "language",
+    "matmul", "plan", "quantize", "reference", "route",
 ]  # fmt: skip

@@ -148,7 +148,8 @@ def _parser() -> argparse.ArgumentParser:
         "families",
         nargs="*",
         metavar="FAMILY",
-        help="dense, skinny, swiglu, fused, symmetric, moe, skewed, masked, combine; default: all",
+        help="dense, skinny, swiglu, fused, symmetric, moe, fp8, narrow, skewed, masked or "
+        "combine; by default all",
     )
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     bench.add_argument("--runs", type=_count, default=3, help="report the median of this many")

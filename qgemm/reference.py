@@ -11,6 +11,7 @@ from torch import Tensor
 from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.interpret import interpret
 from qgemm.frontend.ir import Output, output_name
+from qgemm.frontend.operands import sums_integers
 from qgemm.frontend.ops import REDUCTIONS
 from qgemm.frontend.spec import Spec
 
@@ -27,7 +28,7 @@ def run_reference(call: Call) -> Any:
         return call.pack([result.allocate("meta") if out is None else out for out, result in pairs])
     with torch.autocast(call.device.type, enabled=False):
         groups, owned = _ownership(call)
-        values = interpret(call.program, _accumulate(call, owned), _leaves(call, groups))
+        values = interpret(call.program, _accumulate(call, groups, owned), _leaves(call, groups))
         outputs = zip(call.program.outputs, values, strict=True)
         # Copies, since an output may share memory with an argument that another one returns.
         finished = [_finish(call, output, value, owned).clone() for output, value in outputs]
@@ -66,8 +67,23 @@ def _gather_rows(source: Tensor, index: Tensor) -> Tensor:
     return bordered.expand(*batch, -1, -1).gather(-2, index)
 
 
-def _accumulate(call: Call, owned: Tensor) -> Tensor:
-    a, b, varlen, shapes = call.arguments["a"], call.arguments["b"], call.spec.varlen, call.shapes
+def _accumulate(call: Call, groups: Tensor, owned: Tensor) -> Tensor:
+    (a, a_whole), (b, b_whole) = (x.values(call.geometry(x), call.arguments) for x in call.operands)
+    if sums_integers(call.operands):
+        return _multiply(call, a.double(), b.double(), owned).long()
+    acc = _multiply(call, a, b, owned)
+    if a_whole is not None:
+        acc = acc * a_whole.reshape(())
+    if b_whole is not None and b_whole.numel() == 1:
+        acc = acc * b_whole.reshape(())
+    elif b_whole is not None and b_whole.numel():
+        leading = b.shape[:-2] or call.shapes.groups
+        acc = acc * b_whole.reshape(leading).expand(call.shapes.groups).flatten()[groups]
+    return acc
+
+
+def _multiply(call: Call, a: Tensor, b: Tensor, owned: Tensor) -> Tensor:
+    varlen, shapes = call.spec.varlen, call.shapes
     dtype = torch.promote_types(a.dtype, torch.float32)
     if call.spec.gather:
         index = call.arguments["a_index"]

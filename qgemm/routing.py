@@ -51,13 +51,13 @@ def combine(y: Tensor, routing: Routing, weights: Tensor | None = None) -> Tenso
     if not isinstance(routing, Routing):
         raise SpecError(f"routing is a {type(routing).__name__}; it needs to come from qgemm.route")
     positions = routing.positions
-    _require("y", y, dtypes.REFERENCE_OPERANDS, "(tokens * top_k, width)")
+    _require("y", y, dtypes.FLOATS, "(tokens * top_k, width)")
     _require("routing.positions", positions, dtypes.INDICES, "(tokens, top_k)")
     if len(y) != positions.numel():
         raise SpecError(f"y has shape {tuple(y.shape)}; it needs {positions.numel()} rows")
     inputs = {"y": y, "positions": positions}
     if weights is not None:
-        _require("weights", weights, dtypes.REFERENCE_OPERANDS, "(tokens, top_k)")
+        _require("weights", weights, dtypes.FLOATS, "(tokens, top_k)")
         if weights.shape != positions.shape:
             raise SpecError(
                 f"weights has shape {tuple(weights.shape)}; it needs {tuple(positions.shape)}"

@@ -63,7 +63,6 @@ def test_bad_specs(fields, message):
 @pytest.mark.parametrize(
     ("fields", "tensors", "message"),
     [
-        ({"a_scale": "tensor"}, DENSE, "a_scale='tensor' is not supported yet"),
         ({}, {"a": DENSE["a"]}, "b is missing"),
         ({}, DENSE | {"bais": zeros(6)}, "'bais' is an unknown key.*did you mean 'bias'"),
         ({}, DENSE | {"a_index": index(0)}, "'a_index' is not used by this spec"),
@@ -71,8 +70,8 @@ def test_bad_specs(fields, message):
         ({}, DENSE | {"a": zeros(8)}, r"a has shape \(8,\)"),
         ({}, DENSE | {"a": zeros(4, 8).to_sparse()}, "a is sparse"),
         ({}, DENSE | {"b": zeros(7, 6)}, "same K, but give 8 and 7"),
-        ({}, DENSE | {"b": zeros(8, 6, dtype=torch.float16)}, "bfloat16 and b has torch.float16"),
-        ({}, DENSE | {"a": zeros(4, 8, dtype=torch.int8)}, "a has dtype torch.int8"),
+        ({}, DENSE | {"b": zeros(8, 6, dtype=torch.float16)}, "bfloat16 and b has float16"),
+        ({}, DENSE | {"a": zeros(4, 8, dtype=torch.int16)}, "a has dtype torch.int16"),
         ({}, DENSE | {"b": meta(8, 6)}, "b is on meta"),
         ({}, {"a": zeros(2, 4, 8), "b": zeros(3, 8, 6)}, "need to broadcast"),
         ({"b_layout": "col"}, DENSE, r"b has strides \(6, 1\), but b_layout='col'"),

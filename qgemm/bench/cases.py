@@ -3,6 +3,7 @@
 import math
 import tomllib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module, resources, util
 from typing import Any, NamedTuple
@@ -29,12 +30,13 @@ class Case(NamedTuple):
     peers: dict[str, Contender]
     ours: Contender | None = None  # if it is not a plain call of the spec
     baselines: tuple[tuple[str, Contender], ...] = ()  # timed too, though they compute less
+    select: Callable[[Tensors], Tensors] = dict  # the inputs that the spec takes
 
     def run(self, tensors: Tensors, plan: qgemm.Plan | None = None) -> Tensor:
         if self.ours:
             return self.ours(tensors)
         assert self.spec is not None
-        result = qgemm.matmul(self.spec, tensors, plan=plan)
+        result = qgemm.matmul(self.spec, self.select(tensors), plan=plan)
         return result[-1] if isinstance(result, tuple) else result
 
 
@@ -276,6 +278,72 @@ def _combine_case(
     )
 
 
+def _quantized(t: Tensors, dtype: Any, **kinds: str) -> Tensors:
+    for name, kind in kinds.items():
+        t[name], t[f"{name}_scale"] = qgemm.quantize(
+            t[name], kind, dtype, -1 if name == "a" else -2
+        )
+    return t
+
+
+def _dequantized(t: Tensors, name: str, kind: str, dtype: Any = None) -> Tensor:
+    axis = -1 if name == "a" else -2
+    return qgemm.dequantize(t[name], t[f"{name}_scale"], kind, dtype, axis).bfloat16()
+
+
+def _fp8() -> Iterator[Case]:
+    def make(m: int, n: int, k: int, a: str, b: str) -> Tensors:
+        t = _quantized(operands([], m, n, k), torch.float8_e4m3fn, a=a, b=b)
+        if a == "1x128":  # the strides that torch asks for
+            t |= {key: t[key].mT.contiguous().mT for key in ("a_scale", "b_scale")}
+        return t
+
+    def by_torch(t: Tensors) -> Tensor:
+        return torch._scaled_mm(
+            t["a"], t["b"], t["a_scale"], t["b_scale"], out_dtype=torch.bfloat16
+        )
+
+    kinds = {"tensor": ("tensor",) * 2, "channel": ("channel",) * 2, "block": ("1x128", "128x128")}
+    for label, (a, b) in kinds.items():
+        for name, (m, n, k) in WORKLOADS["fp8"].items():
+            spec = Spec(a_scale=a, b_scale=b)
+            yield Case(
+                f"fp8.{label}.{name}",
+                2 * m * n * k,
+                partial(make, m, n, k, a, b),
+                spec,
+                {"torch": by_torch},
+            )
+
+
+def _narrow_case(wide: Case, name: str, dtype: Any, spec: Spec, **kinds: str) -> Case:
+    """A case in a narrow format, beside the same product on bf16 copies of its values."""
+
+    def make() -> Tensors:
+        t = _quantized(wide.make(), dtype, **kinds)
+        return t | {f"wide {x}": _dequantized(t, x, kind, dtype) for x, kind in kinds.items()}
+
+    def narrow(t: Tensors) -> Tensors:
+        return {key: value for key, value in t.items() if not key.startswith("wide")}
+
+    def widened(contender: Contender, t: Tensors) -> Tensor:
+        plain = {key: value for key, value in narrow(t).items() if not key.endswith("_scale")}
+        return contender(plain | {x: t[f"wide {x}"] for x in kinds})
+
+    peers: dict[str, Contender] = {"torch": partial(widened, wide.peers["torch"])}
+    baselines = (("qgemm_bf16", partial(widened, wide.run)),)
+    return Case(f"narrow.{name}", wide.flops, make, spec, peers, None, baselines, narrow)
+
+
+def _narrow() -> Iterator[Case]:
+    up = next(_expert_products("", **WORKLOADS["moe"]["qwen3_30b"]))
+    assert up.spec is not None
+    spec = replace(up.spec, a_scale="1x128", b_scale="128x128")
+    yield _narrow_case(up, "qwen3_30b.up.fp8", torch.float8_e4m3fn, spec, a="1x128", b="128x128")
+    qkv = next(case for case in _plain("dense") if case.name == "dense.llama8b_qkv")
+    yield _narrow_case(qkv, "llama8b_qkv.mxfp4", "e2m1", Spec(b_dtype="e2m1", b_scale="mx"), b="mx")
+
+
 FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
     "dense": partial(_plain, "dense"),
     "skinny": partial(_plain, "skinny"),
@@ -283,6 +351,8 @@ FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
     "fused": _fused,
     "symmetric": _symmetric,
     "moe": _moe,
+    "fp8": _fp8,
+    "narrow": _narrow,
     "skewed": _skewed,
     "masked": _masked,
     "combine": lambda: (_combine_case(name, **layer) for name, layer in _training_layers()),

@@ -12,12 +12,15 @@ from qgemm.errors import SpecError
 from qgemm.frontend import dtypes
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
 from qgemm.frontend.ir import Columns, Node, Output, Program, output_name
+from qgemm.frontend.operands import Operand, default_out_dtype, read_operands, sums_integers
+from qgemm.frontend.scales import Geometry
 from qgemm.frontend.shapes import Shapes, broadcasts_to, measure
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.widths import check_divisibility
 from qgemm.values import suggestion
 
 INDEX_KEYS = ("batch_order", "cu_seqlens", "offs", "counts", "a_index", "out_index")
+SCALE_KEYS = ("a_scale", "b_scale", "a_global_scale", "b_global_scale")
 MAX_TABLE_RANK = 3
 
 
@@ -36,6 +39,7 @@ class Call:
     spec: Spec
     epilogue: TracedEpilogue
     arguments: dict[str, Any]  # none absent, defaults filled in, `out` split by output
+    operands: tuple[Operand, Operand]
     shapes: Shapes
     results: tuple[Result, ...]
 
@@ -46,6 +50,9 @@ class Call:
     @property
     def device(self) -> torch.device:
         return self.arguments["a"].device
+
+    def geometry(self, operand: Operand) -> Geometry:
+        return operand.geometry(self.spec, self.arguments[operand.name], self.shapes.groups)
 
     def pack(self, outputs: list[Tensor]) -> Any:
         return tuple(outputs) if self.program.returns_tuple else outputs[0]
@@ -59,18 +66,20 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
             f"tensors is a {type(tensors).__name__}; it needs to be a dict such as "
             "{'a': a, 'b': b}"
         )
-    spec.require_built()
     _check_keys(spec, tensors)
     given = {name: value for name, value in tensors.items() if value is not None}
     out = given.pop("out", None)
-    for name in ("a", "b", *INDEX_KEYS):
+    for name in ("a", "b", *INDEX_KEYS, *SCALE_KEYS):
         if name in given and not isinstance(given[name], Tensor):
             raise SpecError(f"{name} is a {type(given[name]).__name__}; it needs to be a tensor")
-    _check_operands(spec, given)
+    _check_placement(given)
+    operands = read_operands(spec, given)
     _check_indices(given)
-    shapes = measure(spec, given)
+    shapes = measure(spec, given, operands)
+    for operand in operands:
+        operand.check_scales(operand.geometry(spec, given[operand.name], shapes.groups), given)
 
-    traced = spec.epilogue.trace(given, keep)
+    traced = spec.epilogue.trace(given, keep, "int" if sums_integers(operands) else "float")
     program = traced.program
     arguments = {**dict(traced.defaults), **given, **_split_out(out, len(program.outputs))}
     _check_placement(arguments)
@@ -80,10 +89,10 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
     for name, node in program.arguments.items():
         _check_argument(name, node, arguments[name], shapes)
     results = tuple(
-        _result(spec, output, output_name(i), arguments, shapes)
+        _result(spec, output, output_name(i), arguments, shapes, default_out_dtype(operands))
         for i, output in enumerate(program.outputs)
     )
-    return Call(spec, traced, arguments, shapes, results)
+    return Call(spec, traced, arguments, operands, shapes, results)
 
 
 def _split_out(out: Any, count: int) -> dict[str, Tensor]:
@@ -109,6 +118,8 @@ def _check_keys(spec: Spec, tensors: Mapping[str, Any]) -> None:
         if offsets == "offs" and tensors.get("cu_seqlens") is not None:
             raise SpecError("both cu_seqlens and offs were given; pass one of them")
         needed[offsets] = f"varlen={spec.varlen!r}"
+    for name, kind in (("a", spec.a_scale), ("b", spec.b_scale)):
+        allowed += [f"{name}_scale"] * bool(kind) + [f"{name}_global_scale"] * (kind == "nvfp4")
     if spec.gather:
         needed["a_index"] = "gather=True"
     if spec.scatter:
@@ -140,28 +151,6 @@ def _check_placement(arguments: Mapping[str, Any]) -> None:
 def _check_strided(name: str, tensor: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise SpecError(f"{name} is sparse or nested; it needs to be a dense, strided tensor")
-
-
-def _check_operands(spec: Spec, given: Mapping[str, Any]) -> None:
-    for name, layout in (("a", spec.a_layout), ("b", spec.b_layout)):
-        operand = given[name]
-        _check_strided(name, operand)
-        if dtypes.name_of(operand.dtype) not in dtypes.REFERENCE_OPERANDS:
-            raise SpecError(f"{name} has dtype {operand.dtype}; it needs bfloat16 or float16")
-        if operand.dim() < 2:
-            raise SpecError(
-                f"{name} has shape {tuple(operand.shape)}; it needs at least two dimensions"
-            )
-        axis = -1 if layout == "row" else -2
-        if layout and operand.numel() and operand.shape[axis] > 1 and operand.stride(axis) != 1:
-            raise SpecError(
-                f"{name} has strides {operand.stride()}, but {name}_layout={layout!r} needs a "
-                f"stride of 1 in dimension {axis}"
-            )
-    if given["a"].dtype != given["b"].dtype:
-        raise SpecError(
-            f"a has dtype {given['a'].dtype} and b has {given['b'].dtype}; they need the same"
-        )
 
 
 def _check_indices(given: Mapping[str, Any]) -> None:
@@ -208,7 +197,12 @@ def _check_argument(name: str, node: Node, value: Any, shapes: Shapes) -> None:
 
 
 def _result(
-    spec: Spec, output: Output, name: str, arguments: Mapping[str, Any], shapes: Shapes
+    spec: Spec,
+    output: Output,
+    name: str,
+    arguments: Mapping[str, Any],
+    shapes: Shapes,
+    default: torch.dtype,
 ) -> Result:
     out = arguments.get(name)
     width = output.columns.width(shapes.n)
@@ -220,7 +214,7 @@ def _result(
         if moves:
             raise SpecError(f"{name} is missing: scatter=True needs it")
         transposed = spec.out_layout == "col" and output.axis is None
-        return Result(shape, _strides(shape, transposed), stated or arguments["a"].dtype, False)
+        return Result(shape, _strides(shape, transposed), stated or default, False)
 
     if moves and out.dim() == len(shape):  # scatter's destination has any number of rows
         shape = (*shapes.batch, out.shape[len(shapes.batch)], *tail[1:])

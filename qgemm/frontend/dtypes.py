@@ -18,12 +18,17 @@ BYTES = {
     "int64": 8,
     "bool": 1,
 }
-KERNEL_OPERANDS = ("bfloat16", "float16")
-REFERENCE_OPERANDS = (*KERNEL_OPERANDS, "float32", "float64")
+HALVES = ("bfloat16", "float16")
+FLOATS = (*HALVES, "float32", "float64")
 INDICES = ("int32", "int64")
 
 
-def name_of(dtype: torch.dtype) -> str:
+def size_of(name: str) -> int:
+    """In bytes. Narrow floats, packed or not, are addressed a byte at a time."""
+    return BYTES.get(name, 1)
+
+
+def name_of(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 

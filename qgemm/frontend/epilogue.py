@@ -64,8 +64,10 @@ class TracedEpilogue:
     def gates(self) -> tuple[str, ...]:
         return ()
 
-    def trace(self, given: Mapping[str, Any], keep: frozenset[str]) -> "TracedEpilogue":
+    def trace(self, given: Mapping[str, Any], keep: frozenset[str], acc: Kind) -> "TracedEpilogue":
         """Checks that `given` is what this program was traced for."""
+        if acc != self.program.nodes[0].kind:
+            raise SpecError(f"a and b sum to {acc}s, but the plan was made for other dtypes")
         for name, text in self.fixed:
             if name not in given or _as_text(given[name]) != text:
                 raise SpecError(
@@ -105,7 +107,7 @@ class Epilogue:
         """Lets one epilogue call another."""
         return self.function(*arguments, **keywords)
 
-    def trace(self, given: Mapping[str, Any], keep: frozenset[str]) -> TracedEpilogue:
+    def trace(self, given: Mapping[str, Any], keep: frozenset[str], acc: Kind) -> TracedEpilogue:
         """The program for these arguments. The tensors in `keep` are read whatever their gate."""
         closed = {
             gate: tensor
@@ -127,9 +129,9 @@ class Epilogue:
             for name in self.parameters
             if name in given and (name in self.constexprs or name in closed)
         )
-        key = (*kinds.items(), fixed, *(constant_key(*item) for item in constants.items()))
+        key = (acc, *kinds.items(), fixed, *(constant_key(*item) for item in constants.items()))
         if key not in self._traced:
-            program = self._run(kinds, constants)
+            program = self._run(kinds, constants, acc)
             defaults = tuple(
                 (name, default)
                 for name, (role, default) in self.parameters.items()
@@ -142,8 +144,10 @@ class Epilogue:
             self._traced[key] = traced
         return self._traced[key]
 
-    def _run(self, kinds: Mapping[str, Kind], constants: Mapping[str, Any]) -> Program:
-        trace = Trace()
+    def _run(
+        self, kinds: Mapping[str, Kind], constants: Mapping[str, Any], acc: Kind = "float"
+    ) -> Program:
+        trace = Trace(acc)
         token = active_trace.set(trace)
         try:
             traced = {n: _argument(trace, n, self.parameters[n].role, k) for n, k in kinds.items()}

@@ -15,9 +15,13 @@ def interpret(program: Program, acc: Tensor, leaves: Mapping[str, Any]) -> list[
     """The value behind each output, before any reduction or rounding.
 
     `leaves` holds each argument, and `row_index` and `group_index`, ready to broadcast against
-    `acc`. Floats are computed in the accumulator's dtype.
+    `acc`. Floats are computed in the accumulator's dtype, or else fp32.
     """
-    working = {"float": acc.dtype, "int": torch.int64, "bool": torch.bool}
+    working = {
+        "float": acc.dtype if acc.is_floating_point() else torch.float32,
+        "int": torch.int64,
+        "bool": torch.bool,
+    }
     values: list[Tensor] = []
 
     def spread(value: Tensor, width: int) -> Tensor:

@@ -5,13 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend import dtypes
-from qgemm.frontend.call import INDEX_KEYS, Call
+from qgemm.frontend.arithmetic import GROUP_ALIGNMENT, Arithmetic
+from qgemm.frontend.call import INDEX_KEYS, SCALE_KEYS, Call
 from qgemm.frontend.flatten import flatten_batches
 from qgemm.frontend.ir import WHOLE, Program, output_name
+from qgemm.frontend.operands import Operand
+from qgemm.frontend.scales import k_last, slot_count
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import (
     ALIGNMENT,
@@ -37,6 +41,7 @@ class Form:
     gather: bool
     scatter: bool
     symmetric: bool
+    arithmetic: Arithmetic
     program: Program
     storages: tuple[Storage, ...]
     grain: int  # a power of two that divides n, where the epilogue halves the whole width
@@ -51,8 +56,22 @@ class Form:
         return [name for name in self.program.arguments if name not in self.storage]
 
     @property
+    def spreads_groups(self) -> bool:
+        return _spreads_groups(self.varlen, self.arithmetic)
+
+    @property
+    def gathers_by_copy(self) -> bool:
+        """Whether `cp.async` fetches A. Threads that widen A look its rows up themselves."""
+        return self.gather and not self.spreads_groups and not self.arithmetic.widens("a")
+
+    @property
     def ragged_rows(self) -> bool:
         return self.varlen in ("m", "masked")
+
+
+def _spreads_groups(varlen: Varlen | None, arithmetic: Arithmetic) -> bool:
+    """A contiguous K cannot be clipped at a group's ends, so its groups are copied apart."""
+    return varlen == "k" and arithmetic.needs_k_major("b")
 
 
 @dataclass(frozen=True)
@@ -87,15 +106,17 @@ def build_problem(call: Call) -> tuple[Problem, list[Placed]]:
     for name, size in (*sizes.items(), ("a dimension of a", max(call.arguments["a"].shape))):
         if size > MAX_DIMENSION:
             raise SpecError(f"{name} is {size}; a kernel takes at most 2**30")
-    if dtypes.name_of(call.arguments["a"].dtype) not in dtypes.KERNEL_OPERANDS:
-        raise SpecError(
-            f"a and b have dtype {call.arguments['a'].dtype}, which no kernel supports yet; "
-            "they need bfloat16 or float16"
-        )
+    arithmetic = Arithmetic(*call.operands)
+    if arithmetic.a.element == "float64":
+        raise SpecError("a and b have dtype float64, which only the reference takes; use float32")
 
     halves_whole = any(WHOLE in columns.folds for columns in program.widths)
     grain = math.gcd(shapes.n, MAX_GRAIN) if halves_whole else MAX_GRAIN
-    placed = [_place_operand(call, name, grain) for name in ("a", "b")]
+    if _spreads_groups(spec.varlen, arithmetic):
+        placed = [_place_spread(call, operand) for operand in call.operands]
+    else:
+        placed = [_place_operand(call, arithmetic, name, grain) for name in ("a", "b")]
+    placed += [_place_scale(call, name) for name in SCALE_KEYS if name in call.arguments]
     placed += [
         _place(name, call.arguments[name], _COLUMN, shapes.batch)
         for name in INDEX_KEYS
@@ -109,7 +130,9 @@ def build_problem(call: Call) -> tuple[Problem, list[Placed]]:
     placed += [_place_output(call, position) for position in range(len(program.outputs))]
 
     storages = tuple(place.storage for place in placed)
-    form = Form(spec.varlen, spec.gather, spec.scatter, spec.symmetric, program, storages, grain)
+    form = Form(
+        spec.varlen, spec.gather, spec.scatter, spec.symmetric, arithmetic, program, storages, grain
+    )
     expected = call.arguments.get("expected_rows")
     problem = Problem(
         replace(spec, epilogue=call.epilogue),
@@ -144,7 +167,7 @@ def _view(tensor: Tensor, batch: tuple[int, ...]) -> View:
     return view
 
 
-def _place_operand(call: Call, name: str, grain: int) -> Placed:
+def _place_operand(call: Call, arithmetic: Arithmetic, name: str, grain: int) -> Placed:
     spec, tensor, batch = call.spec, call.arguments[name], call.shapes.groups
     along_k: Order = "row" if name == "a" else "col"
     across_k: Order = "col" if name == "a" else "row"
@@ -152,7 +175,9 @@ def _place_operand(call: Call, name: str, grain: int) -> Placed:
     # A tile may start at any line, but only at an aligned place within one.
     needed: Order | None = None
     why = "its ragged or gathered axis is the contiguous one"
-    if spec.varlen == "k":
+    if arithmetic.needs_k_major(name):
+        needed, why = along_k, "the tensor cores take this type only with K contiguous"
+    elif spec.varlen == "k":
         needed = across_k
     elif name == "a" and (spec.varlen or spec.gather):
         needed = along_k
@@ -182,8 +207,56 @@ def _place_operand(call: Call, name: str, grain: int) -> Placed:
     if spec.gather and name == "a" and lines * stride * tensor.element_size() > MAX_GATHER_BYTES:
         raise SpecError(f"a spans {lines * stride:,} elements; gather reaches at most 64 GiB")
     batching = view.batching(math.prod(batch))
-    storage = Storage(name, dtypes.name_of(tensor.dtype), order, True, batching)
+    storage = Storage(name, arithmetic.operand(name).element, order, True, batching)
     return Placed(storage, view, _MATRIX, copy)
+
+
+def _stand_in(name: str, dtype: torch.dtype, rows: int, k: int) -> Tensor:
+    """What a rearrangement will make of an operand or its scales."""
+    return k_last(name, torch.empty((rows, k), dtype=dtype, device="meta"))
+
+
+def _place_spread(call: Call, operand: Operand) -> Placed:
+    name, shapes, tensor = operand.name, call.shapes, call.arguments[operand.name]
+    length = slot_count(shapes.k, GROUP_ALIGNMENT, shapes.groups[0]) * GROUP_ALIGNMENT
+    stored = length * operand.bits // 8 // tensor.element_size()
+    order: Order = "row" if name == "a" else "col"
+    reason = "this type needs K contiguous, and so each group of a ragged K on a boundary"
+    spread = _stand_in(name, tensor.dtype, call.geometry(operand).rows, stored)
+    copy, spread = _copy(name, spread, (), order, reason)
+    view = with_legal_strides(_view(spread, ()), order)
+    storage = Storage(name, operand.element, order, True)
+    return Placed(storage, view, _MATRIX, replace(copy, rearrangement="spread groups"))
+
+
+def _place_scale(call: Call, name: str) -> Placed:
+    """Scales are read one at a time, with any strides. Those of MX and NVFP4 count as bytes."""
+    operand, tensor = call.operands[name[0] == "b"], call.arguments[name].detach()
+    geometry, batch, kind = call.geometry(operand), call.shapes.groups, str(operand.scale)
+    copy = None
+    if kind == "tensor" or name == operand.global_key:
+        leading = () if tensor.numel() == 1 else geometry.leading or batch
+        try:
+            tensor = tensor.view(*leading, 1, 1)
+        except RuntimeError:
+            raise SpecError(
+                f"{name} has strides {tensor.stride()}; it needs to be contiguous"
+            ) from None
+    elif operand.blocked and geometry.ragged:
+        plain = _stand_in(name, torch.uint8, *geometry.scale_extents(kind))
+        reason = "where a blocked group's scales start depends on every group before it"
+        copy, tensor = _copy(name, plain, (), "row", reason)
+        copy = replace(copy, rearrangement="unblock")
+    elif operand.blocked:
+        tensor = tensor.view(*geometry.leading, *geometry.blocked_extents(kind))
+    place = _place(
+        name, tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor, _MATRIX, batch
+    )
+    contiguous = kind == "channel" and name == "b_scale" and place.view.order() == "row"
+    storage = replace(place.storage, order="row" if contiguous else "strided")
+    if operand.blocked and name == operand.scale_key and not copy:
+        storage = replace(storage, order="blocked")
+    return place._replace(storage=storage, copy=copy or place.copy)
 
 
 def _place(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from qgemm.errors import SpecError
+from qgemm.frontend.operands import Operand
 from qgemm.frontend.spec import Spec
 
 
@@ -23,8 +24,9 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
-def measure(spec: Spec, tensors: Mapping[str, Tensor]) -> Shapes:
+def measure(spec: Spec, tensors: Mapping[str, Tensor], operands: tuple[Operand, Operand]) -> Shapes:
     shape = {name: tuple(t.shape) for name, t in tensors.items() if isinstance(t, Tensor)}
+    shape |= {operand.name: operand.shape(tensors[operand.name]) for operand in operands}
     (m, k), n = shape["a"][-2:], shape["b"][-1]
     if spec.varlen:
         _check_ranks(spec.varlen, shape)

@@ -8,14 +8,15 @@ import torch
 
 from qgemm.epilogues import linear
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes
+from qgemm.frontend import dtypes, formats
 from qgemm.frontend.epilogue import Epilogue, TracedEpilogue
+from qgemm.frontend.scales import KINDS
 
 Layout = Literal["row", "col"]
 Varlen = Literal["m", "k", "masked"]
 
-_PACKED = (None, "e2m1", "e2m3", "e3m2")
-_SCALES = (None, "tensor", "channel", "1x128", "128x128", "mx", "nvfp4")
+_PACKED = (None, *formats.PACKED)
+_SCALES = (None, *KINDS)
 _FLAG = (False, True)
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "a_layout": (None, "row", "col"),
@@ -33,7 +34,6 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "symmetric": _FLAG,
     "batch_invariant": _FLAG,
 }
-_NOT_BUILT = ("a_dtype", "b_dtype", "a_scale", "b_scale")
 
 
 class _Interned(type):
@@ -75,14 +75,6 @@ class Spec(metaclass=_Interned):
                 f"epilogue is {self.epilogue!r}; it needs a function decorated with @qgemm.epilogue"
             )
         _check_options(vars(self))
-
-    def require_built(self) -> None:
-        for name in _NOT_BUILT:
-            if (value := getattr(self, name)) is not None:
-                raise SpecError(
-                    f"{name}={value!r} is not supported yet: qgemm has no scale factors or narrow "
-                    "formats so far; use unscaled bfloat16 or float16 operands"
-                )
 
 
 def _check_options(options: dict[str, Any]) -> None:

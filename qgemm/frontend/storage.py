@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qgemm.frontend import dtypes
@@ -10,7 +11,7 @@ from qgemm.values import round_up
 
 ALIGNMENT = 16  # bytes; what TMA and cp.async ask of every address and stride
 
-Order = Literal["row", "col", "strided"]
+Order = Literal["row", "col", "strided", "blocked"]
 Batching = Literal["shared", "own", "repeated"]
 
 
@@ -27,7 +28,7 @@ class Storage:
 
     @property
     def element_bytes(self) -> int:
-        return dtypes.BYTES[self.dtype]
+        return dtypes.size_of(self.dtype)
 
 
 class View(NamedTuple):
@@ -111,10 +112,13 @@ class Copy:
     order: Order
     shape: tuple[int, ...]
     nbytes: int
+    rearrangement: Literal["none", "spread groups", "unblock"] = "none"  # done before `make`
 
     def make(self, tensor: Tensor) -> Tensor:
         """An aligned copy. An empty dimension becomes one line of zeros, which adds nothing."""
         *batch, rows, columns = self.shape
+        if tensor.element_size() == 1:  # torch cannot copy every narrow dtype
+            tensor = tensor.view(torch.uint8)
         count, length = (columns, rows) if self.order == "col" else (rows, columns)
         pitch = round_up(length, ALIGNMENT // tensor.element_size())
         buffer = tensor.new_empty((*batch, count, pitch))[..., :length]

@@ -51,13 +51,13 @@ def current_trace() -> "Trace":
 
 
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, accumulator: Kind) -> None:
         self.nodes: list[Node] = []
         self.widths: list[Width | None] = []
         self.blocks: dict[int, int] = {}  # of each split_halves and join_halves
         self.places: list[str] = []
         self.accumulator = Width()
-        self.add("accumulator", (), "float", width=self.accumulator)
+        self.add("accumulator", (), accumulator, width=self.accumulator)
 
     def add(
         self,

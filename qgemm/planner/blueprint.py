@@ -6,11 +6,14 @@ from typing import Literal, NamedTuple
 
 from qgemm.frontend.ir import Columns
 from qgemm.frontend.problem import Form
-from qgemm.frontend.storage import Order
+from qgemm.frontend.storage import ALIGNMENT, Order
+from qgemm.values import round_up
 
 WARP = 32
 STRIP_ROWS = 16  # of the accumulator, that one warp holds at a time
 BARRIER_BYTES = 8
+SCALE_BYTES = 4
+WIDENED_CHUNK = 32  # elements that one thread widens at a time
 WORK_BYTES = 32  # one message from the scheduler
 
 SCHEDULES = ("cooperative", "pingpong")
@@ -80,11 +83,23 @@ class Feed(NamedTuple):
     box: Box
     boxes: int
     sharers: int  # the CTAs that each load a share and multicast it
-    gathered: bool
+    by: Literal["tma", "gather", "widening"]
 
     @property
     def stage_bytes(self) -> int:
         return self.boxes * self.box.nbytes
+
+
+class ScaleFeed(NamedTuple):
+    """One operand's scales in a stage: an fp32 entry for every `run` rows or columns."""
+
+    name: str
+    entries: int
+    run: int
+
+    @property
+    def stage_bytes(self) -> int:
+        return round_up(self.entries * SCALE_BYTES, ALIGNMENT)
 
 
 class Port(NamedTuple):
@@ -145,7 +160,9 @@ class Blueprint:
     roles: tuple[Role, ...]
     launch_registers: int
     registers_needed: int  # by a consumer thread, as estimated
+    mma_columns: int  # of one instruction
     feeds: tuple[Feed, Feed]
+    scale_feeds: tuple[ScaleFeed, ...]
     stage_arrivals: Arrivals
     mailbox_slots: int
     mailbox_arrivals: Arrivals

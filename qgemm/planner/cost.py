@@ -1,5 +1,6 @@
 """The cost model: predicted times for many blueprints at many sizes, as one array computation."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from qgemm.frontend.ir import output_name
 from qgemm.frontend.problem import Form
-from qgemm.planner.blueprint import STRIP_ROWS, WARP, Blueprint
+from qgemm.planner.blueprint import STRIP_ROWS, WARP, WIDENED_CHUNK, Blueprint
 from qgemm.planner.footprint import footprint
 from qgemm.planner.target import Target
 
@@ -35,6 +36,10 @@ class Constants(NamedTuple):
     step_cycles: float = 154.0  # to fence and send one sub-tile
     slot_cycles: float = 181.0  # more, to wait for a single slot
     issue_cycles: float = 2.16  # for each issue slot that the epilogue counts
+    promotion_cycles: float = 150.0  # from a WGMMA's end to the next one's start, beside the adding
+    promotion_slot_cycles: float = 1.3
+    widening_cycles: float = 250.0  # to wait for a stage's loads, and fence its stores
+    widening_slot_cycles: float = 2.2
     # A busy GPU runs at its power limit, so all that it does also slows its clock.
     tensor_us_per_tflop: float = 290.0
     l2_us_per_gb: float = 3.94
@@ -42,7 +47,17 @@ class Constants(NamedTuple):
 
 
 CONSTANTS = Constants()
-BOUNDS = ("tensor cores", "shared memory", "L2", "latency", "the epilogue", "HBM")
+BOUNDS = (
+    "tensor cores",
+    "promotion",
+    "widening",
+    "shared memory",
+    "L2",
+    "latency",
+    "the epilogue",
+    "HBM",
+)
+_WIDENING_SLOTS = {4: 3.2, 6: 5.5, 8: 3.6}  # an element, by its bits
 _THREAD_STORE_CYCLES = 12  # an element, where threads store in place of TMA
 
 
@@ -71,6 +86,10 @@ class Traits(NamedTuple):
     fetched_lines: Array  # those of them that this CTA fetches by TMA
     stored_lines: Array  # of one tile
     slots: Array
+    widening_slots: Array  # that one thread issues for one stage
+    promotions: Array  # of one warpgroup, for one stage
+    promotion_slots: Array  # that one thread issues for them all
+    warpgroups: Array  # that share a tile
     epilogue_cycles: Array  # issue slots of one tile, on one of the SM's four schedulers
     steps: Array  # of one warp, for one tile
 
@@ -82,6 +101,8 @@ class Traits(NamedTuple):
 
 def _traits(blueprint: Blueprint) -> tuple[float, ...]:
     (m, n, _), staging = blueprint.tile, blueprint.staging
+    arithmetic = blueprint.form.arithmetic
+    promotions = arithmetic.promotes * blueprint.warpgroup_rows // 64 * n // blueprint.mma_columns
     by_threads = sum(
         2.0**p.columns.exponent for p in staging.steps[0].stores if p.transport == "threads"
     )
@@ -95,12 +116,22 @@ def _traits(blueprint: Blueprint) -> tuple[float, ...]:
         sum(
             feed.boxes * feed.box.lines / feed.sharers
             for feed in blueprint.feeds
-            if not feed.gathered
+            if feed.by == "tma"
         ),
         m
         // STRIP_ROWS
         * sum(p.nbytes // p.box.pitch for step in staging.steps for p in step.stores),
         staging.slots,
+        sum(
+            math.ceil(feed.extent / 64)
+            * WIDENED_CHUNK
+            * _WIDENING_SLOTS[arithmetic.operand(feed.name).bits]
+            for feed in blueprint.feeds
+            if feed.by == "widening"
+        ),
+        promotions,
+        promotions * blueprint.mma_columns / 2 * (2 if arithmetic.b.scale == "1x128" else 1),
+        m // blueprint.warpgroup_rows,
         each * m * n / (4 * WARP),
         blueprint.warpgroup_rows // 64 * len(staging.steps),
     )
@@ -128,7 +159,7 @@ def forecast(
     constants: Constants = CONSTANTS,
 ) -> Forecast:
     t, c = traits, constants
-    size = form.storage["a"].element_bytes
+    size = form.arithmetic.staged_bytes
     cluster = t.cluster_m * t.cluster_n
     span_m, span_n = t.tile_m * t.cluster_m, t.tile_n * t.cluster_n
     # A cluster lies within a GPC, and some GPCs have SMs that clusters of four cannot use.
@@ -164,7 +195,7 @@ def forecast(
         form, work, target, rows, depth, band * span_m, clusters * span_n / band
     )
     hbm_us = hbm_bytes / target.hbm_bytes_per_us
-    tflop = 2e-12 * groups * rows * work.n * depth / (1 + form.symmetric)
+    tflop = size * 1e-12 * groups * rows * work.n * depth / (1 + form.symmetric)
     heat_us = tflop * c.tensor_us_per_tflop + 1e-9 * (
         l2_bytes * c.l2_us_per_gb + hbm_bytes * c.hbm_us_per_gb
     )
@@ -181,7 +212,7 @@ def _fetch_cycles(
 ) -> Array:
     """For one SM to ask for one stage, of which `past_edge` rows do not exist."""
     cycles = t.fetched_lines * c.load_line_cycles * (1 + split_lines * c.split_line_cost)
-    if form.gather:
+    if form.gathers_by_copy:
         return cycles + t.tile_m * c.gather_line_cycles
     return cycles + past_edge / t.cluster_n * (c.zero_line_cycles - c.load_line_cycles)
 
@@ -189,10 +220,15 @@ def _fetch_cycles(
 def _stage_cycles(
     t: Traits, c: Constants, target: Target, size: int, fetch: Array
 ) -> tuple[Array, ...]:
-    """What the tensor cores, shared memory, L2 and latency would each allow."""
+    """What each of the first of BOUNDS would allow."""
     smem_lines = t.tile_m / 64 * (64 + t.tile_n) + t.tile_m + t.tile_n
+    tensor_cores = t.tile_m * t.tile_n * t.tile_k * size / target.flops_per_cycle
+    promoting = t.promotions * c.promotion_cycles + t.promotion_slots * c.promotion_slot_cycles
+    widening = c.widening_cycles + t.widening_slots * c.widening_slot_cycles
     return (
-        2 * t.tile_m * t.tile_n * t.tile_k / target.flops_per_cycle,
+        tensor_cores,
+        np.where(t.promotions > 0, tensor_cores / t.warpgroups + promoting, 0),
+        np.where(t.widening_slots > 0, widening, 0),
         smem_lines * t.tile_k * size / c.smem_bytes_per_cycle,
         np.maximum(fetch, t.lines * c.arrival_line_cycles),
         np.maximum(c.load_latency / (t.stages - 1), c.stage_cycles),
@@ -244,11 +280,13 @@ def _group_traffic(
     wave_columns: Array,
 ) -> Array:
     """HBM bytes. Each band reads B and each wave reads its band of A, unless L2 still has them."""
-    line = depth * form.storage["a"].element_bytes
+    a_line, b_line = (depth * operand.bits / 8 for operand in form.arithmetic.operands)
     kept = target.l2_bytes / 2  # each of L2's two partitions holds its own copy
     share = 0.5 if form.symmetric else 1.0
-    a_passes = np.where(band_rows * line <= kept, 1, np.maximum(share * work.n / wave_columns, 1))
-    b_passes = np.where(work.n * line <= kept, 1, np.maximum(share * np.ceil(rows / band_rows), 1))
+    a_passes = np.where(band_rows * a_line <= kept, 1, np.maximum(share * work.n / wave_columns, 1))
+    b_passes = np.where(
+        work.n * b_line <= kept, 1, np.maximum(share * np.ceil(rows / band_rows), 1)
+    )
     program = form.program
     matrices = [
         (output_name(i), o.columns) for i, o in enumerate(program.outputs) if not o.reduction
@@ -257,4 +295,4 @@ def _group_traffic(
         (n, x.columns) for n, x in program.arguments.items() if x.op == "tile" and x.columns
     ]
     per_element = sum(form.storage[name].element_bytes * 2.0**c.exponent for name, c in matrices)
-    return line * (rows * a_passes + work.n * b_passes) + rows * work.n * per_element
+    return rows * a_line * a_passes + work.n * b_line * b_passes + rows * work.n * per_element

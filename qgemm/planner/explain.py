@@ -49,8 +49,12 @@ def _product(plan: Plan) -> list[str]:
     elif problem.batches != 1:
         facts.append(f"{problem.batches} batches")
     facts += [flag for flag in ("gather", "scatter", "symmetric") if getattr(form, flag)]
-    operands = (f"{s.name}: {s.dtype}, {_ORDERS[s.order]}" for s in form.storages[:2])
-    return [", ".join(facts), "; ".join(operands)]
+    operands = (
+        f"{x.name}: {x.element}, {_ORDERS[form.storage[x.name].order]}"
+        + f", {x.scale} scales" * bool(x.scale)
+        for x in form.arithmetic.operands
+    )
+    return [", ".join(facts), "; ".join(operands), form.arithmetic.describe()]
 
 
 def _choice(plan: Plan) -> list[str]:
@@ -115,7 +119,9 @@ def _copies(plan: Plan) -> list[str]:
 
 def _forecast(plan: Plan) -> list[str]:
     estimate = plan.estimate
-    limits = [(name, f"{us:.1f} us") for name, us in zip(BOUNDS, estimate.limits, strict=True)]
+    limits = [
+        (name, f"{us:.1f} us") for name, us in zip(BOUNDS, estimate.limits, strict=True) if us
+    ]
     return [
         f"{estimate.us:.1f} us, bound by {estimate.bound}",
         f"{estimate.tiles:,} tiles on {estimate.clusters} clusters: {estimate.waves:.2f} waves",

@@ -187,6 +187,8 @@ def _meaning(problem: Problem) -> dict[str, object]:
     meaning: dict[str, object] = {
         name: getattr(form, name) for name in ("varlen", "gather", "scatter", "symmetric")
     }
-    meaning["operand dtype"] = form.storage["a"].dtype
+    for operand in form.arithmetic.operands:
+        meaning[f"{operand.name} dtype"] = operand.element
+        meaning[operand.scale_key] = operand.scale
     meaning["epilogue"] = "{" + str(form.program).replace("\n", "; ") + "}"
     return meaning

@@ -85,7 +85,7 @@ def _has_split_lines(problem: Problem) -> bool:
     """Whether K-major rows, taken to be compact, start in the middle of L2's lines."""
     a, b = problem.form.storages[:2]
     k_major = a.order == "row" or b.order == "col"
-    return k_major and problem.k * a.element_bytes % space.LINE_BYTES != 0
+    return k_major and problem.k * problem.form.arithmetic.staged_bytes % space.LINE_BYTES != 0
 
 
 def workload(problem: Problem) -> Workload:

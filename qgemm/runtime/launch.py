@@ -19,6 +19,7 @@ from qgemm.planner.plan import Plan
 from qgemm.planner.signature import Sizes, partials_shape
 from qgemm.runtime.cache import launcher_for
 from qgemm.runtime.overlap import Footprints
+from qgemm.runtime.rearrange import Rearranger
 
 Shortcut = Callable[[Mapping[str, Any]], Any]
 
@@ -50,6 +51,7 @@ class Launch:
         self._results = call.results
         self._inputs = [place.storage.name for place in placed[: -len(call.results)]]
         self._copies = [(i, place.axes, place.copy) for i, place in enumerate(placed) if place.copy]
+        self._rearrange = Rearranger(call) if self._copies else None
         defaults = dict(call.epilogue.defaults)
         self._numbers = [
             (name, _NUMBER_TYPES[program.arguments[name].kind], defaults.get(name))
@@ -142,7 +144,12 @@ class Launch:
         placed = list(originals)
         for position, axes, copy in self._copies:
             log(f"copy {copy.name} ({copy.nbytes:,} bytes): {copy.reason}")
-            placed[position] = copy.make(originals[position][axes])
+            source = originals[position]
+            if copy.rearrangement == "none":
+                source = source if axes == (...,) else source[axes]
+            elif self._rearrange:
+                source = self._rearrange(copy, source, tensors)
+            placed[position] = copy.make(source)
         self._launch(placed, tensors)
         for position, axes, _ in self._copies:
             if position >= len(self._inputs):

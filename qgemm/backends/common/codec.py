@@ -12,7 +12,7 @@ from qgemm.backends.common.flow import select
 from qgemm.backends.common.ptx import Words, assemble
 from qgemm.frontend import dtypes
 
-_PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
+PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
 
 
 def convert(value: Any, kind: dtypes.Kind) -> Any:
@@ -56,8 +56,8 @@ def pack(values: Sequence[Any], dtype: str) -> list[Any]:
     """Rounds values to `dtype`, as torch's `.to` does."""
     size = dtypes.BYTES[dtype]
     values = [convert(value, dtypes.kind_of(dtype)) for value in values]
-    if dtype in _PAIR_TYPES:
-        text = f"cvt.rn.{_PAIR_TYPES[dtype]}.f32 $0, $2, $1;"
+    if dtype in PAIR_TYPES:
+        text = f"cvt.rn.{PAIR_TYPES[dtype]}.f32 $0, $2, $1;"
         pairs = zip(values[::2], [*values[1::2], values[-1]], strict=False)
         return [assemble(text, [Int32], low, high, pure=True)[0] for low, high in pairs]
     if dtype == "float32":

@@ -42,6 +42,9 @@ class Cell:
 
 @contextmanager
 def when(condition: Any) -> Iterator[None]:
+    if condition is True:
+        yield
+        return
     branch = scf.IfOp(Boolean(condition).ir_value(), [], has_else=False)
     with ir.InsertionPoint(branch.then_block):
         yield

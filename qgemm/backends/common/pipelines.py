@@ -45,7 +45,7 @@ class Stages:
         self.count = blueprint.stages
         self._pipeline = pipeline.PipelineTmaAsync.create(
             num_stages=blueprint.stages,
-            tx_count=sum(feed.stage_bytes for feed in blueprint.feeds if not feed.gathered),
+            tx_count=sum(feed.stage_bytes for feed in blueprint.feeds if feed.by == "tma"),
             barrier_storage=memory.barriers("stage barriers"),
             cta_layout_vmnk=cute.make_layout((1, *blueprint.cluster, 1)),
             defer_sync=True,

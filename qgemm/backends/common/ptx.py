@@ -12,13 +12,23 @@ _CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
 _ACCESS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 
 
-def assemble(text: str, results: Sequence[Any], *operands: Any, pure: bool = False) -> list[Any]:
-    """Inline PTX, in which $0, $1, ... name the results and then the operands."""
+def assemble(
+    text: str,
+    results: Sequence[Any],
+    *operands: Any,
+    updating: Sequence[Any] = (),
+    pure: bool = False,
+) -> list[Any]:
+    """Inline PTX, in which $0, $1, ... name the results and then the operands.
+
+    The results start out as `updating`, if that is given.
+    """
     kinds = [result.mlir_type for result in results]
     returned = llvm.StructType.get_literal(kinds) if len(kinds) > 1 else next(iter(kinds), None)
     constraints = [f"={_CONSTRAINTS[result]}" for result in results]
     constraints += [_CONSTRAINTS[type(operand)] for operand in operands]
-    values = [operand.ir_value() for operand in operands]
+    constraints += map(str, range(len(updating)))
+    values = [operand.ir_value() for operand in (*operands, *updating)]
     value = llvm.inline_asm(
         returned, values, text, ",".join(constraints), has_side_effects=not pure
     )
@@ -37,11 +47,17 @@ def lane_index() -> Any:
     return assemble("mov.u32 $0, %laneid;", [Int32])[0] & 31
 
 
-def load_global(address: Any, nbytes: int, valid: Any = True, otherwise: int = 0) -> Words:
-    """Where not `valid`, nothing is accessed and every word is `otherwise`."""
+def load_global(
+    address: Any, nbytes: int, valid: Any = True, otherwise: int = 0, whole_line: bool = False
+) -> Words:
+    """Where not `valid`, nothing is accessed and every word is `otherwise`.
+
+    `whole_line` has L2 fetch all 128 bytes around the address.
+    """
     count = max(nbytes // 4, 1)
+    access = "L2::128B." * whole_line + _ACCESS[nbytes]
     clear = "".join(f"mov.b32 ${i}, {otherwise}; " for i in range(count))
-    load = f"@${count + 1} ld.global.{_ACCESS[nbytes]} {_registers(0, count)}, [${count}];"
+    load = f"@${count + 1} ld.global.{access} {_registers(0, count)}, [${count}];"
     return assemble(clear + load, [Int32] * count, Int64(address), Boolean(valid))
 
 
@@ -70,6 +86,12 @@ def store_matrices(address: Any, words: Words, transposed: bool) -> None:
     shape = f"m8n8.x{len(words)}{'.trans' if transposed else ''}"
     text = f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {_registers(1, len(words))};"
     assemble(text, [], Int32(address), *words)
+
+
+def copy_word(destination: Any, source: Any, valid: Any) -> None:
+    """Starts copying four bytes to shared memory; zeros where not `valid`."""
+    text = "cp.async.ca.shared.global [$0], [$1], 4, $2;"
+    assemble(text, [], Int32(destination), Int64(source), Boolean(valid) ^ True)
 
 
 def copy_chunk(destination: Any, base: Any, chunk: Any, nbytes: Any = None) -> None:

@@ -11,17 +11,18 @@ from cutlass import cute, pipeline
 
 from qgemm.backends.common import tma
 from qgemm.backends.common.arguments import Arguments
+from qgemm.backends.common.async_loader import load_asynchronously
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.epilogue.driver import Epilogue
 from qgemm.backends.common.epilogue.fold import launch_folds
 from qgemm.backends.common.epilogue.fragments import Accumulator
 from qgemm.backends.common.epilogue.inputs import initialise_input_barriers
 from qgemm.backends.common.flow import Cell, either, when
-from qgemm.backends.common.gather_loader import load_by_index
 from qgemm.backends.common.pipelines import Cursor, Turns
 from qgemm.backends.common.scheduler import schedule
 from qgemm.backends.common.tma_loader import load_by_tma
 from qgemm.backends.common.unowned import zero_unowned_rows
+from qgemm.backends.common.widening_loader import load_and_widen
 from qgemm.backends.common.work import Work
 from qgemm.planner.blueprint import Blueprint
 
@@ -70,8 +71,13 @@ class RegisterKernel:
 
     def _run(self, context: Context) -> None:
         _start(context)
-        consuming = context.warp >= self.blueprint.role["consumer"].first_warp
-        either(consuming, partial(_consume, context, self.mainloop), partial(_produce, context))
+        roles = self.blueprint.role
+        others = partial(_produce, context)
+        if "widener" in roles:
+            widening = context.warp >= roles["widener"].first_warp
+            others = partial(either, widening, partial(_widen, context), others)
+        consuming = context.warp >= roles["consumer"].first_warp
+        either(consuming, partial(_consume, context, self.mainloop), others)
 
 
 def _start(context: Context) -> None:
@@ -86,7 +92,7 @@ def _start(context: Context) -> None:
 
 
 def _produce(context: Context) -> None:
-    loader, scheduler, helper, _ = context.blueprint.roles
+    loader, scheduler, helper, *_ = context.blueprint.roles
     cute.arch.setmaxregister_decrease(loader.registers)
     with when(context.warp == loader.first_warp):
         load_by_tma(context)
@@ -94,9 +100,14 @@ def _produce(context: Context) -> None:
     with when((context.warp == scheduler.first_warp) & leads_cluster):
         schedule(context.arguments, context.mailbox)
     with when(context.warp >= helper.first_warp):
-        if context.form.gather:
-            load_by_index(context)
+        if helper.name != "spare":
+            load_asynchronously(context, helper)
         zero_unowned_rows(context, helper)
+
+
+def _widen(context: Context) -> None:
+    cute.arch.setmaxregister_decrease(context.blueprint.role["widener"].registers)
+    load_and_widen(context)
 
 
 def _consume(context: Context, mainloop_type: type[Mainloop]) -> None:

@@ -37,11 +37,12 @@ class Route(NamedTuple):
 
 def routes(blueprint: Blueprint) -> list[Route]:
     form, staging = blueprint.form, blueprint.staging
-    ragged = {"a": form.varlen is not None, "b": form.varlen == "k"}
+    along_k = form.varlen == "k" and not form.spreads_groups
+    ragged = {"a": form.ragged_rows or along_k, "b": along_k}
     operands = [
         Route(feed.name, feed.name, feed.box, ragged[feed.name], multicast=feed.sharers > 1)
         for feed in blueprint.feeds
-        if not feed.gathered
+        if feed.by == "tma"
     ]
     ports = [
         Route(port.key, port.name, port.box, form.ragged_rows, store=port in step.stores)
@@ -50,6 +51,12 @@ def routes(blueprint: Blueprint) -> list[Route]:
         if port.transport == "tma"
     ]
     return list(dict.fromkeys(operands + ports))
+
+
+def _element(route: Route) -> Any:
+    """TMA moves bits, except that it rounds an fp32 operand to TF32, which WGMMA would truncate."""
+    size = route.box.element_bytes
+    return cutlass.TFloat32 if size == 4 and route.tensor in ("a", "b") else _BITS[size]
 
 
 def _box_layout(box: Box) -> Any:
@@ -70,7 +77,7 @@ def encode(route: Route, arguments: Arguments) -> Any:
     if tensor.storage.batching != "shared":
         dimensions.append((Int32(tensor.view.matrices), tensor.view.matrix_stride))
     shape, strides = zip(*dimensions, strict=True)
-    element = _BITS[box.element_bytes]
+    element = _element(route)
     base = cute.make_ptr(element, Int64(tensor.base), cute.AddressSpace.gmem, assumed_align=16)
     if route.store:
         operation = cpasync.CopyBulkTensorTileS2GOp()
@@ -109,7 +116,7 @@ class TensorMap:
         moved = cute.domain_offset(tuple(map(Int32, origin)), self._coordinates)
         matrix = moved[(None, None, *[0] * (len(origin) - 2))]
         source = cute.local_tile(matrix, (box.length, box.lines), (0, 0))
-        pointer = shared_pointer(_BITS[box.element_bytes], address, max(8 * box.pitch, 128))
+        pointer = shared_pointer(_element(self._route), address, max(8 * box.pitch, 128))
         shared = cute.make_tensor(cute.recast_ptr(pointer, _swizzle(box)), _box_layout(box))
         flat = (cute.group_modes(tensor, 0, 2) for tensor in (shared, source))
         return cpasync.tma_partition(self._atom, 0, cute.make_layout(1), *flat)

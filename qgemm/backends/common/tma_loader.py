@@ -37,12 +37,8 @@ class _Share:
         along = index // cuts * (box.lines if feed.k_major else box.length)
         if feed.name == "a":
             start, end = work.row + along, work.rows(context.arguments)
-        else:  # a folded tile holds a stretch of each half of B, one after the other
-            columns = context.form.program.accumulator
-            width = columns.per_segment(feed.extent)
-            offset = columns.per_segment(work.column) + along % width
-            end = context.arguments.sizes.n
-            start = columns.column(along // width, offset, end)
+        else:
+            start, end = work.source_column(context.arguments, along), context.arguments.sizes.n
         # Nothing uses a box past the edge, and TMA loads real lines faster than it makes zeros.
         return index * box.nbytes, select(start < end, start, 0), index % cuts * box.lines
 
@@ -57,13 +53,12 @@ def load_by_tma(context: Context) -> None:
     stages, blueprint = context.stages, context.blueprint
     cursor = stages.cursor(producer=True)
     for work in context.mailbox.tiles():
-        shares = [_Share(context, feed, work) for feed in blueprint.feeds if not feed.gathered]
+        shares = [_Share(context, feed, work) for feed in blueprint.feeds if feed.by == "tma"]
         cute.arch.griddepcontrol_wait()  # as late as can be; after the first tile it is free
         for k_tile in loop(0, work.k_tiles(context.arguments)):
+            k = work.first_k(context.arguments) + k_tile * blueprint.tile[2]
             stages.acquire_for_tma(cursor)
             for share in shares:
-                share.load(
-                    cursor.index.value, k_tile * blueprint.tile[2], stages.full_barrier(cursor)
-                )
+                share.load(cursor.index.value, k, stages.full_barrier(cursor))
             cursor.advance()
     stages.drain(cursor)

@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from qgemm.backends.common.arguments import Arguments
-from qgemm.backends.common.flow import larger
+from qgemm.backends.common.flow import larger, select
+from qgemm.frontend.arithmetic import GROUP_ALIGNMENT
 from qgemm.values import ceil_div
 
 
@@ -22,7 +23,38 @@ class Work(NamedTuple):
         """Where the group's rows begin in the tensors."""
         return self.start if arguments.form.varlen == "m" else 0
 
+    def depth(self, arguments: Arguments) -> Any:
+        """The length of its K."""
+        return self.length if arguments.form.varlen == "k" else arguments.sizes.k
+
     def k_tiles(self, arguments: Arguments) -> Any:
         """At least one: an empty K multiplies a stage of zeros."""
-        k = self.length if arguments.form.varlen == "k" else arguments.sizes.k
-        return larger(ceil_div(k, arguments.blueprint.tile[2]), 1)
+        return larger(ceil_div(self.depth(arguments), arguments.blueprint.tile[2]), 1)
+
+    def first_slot(self, arguments: Arguments, block: int) -> Any:
+        """Along a ragged K, blocks restart at each group."""
+        return self.start // block + self.batch if arguments.form.varlen == "k" else 0
+
+    def first_k(self, arguments: Arguments) -> Any:
+        """Where its K begins in operands whose groups were copied apart."""
+        spread = arguments.form.spreads_groups
+        return self.first_slot(arguments, GROUP_ALIGNMENT) * GROUP_ALIGNMENT if spread else 0
+
+    def source_column(self, arguments: Arguments, within_tile: Any) -> Any:
+        """The column of B. A folded tile holds a stretch of each half, one after the other."""
+        columns = arguments.form.program.accumulator
+        width = columns.per_segment(arguments.blueprint.tile[1])
+        offset = columns.per_segment(self.column) + within_tile % width
+        return columns.column(within_tile // width, offset, arguments.sizes.n)
+
+    def source_line(self, arguments: Arguments, operand: str, within_tile: Any) -> Any:
+        """The row of A, gathered or not, or the column of B; -1 if there is none."""
+        if operand == "b":
+            column = self.source_column(arguments, within_tile)
+            return select(column < arguments.sizes.n, column, -1)
+        exists = self.row + within_tile < self.rows(arguments)
+        row = self.first_row(arguments) + self.row + within_tile
+        if arguments.form.gather and arguments.form.varlen != "k":
+            tokens = arguments.tensors["a"].view.rows
+            return arguments.tensors["a_index"].load_index(self.batch, row, exists, tokens)
+        return select(exists, row, -1)

@@ -3,9 +3,13 @@
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Literal
 
 from qgemm.errors import PlanError
+from qgemm.frontend.arithmetic import PROMOTED
+from qgemm.frontend.ir import WHOLE
 from qgemm.frontend.problem import Form
+from qgemm.frontend.scales import BLOCKS
 from qgemm.planner.blueprint import (
     BARRIER_BYTES,
     WARP,
@@ -17,11 +21,13 @@ from qgemm.planner.blueprint import (
     Feed,
     Region,
     Role,
+    ScaleFeed,
     Staging,
 )
 from qgemm.planner.footprint import footprint
 from qgemm.planner.staging import column_run, stagings
 from qgemm.planner.target import Target
+from qgemm.values import ceil_div
 
 LINE_BYTES = 128  # of a K tile, and of the widest swizzle
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
@@ -37,6 +43,7 @@ _REGISTER_FILE = 65_536
 _BESIDE_ACCUMULATOR = 26  # the assembler starts an accumulator at R24, and reserves two more
 _MAINLOOP_REGISTERS = 20  # those that the epilogue cannot borrow
 _RAGGED_BOX_ROWS = 64  # so that a group's last tile has few lines to fill with zeros
+_WIDENED_CHUNKS = 4  # that a widening thread has registers for, twice over
 _FAIR_PITCH = 64  # bytes; a stored line is one L2 request, however short
 _MIN_STAGES, _ENOUGH_STAGES, _MAX_STAGES = 2, 4, 16
 
@@ -55,13 +62,16 @@ def design(form: Form, choice: Choice, target: Target) -> Blueprint:
     _check_shape(form, choice)
     (m, n), (cluster_m, cluster_n) = choice.tile, choice.cluster
     teams = 2 if choice.schedule == "pingpong" else 1
-    accumulator = m * n * teams // (_WARPGROUPS[choice.schedule][m] * 4 * WARP)
+    totals = m * n * teams // (_WARPGROUPS[choice.schedule][m] * 4 * WARP)
+    # Promotion also holds one instruction's sums, so the widest tile goes in two halves.
+    mma_columns = n // 2 if form.arithmetic.promotes and n == TILE_WIDTHS[-1] else n
+    accumulator = totals + (mma_columns // 2 if form.arithmetic.promotes else 0)
     roles = _roles(form, choice, accumulator)
     consumers, threads = roles[-1], WARP * sum(role.warps for role in roles)
     launch_registers = _REGISTER_FILE // threads // 8 * 8
     # The assembler also wants each single WGMMA to fit in the registers at launch.
     free = consumers.registers - _BESIDE_ACCUMULATOR
-    if n // 2 > launch_registers - _BESIDE_ACCUMULATOR:
+    if mma_columns // 2 > launch_registers - _BESIDE_ACCUMULATOR:
         free = launch_registers - _BESIDE_ACCUMULATOR
     if accumulator > free:
         raise PlanError(
@@ -70,39 +80,49 @@ def design(form: Form, choice: Choice, target: Target) -> Blueprint:
         )
 
     options = stagings(form, n)
-    feeds = (
-        _feed(
-            form, "a", m, _RAGGED_BOX_ROWS if form.ragged_rows and not form.gather else m, cluster_n
-        ),
-        _feed(form, "b", n, column_run(form.program.accumulator, form, n), cluster_m),
-    )
+    a_run = _RAGGED_BOX_ROWS if form.ragged_rows else m
+    b_run = column_run(form.program.accumulator, form, n)
+    feeds = _feed(form, "a", m, a_run, cluster_n), _feed(form, "b", n, b_run, cluster_m)
+    _check_feeds(feeds, choice)
+    scale_feeds = tuple(_scale_feeds(form, m, n))
+    rings = {f"{feed.name} stages": feed.stage_bytes for feed in feeds}
+    rings |= {f"{feed.name} scales": feed.stage_bytes for feed in scale_feeds}
     # A dynamic scheduler that looked further ahead would claim tiles that others could start.
     mailbox_slots = teams * (1 if choice.scheduler == "dynamic" else 2)
-    stages, staging = _divide_smem(options, feeds, consumers.warps, mailbox_slots, choice, target)
+    stages, staging = _divide_smem(options, rings, consumers.warps, mailbox_slots, choice, target)
 
-    gatherers = sum(role.warps for role in roles if role.name == "gatherer")
+    copiers = sum(role.warps for role in roles if role.name in ("gatherer", "fetcher"))
+    wideners = sum(role.warps for role in roles if role.name == "widener")
+    held_scales = sum(2 * feed.entries if feed.run > 1 else 4 for feed in scale_feeds)
+    in_mainloop = accumulator + _MAINLOOP_REGISTERS + held_scales
+    outer_scales = 4 * sum(
+        operand.scale in ("tensor", "channel", "nvfp4") for operand in form.arithmetic.operands
+    )
+    in_epilogue = totals + _MAINLOOP_REGISTERS + footprint(form.program).registers + outer_scales
     return Blueprint(
         arch="sm90",
         form=form,
-        tile=(m, n, LINE_BYTES // form.storage["a"].element_bytes),
+        tile=(m, n, LINE_BYTES // form.arithmetic.staged_bytes),
         cluster=choice.cluster,
         schedule=choice.schedule,
         scheduler=choice.scheduler,
         stages=stages,
         roles=roles,
         launch_registers=launch_registers,
-        registers_needed=accumulator + _MAINLOOP_REGISTERS + footprint(form.program).registers,
+        registers_needed=max(in_mainloop, in_epilogue),
+        mma_columns=mma_columns,
         feeds=feeds,
+        scale_feeds=scale_feeds,
         stage_arrivals=Arrivals(
-            full=1 + gatherers * WARP,
+            full=1 + copiers * WARP + wideners,
             empty=consumers.warps // teams * (cluster_m + cluster_n - 1),
         ),
         mailbox_slots=mailbox_slots,
         mailbox_arrivals=Arrivals(
-            full=1, empty=(1 + gatherers + consumers.warps) * cluster_m * cluster_n
+            full=1, empty=(1 + copiers + wideners + consumers.warps) * cluster_m * cluster_n
         ),
         staging=staging,
-        regions=_regions(feeds, stages, staging, consumers.warps, mailbox_slots),
+        regions=_regions(rings, stages, staging, consumers.warps, mailbox_slots),
     )
 
 
@@ -125,10 +145,6 @@ def _check_shape(form: Form, choice: Choice) -> None:
         raise PlanError(f"a tile's n needs to be a multiple of 16 from 16 to 256, not {n}")
     if choice.cluster not in PINNABLE_CLUSTERS:
         raise PlanError(f"a cluster needs to be one of {PINNABLE_CLUSTERS}, not {choice.cluster}")
-    if form.gather and choice.cluster[1] > 1:
-        raise PlanError("gathered rows cannot be multicast, so gather needs a cluster of 1 along N")
-    if form.gather and _WARPGROUPS[choice.schedule][m] > 2:
-        raise PlanError("gather warps leave too few registers for three consumer warpgroups")
     short, long = sorted((m * choice.cluster[0], n * choice.cluster[1]))
     if form.symmetric and long % short:
         raise PlanError(
@@ -137,57 +153,106 @@ def _check_shape(form: Form, choice: Choice) -> None:
         )
 
 
+def _check_feeds(feeds: tuple[Feed, Feed], choice: Choice) -> None:
+    for feed, sharers, axis in zip(feeds, choice.cluster[::-1], "NM", strict=True):
+        if feed.by != "tma" and sharers > 1:
+            raise PlanError(
+                f"{feed.by} cannot multicast {feed.name}, so it needs a cluster of 1 along {axis}"
+            )
+    if sum(ceil_div(feed.extent, 64) for feed in feeds if feed.by == "widening") > _WIDENED_CHUNKS:
+        raise PlanError(f"the widening warps take at most {64 * _WIDENED_CHUNKS} rows and columns")
+
+
+def _registers(form: Form, choice: Choice, accumulator: int) -> tuple[int, int, int]:
+    """Of a producer, a widener and a consumer. `setmaxnreg` sets a whole warpgroup's at once."""
+    widens = any(map(form.arithmetic.widens, "ab"))
+    if _WARPGROUPS[choice.schedule][choice.tile[0]] == 3:
+        if form.gathers_by_copy or widens:
+            raise PlanError(
+                "gather and widening leave too few registers for three consumer warpgroups"
+            )
+        return 32, 0, 160
+    if widens:
+        return (56, 104, 176) if form.gathers_by_copy else (40, 120, 176)
+    if form.gathers_by_copy:
+        return 56, 0, 224
+    roomy = accumulator + _BESIDE_ACCUMULATOR <= 232 or _has_stage_scales(form)
+    return (40, 0, 232) if roomy else (24, 0, 240)
+
+
+def _has_stage_scales(form: Form) -> bool:
+    return any(operand.scale in PROMOTED for operand in form.arithmetic.operands)
+
+
 def _roles(form: Form, choice: Choice, accumulator: int) -> tuple[Role, ...]:
-    """The first four warps share a register count, since `setmaxnreg` takes a whole warpgroup."""
-    warpgroups = _WARPGROUPS[choice.schedule][choice.tile[0]]
-    if warpgroups == 3:
-        producer, consumer = 32, 160
-    elif form.gather:
-        producer, consumer = 56, 224
-    else:
-        producer, consumer = (40, 232) if accumulator + _BESIDE_ACCUMULATOR <= 232 else (24, 240)
-    duties = ["loads A by index, with cp.async"] if form.gather else []
-    if any(storage.zero_unowned for storage in form.storages):
-        duties.append("zeroes the rows that no group owns")
-    sharing = "take tiles in turn" if choice.schedule == "pingpong" else "share each tile"
-    return (
-        Role("loader", 0, 1, producer, f"loads {'B' if form.gather else 'A and B'} by TMA"),
-        Role("scheduler", 1, 1, producer, "finds the next tile and posts it to the other roles"),
-        Role(
-            "gatherer" if form.gather else "spare", 2, 2, producer, ", then ".join(duties) or "idle"
-        ),
-        Role(
-            "consumer",
-            4,
-            4 * warpgroups,
-            consumer,
-            f"WGMMA, then the epilogue; {warpgroups} warpgroups {sharing}",
-        ),
+    producer, widener, consumer = _registers(form, choice, accumulator)
+    by_tma, widened = (
+        " and ".join(x.upper() for x in "ab" if _route(form, x) == by) for by in ("tma", "widening")
     )
+    duties = {
+        "loads A by index, with cp.async": form.gathers_by_copy,
+        "loads scales with cp.async": _has_stage_scales(form),
+        "zeroes the rows that no group owns": any(
+            storage.zero_unowned for storage in form.storages
+        ),
+    }
+    helper = (
+        "gatherer" if form.gathers_by_copy else "fetcher" if _has_stage_scales(form) else "spare"
+    )
+    roles = [
+        Role("loader", 0, 1, producer, f"loads {by_tma} by TMA" if by_tma else "opens each stage"),
+        Role("scheduler", 1, 1, producer, "finds the next tile and posts it to the other roles"),
+        Role(helper, 2, 2, producer, "; ".join(d for d, has in duties.items() if has) or "idle"),
+    ]
+    if widened:
+        roles.append(Role("widener", 4, 4, widener, f"loads {widened}, and widens to 16 bits"))
+    warpgroups = _WARPGROUPS[choice.schedule][choice.tile[0]]
+    sharing = "take tiles in turn" if choice.schedule == "pingpong" else "share each tile"
+    duty = f"WGMMA, then the epilogue; {warpgroups} warpgroups {sharing}"
+    return (*roles, Role("consumer", sum(r.warps for r in roles), 4 * warpgroups, consumer, duty))
+
+
+def _route(form: Form, name: str) -> Literal["tma", "gather", "widening"]:
+    if form.arithmetic.widens(name):
+        return "widening"
+    return "gather" if name == "a" and form.gathers_by_copy else "tma"
 
 
 def _feed(form: Form, name: str, extent: int, run: int, sharers: int) -> Feed:
     """`run` of the `extent` rows or columns lie side by side in memory."""
-    storage = form.storage[name]
-    line = LINE_BYTES // storage.element_bytes
-    k_major = storage.order == ("row" if name == "a" else "col")
+    order, size, by = form.storage[name].order, form.arithmetic.staged_bytes, _route(form, name)
+    line, run = LINE_BYTES // size, run if by == "tma" else extent
+    k_major = order == ("row" if name == "a" else "col")
     length, lines = (line, run) if k_major else (math.gcd(run, line), line)
     boxes = extent * line // (length * lines)
     cuts = sharers // math.gcd(boxes, sharers)
-    box = Box(storage.order, length, lines // cuts, storage.element_bytes)
-    return Feed(name, k_major, extent, box, boxes * cuts, sharers, form.gather and name == "a")
+    return Feed(
+        name, k_major, extent, Box(order, length, lines // cuts, size), boxes * cuts, sharers, by
+    )
+
+
+def _scale_feeds(form: Form, m: int, n: int) -> Iterator[ScaleFeed]:
+    a, b = form.arithmetic.operands
+    if a.scale in PROMOTED:
+        yield ScaleFeed("a", m, 1)
+    if b.scale in PROMOTED:
+        columns = form.program.accumulator
+        run = math.gcd(BLOCKS[str(b.scale)][0], column_run(columns, form, n))
+        run = math.gcd(run, columns.per_segment(form.grain)) if WHOLE in columns.folds else run
+        run = run if run >= 8 else 1  # the four lanes of a row must share an entry, or none
+        yield ScaleFeed("b", n // run, run)
 
 
 def _regions(
-    feeds: tuple[Feed, Feed], stages: int, staging: Staging, warps: int, mailbox_slots: int
+    rings: dict[str, int], stages: int, staging: Staging, warps: int, mailbox_slots: int
 ) -> tuple[Region, ...]:
     """Each size is a multiple of the alignment that the next needs, so nothing is padded."""
     slots = warps * staging.slots
     sizes = {
-        "a stages": stages * feeds[0].stage_bytes,
-        "b stages": stages * feeds[1].stage_bytes,
+        **{name: stages * size for name, size in rings.items() if name.endswith("stages")},
         "output slots": slots * staging.store_slot_bytes,
         "input slots": slots * staging.load_slot_bytes,
+        **{name: stages * size for name, size in rings.items() if name.endswith("scales")},
         "mailbox": mailbox_slots * WORK_BYTES,
         "stage barriers": 2 * stages * BARRIER_BYTES,
         "mailbox barriers": 2 * mailbox_slots * BARRIER_BYTES,
@@ -203,7 +268,7 @@ def _regions(
 
 def _divide_smem(
     options: list[Staging],
-    feeds: tuple[Feed, Feed],
+    rings: dict[str, int],
     warps: int,
     mailbox_slots: int,
     choice: Choice,
@@ -213,7 +278,7 @@ def _divide_smem(
 
     def capacity(staging: Staging) -> int:
         fixed, one = (
-            sum(region.nbytes for region in _regions(feeds, stages, staging, warps, mailbox_slots))
+            sum(region.nbytes for region in _regions(rings, stages, staging, warps, mailbox_slots))
             for stages in (0, 1)
         )
         return min((target.smem_bytes - fixed) // (one - fixed), _MAX_STAGES)
@@ -235,7 +300,7 @@ def _divide_smem(
     if wanted < _MIN_STAGES:
         raise PlanError(f"the pipeline needs at least {_MIN_STAGES} stages, not {wanted}")
     if wanted > most:
-        stage_bytes = sum(feed.stage_bytes for feed in feeds)
+        stage_bytes = sum(rings.values())
         raise PlanError(
             f"{wanted} stages of {stage_bytes:,} bytes and the epilogue's slots do not fit in "
             f"{target.smem_bytes:,} bytes of shared memory; at most {max(most, 0)} stages do"

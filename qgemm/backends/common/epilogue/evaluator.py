@@ -15,10 +15,12 @@ from qgemm.backends.common.epilogue.fragments import (
 )
 from qgemm.backends.common.epilogue.leaves import ColumnLeaf, look_up, uniform_leaf
 from qgemm.backends.common.epilogue.maths import OPERATIONS
+from qgemm.backends.common.epilogue.outer_scales import column_scale, row_scales
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.frontend.ir import Node, Program
 
 _SPREAD_CHANGE = {"split_pairs": -1, "join_pairs": 1}
+_ROW_SCALES = -1  # their place among a strip's uniform values
 
 
 def _possible(op: str, spread: int) -> int:
@@ -55,6 +57,8 @@ def _apply(node: Node, sub: SubTile, inputs: Sequence[Pair]) -> Pair:
 def uniform_values(sub: SubTile) -> dict[int, Pair]:
     """The values that are the same in every column, and so all along a strip."""
     values: dict[int, Pair] = {}
+    if scales := row_scales(sub):
+        values[_ROW_SCALES] = scales
     for index, node in enumerate(sub.arguments.form.program.nodes):
         if node.columns is None:
             inputs = [values[i] for i in node.inputs]
@@ -72,7 +76,7 @@ class Evaluator:
         self._nodes = sub.arguments.form.program.nodes
         self._spreads = natural_spreads(sub.arguments.form.program)
         self._values: dict[tuple[int, int, int, int], Pair] = {}
-        self._leaves: dict[tuple[int, int, int], ColumnLeaf] = {}
+        self._leaves: dict[tuple[Node, int, int], ColumnLeaf] = {}
 
     def spread_of(self, index: int) -> int:
         """The spread at which a value costs no shuffles."""
@@ -144,13 +148,25 @@ class Evaluator:
     def _leaf(self, index: int, spread: int, segment: int, column: int) -> Pair:
         node, sub = self._nodes[index], self.sub
         assert node.columns is not None
-        if node.op == "accumulator":
-            first = node.columns.per_segment(
-                segment * sub.arguments.blueprint.tile[1] + sub.step.offset
-            )
-            return self._accumulator.read(sub.strip, first + column)
-        if (index, spread, segment) not in self._leaves:
-            self._leaves[index, spread, segment] = ColumnLeaf(
-                node, sub, self._slot, spread, segment
-            )
-        return self._leaves[index, spread, segment].read(column)
+        if node.op != "accumulator":
+            return self._read(node, spread, segment, column)
+        first = node.columns.per_segment(
+            segment * sub.arguments.blueprint.tile[1] + sub.step.offset
+        )
+        top, bottom = (
+            codec.convert(x, node.kind) for x in self._accumulator.read(sub.strip, first + column)
+        )
+        by_column = column_scale(sub.arguments.form)
+        for factors in (
+            self._uniform.get(_ROW_SCALES),
+            by_column and self._read(by_column, spread, segment, column),
+        ):
+            if factors:
+                top, bottom = top * factors[0], bottom * factors[1]
+        return top, bottom
+
+    def _read(self, node: Node, spread: int, segment: int, column: int) -> Pair:
+        if (node, spread, segment) not in self._leaves:
+            leaf = ColumnLeaf(node, self.sub, self._slot, spread, segment)
+            self._leaves[node, spread, segment] = leaf
+        return self._leaves[node, spread, segment].read(column)

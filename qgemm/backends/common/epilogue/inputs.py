@@ -7,6 +7,7 @@ from cutlass import Int32, cute
 
 from qgemm.backends.common import ptx
 from qgemm.backends.common.context import Context
+from qgemm.backends.common.epilogue.outer_scales import column_scale
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.backends.common.flow import Cell, when
 from qgemm.planner.blueprint import WARP
@@ -73,9 +74,9 @@ class TileInputs:
 def prefetch_column_vectors(sub: SubTile) -> None:
     """Brings the tile's stretch of each `PerColumn` argument close, for threads to read later."""
     arguments = sub.arguments
-    for name, node in arguments.form.program.arguments.items():
-        if node.op == "per_column" and node.columns:
-            tensor, columns = arguments.tensors[name], node.columns
+    for node in (*arguments.form.program.arguments.values(), column_scale(arguments.form)):
+        if node and node.op == "per_column" and node.columns:
+            tensor, columns = arguments.tensors[node.detail], node.columns
             run = _CACHE_SECTOR // tensor.storage.element_bytes
             width = columns.per_segment(arguments.blueprint.tile[1])
             for segment in range(columns.segments):

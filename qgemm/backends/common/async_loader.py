@@ -1,6 +1,6 @@
-"""The gather warps: fill A's stages by index, with 16-byte `cp.async`, eight threads to a line."""
+"""The `cp.async` warps: fill in what TMA cannot, which is gathered lines of A, and scales."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,15 +11,18 @@ from qgemm.backends.common import ptx
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.flow import Cell, clamp, either, loop, select, smaller
 from qgemm.backends.common.shared import swizzled
+from qgemm.backends.common.stage_scales import ScaleCopier
 from qgemm.backends.common.work import Work
 from qgemm.frontend.storage import ALIGNMENT
-from qgemm.planner.blueprint import WARP
+from qgemm.planner.blueprint import WARP, Role
 
 _LOOKAHEAD = 4  # stages whose indices along K are loaded together
 
+_Stage = tuple[Any, Callable[[Any], None]]  # a K tile, and what gathers it into a given stage
+
 
 class _Gatherer:
-    """Each warp takes a stretch of the box's lines, and each lane looks one of them up.
+    """Each warp takes a stretch of the box's lines, and copies each with eight lanes.
 
     A line's *source* is its distance from A's start in chunks of 16 bytes, or -1 to read zeros.
     That takes half the registers of an address.
@@ -29,7 +32,7 @@ class _Gatherer:
         self.context, self.feed = context, context.blueprint.feeds[0]
         self.a, self.indices = (context.arguments.tensors[name] for name in ("a", "a_index"))
         self.length, self.tokens, self.stride = self.a.view.lines(self.a.storage.order)
-        self.cursor, self.lane = context.stages.cursor(producer=True), cute.arch.lane_idx()
+        self.lane = cute.arch.lane_idx()
 
         box = self.feed.box
         self.per_chunk, self.chunks = ALIGNMENT // box.element_bytes, box.pitch // ALIGNMENT
@@ -51,13 +54,10 @@ class _Gatherer:
         mine = self.lane // self.chunks
         return [cute.arch.shuffle_sync(held[i // WARP], i % WARP + mine) for i in self.passes]
 
-    def fill_stage(self, work: Work, sources: Sequence[Any], position: Any) -> None:
+    def fill(self, work: Work, sources: Sequence[Any], position: Any, number: Any) -> None:
         """Copies from `position` along each source line."""
-        stages, box = self.context.stages, self.feed.box
-        stage = (
-            self.context.memory.address("a stages")
-            + self.cursor.index.value * self.feed.stage_bytes
-        )
+        box = self.feed.box
+        stage = self.context.memory.address("a stages") + number * self.feed.stage_bytes
         first = position + self.lane % self.chunks * self.per_chunk
         start = self.a.address(work.batch, 0) + Int64(first) * box.element_bytes
 
@@ -73,20 +73,17 @@ class _Gatherer:
                         stage + offset + beyond, start + index * box.pitch, source, nbytes
                     )
 
-        stages.wait_until_free(self.cursor)
         inside = position + self.feed.boxes * box.length <= Int32(self.length)
         either(inside, partial(copy, at_edge=False), partial(copy, at_edge=True))
-        cute.arch.cp_async_mbarrier_arrive_noinc(stages.full_barrier(self.cursor))
-        self.cursor.advance()
 
-    def gather_rows(self, work: Work) -> None:
+    def along_m(self, work: Work) -> Iterator[_Stage]:
         arguments = self.context.arguments
         rows = [work.row + ahead for ahead in range(0, self.lines, WARP)]
         sources = self.sources([self.look_up(work, row, work.rows(arguments)) for row in rows])
         for k_tile in loop(0, work.k_tiles(arguments)):
-            self.fill_stage(work, sources, k_tile * self.feed.box.length)
+            yield k_tile, partial(self.fill, work, sources, k_tile * self.feed.box.length)
 
-    def gather_along_k(self, work: Work) -> None:
+    def along_k(self, work: Work) -> Iterator[_Stage]:
         """A load of indices queues behind the copies before it, so it starts stages early."""
         depth, k_tiles = self.feed.box.lines, work.k_tiles(self.context.arguments)
 
@@ -98,19 +95,32 @@ class _Gatherer:
             current = [Cell(cell.value) for cell in upcoming]
             for cell, index in zip(upcoming, look_ahead(first + _LOOKAHEAD), strict=True):
                 cell.value = index
-            for _ in loop(first, smaller(first + _LOOKAHEAD, k_tiles)):
-                self.fill_stage(work, self.sources([current[0].value]), work.row)
+            for k_tile in loop(first, smaller(first + _LOOKAHEAD, k_tiles)):
+                yield k_tile, partial(self.fill, work, self.sources([current[0].value]), work.row)
                 for cell, following in pairwise(current):
                     cell.value = following.value
 
 
-def load_by_index(context: Context) -> None:
-    gatherer = _Gatherer(context)
+def _stages_of(context: Context, work: Work) -> Iterator[_Stage]:
+    if context.form.gathers_by_copy:
+        gatherer = _Gatherer(context)
+        return gatherer.along_k(work) if context.form.varlen == "k" else gatherer.along_m(work)
+    return ((k_tile, lambda _: None) for k_tile in loop(0, work.k_tiles(context.arguments)))
+
+
+def load_asynchronously(context: Context, role: Role) -> None:
+    stages, cursor = context.stages, context.stages.cursor(producer=True)
+    thread = context.warp_within(role.name) * WARP + cute.arch.lane_idx()
     cute.arch.griddepcontrol_wait()
     for work in context.mailbox.tiles():
-        if context.form.varlen == "k":
-            gatherer.gather_along_k(work)
-        else:
-            gatherer.gather_rows(work)
+        feeds = context.blueprint.scale_feeds
+        copiers = [ScaleCopier(context, feed, work, thread, role.warps * WARP) for feed in feeds]
+        for k_tile, gather in _stages_of(context, work):
+            stages.wait_until_free(cursor)
+            gather(cursor.index.value)
+            for copier in copiers:
+                copier.copy(cursor.index.value, k_tile)
+            cute.arch.cp_async_mbarrier_arrive_noinc(stages.full_barrier(cursor))
+            cursor.advance()
     cute.arch.cp_async_commit_group()
     cute.arch.cp_async_wait_group(0)

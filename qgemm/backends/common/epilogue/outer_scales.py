@@ -1,0 +1,36 @@
+"""The scales that do not vary along K, and so multiply the accumulator as the epilogue reads it."""
+
+import operator
+from functools import reduce
+from typing import Any
+
+from qgemm.backends.common.epilogue.fragments import Pair
+from qgemm.backends.common.epilogue.subtile import SubTile
+from qgemm.frontend.ir import Node
+from qgemm.frontend.problem import Form
+
+
+def row_scales(sub: SubTile) -> Pair | None:
+    """The product of those that are the same all along a row; None if there are none."""
+    arguments, work = sub.arguments, sub.work
+    factors: list[Any] = []
+    for operand in arguments.form.arithmetic.operands:
+        key = operand.scale_key if operand.scale == "tensor" else operand.global_key
+        if tensor := arguments.tensors.get(key):
+            factors.append(tensor.load(tensor.address(work.batch, 0)))
+    if arguments.form.arithmetic.a.scale != "channel":
+        return (product := reduce(operator.mul, factors), product) if factors else None
+    tensor, within_tile = arguments.tensors["a_scale"], sub.row - work.row + (sub.lane >> 2)
+    sources = (work.source_line(arguments, "a", within_tile + row) for row in (0, 8))
+    top, bottom = (
+        reduce(operator.mul, factors, tensor.load(tensor.address(work.batch, row), row >= 0))
+        for row in sources
+    )
+    return top, bottom
+
+
+def column_scale(form: Form) -> Node | None:
+    """b's channel scales, which read like a `PerColumn` argument."""
+    if form.arithmetic.b.scale != "channel":
+        return None
+    return Node("per_column", (), "float", "b_scale", form.program.accumulator)

@@ -1,0 +1,83 @@
+"""Scales in blocks of 128: copied into each stage beside its tiles, and read back to promote it."""
+
+from typing import Any
+
+from cutlass import Float32, Int64, cute
+
+from qgemm.backends.common import ptx
+from qgemm.backends.common.context import Context
+from qgemm.backends.common.epilogue.fragments import Pair
+from qgemm.backends.common.flow import when
+from qgemm.backends.common.work import Work
+from qgemm.frontend.scales import BLOCKS
+from qgemm.planner.blueprint import SCALE_BYTES, ScaleFeed
+
+
+def _address(context: Context, feed: ScaleFeed, stage: Any, entry: Any) -> Any:
+    first = context.memory.address(f"{feed.name} scales") + stage * feed.stage_bytes
+    return first + entry * SCALE_BYTES
+
+
+class ScaleCopier:
+    """One thread's entries of one operand's scales. Any strides do, and gather too."""
+
+    def __init__(
+        self, context: Context, feed: ScaleFeed, work: Work, thread: Any, threads: int
+    ) -> None:
+        arguments, operand = context.arguments, context.form.arithmetic.operand(feed.name)
+        self._context, self._feed, self._work = context, feed, work
+        tensor = arguments.tensors[operand.scale_key]
+        height, self._block = BLOCKS[str(operand.scale)]
+        self._step = tensor.offset(*((0, 1) if feed.name == "a" else (1, 0)))
+        self._entries = []
+        for first in range(0, feed.entries, threads):
+            line = work.source_line(arguments, feed.name, (first + thread) * feed.run)
+            at = line >> (height.bit_length() - 1), work.first_slot(arguments, self._block)
+            start = tensor.address(work.batch, *(at if feed.name == "a" else at[::-1]))
+            exists = first + thread < feed.entries if first + threads > feed.entries else True
+            self._entries.append((first + thread, exists, start, line >= 0))
+
+    def copy(self, stage: Any, k_tile: Any) -> None:
+        k = k_tile * self._context.blueprint.tile[2]
+        offset = Int64(k >> (self._block.bit_length() - 1)) * self._step
+        inside = k < self._work.depth(self._context.arguments)
+        for entry, exists, start, valid in self._entries:
+            with when(exists):
+                destination = _address(self._context, self._feed, stage, entry)
+                ptx.copy_word(destination, start + offset, valid & inside)
+
+
+class StageFactors:
+    """What a lane multiplies one strip's sums of one stage by. None stands for one."""
+
+    def __init__(self, context: Context, stage: Any, strip_row: Any) -> None:
+        self._context, self._stage, self._lane = context, stage, cute.arch.lane_idx()
+        feeds = {feed.name: feed for feed in context.blueprint.scale_feeds}
+        self._b, self._rows = feeds.get("b"), (None, None)
+        if a := feeds.get("a"):
+            top, bottom = (self._load(a, strip_row + (self._lane >> 2) + row)[0] for row in (0, 8))
+            self._rows = top, bottom
+        self._products: dict[int, Pair] = {}
+        # A few scales load now, while the WGMMA runs. One for each column loads as it is needed.
+        self.all_read = self._b is None or self._b.run > 1
+        if self._b and self.all_read:
+            for entry in range(self._b.entries):
+                self._products[entry] = self._times_rows(self._load(self._b, entry)[0])
+
+    def _load(self, feed: ScaleFeed, entry: Any, count: int = 1) -> list[Any]:
+        address = _address(self._context, feed, self._stage, entry)
+        return [word.bitcast(Float32) for word in ptx.load_shared(address, count * SCALE_BYTES)]
+
+    def _times_rows(self, scale: Any) -> Pair:
+        top, bottom = (scale if row is None else scale * row for row in self._rows)
+        return top, bottom
+
+    def at(self, column: int) -> Pair:
+        """For this lane's `column + 2 * (lane % 4)` of the tile."""
+        if self._b is None:
+            return self._rows
+        if column // self._b.run not in self._products:
+            even = column & ~1
+            for i, scale in enumerate(self._load(self._b, even + 2 * (self._lane & 3), 2)):
+                self._products[even + i] = self._times_rows(scale)
+        return self._products[column // self._b.run]

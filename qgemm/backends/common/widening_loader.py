@@ -1,0 +1,124 @@
+"""The widening warps: read narrow elements and their scales, and write stages of 16-bit ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Int32, Int64, cute
+
+from qgemm.backends.common import ptx
+from qgemm.backends.common.context import Context
+from qgemm.backends.common.flow import Cell, clamp, loop, select, when
+from qgemm.backends.common.shared import swizzled
+from qgemm.backends.common.widening import RUN, decode_scale, widen
+from qgemm.backends.common.work import Work
+from qgemm.frontend.scales import BLOCKS, MICROSCALED, blocked_offset
+from qgemm.frontend.storage import ALIGNMENT
+from qgemm.planner.blueprint import WARP, WIDENED_CHUNK, Feed
+
+
+class _Chunk:
+    """The 32 elements of each stage that one thread widens: half of a line."""
+
+    def __init__(self, context: Context, feed: Feed, work: Work, thread: Any, first: int) -> None:
+        arguments, self._operand = context.arguments, context.form.arithmetic.operand(feed.name)
+        self._context, self._feed, self._work = context, feed, work
+        self._offset = swizzled(thread * (feed.box.pitch // 2), feed.box) + first * feed.box.pitch
+        self._start = (thread & 1) * WIDENED_CHUNK
+        line = first + (thread >> 1)
+        whole = first + context.blueprint.role["widener"].warps * WARP // 2 <= feed.extent
+        self._exists = True if whole else line < feed.extent
+        self._line = select(self._exists, work.source_line(arguments, feed.name, line), -1)
+        self._bytes = WIDENED_CHUNK * self._operand.bits // 8
+        self._kind = self._operand.scale if self._operand.scale in MICROSCALED else None
+
+    def _at(self, along_k: Any) -> tuple[Any, Any]:
+        return (self._line, along_k) if self._feed.name == "a" else (along_k, self._line)
+
+    def _bits_left(self, k: Any) -> Any:
+        left = self._work.depth(self._context.arguments) - k - self._start
+        return clamp(left, 0, WIDENED_CHUNK) * self._operand.bits
+
+    def load(self, k: Any) -> list[Any]:
+        """The chunk's words, then a word for each of its scales. Padding is never read."""
+        arguments, work = self._context.arguments, self._work
+        left = select(self._line >= 0, self._bits_left(k), 0)
+        byte = ((work.first_k(arguments) + k + self._start) >> 3) * self._operand.bits
+        address = arguments.tensors[self._feed.name].address(work.batch, *self._at(byte))
+        unit = ALIGNMENT if self._bytes % ALIGNMENT == 0 else ALIGNMENT // 2
+        words = [
+            word
+            for offset in range(0, self._bytes, unit)
+            for word in ptx.load_global(address + offset, unit, left > 8 * offset, whole_line=True)
+        ]
+        if self._kind:
+            block = BLOCKS[self._kind][1]
+            slot = work.first_slot(arguments, block) + (
+                (k + self._start) >> (block.bit_length() - 1)
+            )
+            for i in range(WIDENED_CHUNK // block):
+                valid = left > i * block * self._operand.bits
+                words += ptx.load_global(self._scale_address(slot + i), 1, valid, whole_line=True)
+        return words
+
+    def _scale_address(self, slot: Any) -> Any:
+        tensor, batch = self._context.arguments.tensors[self._operand.scale_key], self._work.batch
+        if tensor.storage.order != "blocked":
+            return tensor.address(batch, *self._at(slot))
+        return tensor.address(batch, 0) + Int64(
+            blocked_offset(self._line, slot, Int32(tensor.view.columns))
+        )
+
+    def clip(self, cells: Sequence[Cell], k: Any) -> None:
+        """Clears what a load took from past the end of K."""
+        for index, cell in enumerate(cells[: self._bytes // 4]):
+            kept = self._bits_left(k) - 32 * index
+            cell.value &= select(kept >= 32, -1, (Int32(1) << clamp(kept, 0, 31)) - 1)
+
+    def store(self, words: Sequence[Any], stage: Any) -> None:
+        feed, per_run = self._feed, RUN * self._operand.bits // 32
+        target = self._context.form.arithmetic.staged(feed.name)
+        scales = [decode_scale(byte, str(self._kind)) for byte in words[self._bytes // 4 :]] or [
+            None
+        ]
+        base = self._context.memory.address(f"{feed.name} stages") + stage * feed.stage_bytes
+        with when(self._exists):
+            for run, scale in enumerate((scales[0], scales[-1])):
+                narrow = words[run * per_run : (run + 1) * per_run]
+                wide = widen(narrow, self._operand.element, target, scale)
+                for half in (0, 1):
+                    address = base + (self._offset ^ ((2 * run + half) * ALIGNMENT))
+                    ptx.store_shared(address, ALIGNMENT, wide[4 * half : 4 * half + 4])
+
+
+def load_and_widen(context: Context) -> None:
+    """Each stage's loads start before the stage ahead of it is widened."""
+    stages, blueprint, depth = context.stages, context.blueprint, context.blueprint.tile[2]
+    thread = context.warp_within("widener") * WARP + cute.arch.lane_idx()
+    lines = blueprint.role["widener"].warps * WARP // 2
+    cursor = stages.cursor(producer=True)
+    cute.arch.griddepcontrol_wait()
+    for work in context.mailbox.tiles():
+        chunks = [
+            _Chunk(context, feed, work, thread, first)
+            for feed in blueprint.feeds
+            if feed.by == "widening"
+            for first in range(0, feed.extent, lines)
+        ]
+        held = [[Cell(word) for word in chunk.load(Int32(0))] for chunk in chunks]
+        for k_tile in loop(0, work.k_tiles(context.arguments)):
+            k = k_tile * depth
+            with when(k + depth > work.depth(context.arguments)):
+                for chunk, cells in zip(chunks, held, strict=True):
+                    chunk.clip(cells, k)
+            following = [chunk.load(k + depth) for chunk in chunks]
+            stages.wait_until_free(cursor)
+            for chunk, cells in zip(chunks, held, strict=True):
+                chunk.store([cell.value for cell in cells], cursor.index.value)
+            cute.arch.fence_proxy("async.shared", space="cta")
+            cute.arch.sync_warp()
+            with cute.arch.elect_one():
+                cute.arch.mbarrier_arrive(stages.full_barrier(cursor))
+            cursor.advance()
+            for cells, words in zip(held, following, strict=True):
+                for cell, word in zip(cells, words, strict=True):
+                    cell.value = word

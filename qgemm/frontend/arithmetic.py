@@ -1,0 +1,59 @@
+"""How a kernel multiplies two operands: in which type, and where each kind of scale applies."""
+
+from dataclasses import dataclass
+
+from qgemm.frontend import dtypes, formats
+from qgemm.frontend.operands import Operand
+from qgemm.frontend.scales import MICROSCALED
+
+PROMOTED = ("1x128", "128x128")
+GROUP_ALIGNMENT = 128  # elements; where a ragged K is copied, each group starts at a multiple
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    a: Operand
+    b: Operand
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
+        return self.a, self.b
+
+    def operand(self, name: str) -> Operand:
+        return self.a if name == "a" else self.b
+
+    def widens(self, name: str) -> bool:
+        """Whether threads unpack an operand to 16 bits, with its MX or NVFP4 scales."""
+        foreign = any(x.bits < 8 or x.scale in MICROSCALED for x in self.operands)
+        return self.operand(name).element in formats.NARROW and (foreign or self.a.bits == 16)
+
+    def staged(self, name: str) -> str:
+        """The type in which the tensor cores read an operand."""
+        if not self.widens(name):
+            return self.operand(name).element
+        return self.a.element if self.a.element in dtypes.HALVES else "bfloat16"
+
+    @property
+    def staged_bytes(self) -> int:
+        return dtypes.size_of(self.staged("a"))
+
+    def needs_k_major(self, name: str) -> bool:
+        """Only 16-bit operands can be read transposed."""
+        return self.operand(name).bits != 16
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each stage's sum moves to fp32 registers, taking any scales of 128 with it.
+
+        FP8 tensor cores keep too few bits for a long K.
+        """
+        return self.staged("a") in formats.FP8 or any(x.scale in PROMOTED for x in self.operands)
+
+    def describe(self) -> str:
+        if self.staged("a") == "float32":
+            text = "fp32 operands are multiplied as TF32, with 10 bits of mantissa"
+        else:
+            text = f"the tensor cores multiply {self.staged('a')} by {self.staged('b')}"
+        if widened := [name for name in "ab" if self.widens(name)]:
+            text += f"; {' and '.join(widened)} widened in the kernel"
+        return text + "; each stage's sum is promoted to fp32" * self.promotes

@@ -1,0 +1,29 @@
+"""The copies that follow a product's offsets. They run on the device and never wait for it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from qgemm.frontend import formats, scales
+from qgemm.frontend.arithmetic import GROUP_ALIGNMENT
+from qgemm.frontend.call import Call
+from qgemm.frontend.scales import k_last
+from qgemm.frontend.storage import Copy
+
+
+class Rearranger:
+    def __init__(self, call: Call) -> None:
+        self._operands = {x.name: (x, call.geometry(x)) for x in call.operands}
+        self._total = call.shapes.k if call.spec.varlen == "k" else call.shapes.m
+
+    def __call__(self, copy: Copy, tensor: Tensor, tensors: Mapping[str, Any]) -> Tensor:
+        operand, geometry = self._operands[copy.name[0]]
+        bounds, element = scales.boundaries(tensors, self._total), operand.element
+        if copy.rearrangement == "unblock":
+            return k_last(copy.name, scales.unblock(tensor, str(operand.scale), geometry, bounds))
+        values, packed = k_last(copy.name, tensor), element in formats.PACKED
+        values = formats.unpack(values, element) if packed else values
+        index = tensors.get("a_index") if copy.name == "a" else None
+        values = scales.spread_groups(values, bounds, GROUP_ALIGNMENT, index)
+        return k_last(copy.name, formats.pack(values, element) if packed else values)
