@@ -10,6 +10,7 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, Pair, held_columns
 from qgemm.backends.common.flow import Cell, loop
 from qgemm.backends.common.pipelines import Cursor
+from qgemm.backends.common.ptx import assemble
 from qgemm.backends.common.stage_scales import StageFactors
 from qgemm.backends.sm90.wgmma import WGMMA_ROWS, Tf32Wgmma, Wgmma, make_registers
 from qgemm.planner.blueprint import STRIP_ROWS
@@ -39,6 +40,13 @@ def _strips(context: Context, first_row: Any) -> Sequence[Any]:
 def _wgmma(context: Context, *rectangle: Any) -> Wgmma | Tf32Wgmma:
     tf32 = context.form.arithmetic.staged("a") == "float32"
     return (Tf32Wgmma if tf32 else Wgmma)(context, *rectangle)
+
+
+def _add_in_order(total: Any, term: Any, factor: Any) -> Any:
+    """As plain arithmetic, this would sink below the next WGMMA, and keep its term alive."""
+    if factor is None:
+        return assemble("add.f32 $0, $0, $1;", [Float32], term, updating=[total])[0]
+    return assemble("fma.rn.f32 $0, $1, $2, $0;", [Float32], term, factor, updating=[total])[0]
 
 
 class AccumulatingMainloop:
@@ -95,11 +103,11 @@ class PromotingMainloop:
         context, blueprint = self._context, self._context.blueprint
         totals = make_registers(blueprint.warpgroup_rows, blueprint.tile[1], Float32)
         totals.fill(0.0)
+        sums = make_registers(WGMMA_ROWS, self._width, self._parts[0][2].sums)
         for _ in loop(0, k_tiles):
             context.stages.wait_until_full(cursor)
             stage = cursor.index.value
             for number, (strip, first, wgmma) in enumerate(self._parts, 1):
-                sums = make_registers(WGMMA_ROWS, self._width, wgmma.sums)
                 wgmma.issue(sums, stage, overwrite=True)
                 factors = StageFactors(context, stage, self.strips[strip])
                 warpgroup.wait_group(0)
@@ -109,7 +117,7 @@ class PromotingMainloop:
                     for row, factor in zip((0, 2), factors.at(first + column), strict=True):
                         term = Float32(sums[_top(column) + row, 0, 0])
                         at = _top(first + column) + row, strip, 0
-                        totals[at] += term if factor is None else term * factor
+                        totals[at] = _add_in_order(totals[at], term, factor)
             if not factors.all_read:
                 self._release(stage)
             cursor.advance()
