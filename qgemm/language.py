@@ -3,11 +3,13 @@
 import math
 from typing import Annotated, Any, TypeAlias
 
-from qgemm.frontend.ir import WHOLE
+from qgemm.frontend.formats import FP4_PAIRS
+from qgemm.frontend.ir import WHOLE, Columns, Output, Quantized
+from qgemm.frontend.quantizer import check_quantizer
 from qgemm.frontend.trace import current_trace, mistake
 from qgemm.frontend.value import (
+    Finished,
     Operand,
-    Reduction,
     Table,
     Value,
     apply,
@@ -20,8 +22,8 @@ from qgemm.frontend.widths import Width
 __all__ = [
     "PerColumn", "PerRow", "Scalar", "Table", "Tile", "Value", "abs", "clamp", "column_index",
     "constexpr", "erf", "exp", "exp2", "gelu", "group_index", "join_halves", "join_pairs", "log",
-    "logsumexp", "max", "maximum", "minimum", "relu", "row_index", "rsqrt", "sigmoid", "silu",
-    "split_halves", "split_pairs", "sqrt", "sum", "tanh", "where",
+    "logsumexp", "max", "maximum", "minimum", "quantize", "relu", "row_index", "rsqrt", "sigmoid",
+    "silu", "split_halves", "split_pairs", "sqrt", "sum", "tanh", "where",
 ]  # fmt: skip
 
 
@@ -172,21 +174,50 @@ def join_halves(x: Operand, y: Operand, block: int | None = None) -> Value:
     return _reshape("join_halves", promote_together((x, y)), block=block)
 
 
-def _reduce(op: str, x: Operand, axis: int) -> Reduction:
+def _check_axis(function: str, axis: int, choices: str) -> None:
     if type(axis) is not int or axis not in (0, 1, -1, -2):
-        raise mistake(
-            f"axis is {axis!r}; ql.{op} needs axis=1 (one value per row) or axis=0 (one per column)"
+        raise mistake(f"axis is {axis!r}; ql.{function} needs {choices}")
+
+
+def quantize(
+    x: Operand, scale: str, dtype: Any, axis: int = 1, global_scale: Operand = 1
+) -> tuple[Finished, Finished]:
+    """Values and scales, ready to be the next product's operand. `axis` will be its K."""
+    quantizer = check_quantizer(scale, dtype, "ceil", mistake)
+    if scale not in ("1x128", "mx", "nvfp4"):
+        raise mistake(f"scale is {scale!r}; ql.quantize needs '1x128', 'mx' or 'nvfp4'")
+    _check_axis("quantize", axis, "axis=1 (blocks along a row) or axis=0 (down a column)")
+    value, whole = promote(lift(x), "float"), lift(global_scale)
+    if whole.trace.nodes[whole.node].op not in ("constant", "scalar"):
+        raise mistake("global_scale needs to be a number or a ql.Scalar")
+    if scale != "nvfp4" and (isinstance(global_scale, Value) or global_scale != 1):
+        raise mistake(f"{scale!r} scales have no global_scale; only 'nvfp4' does")
+    how = Quantized(quantizer, axis % 2, promote(whole, "float").node, "values")
+    pairs = FP4_PAIRS if str(dtype).endswith(FP4_PAIRS) else None
+    values, scales = (
+        Finished(
+            value,
+            "quantize",
+            Output(value.node, Columns(), pairs, quantized=how._replace(part=part)),
         )
-    return Reduction(promote(lift(x), "float"), op, axis % 2)
+        for part in ("values", "scales")
+    )
+    return values, scales
 
 
-def sum(x: Operand, axis: int) -> Reduction:
+def _reduce(op: str, x: Operand, axis: int) -> Finished:
+    _check_axis(op, axis, "axis=1 (one value per row) or axis=0 (one per column)")
+    value = promote(lift(x), "float")
+    return Finished(value, op, Output(value.node, Columns(), "float32", op, axis % 2))
+
+
+def sum(x: Operand, axis: int) -> Finished:
     return _reduce("sum", x, axis)
 
 
-def max(x: Operand, axis: int) -> Reduction:
+def max(x: Operand, axis: int) -> Finished:
     return _reduce("max", x, axis)
 
 
-def logsumexp(x: Operand, axis: int) -> Reduction:
+def logsumexp(x: Operand, axis: int) -> Finished:
     return _reduce("logsumexp", x, axis)

@@ -7,8 +7,16 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend import dtypes, formats, scales
-from qgemm.frontend.quantizer import Quantizer, check_quantizer
+from qgemm.frontend.quantizer import (
+    Quantizer,
+    check_quantizer,
+    dequantize_in_torch,
+    global_scale_of,
+    largest_of,
+    quantize_in_torch,
+)
 from qgemm.frontend.scales import BLOCKS, Geometry
+from qgemm.runtime.passes import run_pass
 
 
 def quantize(
@@ -35,8 +43,13 @@ def quantize(
     if k * formats.bits_of(quantizer.element) % 8:
         raise SpecError(f"x has {k} elements along K; {quantizer.element} needs them to fill bytes")
 
-    whole = _global_scale(lying) if scale == "nvfp4" else None
-    values, factors = _quantize_in_torch(lying, quantizer, whole, cu_seqlens, index)
+    whole = global_scale_of(lying) if scale == "nvfp4" else None
+    cu_seqlens = cu_seqlens if scale in BLOCKS else None
+    if scale == "tensor" and index is not None:  # its scale is that of the gathered elements
+        lying, index = scales.take(lying, index.long(), index >= 0), None
+    fused = x.is_cuda and x.numel() > 0 and k > 0
+    compute = _quantize_on_gpu if fused else quantize_in_torch
+    values, factors = compute(lying, quantizer, whole, cu_seqlens, index)
     if dtypes.name_of(dtype) == formats.FP4_PAIRS:
         values = values.view(torch.float4_e2m1fn_x2)
     factors = factors if scale == "tensor" else _k_last("x", factors, axis)
@@ -69,10 +82,9 @@ def dequantize(
         tuple(lying.shape[:-2]), lying.shape[-2], lying.shape[-1] * 8 // bits, *groups
     )
     factors = _checked_scales(values, scales, global_scale, scale, axis, geometry)
+    compute = _dequantize_on_gpu if values.is_cuda and values.numel() > 0 else dequantize_in_torch
     return _k_last(
-        "values",
-        _dequantize_in_torch(lying, factors, scale, element, global_scale, cu_seqlens),
-        axis,
+        "values", compute(lying, factors, scale, element, global_scale, cu_seqlens), axis
     )
 
 
@@ -113,54 +125,32 @@ def _checked_scales(
     return factors.reshape(()) if kind == "tensor" else _k_last("scales", factors, axis)
 
 
-def _largest(x: Tensor, dimensions: tuple[int, ...]) -> Tensor:
-    if x.numel() == 0:
-        return x.sum(dimensions, keepdim=True).float()
-    return torch.linalg.vector_norm(x, float("inf"), dimensions, keepdim=True).float()
-
-
-def _global_scale(x: Tensor) -> Tensor:
-    """It brings the largest block scale to e4m3's largest."""
-    largest = _largest(x, tuple(range(x.dim()))).reshape(())
-    reach = formats.LARGEST["e2m1"] * formats.LARGEST["float8_e4m3fn"]
-    return torch.where(largest == 0, 1.0, largest / torch.full_like(largest, reach))
-
-
-def _quantize_in_torch(
+def _quantize_on_gpu(
     x: Tensor,
     quantizer: Quantizer,
     whole: Tensor | None,
     cu_seqlens: Tensor | None,
     index: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    x, kind = x.float(), quantizer.kind
-    if index is not None:
-        x = scales.take(x, index.long(), index >= 0)
-    rows, k = x.shape[-2:]
-    bounds = None if cu_seqlens is None else scales.boundaries({"cu_seqlens": cu_seqlens}, k)
-    if bounds is not None:
-        x = torch.where(scales.locate(bounds[:-1], bounds.diff(), k)[2], x, 0)
-    if kind in BLOCKS:
-        height, block = BLOCKS[kind]
-        spread = x if bounds is None else scales.spread_groups(x, bounds, block)
-        spread = torch.nn.functional.pad(spread, (0, -spread.shape[-1] % block, 0, -rows % height))
-        blocks = spread.unflatten(-1, (spread.shape[-1] // block, block))
-        blocks = blocks.unflatten(-3, (spread.shape[-2] // height, height))
-        largest = _largest(blocks, (-3, -1))[..., 0, :, 0]
+    k = x.shape[-1] if index is None else len(index)
+    groups = () if cu_seqlens is None else ("k", len(cu_seqlens) - 1)
+    geometry = Geometry(tuple(x.shape[:-2]), x.shape[-2], k, *groups)
+    values, factors = quantizer.empty_values(geometry, x.device), None
+    if quantizer.kind == "tensor":
+        whole = quantizer.scales_for(largest_of(x, tuple(range(x.dim()))).reshape(()))
     else:
-        largest = (
-            _largest(x, (-1,))
-            if kind == "channel"
-            else _largest(x, tuple(range(x.dim()))).reshape(())
-        )
-    factors = quantizer.scales_for(largest, whole)
-    divisors = scales.expand(factors, kind, rows, k, bounds) * (1 if whole is None else whole)
-    return formats.encode(
-        torch.where(divisors == 0, 0, x / divisors).contiguous(), quantizer.element
-    ), factors
+        factors = quantizer.empty_scales(geometry, x.device)
+    if cu_seqlens is not None:
+        values.view(torch.uint8).zero_()
+    tensors = {"x": x, "values": values, "scales": factors, "whole": whole}
+    tensors |= {"cu_seqlens": cu_seqlens, "index": index}
+    run_pass("quantize", quantizer, tensors, vectors=cu_seqlens is None and index is None)
+    scale = whole if factors is None else factors
+    assert scale is not None
+    return values, scale
 
 
-def _dequantize_in_torch(
+def _dequantize_on_gpu(
     values: Tensor,
     factors: Tensor,
     kind: str,
@@ -168,8 +158,14 @@ def _dequantize_in_torch(
     whole: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> Tensor:
-    decoded = formats.decode(values, element)
-    rows, k = decoded.shape[-2:]
-    bounds = None if cu_seqlens is None else scales.boundaries({"cu_seqlens": cu_seqlens}, k)
-    decoded = decoded * scales.expand(factors, kind, rows, k, bounds)
-    return decoded if whole is None else decoded * whole.reshape(())
+    k = values.shape[-1] * 8 // formats.bits_of(element)
+    out = torch.empty((*values.shape[:-1], k), dtype=torch.float32, device=values.device)
+    tensors = {
+        "values": values,
+        "scales": factors,
+        "out": out,
+        "whole": whole,
+        "cu_seqlens": cu_seqlens,
+    }
+    run_pass("dequantize", Quantizer(kind, element), tensors, vectors=False)
+    return out

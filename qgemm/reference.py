@@ -10,9 +10,11 @@ from torch import Tensor
 
 from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.interpret import interpret
-from qgemm.frontend.ir import Output, output_name
+from qgemm.frontend.ir import Output, Quantized, output_name
 from qgemm.frontend.operands import sums_integers
 from qgemm.frontend.ops import REDUCTIONS
+from qgemm.frontend.quantizer import quantize_in_torch
+from qgemm.frontend.scales import boundaries
 from qgemm.frontend.spec import Spec
 
 
@@ -31,7 +33,7 @@ def run_reference(call: Call) -> Any:
         values = interpret(call.program, _accumulate(call, groups, owned), _leaves(call, groups))
         outputs = zip(call.program.outputs, values, strict=True)
         # Copies, since an output may share memory with an argument that another one returns.
-        finished = [_finish(call, output, value, owned).clone() for output, value in outputs]
+        finished = [_finish(call, output, *value, owned).clone() for output, value in outputs]
     return call.pack([_deliver(call, i, value, owned) for i, value in enumerate(finished)])
 
 
@@ -125,11 +127,29 @@ def _reduce(op: str, value: Tensor, axis: int) -> Tensor:
     return getattr(torch, "amax" if op == "max" else op)(value, axis)
 
 
-def _finish(call: Call, output: Output, value: Tensor, owned: Tensor) -> Tensor:
-    """Mirrors or reduces a value."""
+def _quantize(call: Call, how: Quantized, value: Tensor, whole: Tensor) -> Tensor:
+    """As bytes, for a narrow result."""
+    bounds = (
+        boundaries(call.arguments, call.shapes.m)
+        if call.spec.varlen == "m" and not how.axis
+        else None
+    )
+    global_scale = whole.float() if how.quantizer.kind == "nvfp4" else None
+    parts = quantize_in_torch(
+        value if how.axis else value.mT, how.quantizer, global_scale, bounds, None
+    )
+    part = parts[how.part == "scales"]
+    part = part.view(torch.uint8) if part.element_size() == 1 else part
+    return part if how.axis else part.mT
+
+
+def _finish(call: Call, output: Output, value: Tensor, whole: Any, owned: Tensor) -> Tensor:
+    """Mirrors, reduces or quantises a value."""
     if call.spec.symmetric:
         lower = torch.ones(value.shape[-2:], dtype=torch.bool, device=value.device).tril()
         return torch.where(lower, value, value.mT)
+    if output.quantized:
+        return _quantize(call, output.quantized, torch.where(owned, value, 0), whole)
     if output.reduction is None:
         return value
     if output.axis == 1:
@@ -143,6 +163,10 @@ def _finish(call: Call, output: Output, value: Tensor, owned: Tensor) -> Tensor:
 def _deliver(call: Call, position: int, value: Tensor, owned: Tensor) -> Tensor:
     """Rounds a value and puts its owned rows in their places."""
     result, axis = call.results[position], call.program.outputs[position].axis
+    if call.program.outputs[position].quantized:
+        out = result.allocate(call.device)
+        out.view(value.dtype).copy_(value)
+        return out
     exact = axis is not None and not result.given and value.dtype == torch.float64
     if exact:
         result = result._replace(dtype=torch.float64)

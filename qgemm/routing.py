@@ -8,11 +8,8 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend import dtypes
-from qgemm.frontend.storage import ALIGNMENT, Storage, View, is_aligned
-from qgemm.runtime.cache import launcher_for
-from qgemm.runtime.compiler import CombineRecipe
-from qgemm.runtime.device import target_of
 from qgemm.runtime.dispatch import without_gradient
+from qgemm.runtime.passes import run_pass
 
 MAX_TOP_K = 64
 
@@ -101,19 +98,5 @@ def _combine_on_gpu(inputs: dict[str, Tensor]) -> Tensor:
     out = y.new_empty((tokens, y.shape[1]))
     if y.numel() == 0:
         return out.zero_()
-    tensors = inputs | {"out": out}
-    views = [View(*t.shape, *t.stride()) for t in tensors.values()]
-    whole_vectors = y.shape[1] * y.element_size() % ALIGNMENT == 0
-    aligned = whole_vectors and y.stride(1) == 1 and is_aligned(y, views[0], "row")
-    storages = tuple(
-        Storage(name, dtypes.name_of(tensor.dtype), aligned=aligned and name == "y")
-        for name, tensor in tensors.items()
-    )
-    with torch.cuda.device(y.device):
-        launcher = launcher_for(CombineRecipe(target_of(y.device.index).arch, storages, top_k))
-        launcher(
-            [tensor.data_ptr() for tensor in tensors.values()],
-            [entry for view in views for entry in view],
-            torch.cuda.current_stream().cuda_stream,
-        )
+    run_pass("combine", top_k, inputs | {"out": out})
     return out

@@ -21,6 +21,7 @@ from scaled import (
 )
 
 import qgemm
+import qgemm.language as ql
 from qgemm import Spec, SpecError, dequantize, quantize
 
 ONE = torch.ones((), device=DEVICE)
@@ -186,3 +187,17 @@ def test_explain_shows_the_arithmetic_and_its_copies():
     }
     text = explained(Spec(b_scale="mx"), a=meta(64, 64), **weight)
     assert "b widened in the kernel" in text and "widener" in text and "copy" not in text
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_epilogue_quantises_as_quantize_does(axis):
+    a, b, cu_seqlens = rand(200, 32), rand(2, 32, 96), ints([0, 77, 190])
+    tensors = {"a": a, "b": b, "cu_seqlens": cu_seqlens}
+    narrowing = qgemm.epilogue(lambda acc: (acc, ql.quantize(acc, "mx", "e2m1", axis)))
+    spec = Spec(varlen="m", epilogue=narrowing, out_dtype=torch.float32)
+    acc, *results = qgemm.reference(spec, tensors)
+    expected = quantize(acc, "mx", "e2m1", axis, cu_seqlens=None if axis else cu_seqlens)
+    for actual, wanted in zip(results, expected, strict=True):
+        assert torch.equal(actual.view(torch.uint8), wanted.view(torch.uint8))
+    plan = qgemm.plan(spec, tensors)
+    assert qgemm.Plan.from_json(plan.to_json()) == plan and "quantize(%0" in str(narrowing)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes
+from qgemm.frontend import dtypes, formats
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
 from qgemm.frontend.ir import Columns, Node, Output, Program, output_name
 from qgemm.frontend.operands import Operand, default_out_dtype, read_operands, sums_integers
@@ -32,6 +32,13 @@ class Result(NamedTuple):
 
     def allocate(self, device: torch.device | str) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+    def allocate_padded(self, device: torch.device | str, zeroed: bool) -> Tensor:
+        """With its last line's padding too, which kernels may touch."""
+        elements = max(size * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        make = torch.zeros if zeroed else torch.empty
+        memory = make(elements * self.dtype.itemsize, dtype=torch.uint8, device=device)
+        return memory.view(self.dtype).as_strided(self.shape, self.strides)
 
 
 @dataclass(frozen=True)
@@ -167,10 +174,10 @@ def _check_symmetric(program: Program, shapes: Shapes) -> None:
         raise SpecError(
             f"symmetric=True needs a square result, but a and b give {shapes.m} x {shapes.n}"
         )
-    if program.widths != {Columns()} or any(output.reduction for output in program.outputs):
+    if program.widths != {Columns()} or not all(output.is_matrix for output in program.outputs):
         raise SpecError(
             "symmetric=True computes only the lower triangle, so it needs an element-wise "
-            "epilogue; this one splits, joins or reduces"
+            "epilogue; this one splits, joins, reduces or quantises"
         )
 
 
@@ -206,6 +213,12 @@ def _result(
 ) -> Result:
     out = arguments.get(name)
     width = output.columns.width(shapes.n)
+    if output.quantized:
+        if out is not None or spec.scatter:
+            raise SpecError(
+                f"{name} is quantised, so qgemm allocates it: it takes neither out nor scatter"
+            )
+        return _quantized_result(spec, output, name, shapes)
     moves = spec.scatter and output.axis != 0
     tail = {None: (shapes.m, width), 1: (shapes.m,), 0: (width,)}[output.axis]
     shape = (*(shapes.groups if output.axis == 0 else shapes.batch), *tail)
@@ -229,6 +242,26 @@ def _result(
             "it needs a place for each"
         )
     return Result(shape, out.stride(), out.dtype, True)
+
+
+def _quantized_result(spec: Spec, output: Output, name: str, shapes: Shapes) -> Result:
+    """It lies contiguous along the axis that will be K."""
+    assert output.quantized is not None
+    quantizer, axis, _, part = output.quantized
+    extents = (shapes.m, output.columns.width(shapes.n))[:: 1 if axis else -1]
+    groups = ("k", *shapes.groups) if axis == 0 and spec.varlen == "m" else ()
+    geometry = Geometry(shapes.batch, extents[0], extents[1], *groups)
+    if geometry.k * formats.bits_of(quantizer.element) % 8:
+        raise SpecError(
+            f"{name} has {geometry.k} elements along axis {axis}; "
+            f"{quantizer.element} needs them to fill bytes"
+        )
+    like = (quantizer.empty_values if part == "values" else quantizer.empty_scales)(
+        geometry, "meta"
+    )
+    like = like if axis else like.mT
+    dtype = dtypes.from_name(output.dtype) if output.dtype and part == "values" else like.dtype
+    return Result(tuple(like.shape), like.stride(), dtype, False)
 
 
 def _strides(shape: tuple[int, ...], transposed: bool) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from qgemm.frontend import dtypes
 from qgemm.frontend.dtypes import Kind
 from qgemm.frontend.ir import Columns, Output, Program
 from qgemm.frontend.trace import Trace, active_trace, user_place
-from qgemm.frontend.value import Reduction, Table, Value, lift
+from qgemm.frontend.value import Finished, Table, Value, lift
 from qgemm.frontend.widths import Width
 
 PRODUCT_KEYS = (
@@ -169,8 +169,9 @@ class Epilogue:
             active_trace.reset(token)
 
     def _output(self, trace: Trace, returned: object) -> Output:
-        if isinstance(returned, Reduction):
-            return Output(returned.value.node, Columns(), "float32", returned.op, returned.axis)
+        if isinstance(returned, Finished):
+            lift(returned.value)  # it must be of this trace
+            return returned.output
         if not isinstance(returned, Value):
             raise SpecError(
                 f"the epilogue {self.name} returns {returned!r}; it must return traced values"

@@ -62,7 +62,7 @@ def _tells_batches_apart(call: Call) -> bool:
         or spec.b_scale
         or "batch_order" in call.arguments
         or any(node.op in ("row_index", "group_index") for node in program.nodes)
-        or any(output.axis == 0 for output in program.outputs)
+        or any(output.axis == 0 or output.quantized for output in program.outputs)
     )
 
 

@@ -11,8 +11,8 @@ from qgemm.frontend.ir import ARGUMENTS, WHOLE, Node, Program
 from qgemm.frontend.ops import OPS
 
 
-def interpret(program: Program, acc: Tensor, leaves: Mapping[str, Any]) -> list[Tensor]:
-    """The value behind each output, before any reduction or rounding.
+def interpret(program: Program, acc: Tensor, leaves: Mapping[str, Any]) -> list[tuple[Tensor, Any]]:
+    """The value behind each output, before any reduction or rounding, and its global scale.
 
     `leaves` holds each argument, and `row_index` and `group_index`, ready to broadcast against
     `acc`. Floats are computed in the accumulator's dtype, or else fp32.
@@ -62,7 +62,13 @@ def interpret(program: Program, acc: Tensor, leaves: Mapping[str, Any]) -> list[
 
     for node in program.nodes:
         values.append(evaluate(node))
-    return [spread(values[o.node], o.columns.width(acc.shape[-1])) for o in program.outputs]
+    return [
+        (
+            spread(values[o.node], o.columns.width(acc.shape[-1])),
+            o.quantized and values[o.quantized.global_scale],
+        )
+        for o in program.outputs
+    ]
 
 
 def _widest(dtype: torch.dtype) -> torch.dtype:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from qgemm.frontend.dtypes import Kind
+from qgemm.frontend.quantizer import Quantizer
 
 WHOLE = 0  # the block of a fold that halves the whole width
 ARGUMENTS = ("scalar", "per_row", "per_column", "tile", "table")
@@ -72,13 +73,28 @@ class Node:
         return int(self.detail) if self.kind == "int" else self.detail == "True"
 
 
+class Quantized(NamedTuple):
+    """One of the two results of `ql.quantize`."""
+
+    quantizer: Quantizer
+    axis: int
+    global_scale: int  # a node
+    part: str  # "values" or "scales"
+
+
 @dataclass(frozen=True)
 class Output:
     node: int
     columns: Columns
     dtype: str | None = None  # None: the spec decides
     reduction: str | None = None
-    axis: int | None = None
+    axis: int | None = None  # of the reduction
+    quantized: Quantized | None = None
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether the value is stored as it is."""
+        return self.reduction is None and self.quantized is None
 
 
 @dataclass(frozen=True)
@@ -112,6 +128,9 @@ class Program:
 
 
 def _describe(output: Output) -> str:
+    if how := output.quantized:
+        options = f"{', '.join(how.quantizer)}, axis={how.axis}, global_scale=%{how.global_scale}"
+        return f"quantize(%{output.node}, {options}).{how.part}"
     if output.reduction:
         return f"{output.reduction}(%{output.node}, axis={output.axis})"
     return f"%{output.node}" + (f" as {output.dtype}" if output.dtype else "")

@@ -29,7 +29,7 @@ from qgemm.frontend.storage import (
 )
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
-MAX_GRAIN = 128
+MAX_GRAIN = 256
 MAX_GATHER_BYTES = ALIGNMENT * (2**32 - 1)  # gathered lines are counted in 32 bits
 
 
@@ -57,7 +57,7 @@ class Form:
 
     @property
     def spreads_groups(self) -> bool:
-        return _spreads_groups(self.varlen, self.arithmetic)
+        return _spreads_groups(self.varlen, self.arithmetic, self.program, self.grain)
 
     @property
     def gathers_by_copy(self) -> bool:
@@ -69,9 +69,18 @@ class Form:
         return self.varlen in ("m", "masked")
 
 
-def _spreads_groups(varlen: Varlen | None, arithmetic: Arithmetic) -> bool:
+def _halves_are_unaligned(program: Program, grain: int) -> bool:
+    """Whether the second half of a 16-bit, row-major b would start off a 16-byte boundary."""
+    return program.accumulator.per_segment(grain) * 2 < ALIGNMENT
+
+
+def _spreads_groups(
+    varlen: Varlen | None, arithmetic: Arithmetic, program: Program, grain: int
+) -> bool:
     """A contiguous K cannot be clipped at a group's ends, so its groups are copied apart."""
-    return varlen == "k" and arithmetic.needs_k_major("b")
+    return varlen == "k" and (
+        arithmetic.needs_k_major("b") or _halves_are_unaligned(program, grain)
+    )
 
 
 @dataclass(frozen=True)
@@ -112,7 +121,7 @@ def build_problem(call: Call) -> tuple[Problem, list[Placed]]:
 
     halves_whole = any(WHOLE in columns.folds for columns in program.widths)
     grain = math.gcd(shapes.n, MAX_GRAIN) if halves_whole else MAX_GRAIN
-    if _spreads_groups(spec.varlen, arithmetic):
+    if _spreads_groups(spec.varlen, arithmetic, program, grain):
         placed = [_place_spread(call, operand) for operand in call.operands]
     else:
         placed = [_place_operand(call, arithmetic, name, grain) for name in ("a", "b")]
@@ -181,7 +190,7 @@ def _place_operand(call: Call, arithmetic: Arithmetic, name: str, grain: int) ->
         needed = across_k
     elif name == "a" and (spec.varlen or spec.gather):
         needed = along_k
-    elif name == "b" and call.program.accumulator.per_segment(grain) * 2 < ALIGNMENT:
+    elif name == "b" and _halves_are_unaligned(call.program, grain):
         needed, why = along_k, "its second half does not start on a 16-byte boundary"
 
     view = view_of(tensor, batch)
@@ -221,7 +230,7 @@ def _place_spread(call: Call, operand: Operand) -> Placed:
     length = slot_count(shapes.k, GROUP_ALIGNMENT, shapes.groups[0]) * GROUP_ALIGNMENT
     stored = length * operand.bits // 8 // tensor.element_size()
     order: Order = "row" if name == "a" else "col"
-    reason = "this type needs K contiguous, and so each group of a ragged K on a boundary"
+    reason = "this product needs K contiguous, and so each group of a ragged K on a boundary"
     spread = _stand_in(name, tensor.dtype, call.geometry(operand).rows, stored)
     copy, spread = _copy(name, spread, (), order, reason)
     view = with_legal_strides(_view(spread, ()), order)
@@ -304,6 +313,13 @@ def _place_output(call: Call, position: int) -> Placed:
     name, result, shapes = output_name(position), call.results[position], call.shapes
     axis = call.program.outputs[position].axis
     tensor = call.arguments[name] if result.given else result.allocate("meta")
+    if call.program.outputs[position].quantized:
+        return _place(
+            name,
+            tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor,
+            _MATRIX,
+            shapes.batch,
+        )
     if axis == 0:
         return _place(name, tensor, _ROW, shapes.groups)
     place = _place(name, tensor, _COLUMN if axis else _MATRIX, shapes.batch, tiled=not axis)

@@ -93,7 +93,7 @@ class Trace:
             replace(node, columns=self._columns(width)) if width else node
             for node, width in zip(self.nodes, self.widths, strict=True)
         ]
-        live = _live(nodes, [output.node for output in outputs])
+        live = _live(nodes, [root for output in outputs for root in _roots(output)])
         for index, folds in infer_folds(nodes, live, self.blocks, self.places).items():
             columns = nodes[index].columns
             assert columns is not None
@@ -110,10 +110,20 @@ class Trace:
             unique = replace(node, inputs=tuple(inputs))
             renumbered[index] = numbers.setdefault(unique, len(numbers))
         finished = tuple(
-            replace(o, node=renumbered[o.node], columns=nodes[o.node].columns or Columns())
+            replace(
+                o,
+                node=renumbered[o.node],
+                columns=nodes[o.node].columns or Columns(),
+                quantized=o.quantized
+                and o.quantized._replace(global_scale=renumbered[o.quantized.global_scale]),
+            )
             for o in outputs
         )
         return Program(tuple(numbers), finished, returns_tuple)
+
+
+def _roots(output: Output) -> list[int]:
+    return [output.node, output.quantized.global_scale] if output.quantized else [output.node]
 
 
 def _live(nodes: Sequence[Node], roots: Sequence[int]) -> list[int]:

@@ -9,6 +9,7 @@ import torch
 
 from qgemm.frontend import dtypes
 from qgemm.frontend.dtypes import Kind
+from qgemm.frontend.ir import Output
 from qgemm.frontend.ops import BITWISE, OPS
 from qgemm.frontend.trace import Trace, current_trace, mistake
 
@@ -137,17 +138,17 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Reduction:
-    """A reduced value. It exists only once every tile is done, so it can only be returned."""
+class Finished:
+    """A reduced or a quantised value, which can only be returned."""
 
     value: Value
-    op: str
-    axis: int
+    function: str
+    output: Output
 
     def _refuse(self, *_: object) -> NoReturn:
         raise mistake(
-            f"the result of ql.{self.op} can only be returned, since it needs every tile; "
-            "return it and finish the arithmetic outside the epilogue"
+            f"the result of ql.{self.function} can only be returned; return it, and finish the "
+            "arithmetic outside the epilogue"
         )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
@@ -167,7 +168,7 @@ def lift(operand: object) -> Value:
         return Value(trace, trace.add("constant", (), "int", repr(int(operand))))
     if isinstance(operand, numbers.Real):
         return Value(trace, trace.add("constant", (), "float", repr(float(operand))))
-    if isinstance(operand, Reduction):
+    if isinstance(operand, Finished):
         operand._refuse()
     advice = {
         Table: "read a table at indices, as in table[i, j]",

@@ -36,10 +36,10 @@ class Constants(NamedTuple):
     step_cycles: float = 154.0  # to fence and send one sub-tile
     slot_cycles: float = 181.0  # more, to wait for a single slot
     issue_cycles: float = 2.16  # for each issue slot that the epilogue counts
-    promotion_cycles: float = 150.0  # from a WGMMA's end to the next one's start, beside the adding
-    promotion_slot_cycles: float = 1.3
-    widening_cycles: float = 250.0  # to wait for a stage's loads, and fence its stores
-    widening_slot_cycles: float = 2.2
+    promotion_cycles: float = 106.0  # from a WGMMA's end to the next one's start, beside the adding
+    promotion_slot_cycles: float = 2.06
+    widening_cycles: float = 573.0  # to wait for a stage's loads, and fence its stores
+    widening_slot_cycles: float = 1.36
     # A busy GPU runs at its power limit, so all that it does also slows its clock.
     tensor_us_per_tflop: float = 290.0
     l2_us_per_gb: float = 3.94
@@ -58,6 +58,7 @@ BOUNDS = (
     "HBM",
 )
 _WIDENING_SLOTS = {4: 3.2, 6: 5.5, 8: 3.6}  # an element, by its bits
+_SCALE_SLOTS = 12  # to load a scale that many columns share, and multiply it by the rows'
 _THREAD_STORE_CYCLES = 12  # an element, where threads store in place of TMA
 
 
@@ -103,6 +104,7 @@ def _traits(blueprint: Blueprint) -> tuple[float, ...]:
     (m, n, _), staging = blueprint.tile, blueprint.staging
     arithmetic = blueprint.form.arithmetic
     promotions = arithmetic.promotes * blueprint.warpgroup_rows // 64 * n // blueprint.mma_columns
+    shared_scales = sum(feed.entries for feed in blueprint.scale_feeds if feed.run > 1)
     by_threads = sum(
         2.0**p.columns.exponent for p in staging.steps[0].stores if p.transport == "threads"
     )
@@ -130,7 +132,8 @@ def _traits(blueprint: Blueprint) -> tuple[float, ...]:
             if feed.by == "widening"
         ),
         promotions,
-        promotions * blueprint.mma_columns / 2 * (2 if arithmetic.b.scale == "1x128" else 1),
+        promotions * blueprint.mma_columns / 2 * (2 if arithmetic.b.scale == "1x128" else 1)
+        + promotions * shared_scales * _SCALE_SLOTS,
         m // blueprint.warpgroup_rows,
         each * m * n / (4 * WARP),
         blueprint.warpgroup_rows // 64 * len(staging.steps),
@@ -288,9 +291,7 @@ def _group_traffic(
         work.n * b_line <= kept, 1, np.maximum(share * np.ceil(rows / band_rows), 1)
     )
     program = form.program
-    matrices = [
-        (output_name(i), o.columns) for i, o in enumerate(program.outputs) if not o.reduction
-    ]
+    matrices = [(output_name(i), o.columns) for i, o in enumerate(program.outputs) if o.is_matrix]
     matrices += [
         (n, x.columns) for n, x in program.arguments.items() if x.op == "tile" and x.columns
     ]

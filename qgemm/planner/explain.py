@@ -102,6 +102,11 @@ def _epilogue(plan: Plan) -> list[str]:
         what = "its mirror image" if port.mirrored else f"{storage.dtype}, {_ORDERS[storage.order]}"
         lines.append(f"{port.name}: {what}, stored by {by}")
     for position, output in enumerate(program.outputs):
+        if how := output.quantized:
+            lines.append(
+                f"{output_name(position)}: {how.quantizer.kind} {how.part} along axis {how.axis}, "
+                "stored by threads"
+            )
         if output.reduction:
             lines.append(
                 f"{output_name(position)}: {output.reduction} over axis {output.axis}; a second, "

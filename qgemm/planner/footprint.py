@@ -9,6 +9,7 @@ from qgemm.frontend.ops import OPS
 _CYCLES = {"tile": 2, "table": 10, "per_column": 3, "column_index": 1, "cast": 2}
 _REGISTERS = {"scalar": 1, "row_index": 2, "per_row": 3, "per_column": 2, "tile": 2, "table": 8}
 _STORE_CYCLES = 2
+_QUANTIZING_CYCLES, _QUANTIZING_REGISTERS = 8, 8  # for each of its two results
 _REDUCTION_CYCLES = {"sum": 3, "max": 4, "logsumexp": 12}
 
 
@@ -37,6 +38,9 @@ def footprint(program: Program) -> Footprint:
         if node.columns
     )
     for output in program.outputs:
+        if output.quantized:
+            cycles += 2.0**output.columns.exponent * _QUANTIZING_CYCLES
+            registers += _QUANTIZING_REGISTERS
         each = _REDUCTION_CYCLES[output.reduction] if output.reduction else _STORE_CYCLES
         cycles += 2.0**output.columns.exponent * each * (3 if output.axis == 0 else 1)
     return Footprint(registers, cycles)

@@ -5,8 +5,9 @@ from functools import lru_cache
 from itertools import accumulate
 
 from qgemm.errors import PlanError, SpecError
-from qgemm.frontend.ir import WHOLE, Columns, output_name
+from qgemm.frontend.ir import WHOLE, Columns, Output, output_name, shift
 from qgemm.frontend.problem import Form
+from qgemm.frontend.scales import BLOCKS
 from qgemm.frontend.storage import ALIGNMENT, Order, Storage
 from qgemm.planner.blueprint import STRIP_ROWS, Box, Port, Staging, Step
 from qgemm.values import round_up
@@ -45,12 +46,36 @@ def legal_steps(form: Form) -> list[int]:
     return steps
 
 
+def _only_quantizes(form: Form) -> bool:
+    return all(output.quantized for output in form.program.outputs)
+
+
+def quantizing_step(form: Form, output: Output) -> int:
+    """The accumulator columns that `ql.quantize` takes at a time: along a row, whole blocks."""
+    assert output.quantized is not None
+    least, columns = legal_steps(form)[-1], output.columns
+    if output.quantized.axis == 0:
+        return least
+    block = BLOCKS[output.quantized.quantizer.kind][1]
+    step = max(least, shift(block, len(columns.folds) - columns.exponent))
+    if straddles(form, columns, step) or any(
+        c.per_segment(step) != column_run(c, form, step) for c in form.program.widths
+    ):
+        raise SpecError(
+            f"ql.quantize needs each half of a split to be whole blocks of {block} columns"
+        )
+    return step
+
+
 @lru_cache(maxsize=4096)
 def stagings(form: Form, tile_n: int) -> list[Staging]:
     """The stagings for a tile, the roomiest first."""
     legal = legal_steps(form)
-    if tile_n % legal[-1]:
-        raise PlanError(f"this epilogue needs a tile whose n is a multiple of {legal[-1]}")
+    multiple = max(
+        [legal[-1], *(quantizing_step(form, o) for o in form.program.outputs if o.quantized)]
+    )
+    if tile_n % multiple:
+        raise PlanError(f"this epilogue needs a tile whose n is a multiple of {multiple}")
     widths = [width for width in legal if width <= tile_n]
     if any(columns.folds for columns in form.program.widths):
         # A step must not run past the end of a half, since TMA cannot clip it there.
@@ -78,12 +103,12 @@ def _ports(form: Form, step: int) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
     loads = [
         _port(form, form.storage[name], node.columns, step)
         for name, node in form.program.arguments.items()
-        if node.op == "tile" and node.columns
+        if node.op == "tile" and node.columns and not _only_quantizes(form)
     ]
     stores = [
         _port(form, form.storage[output_name(position)], output.columns, step, mirrored)
         for position, output in enumerate(form.program.outputs)
-        if output.reduction is None
+        if output.is_matrix
         for mirrored in ((False, True) if form.symmetric else (False,))
     ]
     if form.scatter:

@@ -80,6 +80,7 @@ def _decode(kind: Any, value: Any) -> Any:
         return tuple(_decode(*pair) for pair in zip(kinds, value, strict=True))
     if is_dataclass(kind) or hasattr(kind, "_fields"):
         names = [field.name for field in fields(kind)] if is_dataclass(kind) else kind._fields
+        value = dict(zip(names, value, strict=True)) if isinstance(value, list) else value
         hints = typing.get_type_hints(kind)
         return kind(**{name: _decode(hints[name], value[name]) for name in names})
     if kind is torch.dtype and value in dtypes.BYTES:

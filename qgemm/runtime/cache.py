@@ -85,7 +85,7 @@ def binary_for(recipe: Recipe) -> Binary:
             return found
         start = time.perf_counter()
         binary = compiler.compile_recipe(recipe)
-        what = recipe.choice if isinstance(recipe, Blueprint) else "combine"
+        what = recipe.choice if isinstance(recipe, Blueprint) else recipe.name
         log(f"compile {what} for {recipe.arch}: {time.perf_counter() - start:.1f} s")
         _write(path, binary)
         return binary

@@ -3,7 +3,7 @@
 import shlex
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,21 +21,24 @@ class Binary(NamedTuple):
     cubin: bytes
 
 
-class CombineRecipe(NamedTuple):
+class PassRecipe(NamedTuple):
     arch: str
+    name: str
     storages: tuple[Storage, ...]
-    top_k: int
+    option: Hashable
 
 
-Recipe = Blueprint | CombineRecipe
+Recipe = Blueprint | PassRecipe
 
 
 def _traceable(recipe: Recipe) -> tuple[Any, tuple[Any, ...]]:
     """What to compile, and arguments of the types that it takes."""
-    if isinstance(recipe, CombineRecipe):
-        from qgemm.backends.common.combine import CombineKernel
+    if isinstance(recipe, PassRecipe):
+        from qgemm.backends.common.passes.combine import Combine
+        from qgemm.backends.common.passes.quantize import Dequantize, Quantize
 
-        kernel = CombineKernel(recipe.storages, recipe.top_k)
+        passes = {"combine": Combine, "quantize": Quantize, "dequantize": Dequantize}
+        kernel = passes[recipe.name](recipe.storages, recipe.option)
         return kernel, kernel.samples()
     from qgemm.backends.common.arguments import Arguments
     from qgemm.backends.sm90.kernel import build

@@ -1,9 +1,9 @@
 """A product made ready for tensors of one set of shapes and strides. Calling it is cheap."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping
-from itertools import starmap
-from operator import itemgetter
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from qgemm.environment import log
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
+from qgemm.frontend.formats import bits_of
 from qgemm.frontend.ops import REDUCTIONS
 from qgemm.frontend.problem import Placed
 from qgemm.frontend.storage import ALIGNMENT
@@ -41,6 +42,18 @@ def _scheduler_counters(device: torch.device, stream: int) -> Tensor:
     return _counters[key]
 
 
+def _allocator(call: Call, position: int) -> Callable[[], Tensor] | None:
+    result, how = call.results[position], call.program.outputs[position].quantized
+    if result.given:
+        return None
+    if how is None:
+        return partial(_empty, *result[:3])
+    # Codes that share a byte with another thread's are merged into zeros.
+    merged = how.part == "values" and bits_of(how.quantizer.element) * (1 + how.axis) % 8 != 0
+    zeroed = merged or call.spec.varlen in ("m", "masked")
+    return partial(result.allocate_padded, call.device, zeroed)
+
+
 class Launch:
     def __init__(self, plan: Plan, call: Call, placed: list[Placed]) -> None:
         import tvm_ffi
@@ -49,6 +62,7 @@ class Launch:
         self._device, self._index = call.device, call.device.index
         self._program, self._dynamic = program, plan.scheduler == "dynamic"
         self._results = call.results
+        self._allocators = [_allocator(call, position) for position in range(len(call.results))]
         self._inputs = [place.storage.name for place in placed[: -len(call.results)]]
         self._copies = [(i, place.axes, place.copy) for i, place in enumerate(placed) if place.copy]
         self._rearrange = Rearranger(call) if self._copies else None
@@ -80,14 +94,13 @@ class Launch:
             with torch.cuda.device(self._index):
                 return self(tensors)
         inputs = [tensors[name] for name in self._inputs]
-        if self._footprints is None:
-            outputs = [_empty(shape, strides, dtype) for shape, strides, dtype, _ in self._results]
-        else:
+        given: list[Tensor] = []
+        if self._footprints:
             out = tensors["out"]
             given = [out] if isinstance(out, Tensor) else [t for t in out if t is not None]
             self._footprints.separate(inputs, given)
             torch.autograd.graph.increment_version(given)
-            outputs = [given.pop(0) if r.given else _empty(*r[:3]) for r in self._results]
+        outputs = [allocate() if allocate else given.pop(0) for allocate in self._allocators]
 
         if self._launcher is None:
             self._fill_empty(outputs)
@@ -99,22 +112,22 @@ class Launch:
 
     def shortcut(self, tensors: Mapping[str, Any]) -> Shortcut | None:
         """For a plain call, a function that repeats it, or gives None if its tensors differ."""
-        launcher, table, index, results = self._launcher, self._table, self._index, self._results
+        launcher, table, index = self._launcher, self._table, self._index
         extras = self._footprints or self._copies or self._partials or self._dynamic
         if launcher is None or extras or self._numbers or len(tensors) != len(self._inputs):
             return None
-        select, packed = itemgetter(*self._inputs), self._program.returns_tuple
+        select, packed = operator.itemgetter(*self._inputs), self._program.returns_tuple
         if any(t.data_ptr() % ALIGNMENT or t.requires_grad for t in select(tensors)):
             return None
         static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
         unchanged = _dynamo.TensorGuards(*select(tensors), **static).check
-        allocations = [result[:3] for result in results]
+        allocators: list[Any] = self._allocators
 
         def repeat(tensors: Mapping[str, Any]) -> Any:
             inputs = select(tensors)
             if not unchanged(*inputs) or torch._C._cuda_getDevice() != index:
                 return None
-            outputs = tuple(starmap(_empty, allocations))
+            outputs = tuple(map(operator.call, allocators))
             pointers = tuple(map(Tensor.data_ptr, inputs + outputs))
             if math.gcd(ALIGNMENT, *pointers) % ALIGNMENT:
                 return None
@@ -161,5 +174,5 @@ class Launch:
         for tensor, (output, result) in zip(outputs, pairs, strict=True):
             if output.reduction:
                 tensor.fill_(REDUCTIONS[output.reduction])
-            elif not result.given:
+            elif output.is_matrix and not result.given:
                 tensor.zero_()

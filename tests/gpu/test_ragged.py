@@ -153,6 +153,11 @@ def test_any_epilogue_on_ragged_k():
     check(Spec(varlen="k", epilogue=everything), tensors)
 
 
+def test_halves_off_a_boundary_with_a_ragged_k():
+    tensors = ragged_k(GROUPINGS[1], n=220, gather=True) | {"halves": True}
+    check(Spec(varlen="k", gather=True, epilogue=epilogues.swiglu), tensors)
+
+
 def test_rows_past_the_last_offset_are_zero():
     (result,) = check_allocated(Spec(varlen="m"), ragged_m([200, 401], n=261, after=39))
     assert not result[601:].any()

@@ -61,9 +61,9 @@ def _yielding_nothing(body: Callable[[], None]) -> list[Any]:
 
 
 def loop(start: Any, stop: Any, step: Any = 1, unroll: int = 1) -> Iterator[Any]:
-    bounds = (Int32(bound) for bound in (start, stop, step))
-    for index in for_generate(*bounds, unroll=LoopUnroll(count=unroll)):
-        yield Int32(index)
+    count = Int32(stop) - start  # from zero, since the DSL caches the start as a constant
+    for index in for_generate(0, count, Int32(step), unroll=LoopUnroll(count=unroll)):
+        yield Int32(index) + start
         yield_out()
 
 

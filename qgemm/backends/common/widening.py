@@ -17,9 +17,13 @@ from qgemm.frontend import dtypes, formats
 
 RUN = 16
 
-_FP8_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-# An FP6 code, with its sign moved to the top, is this FP8 code of a value so many times smaller.
-_FP6_AS_FP8 = {"e2m3": ("float8_e4m3fn", 2.0**6), "e3m2": ("float8_e5m2", 2.0**12)}
+FP8_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+# A packed code, with its sign moved to the top, is this FP8 code of a value so many times smaller.
+_AS_FP8 = {
+    "e2m1": ("float8_e4m3fn", 2.0**6),
+    "e2m3": ("float8_e4m3fn", 2.0**6),
+    "e3m2": ("float8_e5m2", 2.0**12),
+}
 
 
 def _signed(word: int) -> int:
@@ -31,7 +35,7 @@ def _permute(low: Any, high: Any, picks: Any) -> Any:
 
 
 def _fp8_floats(word: Any, element: str) -> list[Any]:
-    convert = f"cvt.rn.f16x2.{_FP8_NAMES[element]}x2"
+    convert = f"cvt.rn.f16x2.{FP8_NAMES[element]}x2"
     text = f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $2; {convert} $0, h0; {convert} $1, h1; }}"
     return codec.unpack(assemble(text, [Int32] * 2, word, pure=True), "float16", 4)
 
@@ -47,23 +51,28 @@ def widen(words: Words, element: str, target: str, scale: Any) -> list[Any]:
     """Eight words of `target` pairs. `scale` may be None."""
     if element == "e2m1":
         return _widen_fp4(words, target, scale)
-    if element in _FP6_AS_FP8:
-        element, factor = _FP6_AS_FP8[element]
-        words, scale = _fp6_bytes(words), factor if scale is None else scale * factor
+    if formats.bits_of(element) == 6:
+        x, y, z = words
+        words = [x, _permute(x, y, 0x0543), _permute(y, z, 0x0432), z >> 8]
+    return codec.pack(
+        [value for word in words for value in decode_four(word, element, scale)], target
+    )
+
+
+def decode_four(word: Any, element: str, scale: Any = None) -> list[Any]:
+    """The four elements in a word's lowest bits, as fp32, times any `scale`."""
+    if element in _AS_FP8:
+        bits = formats.bits_of(element)
+        spread = ((word << (8 - bits) * i) & ((1 << bits) - 1 << 8 * i) for i in (1, 2, 3))
+        codes = sum(spread, word & (1 << bits) - 1) << (6 - bits)
+        word = (codes & 0x1F1F1F1F) | ((codes & 0x20202020) << 2)
+        element, factor = _AS_FP8[element]
+        scale = factor if scale is None else scale * factor
     if element == "int8":
-        values = [Float32(value) for value in codec.unpack(words, element, RUN)]
+        values = [Float32(value) for value in codec.unpack([word], element, 4)]
     else:
-        values = [value for word in words for value in _fp8_floats(word, element)]
-    return codec.pack(values if scale is None else [value * scale for value in values], target)
-
-
-def _fp6_bytes(words: Words) -> list[Any]:
-    x, y, z = words
-    result = []
-    for four in (x, _permute(x, y, 0x0543), _permute(y, z, 0x0432), z >> 8):
-        codes = sum(((four << 2 * i) & (0x3F << 8 * i) for i in (1, 2, 3)), four & 0x3F)
-        result.append((codes & 0x1F1F1F1F) | ((codes & 0x20202020) << 2))
-    return result
+        values = _fp8_floats(word, element)
+    return values if scale is None else [value * scale for value in values]
 
 
 def _byte_tables(target: str) -> list[Sequence[int]]:

@@ -1,8 +1,8 @@
 """The legal plans on Hopper, and what each needs of an SM."""
 
 import math
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import Literal
 
 from qgemm.errors import PlanError
@@ -12,6 +12,8 @@ from qgemm.frontend.problem import Form
 from qgemm.frontend.scales import BLOCKS
 from qgemm.planner.blueprint import (
     BARRIER_BYTES,
+    SCALE_BYTES,
+    STRIP_ROWS,
     WARP,
     WORK_BYTES,
     Arrivals,
@@ -25,7 +27,7 @@ from qgemm.planner.blueprint import (
     Staging,
 )
 from qgemm.planner.footprint import footprint
-from qgemm.planner.staging import column_run, stagings
+from qgemm.planner.staging import column_run, quantizing_step, stagings
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div
 
@@ -89,7 +91,8 @@ def design(form: Form, choice: Choice, target: Target) -> Blueprint:
     rings |= {f"{feed.name} scales": feed.stage_bytes for feed in scale_feeds}
     # A dynamic scheduler that looked further ahead would claim tiles that others could start.
     mailbox_slots = teams * (1 if choice.scheduler == "dynamic" else 2)
-    stages, staging = _divide_smem(options, rings, consumers.warps, mailbox_slots, choice, target)
+    regions = partial(_regions, rings, _maxima_bytes(form, choice), consumers.warps, mailbox_slots)
+    stages, staging = _divide_smem(options, regions, choice, target)
 
     copiers = sum(role.warps for role in roles if role.name in ("gatherer", "fetcher"))
     wideners = sum(role.warps for role in roles if role.name == "widener")
@@ -122,7 +125,7 @@ def design(form: Form, choice: Choice, target: Target) -> Blueprint:
             full=1, empty=(1 + copiers + wideners + consumers.warps) * cluster_m * cluster_n
         ),
         staging=staging,
-        regions=_regions(rings, stages, staging, consumers.warps, mailbox_slots),
+        regions=regions(stages, staging),
     )
 
 
@@ -243,8 +246,26 @@ def _scale_feeds(form: Form, m: int, n: int) -> Iterator[ScaleFeed]:
         yield ScaleFeed("b", n // run, run)
 
 
+def _maxima_bytes(form: Form, choice: Choice) -> int:
+    """Quantising down columns: a warpgroup's strips trade their maxima of one step."""
+    m, teams, widest = choice.tile[0], 2 if choice.schedule == "pingpong" else 1, 0
+    for output in form.program.outputs:
+        if output.quantized and output.quantized.axis == 0:
+            block = BLOCKS[output.quantized.quantizer.kind][1]
+            if m * teams // _WARPGROUPS[choice.schedule][m] % block:
+                raise PlanError(f"quantising down columns needs warpgroups of {block} rows")
+            if block > STRIP_ROWS:
+                widest = max(widest, output.columns.per_segment(quantizing_step(form, output)))
+    return m * teams // STRIP_ROWS * widest * SCALE_BYTES
+
+
 def _regions(
-    rings: dict[str, int], stages: int, staging: Staging, warps: int, mailbox_slots: int
+    rings: dict[str, int],
+    maxima: int,
+    warps: int,
+    mailbox_slots: int,
+    stages: int,
+    staging: Staging,
 ) -> tuple[Region, ...]:
     """Each size is a multiple of the alignment that the next needs, so nothing is padded."""
     slots = warps * staging.slots
@@ -253,6 +274,7 @@ def _regions(
         "output slots": slots * staging.store_slot_bytes,
         "input slots": slots * staging.load_slot_bytes,
         **{name: stages * size for name, size in rings.items() if name.endswith("scales")},
+        "block maxima": maxima,
         "mailbox": mailbox_slots * WORK_BYTES,
         "stage barriers": 2 * stages * BARRIER_BYTES,
         "mailbox barriers": 2 * mailbox_slots * BARRIER_BYTES,
@@ -268,9 +290,7 @@ def _regions(
 
 def _divide_smem(
     options: list[Staging],
-    rings: dict[str, int],
-    warps: int,
-    mailbox_slots: int,
+    regions: Callable[[int, Staging], tuple[Region, ...]],
     choice: Choice,
     target: Target,
 ) -> tuple[int, Staging]:
@@ -278,8 +298,7 @@ def _divide_smem(
 
     def capacity(staging: Staging) -> int:
         fixed, one = (
-            sum(region.nbytes for region in _regions(rings, stages, staging, warps, mailbox_slots))
-            for stages in (0, 1)
+            sum(region.nbytes for region in regions(stages, staging)) for stages in (0, 1)
         )
         return min((target.smem_bytes - fixed) // (one - fixed), _MAX_STAGES)
 
@@ -300,9 +319,8 @@ def _divide_smem(
     if wanted < _MIN_STAGES:
         raise PlanError(f"the pipeline needs at least {_MIN_STAGES} stages, not {wanted}")
     if wanted > most:
-        stage_bytes = sum(rings.values())
         raise PlanError(
-            f"{wanted} stages of {stage_bytes:,} bytes and the epilogue's slots do not fit in "
+            f"{wanted} stages and the epilogue's slots do not fit in "
             f"{target.smem_bytes:,} bytes of shared memory; at most {max(most, 0)} stages do"
         )
     return max(((choice.stages or n, staging) for n, staging in fitting if n >= wanted), key=merit)

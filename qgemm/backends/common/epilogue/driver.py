@@ -12,6 +12,7 @@ from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
 from qgemm.backends.common.epilogue.fragments import Accumulator
 from qgemm.backends.common.epilogue.inputs import TileInputs, prefetch_column_vectors
 from qgemm.backends.common.epilogue.packing import write_port
+from qgemm.backends.common.epilogue.quantized import quantized_pairs
 from qgemm.backends.common.epilogue.reductions import StripReduction
 from qgemm.backends.common.epilogue.stores import destination_rows, send
 from qgemm.backends.common.epilogue.subtile import SubTile
@@ -46,6 +47,8 @@ class Epilogue:
 
     def run(self, work: Work, accumulator: Accumulator) -> None:
         context, subs = self._context, self._sub_tiles(work)
+        for pair in quantized_pairs(context):  # first, since the stores may overwrite a `Tile`
+            pair.run(subs[:: self._steps], accumulator)
         for first in range(0, len(subs), self._steps):
             uniform = uniform_values(subs[first])
             reductions = [StripReduction(context.arguments, i) for i in self._reduced]

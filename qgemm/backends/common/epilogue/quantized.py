@@ -1,0 +1,228 @@
+"""`ql.quantize`: a pass over the accumulator of its own, in steps that hold whole blocks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+
+from qgemm.backends.common import codec, ptx
+from qgemm.backends.common.context import Context
+from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
+from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, Accumulator, held_columns
+from qgemm.backends.common.epilogue.maths import fold, fold_lanes
+from qgemm.backends.common.epilogue.subtile import SubTile
+from qgemm.backends.common.flow import select, when
+from qgemm.backends.common.narrowing import Scale, largest_magnitude, merge_bits, narrow, scale_for
+from qgemm.frontend.formats import bits_of
+from qgemm.frontend.ir import Output, output_name
+from qgemm.frontend.scales import BLOCKS
+from qgemm.planner.blueprint import SCALE_BYTES, STRIP_ROWS, WARP, Step
+from qgemm.planner.staging import quantizing_step
+
+_ROWS = (0, 8)
+_FIRST_BARRIER = 3  # after those of the CTA and of the ping-pong turns
+_WARPS = 4  # of a warpgroup
+
+
+class QuantizedPair:
+    """The values and the scales of one `ql.quantize`, either of which may be left unreturned."""
+
+    def __init__(self, context: Context, output: Output) -> None:
+        assert output.quantized is not None
+        self._context, self._output, self._how = context, output, output.quantized
+        self._quantizer = output.quantized.quantizer
+        self._block, self._bits = BLOCKS[self._quantizer.kind][1], bits_of(self._quantizer.element)
+        self._targets = {
+            part: [
+                context.arguments.tensors[output_name(i)]
+                for i, other in enumerate(context.form.program.outputs)
+                if other == replace(output, quantized=self._how._replace(part=part))
+            ]
+            for part in ("values", "scales")
+        }
+
+    def run(self, strips: Sequence[SubTile], accumulator: Accumulator) -> None:
+        """`strips` holds a sub-tile of each of the warp's strips."""
+        width, columns = quantizing_step(self._context.form, self._output), self._output.columns
+        uniforms = [uniform_values(strip) for strip in strips]
+        self._whole = uniforms[0][self._how.global_scale][0]
+        quantize = self._along_rows if self._how.axis == 0 else self._along_columns
+        for offset in range(0, self._context.blueprint.tile[1], width):
+            subs = [replace(strip, step=Step(offset, width, (), ())) for strip in strips]
+            for segment in range(columns.segments):
+                evaluators = [
+                    partial(Evaluator, sub, accumulator, None, u)
+                    for sub, u in zip(subs, uniforms, strict=True)
+                ]
+                quantize(subs, evaluators, segment)
+
+    def _values(self, evaluator: Evaluator, segment: int) -> dict[int, list[Any]]:
+        """This lane's top and bottom values by column, with zeros for padding."""
+        sub, columns = evaluator.sub, self._output.columns
+        left, rows = (
+            sub.columns_left(columns) - 2 * (sub.lane & 3),
+            sub.rows_left() - (sub.lane >> 2),
+        )
+        return {
+            column: [
+                select((left > column) & (rows > row), codec.convert(value, "float"), 0.0)
+                for row, value in zip(
+                    _ROWS,
+                    evaluator.value(self._output.node, NATIVE_SPREAD, segment, column),
+                    strict=True,
+                )
+            ]
+            for column in held_columns(columns.per_segment(sub.step.width), NATIVE_SPREAD)
+        }
+
+    def _code(self, value: Any, scale: Scale) -> Any:
+        return narrow(value, scale, self._quantizer.element, exact=False)
+
+    def _store_scale(self, batch: Any, row: Any, column: Any, scale: Scale, valid: Any) -> None:
+        for tensor in self._targets["scales"]:
+            ptx.store_global(
+                tensor.address(batch, row, column),
+                tensor.storage.element_bytes,
+                [scale.stored],
+                valid,
+            )
+
+    def _store_codes(self, batch: Any, line: Any, k: Any, codes: Sequence[Any], valid: Any) -> None:
+        """Neighbours along K. Lines are padded, so a pair may end one element past the last."""
+        word = sum((code << i * self._bits for i, code in enumerate(codes[1:], 1)), codes[0])
+        nbytes, spare_bits = divmod(len(codes) * self._bits, 8)
+        for tensor in self._targets["values"]:
+            start = tensor.address(batch, *((0, line) if self._how.axis == 0 else (line, 0)))
+            if spare_bits:
+                merge_bits(start, Int64(k) * self._bits, select(valid, word, 0))
+            else:
+                ptx.store_global(start + (Int64(k) * self._bits >> 3), nbytes, [word], valid)
+
+    def _along_columns(
+        self, subs: Sequence[SubTile], evaluators: Sequence[Any], segment: int
+    ) -> None:
+        """A block lies within the four lanes of a row."""
+        for sub, evaluator in zip(subs, evaluators, strict=True):
+            with when(sub.is_needed()):
+                values, batch, lane_column = (
+                    self._values(evaluator(), segment),
+                    sub.work.batch,
+                    2 * (sub.lane & 3),
+                )
+                first, left = (
+                    sub.first_column(self._output.columns, segment),
+                    sub.columns_left(self._output.columns),
+                )
+                for side, ahead in enumerate(_ROWS):
+                    row, exists = (
+                        sub.tensor_row() + (sub.lane >> 2) + ahead,
+                        sub.rows_left() > (sub.lane >> 2) + ahead,
+                    )
+                    for start in range(0, max(values) + 1, self._block):
+                        held = [
+                            column for column in values if start <= column < start + self._block
+                        ]
+                        largest = largest_magnitude([values[column][side] for column in held])
+                        scale = scale_for(
+                            fold_lanes("max", largest, (1, 2)), self._quantizer, self._whole
+                        )
+                        valid = exists & (lane_column == 0) & (left > start)
+                        self._store_scale(batch, row, (first + start) // self._block, scale, valid)
+                        for column in held[::2]:
+                            codes = [self._code(values[column + i][side], scale) for i in (0, 1)]
+                            valid = exists & (left > column + lane_column)
+                            self._store_codes(
+                                batch, row, first + column + lane_column, codes, valid
+                            )
+
+    def _along_rows(self, subs: Sequence[SubTile], evaluators: Sequence[Any], segment: int) -> None:
+        """A block lies within a warpgroup, all of whose warps come here, with rows or without."""
+        work, lane, columns = subs[0].work, subs[0].lane, self._output.columns
+        with when(subs[0].columns_left(columns) > 0):
+            values = [self._values(evaluator(), segment) for evaluator in evaluators]
+            largest = self._across_strips(
+                lane,
+                [
+                    {
+                        c: fold_lanes("max", largest_magnitude(pair), (4, 8, 16))
+                        for c, pair in strip.items()
+                    }
+                    for strip in values
+                ],
+            )
+            first = subs[0].first_column(columns, segment) + 2 * (lane & 3)
+            left = subs[0].columns_left(columns) - 2 * (lane & 3)
+            restart = (
+                work.start // self._block + work.batch if self._context.form.varlen == "m" else 0
+            )
+            for sub, strip, maxima in zip(subs, values, largest, strict=True):
+                opens_block = (sub.row % self._block == 0) & (sub.rows_left() > 0) & (lane < 4)
+                for column, pair in strip.items():
+                    scale = scale_for(maxima[column], self._quantizer, self._whole)
+                    slot = restart + sub.row // self._block
+                    self._store_scale(
+                        work.batch, slot, first + column, scale, opens_block & (left > column)
+                    )
+                    for ahead, value in zip(_ROWS, pair, strict=True):
+                        row = (lane >> 2) + ahead
+                        valid = (left > column) & (sub.rows_left() > row)
+                        self._store_codes(
+                            work.batch,
+                            first + column,
+                            sub.tensor_row() + row,
+                            [self._code(value, scale)],
+                            valid,
+                        )
+
+    def _across_strips(self, lane: Any, maxima: list[dict[int, Any]]) -> list[dict[int, Any]]:
+        """From each strip's column maxima to its block's, through shared memory."""
+        together = self._block // STRIP_ROWS
+        if together == 1:
+            return maxima
+        context, region = self._context, self._context.blueprint.region["block maxima"]
+        warp, warps = context.warp_within("consumer"), context.blueprint.role["consumer"].warps
+        per_strip = region.nbytes // warps // len(maxima)
+        base = context.memory.address(region.name) + (warp >> 2) * (region.nbytes // warps * _WARPS)
+        base += 2 * (lane & 3) * SCALE_BYTES
+        meet = partial(
+            cute.arch.barrier,
+            barrier_id=_FIRST_BARRIER + (warp >> 2),
+            number_of_threads=_WARPS * WARP,
+        )
+        numbers = [strip * _WARPS + (warp & 3) for strip in range(len(maxima))]
+
+        def address(number: Any, column: int) -> Any:
+            return base + number * per_strip + column * SCALE_BYTES
+
+        meet()  # the last step's reads are done
+        with when(lane < 4):
+            for number, strip in zip(numbers, maxima, strict=True):
+                for column, value in strip.items():
+                    ptx.store_shared(address(number, column), SCALE_BYTES, [value.bitcast(Int32)])
+        meet()
+        return [
+            {
+                column: fold(
+                    "max",
+                    [
+                        ptx.load_shared(address((number & -together) + i, column), SCALE_BYTES)[
+                            0
+                        ].bitcast(Float32)
+                        for i in range(together)
+                    ],
+                )
+                for column in strip
+            }
+            for number, strip in zip(numbers, maxima, strict=True)
+        ]
+
+
+def quantized_pairs(context: Context) -> list[QuantizedPair]:
+    distinct = dict.fromkeys(
+        replace(output, quantized=output.quantized._replace(part="values"))
+        for output in context.form.program.outputs
+        if output.quantized
+    )
+    return [QuantizedPair(context, output) for output in distinct]
