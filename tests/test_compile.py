@@ -4,6 +4,7 @@ import pytest
 import torch
 from harness import meta, rand
 from random_epilogues import random_case
+from scaled import scaled_product
 
 import qgemm
 from qgemm import Spec, epilogues
@@ -90,6 +91,25 @@ def test_kernels_match_their_plans(name):
     kernel = qgemm.compile(plan)
     for instruction in ("wgmma.mma_async", "cp.async.bulk.tensor", *instructions):
         assert instruction in kernel.ptx
+    assert kernel.resources == (plan.blueprint.launch_registers, 0, plan.smem_bytes)
+
+
+@pytest.mark.parametrize(
+    ("formats", "mode", "instruction"),
+    [
+        ("fp8 tensor", "dense", "f32.e4m3.e5m2"),
+        ("fp8 blocks", "gather m", "cp.async.ca"),
+        ("int8 channel", "masked", "s32.s8.s8"),
+        ("tf32", "k", "f32.tf32.tf32"),
+        ("mxfp6", "batched", "f32.bf16.bf16"),
+        ("fp16 by nvfp4", "m", "f32.f16.f16"),
+    ],
+)
+def test_scaled_kernels_match_their_plans(formats, mode, instruction):
+    fields, tensors, *_ = scaled_product(formats, mode)
+    plan = qgemm.plan(Spec(**fields), tensors)
+    kernel = qgemm.compile(plan)
+    assert instruction in kernel.ptx
     assert kernel.resources == (plan.blueprint.launch_registers, 0, plan.smem_bytes)
 
 

@@ -249,8 +249,9 @@ def _quantized_result(spec: Spec, output: Output, name: str, shapes: Shapes) -> 
     assert output.quantized is not None
     quantizer, axis, _, part = output.quantized
     extents = (shapes.m, output.columns.width(shapes.n))[:: 1 if axis else -1]
-    groups = ("k", *shapes.groups) if axis == 0 and spec.varlen == "m" else ()
-    geometry = Geometry(shapes.batch, extents[0], extents[1], *groups)
+    geometry = Geometry(shapes.batch, extents[0], extents[1])
+    if axis == 0 and spec.varlen == "m":
+        geometry = geometry._replace(ragged="k", groups=shapes.groups[0])
     if geometry.k * formats.bits_of(quantizer.element) % 8:
         raise SpecError(
             f"{name} has {geometry.k} elements along axis {axis}; "

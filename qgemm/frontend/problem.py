@@ -3,34 +3,21 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
 
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes
-from qgemm.frontend.arithmetic import GROUP_ALIGNMENT, Arithmetic
-from qgemm.frontend.call import INDEX_KEYS, SCALE_KEYS, Call
+from qgemm.frontend.arithmetic import Arithmetic
+from qgemm.frontend.call import Call
 from qgemm.frontend.flatten import flatten_batches
-from qgemm.frontend.ir import WHOLE, Program, output_name
-from qgemm.frontend.operands import Operand
-from qgemm.frontend.scales import k_last, slot_count
+from qgemm.frontend.ir import WHOLE, Program
+from qgemm.frontend.placement import Placed, place_all, spreads_groups
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import (
-    ALIGNMENT,
     Copy,
-    Order,
     Storage,
-    View,
-    is_aligned,
-    view_of,
-    with_legal_strides,
 )
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
 MAX_GRAIN = 256
-MAX_GATHER_BYTES = ALIGNMENT * (2**32 - 1)  # gathered lines are counted in 32 bits
 
 
 @dataclass(frozen=True)
@@ -57,7 +44,7 @@ class Form:
 
     @property
     def spreads_groups(self) -> bool:
-        return _spreads_groups(self.varlen, self.arithmetic, self.program, self.grain)
+        return spreads_groups(self.varlen, self.arithmetic, self.program, self.grain)
 
     @property
     def gathers_by_copy(self) -> bool:
@@ -67,20 +54,6 @@ class Form:
     @property
     def ragged_rows(self) -> bool:
         return self.varlen in ("m", "masked")
-
-
-def _halves_are_unaligned(program: Program, grain: int) -> bool:
-    """Whether the second half of a 16-bit, row-major b would start off a 16-byte boundary."""
-    return program.accumulator.per_segment(grain) * 2 < ALIGNMENT
-
-
-def _spreads_groups(
-    varlen: Varlen | None, arithmetic: Arithmetic, program: Program, grain: int
-) -> bool:
-    """A contiguous K cannot be clipped at a group's ends, so its groups are copied apart."""
-    return varlen == "k" and (
-        arithmetic.needs_k_major("b") or _halves_are_unaligned(program, grain)
-    )
 
 
 @dataclass(frozen=True)
@@ -93,18 +66,6 @@ class Problem:
     batches: int  # or groups
     expected_rows: int | None
     copies: tuple[Copy, ...]
-
-
-class Placed(NamedTuple):
-    """One tensor of a product, as the kernel will find it."""
-
-    storage: Storage
-    view: View
-    axes: tuple[Any, ...]  # the index that makes the user's tensor a batch of matrices
-    copy: Copy | None
-
-
-_MATRIX, _COLUMN, _ROW = (...,), (..., None), (..., None, slice(None))
 
 
 def build_problem(call: Call) -> tuple[Problem, list[Placed]]:
@@ -121,23 +82,7 @@ def build_problem(call: Call) -> tuple[Problem, list[Placed]]:
 
     halves_whole = any(WHOLE in columns.folds for columns in program.widths)
     grain = math.gcd(shapes.n, MAX_GRAIN) if halves_whole else MAX_GRAIN
-    if _spreads_groups(spec.varlen, arithmetic, program, grain):
-        placed = [_place_spread(call, operand) for operand in call.operands]
-    else:
-        placed = [_place_operand(call, arithmetic, name, grain) for name in ("a", "b")]
-    placed += [_place_scale(call, name) for name in SCALE_KEYS if name in call.arguments]
-    placed += [
-        _place(name, call.arguments[name], _COLUMN, shapes.batch)
-        for name in INDEX_KEYS
-        if name in call.arguments
-    ]
-    placed += [
-        _place_argument(call, name)
-        for name in program.arguments
-        if isinstance(call.arguments[name], Tensor)
-    ]
-    placed += [_place_output(call, position) for position in range(len(program.outputs))]
-
+    placed = place_all(call, arithmetic, grain)
     storages = tuple(place.storage for place in placed)
     form = Form(
         spec.varlen, spec.gather, spec.scatter, spec.symmetric, arithmetic, program, storages, grain
@@ -154,174 +99,3 @@ def build_problem(call: Call) -> tuple[Problem, list[Placed]]:
         tuple(place.copy for place in placed if place.copy),
     )
     return problem, placed
-
-
-def _copy(
-    name: str, tensor: Tensor, batch: tuple[int, ...], order: Order, reason: str
-) -> tuple[Copy, Tensor]:
-    """A copy, and a meta tensor with its strides."""
-    if view_of(tensor, batch) is None:
-        leading = batch
-    else:
-        pairs = zip(tensor.shape[:-2], tensor.stride(), strict=False)
-        leading = tuple(size if stride else min(size, 1) for size, stride in pairs)
-    shape = (*leading, *(max(size, 1) for size in tensor.shape[-2:]))
-    copy = Copy(name, reason, order, shape, math.prod(shape) * tensor.element_size())
-    return copy, copy.make(tensor.new_empty(0, device="meta"))
-
-
-def _view(tensor: Tensor, batch: tuple[int, ...]) -> View:
-    view = view_of(tensor, batch)
-    assert view is not None
-    return view
-
-
-def _place_operand(call: Call, arithmetic: Arithmetic, name: str, grain: int) -> Placed:
-    spec, tensor, batch = call.spec, call.arguments[name], call.shapes.groups
-    along_k: Order = "row" if name == "a" else "col"
-    across_k: Order = "col" if name == "a" else "row"
-
-    # A tile may start at any line, but only at an aligned place within one.
-    needed: Order | None = None
-    why = "its ragged or gathered axis is the contiguous one"
-    if arithmetic.needs_k_major(name):
-        needed, why = along_k, "the tensor cores take this type only with K contiguous"
-    elif spec.varlen == "k":
-        needed = across_k
-    elif name == "a" and (spec.varlen or spec.gather):
-        needed = along_k
-    elif name == "b" and _halves_are_unaligned(call.program, grain):
-        needed, why = along_k, "its second half does not start on a 16-byte boundary"
-
-    view = view_of(tensor, batch)
-    found = (view or _view(tensor, ())).order(needed or along_k)
-    if view and needed and view.lines(needed)[0] == 1:
-        found = needed
-    order = needed or (along_k if found == "strided" else found)
-    reason = None
-    if view is None:
-        reason = "its batch dimensions need more than one stride"
-    elif 0 in tensor.shape[-2:]:
-        reason = "it is empty"
-    elif found != order:
-        reason = "neither of its dimensions is contiguous" if found == "strided" else why
-    elif not is_aligned(tensor, view, order):
-        reason = "its address or a stride is not a multiple of 16 bytes, or its lines overlap"
-
-    copy = None
-    if reason:
-        copy, tensor = _copy(name, tensor, batch, order, reason)
-    view = with_legal_strides(_view(tensor, batch), order)
-    _, lines, stride = view.lines(order)
-    if spec.gather and name == "a" and lines * stride * tensor.element_size() > MAX_GATHER_BYTES:
-        raise SpecError(f"a spans {lines * stride:,} elements; gather reaches at most 64 GiB")
-    batching = view.batching(math.prod(batch))
-    storage = Storage(name, arithmetic.operand(name).element, order, True, batching)
-    return Placed(storage, view, _MATRIX, copy)
-
-
-def _stand_in(name: str, dtype: torch.dtype, rows: int, k: int) -> Tensor:
-    """What a rearrangement will make of an operand or its scales."""
-    return k_last(name, torch.empty((rows, k), dtype=dtype, device="meta"))
-
-
-def _place_spread(call: Call, operand: Operand) -> Placed:
-    name, shapes, tensor = operand.name, call.shapes, call.arguments[operand.name]
-    length = slot_count(shapes.k, GROUP_ALIGNMENT, shapes.groups[0]) * GROUP_ALIGNMENT
-    stored = length * operand.bits // 8 // tensor.element_size()
-    order: Order = "row" if name == "a" else "col"
-    reason = "this product needs K contiguous, and so each group of a ragged K on a boundary"
-    spread = _stand_in(name, tensor.dtype, call.geometry(operand).rows, stored)
-    copy, spread = _copy(name, spread, (), order, reason)
-    view = with_legal_strides(_view(spread, ()), order)
-    storage = Storage(name, operand.element, order, True)
-    return Placed(storage, view, _MATRIX, replace(copy, rearrangement="spread groups"))
-
-
-def _place_scale(call: Call, name: str) -> Placed:
-    """Scales are read one at a time, with any strides. Those of MX and NVFP4 count as bytes."""
-    operand, tensor = call.operands[name[0] == "b"], call.arguments[name].detach()
-    geometry, batch, kind = call.geometry(operand), call.shapes.groups, str(operand.scale)
-    copy = None
-    if kind == "tensor" or name == operand.global_key:
-        leading = () if tensor.numel() == 1 else geometry.leading or batch
-        try:
-            tensor = tensor.view(*leading, 1, 1)
-        except RuntimeError:
-            raise SpecError(
-                f"{name} has strides {tensor.stride()}; it needs to be contiguous"
-            ) from None
-    elif operand.blocked and geometry.ragged:
-        plain = _stand_in(name, torch.uint8, *geometry.scale_extents(kind))
-        reason = "where a blocked group's scales start depends on every group before it"
-        copy, tensor = _copy(name, plain, (), "row", reason)
-        copy = replace(copy, rearrangement="unblock")
-    elif operand.blocked:
-        tensor = tensor.view(*geometry.leading, *geometry.blocked_extents(kind))
-    place = _place(
-        name, tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor, _MATRIX, batch
-    )
-    contiguous = kind == "channel" and name == "b_scale" and place.view.order() == "row"
-    storage = replace(place.storage, order="row" if contiguous else "strided")
-    if operand.blocked and name == operand.scale_key and not copy:
-        storage = replace(storage, order="blocked")
-    return place._replace(storage=storage, copy=copy or place.copy)
-
-
-def _place(
-    name: str, tensor: Tensor, axes: tuple[Any, ...], batch: tuple[int, ...], tiled: bool = False
-) -> Placed:
-    """Places a tensor that threads can address one element at a time, whatever its strides."""
-    if axes is not _MATRIX:
-        tensor = tensor[axes]
-    copy = None
-    if view_of(tensor, batch) is None:
-        reason = "its batch dimensions need more than one stride"
-        copy, tensor = _copy(name, tensor, batch, "row", reason)
-    view = _view(tensor, batch)
-    storage = Storage(name, dtypes.name_of(tensor.dtype), batching=view.batching(math.prod(batch)))
-    if tiled:
-        order = view.order()
-        whole_vectors = view.lines(order)[0] * tensor.element_size() % ALIGNMENT == 0
-        aligned = whole_vectors and is_aligned(tensor, view, order)
-        storage = replace(storage, order=order, aligned=aligned)
-        view = with_legal_strides(view, order) if aligned else view
-    elif axes is _ROW and view.order() == "row":
-        storage = replace(storage, order="row")
-    return Placed(storage, view, axes, copy)
-
-
-def _place_argument(call: Call, name: str) -> Placed:
-    tensor, role, shapes = call.arguments[name], call.program.arguments[name].op, call.shapes
-    if role == "tile":
-        return _place(name, tensor, _MATRIX, shapes.batch, tiled=True)
-    if role == "per_row":
-        return _place(name, tensor, _COLUMN, shapes.batch)
-    if role == "per_column":
-        return _place(name, tensor, _ROW, shapes.groups)
-    storage = Storage(name, dtypes.name_of(tensor.dtype))
-    if role == "scalar":
-        return Placed(storage, View(1, 1, 0, 0), _MATRIX, None)
-    matrices, rows, columns = (1, 1, *tensor.shape)[-3:]
-    matrix_stride, row_stride, column_stride = (0, 0, *tensor.stride())[-3:]
-    view = View(rows, columns, row_stride, column_stride, matrices, matrix_stride)
-    storage = replace(storage, order="row" if column_stride == 1 else "strided")
-    return Placed(storage, view, _MATRIX, None)
-
-
-def _place_output(call: Call, position: int) -> Placed:
-    name, result, shapes = output_name(position), call.results[position], call.shapes
-    axis = call.program.outputs[position].axis
-    tensor = call.arguments[name] if result.given else result.allocate("meta")
-    if call.program.outputs[position].quantized:
-        return _place(
-            name,
-            tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor,
-            _MATRIX,
-            shapes.batch,
-        )
-    if axis == 0:
-        return _place(name, tensor, _ROW, shapes.groups)
-    place = _place(name, tensor, _COLUMN if axis else _MATRIX, shapes.batch, tiled=not axis)
-    zero_unowned = not result.given and call.spec.varlen in ("m", "masked")
-    return place._replace(storage=replace(place.storage, zero_unowned=zero_unowned))

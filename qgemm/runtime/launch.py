@@ -14,7 +14,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.formats import bits_of
 from qgemm.frontend.ops import REDUCTIONS
-from qgemm.frontend.problem import Placed
+from qgemm.frontend.placement import Placed
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.plan import Plan
 from qgemm.planner.signature import Sizes, partials_shape

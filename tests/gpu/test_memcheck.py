@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from harness import ints, offsets, operands, rand
+from scaled import scaled_product
 
 import qgemm
 from qgemm import Spec, epilogues
@@ -31,6 +32,14 @@ def products(mode):
         elif mode in ("k", "gather k"):
             tensors = {"a": rand(24, 40 if gather else 77, order="col"), "b": rand(77, 48)}
             yield Spec(varlen="k", gather=bool(gather)), tensors | grouped | gather
+        elif mode == "scaled":
+            for formats in ("fp8 blocks", "nvfp4"):
+                for shape in ("gather m", "k"):
+                    fields, tensors, *_ = scaled_product(formats, shape)
+                    yield (
+                        Spec(**fields),
+                        tensors | {"cu_seqlens": torch.cat([cu_seqlens, cu_seqlens[:1]])},
+                    )
         elif mode == "masked":
             yield Spec(varlen="masked"), operands(77, 48, 72, (4,), (4,)) | {"counts": cu_seqlens}
         elif mode == "scatter":
@@ -47,7 +56,7 @@ def products(mode):
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
-    "mode", ["m", "gather m", "k", "gather k", "masked", "scatter", "symmetric"]
+    "mode", ["m", "gather m", "k", "gather k", "masked", "scatter", "symmetric", "scaled"]
 )
 def test_memcheck_is_clean(mode):
     for spec, tensors in products(mode):  # so that the slow run finds them compiled

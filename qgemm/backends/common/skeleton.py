@@ -91,9 +91,18 @@ def _start(context: Context) -> None:
     pipeline.pipeline_init_wait(context.blueprint.cluster)
 
 
+def _take_registers(context: Context, role: str) -> None:
+    """Every warp of a warpgroup must do this, or the kernel hangs."""
+    registers = context.blueprint.role[role].registers
+    if registers > context.blueprint.launch_registers:
+        cute.arch.setmaxregister_increase(registers)
+    else:
+        cute.arch.setmaxregister_decrease(registers)
+
+
 def _produce(context: Context) -> None:
     loader, scheduler, helper, *_ = context.blueprint.roles
-    cute.arch.setmaxregister_decrease(loader.registers)
+    _take_registers(context, loader.name)
     with when(context.warp == loader.first_warp):
         load_by_tma(context)
     leads_cluster = cute.arch.block_idx()[0] % context.blueprint.cluster_size == 0
@@ -106,13 +115,13 @@ def _produce(context: Context) -> None:
 
 
 def _widen(context: Context) -> None:
-    cute.arch.setmaxregister_decrease(context.blueprint.role["widener"].registers)
+    _take_registers(context, "widener")
     load_and_widen(context)
 
 
 def _consume(context: Context, mainloop_type: type[Mainloop]) -> None:
     blueprint, arguments, stages = context.blueprint, context.arguments, context.stages
-    cute.arch.setmaxregister_increase(blueprint.role["consumer"].registers)
+    _take_registers(context, "consumer")
     warpgroup = context.warp_within("consumer") >> 2
     first_row = warpgroup * blueprint.warpgroup_rows if blueprint.teams == 1 else 0
     mainloop = mainloop_type(context, first_row)
