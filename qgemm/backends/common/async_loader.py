@@ -41,8 +41,12 @@ class _Gatherer:
         self.passes = range(0, self.lines, WARP // self.chunks)
 
     def look_up(self, work: Work, first: Any, end: Any) -> Any:
-        """Starts loading one line's index for each lane; -1 past `end`."""
-        line = first + self.first_line + self.lane
+        """Starts loading one line's index for each lane; -1 past `end`.
+
+        Of the eight lanes that copy together, lane p looks up their line of pass p.
+        """
+        within = self.lane % self.chunks * self.passes.step + self.lane // self.chunks
+        line = first + self.first_line + within
         return self.indices.load(
             self.indices.address(work.batch, work.start + line), line < end, -1
         )
@@ -51,8 +55,13 @@ class _Gatherer:
         """Hands each lane the sources of the lines that it copies from."""
         stride = Int32(self.stride // self.per_chunk)
         held = [select((i >= 0) & (i < self.tokens), Int32(i) * stride, -1) for i in indices]
-        mine = self.lane // self.chunks
-        return [cute.arch.shuffle_sync(held[i // WARP], i % WARP + mine) for i in self.passes]
+        among_eight = (WARP - self.chunks) << 8 | WARP - 1
+        return [
+            cute.arch.shuffle_sync(
+                held[line // WARP], line % WARP // self.passes.step, mask_and_clamp=among_eight
+            )
+            for line in self.passes
+        ]
 
     def fill(self, work: Work, sources: Sequence[Any], position: Any, number: Any) -> None:
         """Copies from `position` along each source line."""
@@ -70,7 +79,7 @@ class _Gatherer:
                     offset += self.first_line * box.pitch
                     beyond = index * box.nbytes + line // 8 * 8 * box.pitch
                     ptx.copy_chunk(
-                        stage + offset + beyond, start + index * box.pitch, source, nbytes
+                        stage + offset + beyond, start, source, index * box.pitch, nbytes
                     )
 
         inside = position + self.feed.boxes * box.length <= Int32(self.length)

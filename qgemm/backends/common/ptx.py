@@ -94,17 +94,18 @@ def copy_word(destination: Any, source: Any, valid: Any) -> None:
     assemble(text, [], Int32(destination), Int64(source), Boolean(valid) ^ True)
 
 
-def copy_chunk(destination: Any, base: Any, chunk: Any, nbytes: Any = None) -> None:
-    """Starts copying the 16 bytes at `base + 16 * chunk` to shared memory; zeros if chunk is -1.
+def copy_chunk(destination: Any, base: Any, chunk: Any, offset: int, nbytes: Any = None) -> None:
+    """Starts copying 16 bytes from `base + 16 * chunk + offset`; zeros if chunk is -1.
 
     With `nbytes`, only that many are read and the rest are zeros.
     """
     clipped = nbytes is not None
+    last = "size" if clipped else "absent"
     text = f"""{{
         .reg .pred absent; .reg .b64 source; .reg .b32 size;
         setp.eq.s32 absent, $2, -1;
         mad.wide.u32 source, $2, 16, $1;
         {"selp.b32 size, 0, $3, absent;" if clipped else ""}
-        cp.async.cg.shared.global.L2::128B [$0], [source], 16, {"size" if clipped else "absent"};
+        cp.async.cg.shared.global.L2::128B [$0], [source + {offset}], 16, {last};
     }}"""
     assemble(text, [], Int32(destination), Int64(base), Int32(chunk), *[nbytes] * clipped)

@@ -24,9 +24,11 @@ class _Chunk:
         self._context, self._feed, self._work = context, feed, work
         self._offset = swizzled(thread * (feed.box.pitch // 2), feed.box) + first * feed.box.pitch
         start, line = (thread & 1) * WIDENED_CHUNK, first + (thread >> 1)
-        whole = first + context.blueprint.role["widener"].warps * WARP // 2 <= feed.extent
-        self._exists = True if whole else line < feed.extent
-        self._line = select(self._exists, work.source_line(arguments, feed.name, line), -1)
+        source = work.source_line(arguments, feed.name, line)
+        # Nothing uses a line past the edge, so it is left as it is.
+        inside = work.row + line < work.rows(arguments) if feed.name == "a" else source >= 0
+        self._exists = inside & (line < feed.extent)
+        self._line = select(self._exists, source, -1)
         self._bytes = WIDENED_CHUNK * self._operand.bits // 8
         self._zero = (self._line + 1) >> 31  # which the compiler cannot tell
 
