@@ -16,7 +16,6 @@ from qgemm.backends.common.ptx import Words, assemble
 from qgemm.frontend import dtypes, formats
 
 RUN = 16
-_SIGNS = 0x80808080 - 2**32
 
 FP8_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 # A packed code, with its sign moved to the top, is this FP8 code of a value so many times smaller.
@@ -25,6 +24,10 @@ _AS_FP8 = {
     "e2m3": ("float8_e4m3fn", 2.0**6),
     "e3m2": ("float8_e5m2", 2.0**12),
 }
+
+
+def _signed(word: int) -> int:
+    return word - (word >> 31 << 32)
 
 
 def _permute(low: Any, high: Any, picks: Any) -> Any:
@@ -44,14 +47,10 @@ def decode_scale(byte: Any, kind: str) -> Any:
     return ((byte << 23) | select((byte == 0) | (byte == 255), 1 << 22, 0)).bitcast(Float32)
 
 
-def widen(words: Words, element: str, target: str, scale: Any, zero: Any) -> list[Any]:
-    """Eight words of `target` pairs. `scale` may be None.
-
-    `zero` must look different in each thread. It keeps tables in registers that the assembler
-    would otherwise rebuild before every use.
-    """
+def widen(words: Words, element: str, target: str, scale: Any) -> list[Any]:
+    """Eight words of `target` pairs. `scale` may be None."""
     if element == "e2m1":
-        return _widen_fp4(words, target, scale, zero)
+        return _widen_fp4(words, target, scale)
     if formats.bits_of(element) == 6:
         x, y, z = words
         words = [x, _permute(x, y, 0x0543), _permute(y, z, 0x0432), z >> 8]
@@ -82,10 +81,9 @@ def _byte_tables(target: str) -> list[Sequence[int]]:
     return pairs.view(torch.uint8).view(8, 2).T.contiguous().view(torch.int32).tolist()
 
 
-def _widen_fp4(words: Words, target: str, scale: Any, zero: Any) -> list[Any]:
+def _widen_fp4(words: Words, target: str, scale: Any) -> list[Any]:
     """`prmt` looks four nibbles up at once, and copies a byte's sign for a nibble's top bit."""
-    lows, highs = ((first | zero, second) for first, second in _byte_tables(target))
-    signs, pairs = _SIGNS | zero, []
+    (lows, highs), signs, pairs = _byte_tables(target), _signed(0x80808080), []
     for word in words:
         sizes = word & 0x77777777
         for codes, picks in ((word, sizes), (word >> 16, sizes >> 16)):

@@ -23,61 +23,55 @@ class _Chunk:
         arguments, self._operand = context.arguments, context.form.arithmetic.operand(feed.name)
         self._context, self._feed, self._work = context, feed, work
         self._offset = swizzled(thread * (feed.box.pitch // 2), feed.box) + first * feed.box.pitch
-        start, line = (thread & 1) * WIDENED_CHUNK, first + (thread >> 1)
-        source = work.source_line(arguments, feed.name, line)
-        # Nothing uses a line past the edge, so it is left as it is.
-        inside = work.row + line < work.rows(arguments) if feed.name == "a" else source >= 0
-        self._exists = inside & (line < feed.extent)
-        self._line = select(self._exists, source, -1)
+        self._start = (thread & 1) * WIDENED_CHUNK
+        line = first + (thread >> 1)
+        whole = first + context.blueprint.role["widener"].warps * WARP // 2 <= feed.extent
+        self._exists = True if whole else line < feed.extent
+        self._line = select(self._exists, work.source_line(arguments, feed.name, line), -1)
         self._bytes = WIDENED_CHUNK * self._operand.bits // 8
-        self._zero = (self._line + 1) >> 31  # which the compiler cannot tell
-
-        # All that differs by thread is worked out once, so a stage adds only what the warp shares.
-        self._length = select(self._line >= 0, work.depth(arguments) - start, 0)
-        byte = ((work.first_k(arguments) + start) >> 3) * self._operand.bits
-        self._address = arguments.tensors[feed.name].address(
-            work.batch, *self._at(self._line, byte)
-        )
         self._kind = self._operand.scale if self._operand.scale in MICROSCALED else None
-        if self._kind:
-            self._scales, self._block = (
-                arguments.tensors[self._operand.scale_key],
-                BLOCKS[self._kind][1],
-            )
-            self._slot = work.first_slot(arguments, self._block) + start // self._block
 
-    def _at(self, line: Any, along_k: Any) -> tuple[Any, Any]:
-        return (line, along_k) if self._feed.name == "a" else (along_k, line)
+    def _at(self, along_k: Any) -> tuple[Any, Any]:
+        return (self._line, along_k) if self._feed.name == "a" else (along_k, self._line)
+
+    def _bits_left(self, k: Any) -> Any:
+        left = self._work.depth(self._context.arguments) - k - self._start
+        return clamp(left, 0, WIDENED_CHUNK) * self._operand.bits
 
     def load(self, k: Any) -> list[Any]:
         """The chunk's words, then a word for each of its scales. Padding is never read."""
-        bits, unit = (
-            self._operand.bits,
-            ALIGNMENT if self._bytes % ALIGNMENT == 0 else ALIGNMENT // 2,
-        )
-        address = self._address + Int64((k >> 3) * bits)
-        words: list[Any] = []
-        for offset in range(0, self._bytes, unit):
-            valid = self._length > k + 8 * offset // bits
-            words += ptx.load_global(address + offset, unit, valid, whole_line=True)
-        for ahead in range(0, WIDENED_CHUNK, self._block) if self._kind else ():
-            scale = self._scale_address((k + ahead) >> (self._block.bit_length() - 1))
-            words += ptx.load_global(scale, 1, self._length > k + ahead, whole_line=True)
+        arguments, work = self._context.arguments, self._work
+        left = select(self._line >= 0, self._bits_left(k), 0)
+        byte = ((work.first_k(arguments) + k + self._start) >> 3) * self._operand.bits
+        address = arguments.tensors[self._feed.name].address(work.batch, *self._at(byte))
+        unit = ALIGNMENT if self._bytes % ALIGNMENT == 0 else ALIGNMENT // 2
+        words = [
+            word
+            for offset in range(0, self._bytes, unit)
+            for word in ptx.load_global(address + offset, unit, left > 8 * offset, whole_line=True)
+        ]
+        if self._kind:
+            block = BLOCKS[self._kind][1]
+            slot = work.first_slot(arguments, block) + (
+                (k + self._start) >> (block.bit_length() - 1)
+            )
+            for i in range(WIDENED_CHUNK // block):
+                valid = left > i * block * self._operand.bits
+                words += ptx.load_global(self._scale_address(slot + i), 1, valid, whole_line=True)
         return words
 
-    def _scale_address(self, blocks: Any) -> Any:
-        scales, batch = self._scales, self._work.batch
-        if scales.storage.order == "blocked":
-            offset = blocked_offset(self._line, self._slot + blocks, Int32(scales.view.columns))
-            return scales.address(batch, 0) + Int64(offset)
-        return scales.address(batch, *self._at(self._line, self._slot)) + scales.offset(
-            *self._at(0, blocks)
+    def _scale_address(self, slot: Any) -> Any:
+        tensor, batch = self._context.arguments.tensors[self._operand.scale_key], self._work.batch
+        if tensor.storage.order != "blocked":
+            return tensor.address(batch, *self._at(slot))
+        return tensor.address(batch, 0) + Int64(
+            blocked_offset(self._line, slot, Int32(tensor.view.columns))
         )
 
     def clip(self, cells: Sequence[Cell], k: Any) -> None:
         """Clears what a load took from past the end of K."""
         for index, cell in enumerate(cells[: self._bytes // 4]):
-            kept = clamp(self._length - k, 0, WIDENED_CHUNK) * self._operand.bits - 32 * index
+            kept = self._bits_left(k) - 32 * index
             cell.value &= select(kept >= 32, -1, (Int32(1) << clamp(kept, 0, 31)) - 1)
 
     def store(self, words: Sequence[Any], stage: Any) -> None:
@@ -90,7 +84,7 @@ class _Chunk:
         with when(self._exists):
             for run, scale in enumerate((scales[0], scales[-1])):
                 narrow = words[run * per_run : (run + 1) * per_run]
-                wide = widen(narrow, self._operand.element, target, scale, self._zero)
+                wide = widen(narrow, self._operand.element, target, scale)
                 for half in (0, 1):
                     address = base + (self._offset ^ ((2 * run + half) * ALIGNMENT))
                     ptx.store_shared(address, ALIGNMENT, wide[4 * half : 4 * half + 4])

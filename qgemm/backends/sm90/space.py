@@ -175,8 +175,6 @@ def _registers(form: Form, choice: Choice, accumulator: int) -> tuple[int, int, 
                 "gather and widening leave too few registers for three consumer warpgroups"
             )
         return 32, 0, 160
-    if all(map(form.arithmetic.widens, "ab")):
-        return 40, 152, 160
     if widens:
         return (56, 104, 176) if form.gathers_by_copy else (40, 120, 176)
     if form.gathers_by_copy:
