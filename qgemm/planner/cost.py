@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +98,7 @@ class Traits(NamedTuple):
     @staticmethod
     def of(blueprints: Sequence[Blueprint]) -> "Traits":
         table = np.array([_traits(blueprint) for blueprint in blueprints], dtype=float)
-        return Traits(*table.T[:, :, None])
+        return Traits(*np.ascontiguousarray(table.T)[:, :, None])
 
 
 def _traits(blueprint: Blueprint) -> tuple[float, ...]:
@@ -191,8 +192,8 @@ def forecast(
     busy_us = (mainloop + epilogue + np.maximum(waves - 1, 0) * period) / target.cycles_per_us
 
     # Bands of this height make the tiles of a wave cover a square, which reads the least.
-    band = np.round(np.sqrt(clusters * span_n / span_m)) if swizzle is None else swizzle
-    band = np.clip(band, 1, np.maximum(np.ceil(down), 1))
+    band = np.rint(np.sqrt(clusters * span_n / span_m)) if swizzle is None else swizzle
+    band = np.maximum(np.minimum(band, np.ceil(down)), 1)
     l2_bytes = tiles * cluster * k_tiles * fetched
     hbm_bytes = groups * _group_traffic(
         form, work, target, rows, depth, band * span_m, clusters * span_n / band
@@ -253,7 +254,7 @@ def _tile_cycles(
 
 def _soft_maximum(*times: Array | float) -> Array:
     """Two resources that are both nearly saturated get in each other's way."""
-    return np.asarray(sum(time**8 for time in times)) ** (1 / 8)
+    return np.asarray(reduce(np.add, [time**8 for time in times])) ** (1 / 8)
 
 
 def _group_sizes(form: Form, work: Workload) -> tuple[Any, Any, Any]:
