@@ -1,6 +1,8 @@
 """Specs, and the checks on a call's tensors."""
 
+import copy
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -29,6 +31,12 @@ def test_a_spec_is_frozen_hashable_and_keyword_only():
         Spec().gather = True
     with pytest.raises(TypeError):
         Spec("row")
+
+
+@pytest.mark.parametrize("epilogue", [epilogues.linear, epilogues.swiglu], ids=repr)
+def test_a_spec_survives_copying_and_pickling(epilogue):
+    spec = Spec(epilogue=epilogue, out_dtype=torch.float32)
+    assert copy.deepcopy(spec) == pickle.loads(pickle.dumps(spec)) == spec
 
 
 def test_errors_are_value_errors():

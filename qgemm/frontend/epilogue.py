@@ -181,6 +181,10 @@ class Epilogue:
         source = node.inputs[0] if stored_by_cast else returned.node
         return Output(source, Columns(), returned.stored_as)
 
+    def __reduce__(self) -> str:
+        """Like a function, it is pickled by name and is its own copy."""
+        return getattr(self, "__qualname__", self.name)
+
     def __repr__(self) -> str:
         return f"<epilogue {self.name}>"
 
