@@ -4,7 +4,6 @@ An element times an MX or NVFP4 scale has at most six significant bits, so this 
 the 16-bit type has the range.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -75,10 +74,11 @@ def decode_four(word: Any, element: str, scale: Any = None) -> list[Any]:
     return values if scale is None else [value * scale for value in values]
 
 
-def _byte_tables(target: str) -> list[Sequence[int]]:
+def _byte_tables(target: str) -> list[tuple[int, int]]:
     """The low bytes of FP4's eight magnitudes, and the high ones, each as two words."""
     pairs = torch.tensor(formats.magnitudes("e2m1"), dtype=dtypes.from_name(target), device="cpu")
-    return pairs.view(torch.uint8).view(8, 2).T.contiguous().view(torch.int32).tolist()
+    tables = pairs.view(torch.uint8).view(8, 2).T.contiguous().view(torch.int32)
+    return [(first, second) for first, second in tables.tolist()]
 
 
 def _widen_fp4(words: Words, target: str, scale: Any) -> list[Any]:
