@@ -12,7 +12,7 @@ from qgemm.frontend.quantizer import (
     check_quantizer,
     dequantize_in_torch,
     global_scale_of,
-    largest_of,
+    largest_overall,
     quantize_in_torch,
 )
 from qgemm.frontend.scales import BLOCKS, Geometry
@@ -137,7 +137,7 @@ def _quantize_on_gpu(
     geometry = Geometry(tuple(x.shape[:-2]), x.shape[-2], k, *groups)
     values, factors = quantizer.empty_values(geometry, x.device), None
     if quantizer.kind == "tensor":
-        whole = quantizer.scales_for(largest_of(x, tuple(range(x.dim()))).reshape(()))
+        whole = quantizer.scales_for(largest_overall(x))
     else:
         factors = quantizer.empty_scales(geometry, x.device)
     if cu_seqlens is not None:

@@ -40,9 +40,7 @@ def run_reference(call: Call) -> Any:
 def _spans(call: Call) -> list[slice]:
     """Each group's stretch of the ragged axis."""
     total = call.shapes.k if call.spec.varlen == "k" else call.shapes.m
-    arguments = call.arguments
-    offsets = [0, *arguments["offs"].tolist()] if "offs" in arguments else None
-    bounds = [min(max(x, 0), total) for x in offsets or arguments["cu_seqlens"].tolist()]
+    bounds = boundaries(call.arguments, total).tolist()
     return [slice(start, max(start, end)) for start, end in pairwise(bounds)]
 
 

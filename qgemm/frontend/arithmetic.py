@@ -42,12 +42,16 @@ class Arithmetic:
         return self.operand(name).bits != 16
 
     @property
+    def has_stage_scales(self) -> bool:
+        return any(operand.scale in PROMOTED for operand in self.operands)
+
+    @property
     def promotes(self) -> bool:
         """Whether each stage's sum moves to fp32 registers, taking any scales of 128 with it.
 
         FP8 tensor cores keep too few bits for a long K.
         """
-        return self.staged("a") in formats.FP8 or any(x.scale in PROMOTED for x in self.operands)
+        return self.staged("a") in formats.FP8 or self.has_stage_scales
 
     def describe(self) -> str:
         if self.staged("a") == "float32":

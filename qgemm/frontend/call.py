@@ -79,7 +79,7 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
     for name in ("a", "b", *INDEX_KEYS, *SCALE_KEYS):
         if name in given and not isinstance(given[name], Tensor):
             raise SpecError(f"{name} is a {type(given[name]).__name__}; it needs to be a tensor")
-    _check_placement(given)
+    _check_placement(given, given["a"].device)
     operands = read_operands(spec, given)
     _check_indices(given)
     shapes = measure(spec, given, operands)
@@ -88,8 +88,9 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
 
     traced = spec.epilogue.trace(given, keep, "int" if sums_integers(operands) else "float")
     program = traced.program
-    arguments = {**dict(traced.defaults), **given, **_split_out(out, len(program.outputs))}
-    _check_placement(arguments)
+    outputs = _split_out(out, len(program.outputs))
+    _check_placement(outputs, given["a"].device)
+    arguments = {**dict(traced.defaults), **given, **outputs}
     check_divisibility(program.widths, shapes.n)
     if spec.symmetric:
         _check_symmetric(program, shapes)
@@ -146,8 +147,7 @@ def _check_keys(spec: Spec, tensors: Mapping[str, Any]) -> None:
             raise SpecError(f"{name}{alternative} is missing: {reason} needs it")
 
 
-def _check_placement(arguments: Mapping[str, Any]) -> None:
-    device = arguments["a"].device
+def _check_placement(arguments: Mapping[str, Any], device: torch.device) -> None:
     for name, value in arguments.items():
         if isinstance(value, Tensor):
             _check_strided(name, value)

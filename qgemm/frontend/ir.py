@@ -9,7 +9,6 @@ from qgemm.frontend.quantizer import Quantizer
 
 WHOLE = 0  # the block of a fold that halves the whole width
 ARGUMENTS = ("scalar", "per_row", "per_column", "tile", "table")
-POSITIONS = ("row_index", "column_index", "group_index")
 RESHAPES = ("split_pairs", "split_halves", "join_pairs", "join_halves")
 
 

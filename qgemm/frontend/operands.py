@@ -120,7 +120,7 @@ def _read(spec: Spec, name: str, tensor: Tensor) -> Operand:
         )
     if name == "a" and spec.gather and spec.varlen == "k" and element in formats.PACKED:
         raise SpecError("a holds packed elements, which gather=True cannot take along K")
-    allowed = {"mx": formats.NARROW_FLOATS, "nvfp4": ("e2m1",)}.get(scale, (element,))
+    allowed = scales.ELEMENTS.get(scale, (element,))
     if element not in allowed:
         raise SpecError(
             f"{name} holds {element}; {name}_scale={scale!r} needs {' or '.join(allowed)}"

@@ -44,9 +44,8 @@ class Quantizer(NamedTuple):
 
     def scales_for(self, largest: Tensor, whole: Tensor | None = None) -> Tensor:
         """As they are stored. `whole` is NVFP4's global scale."""
-        ratio = largest / torch.full_like(
-            largest, self.largest
-        )  # by a number, torch would multiply
+        # By a tensor, since torch divides by a number through its reciprocal.
+        ratio = largest / torch.full_like(largest, self.largest)
         if self.kind == "nvfp4":
             return formats.encode(ratio if whole is None else ratio / whole, "float8_e4m3fn")
         if self.kind != "mx":
@@ -65,7 +64,7 @@ def check_quantizer(
     if not isinstance(kind, str) or kind not in KINDS:
         raise error(f"scale is {kind!r}; it needs to be one of {KINDS}")
     element = formats.format_named(dtype)
-    allowed = {"mx": formats.NARROW_FLOATS, "nvfp4": ("e2m1",)}.get(kind, formats.NARROW)
+    allowed = scales.ELEMENTS.get(kind, formats.NARROW)
     if element is None or element not in allowed:
         raise error(f"dtype is {dtype!r}; {kind!r} scales need one of {', '.join(allowed)}")
     if rounding != "ceil" and (rounding != "floor" or kind != "mx"):
@@ -73,15 +72,19 @@ def check_quantizer(
     return Quantizer(kind, element, str(rounding))
 
 
-def largest_of(x: Tensor, dimensions: tuple[int, ...]) -> Tensor:
+def _largest_of(x: Tensor, dimensions: tuple[int, ...]) -> Tensor:
     if x.numel() == 0:
         return x.sum(dimensions, keepdim=True).float()
     return torch.linalg.vector_norm(x, float("inf"), dimensions, keepdim=True).float()
 
 
+def largest_overall(x: Tensor) -> Tensor:
+    return _largest_of(x, tuple(range(x.dim()))).reshape(())
+
+
 def global_scale_of(x: Tensor) -> Tensor:
     """It brings the largest block scale to e4m3's largest."""
-    largest = largest_of(x, tuple(range(x.dim()))).reshape(())
+    largest = largest_overall(x)
     reach = formats.LARGEST["e2m1"] * formats.LARGEST["float8_e4m3fn"]
     return torch.where(largest == 0, 1.0, largest / torch.full_like(largest, reach))
 
@@ -106,13 +109,9 @@ def quantize_in_torch(
         spread = torch.nn.functional.pad(spread, (0, -spread.shape[-1] % block, 0, -rows % height))
         blocks = spread.unflatten(-1, (spread.shape[-1] // block, block))
         blocks = blocks.unflatten(-3, (spread.shape[-2] // height, height))
-        largest = largest_of(blocks, (-3, -1))[..., 0, :, 0]
+        largest = _largest_of(blocks, (-3, -1))[..., 0, :, 0]
     else:
-        largest = (
-            largest_of(x, (-1,))
-            if kind == "channel"
-            else largest_of(x, tuple(range(x.dim()))).reshape(())
-        )
+        largest = _largest_of(x, (-1,)) if kind == "channel" else largest_overall(x)
     factors = quantizer.scales_for(largest, whole)
     divisors = scales.expand(factors, kind, rows, k, bounds) * (1 if whole is None else whole)
     return formats.encode(

@@ -15,6 +15,7 @@ from qgemm.values import ceil_div, round_up
 BLOCKS = {"1x128": (1, 128), "128x128": (128, 128), "mx": (1, 32), "nvfp4": (1, 16)}
 KINDS = ("tensor", "channel", *BLOCKS)
 MICROSCALED = ("mx", "nvfp4")
+ELEMENTS = {"mx": formats.NARROW_FLOATS, "nvfp4": ("e2m1",)}  # the other kinds take any
 STORED_AS = {"mx": ("float8_e8m0fnu", "uint8"), "nvfp4": ("float8_e4m3fn", "uint8")}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FP32 = ("float32",)

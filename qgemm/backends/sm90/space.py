@@ -179,12 +179,8 @@ def _registers(form: Form, choice: Choice, accumulator: int) -> tuple[int, int, 
         return (56, 104, 176) if form.gathers_by_copy else (40, 120, 176)
     if form.gathers_by_copy:
         return 56, 0, 224
-    roomy = accumulator + _BESIDE_ACCUMULATOR <= 232 or _has_stage_scales(form)
+    roomy = accumulator + _BESIDE_ACCUMULATOR <= 232 or form.arithmetic.has_stage_scales
     return (40, 0, 232) if roomy else (24, 0, 240)
-
-
-def _has_stage_scales(form: Form) -> bool:
-    return any(operand.scale in PROMOTED for operand in form.arithmetic.operands)
 
 
 def _roles(form: Form, choice: Choice, accumulator: int) -> tuple[Role, ...]:
@@ -194,13 +190,17 @@ def _roles(form: Form, choice: Choice, accumulator: int) -> tuple[Role, ...]:
     )
     duties = {
         "loads A by index, with cp.async": form.gathers_by_copy,
-        "loads scales with cp.async": _has_stage_scales(form),
+        "loads scales with cp.async": form.arithmetic.has_stage_scales,
         "zeroes the rows that no group owns": any(
             storage.zero_unowned for storage in form.storages
         ),
     }
     helper = (
-        "gatherer" if form.gathers_by_copy else "fetcher" if _has_stage_scales(form) else "spare"
+        "gatherer"
+        if form.gathers_by_copy
+        else "fetcher"
+        if form.arithmetic.has_stage_scales
+        else "spare"
     )
     roles = [
         Role("loader", 0, 1, producer, f"loads {by_tma} by TMA" if by_tma else "opens each stage"),
