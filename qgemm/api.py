@@ -3,17 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qgemm.environment import log, logs
 from qgemm.errors import PlanError, SpecError
 from qgemm.frontend.call import check_call
-from qgemm.frontend.problem import build_problem
 from qgemm.frontend.spec import Spec
-from qgemm.planner.plan import Plan, make_plan
+from qgemm.planner.plan import Plan
 from qgemm.planner.search import Pins
-from qgemm.planner.target import TARGETS, find_target
-from qgemm.runtime.device import target_of
 from qgemm.runtime.dispatch import run
 from qgemm.runtime.kernel import Kernel
+from qgemm.runtime.planning import plan_call
 
 
 def matmul(
@@ -35,15 +32,7 @@ def matmul(
 
 def plan(spec: Spec, tensors: Mapping[str, Any], target: str | None = None, **pins: Any) -> Plan:
     """Chooses how a product would run. It needs no GPU and no compiler; meta tensors will do."""
-    call, pinned = check_call(spec, tensors), Pins.parse(pins)
-    if target is not None:
-        gpu = find_target(target)
-    else:
-        gpu = target_of(call.device.index) if call.device.type == "cuda" else TARGETS["h100"]
-    made = make_plan(build_problem(call)[0], gpu, pinned)
-    if logs():
-        log(f"plan {made!r}")
-    return made
+    return plan_call(check_call(spec, tensors), target, Pins.parse(pins))
 
 
 def compile(plan: Plan) -> Kernel:

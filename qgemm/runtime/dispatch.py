@@ -7,19 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qgemm.environment import checks_indices, log, logs
-from qgemm.errors import DeviceError, Error, PlanError, SpecError
+from qgemm.environment import checks_indices
+from qgemm.errors import Error, PlanError, SpecError
 from qgemm.frontend.call import INDEX_KEYS, Call, check_call
 from qgemm.frontend.epilogue import constant_key
 from qgemm.frontend.index_checks import check_index_values
-from qgemm.frontend.problem import build_problem
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.storage import ALIGNMENT
-from qgemm.planner.plan import Plan, adapt, make_plan
-from qgemm.planner.search import Pins
+from qgemm.planner.plan import Plan
 from qgemm.reference import run_reference
-from qgemm.runtime.device import target_of
 from qgemm.runtime.launch import Launch, Shortcut
+from qgemm.runtime.planning import check_plan_serves, prepare_launch
 
 _MAX_LAUNCHES = 32_768
 # What a bad call raises on its way to the checks, which then name the cause.
@@ -34,6 +32,11 @@ class _Prepared(NamedTuple):
 
 _launches: dict[tuple[Any, ...], _Prepared] = {}
 _shortcuts: dict[tuple[Any, ...], tuple[Shortcut, _Prepared]] = {}
+
+
+def forget_launches() -> None:
+    _launches.clear()
+    _shortcuts.clear()
 
 
 def _fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) -> list[Any]:
@@ -85,8 +88,7 @@ def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
         has_indices = any(name in call.arguments for name in INDEX_KEYS)
         found = _Prepared(_prepare(call, plan), has_indices, (spec, plan))
         if len(_launches) >= _MAX_LAUNCHES:
-            _launches.clear()
-            _shortcuts.clear()
+            forget_launches()
         if key:
             _launches[key] = found
         if isinstance(found.launch, Launch) and (shortcut := found.launch.shortcut(tensors)):
@@ -96,7 +98,7 @@ def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
 
 def _run_without_gpu(call: Call, plan: Plan | None) -> Any:
     if plan:
-        adapt(plan, build_problem(call)[0])
+        check_plan_serves(plan, call)
     if any(result.given for result in call.results):
         _refuse_gradient_with_out(_tracked(call))
     return run_reference(call)
@@ -114,14 +116,7 @@ def _check(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Call:
 
 
 def _prepare(call: Call, plan: Plan | None) -> Callable[[Mapping[str, Any]], Any]:
-    if call.device.type != "cuda":
-        raise DeviceError(f"a is on {call.device}; qgemm needs CUDA, CPU or meta tensors")
-    target = target_of(call.device.index)
-    problem, placed = build_problem(call)
-    plan = adapt(plan, problem) if plan else make_plan(problem, target, Pins())
-    if logs():
-        log(f"plan {plan!r}")
-    launch = Launch(plan, call, placed)
+    launch = prepare_launch(call, plan)
     return partial(_launch_tracked, launch, names) if (names := _tracked(call)) else launch
 
 

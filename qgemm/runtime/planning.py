@@ -1,0 +1,38 @@
+"""From a checked call to its plan, and to a launch on its GPU."""
+
+from qgemm.environment import log, logs
+from qgemm.errors import DeviceError
+from qgemm.frontend.call import Call
+from qgemm.frontend.problem import build_problem
+from qgemm.planner.plan import Plan, adapt, make_plan
+from qgemm.planner.search import Pins
+from qgemm.planner.target import TARGETS, find_target
+from qgemm.runtime import device
+from qgemm.runtime.launch import Launch
+
+
+def _logged(plan: Plan) -> Plan:
+    if logs():
+        log(f"plan {plan!r}")
+    return plan
+
+
+def plan_call(call: Call, target: str | None, pins: Pins) -> Plan:
+    if target is not None:
+        gpu = find_target(target)
+    else:
+        gpu = device.target_of(call.device.index) if call.device.type == "cuda" else TARGETS["h100"]
+    return _logged(make_plan(build_problem(call)[0], gpu, pins))
+
+
+def check_plan_serves(plan: Plan, call: Call) -> None:
+    adapt(plan, build_problem(call)[0])
+
+
+def prepare_launch(call: Call, plan: Plan | None) -> Launch:
+    if call.device.type != "cuda":
+        raise DeviceError(f"a is on {call.device}; qgemm needs CUDA, CPU or meta tensors")
+    target = device.target_of(call.device.index)
+    problem, placed = build_problem(call)
+    plan = adapt(plan, problem) if plan else make_plan(problem, target, Pins())
+    return Launch(_logged(plan), call, placed)
