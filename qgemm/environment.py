@@ -26,3 +26,8 @@ def cache_directory() -> Path:
     if chosen := os.environ.get("QGEMM_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "qgemm"
+
+
+def tuning_file() -> Path:
+    chosen = os.environ.get("QGEMM_TUNING_FILE")
+    return Path(chosen).expanduser() if chosen else cache_directory() / "tuning.json"

@@ -8,10 +8,9 @@ saves time: when it cannot be read or written, the kernel is compiled.
 import contextlib
 import hashlib
 import os
-import tempfile
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -20,10 +19,10 @@ from qgemm.environment import cache_directory, log
 from qgemm.planner.blueprint import Blueprint
 from qgemm.runtime import compiler
 from qgemm.runtime.compiler import Binary, Recipe
+from qgemm.runtime.files import replacing, turn
 
 _FOLDER = "kernels-v1"
 _TOOLS = ("nvidia-cutlass-dsl", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
-_WAIT_FOR_PEER_SECONDS = 60
 
 _launchers: dict[Recipe, Callable[..., None]] = {}
 
@@ -54,33 +53,21 @@ def _read(path: Path) -> Binary | None:
 
 def _write(path: Path, binary: Binary) -> None:
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as entry:
-                for part, content in binary._asdict().items():
-                    entry.writestr(f"{path.stem}/{part}", content)
-            draft.replace(path)
+        with (
+            replacing(path) as draft,
+            zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as entry,
+        ):
+            for part, content in binary._asdict().items():
+                entry.writestr(f"{path.stem}/{part}", content)
     except OSError as error:
         log(f"could not save a kernel in {path.parent}: {error}")
-
-
-@contextlib.contextmanager
-def _turn(path: Path) -> Iterator[None]:
-    """Lets one process compile while the others wait, where the folder allows a lock."""
-    from filelock import FileLock  # slow to import, and needed only to compile
-
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock"), _WAIT_FOR_PEER_SECONDS))
-        yield
 
 
 def binary_for(recipe: Recipe) -> Binary:
     path = entry_path(recipe)
     if found := _read(path):
         return found
-    with _turn(path):
+    with turn(path):
         if found := _read(path):
             return found
         start = time.perf_counter()

@@ -4,11 +4,12 @@ from qgemm.environment import log, logs
 from qgemm.errors import DeviceError
 from qgemm.frontend.call import Call
 from qgemm.frontend.problem import build_problem
-from qgemm.planner.plan import Plan, adapt, make_plan
+from qgemm.planner.plan import Plan, adapt
 from qgemm.planner.search import Pins
 from qgemm.planner.target import TARGETS, find_target
 from qgemm.runtime import device
 from qgemm.runtime.launch import Launch
+from qgemm.runtime.tuned import choose_plan
 
 
 def _logged(plan: Plan) -> Plan:
@@ -22,7 +23,7 @@ def plan_call(call: Call, target: str | None, pins: Pins) -> Plan:
         gpu = find_target(target)
     else:
         gpu = device.target_of(call.device.index) if call.device.type == "cuda" else TARGETS["h100"]
-    return _logged(make_plan(build_problem(call)[0], gpu, pins))
+    return _logged(choose_plan(build_problem(call)[0], gpu, pins))
 
 
 def check_plan_serves(plan: Plan, call: Call) -> None:
@@ -34,5 +35,5 @@ def prepare_launch(call: Call, plan: Plan | None) -> Launch:
         raise DeviceError(f"a is on {call.device}; qgemm needs CUDA, CPU or meta tensors")
     target = device.target_of(call.device.index)
     problem, placed = build_problem(call)
-    plan = adapt(plan, problem) if plan else make_plan(problem, target, Pins())
+    plan = adapt(plan, problem) if plan else choose_plan(problem, target, Pins())
     return Launch(_logged(plan), call, placed)

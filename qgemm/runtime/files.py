@@ -1,0 +1,29 @@
+"""Writing files that other processes read and write at the same time."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+_WAIT_FOR_PEER_SECONDS = 60
+
+
+@contextlib.contextmanager
+def turn(path: Path) -> Iterator[None]:
+    """Lets one process work on a file while the others wait, where the folder allows a lock."""
+    from filelock import FileLock  # slow to import, and needed only to write
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(f"{path}.lock", _WAIT_FOR_PEER_SECONDS))
+        yield
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which then takes the file's place at once, so nobody reads half of it."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        yield draft
+        draft.replace(path)
