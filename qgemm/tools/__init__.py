@@ -1,0 +1,1 @@
+"""What the command line, the autotuner and the checks share."""
