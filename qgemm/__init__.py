@@ -10,10 +10,11 @@ from qgemm.quantization import dequantize, quantize
 from qgemm.reference import reference
 from qgemm.routing import Routing, combine, route
 from qgemm.runtime.kernel import Kernel
+from qgemm.tuning import autotune
 from qgemm.version import VERSION as __version__
 
 __all__ = [
     "DeviceError", "Error", "Kernel", "Plan", "PlanError", "Routing", "Spec", "SpecError",
-    "__version__", "combine", "compile", "dequantize", "epilogue", "epilogues", "language",
-    "matmul", "plan", "quantize", "reference", "route",
+    "__version__", "autotune", "combine", "compile", "dequantize", "epilogue", "epilogues",
+    "language", "matmul", "plan", "quantize", "reference", "route",
 ]  # fmt: skip

@@ -10,21 +10,23 @@ import hashlib
 import os
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from qgemm.environment import cache_directory, log
 from qgemm.planner.blueprint import Blueprint
 from qgemm.runtime import compiler
 from qgemm.runtime.compiler import Binary, Recipe
-from qgemm.runtime.files import replacing, turn
+from qgemm.runtime.files import lock_of, replacing, turn
 
 _FOLDER = "kernels-v1"
 _TOOLS = ("nvidia-cutlass-dsl", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
 
 _launchers: dict[Recipe, Callable[..., None]] = {}
+_unsaved: dict[Path, Binary] = {}  # entries that their folder could not take
 
 
 @cache
@@ -38,6 +40,22 @@ def _toolchain() -> bytes:
     return digest.digest()
 
 
+def _release() -> str:
+    return _toolchain().hex()[:16]
+
+
+def _describe(recipe: Recipe) -> str:
+    if not isinstance(recipe, Blueprint):
+        return f"{recipe.name} for {recipe.arch}"
+    form = recipe.form
+    operands = " by ".join(
+        x.element + f" ({x.scale})" * bool(x.scale) for x in form.arithmetic.operands
+    )
+    modes = [f"varlen {form.varlen}"] * bool(form.varlen)
+    modes += [flag for flag in ("gather", "scatter", "symmetric") if getattr(form, flag)]
+    return f"{recipe.choice} for {recipe.arch}; {', '.join([operands, *modes])}"
+
+
 def entry_path(recipe: Recipe) -> Path:
     key = hashlib.sha256(_toolchain() + repr(recipe).encode()).hexdigest()
     return cache_directory() / _FOLDER / f"{key[:40]}.zip"
@@ -48,10 +66,19 @@ def _read(path: Path) -> Binary | None:
         with zipfile.ZipFile(path) as entry:
             return Binary(*(entry.read(f"{path.stem}/{part}") for part in Binary._fields))
     except Exception:  # damage shows as many kinds of error, and all mean the same
-        return None
+        return _unsaved.get(path)
 
 
-def _write(path: Path, binary: Binary) -> None:
+def holds(recipe: Recipe) -> bool:
+    return _read(entry_path(recipe)) is not None
+
+
+def is_saved(recipe: Recipe) -> bool:
+    return entry_path(recipe).is_file()
+
+
+def keep(recipe: Recipe, binary: Binary) -> None:
+    path = entry_path(recipe)
     try:
         with (
             replacing(path) as draft,
@@ -59,7 +86,9 @@ def _write(path: Path, binary: Binary) -> None:
         ):
             for part, content in binary._asdict().items():
                 entry.writestr(f"{path.stem}/{part}", content)
+            entry.comment = f"{_release()}\n{_describe(recipe)}".encode()
     except OSError as error:
+        _unsaved[path] = binary
         log(f"could not save a kernel in {path.parent}: {error}")
 
 
@@ -72,9 +101,8 @@ def binary_for(recipe: Recipe) -> Binary:
             return found
         start = time.perf_counter()
         binary = compiler.compile_recipe(recipe)
-        what = recipe.choice if isinstance(recipe, Blueprint) else recipe.name
-        log(f"compile {what} for {recipe.arch}: {time.perf_counter() - start:.1f} s")
-        _write(path, binary)
+        log(f"compile {_describe(recipe)}: {time.perf_counter() - start:.1f} s")
+        keep(recipe, binary)
         return binary
 
 
@@ -82,3 +110,26 @@ def launcher_for(recipe: Recipe) -> Callable[..., None]:
     """A graph may replay a kernel at any time, so the one that is handed out is never unloaded."""
     found = _launchers.get(recipe)
     return found or _launchers.setdefault(recipe, compiler.load(binary_for(recipe)))
+
+
+class Entry(NamedTuple):
+    path: Path
+    nbytes: int
+    description: str
+    usable: bool  # it was compiled by this qgemm and this DSL
+
+
+def entries() -> Iterator[Entry]:
+    for path in sorted((cache_directory() / _FOLDER).glob("*.zip")):
+        try:
+            with zipfile.ZipFile(path) as entry:
+                release, _, description = entry.comment.decode().partition("\n")
+        except (OSError, ValueError, zipfile.BadZipFile):
+            release, description = "", "damaged"
+        with contextlib.suppress(FileNotFoundError):  # another process is clearing the cache
+            yield Entry(path, path.stat().st_size, description, release == _release())
+
+
+def remove(entry: Entry) -> None:
+    for path in (entry.path, lock_of(entry.path)):
+        path.unlink(missing_ok=True)

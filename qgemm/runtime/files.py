@@ -8,6 +8,10 @@ from pathlib import Path
 _WAIT_FOR_PEER_SECONDS = 60
 
 
+def lock_of(path: Path) -> Path:
+    return Path(f"{path}.lock")
+
+
 @contextlib.contextmanager
 def turn(path: Path) -> Iterator[None]:
     """Lets one process work on a file while the others wait, where the folder allows a lock."""
@@ -16,7 +20,7 @@ def turn(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(f"{path}.lock", _WAIT_FOR_PEER_SECONDS))
+            stack.enter_context(FileLock(lock_of(path), _WAIT_FOR_PEER_SECONDS))
         yield
 
 

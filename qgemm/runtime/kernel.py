@@ -7,7 +7,7 @@ from typing import Any
 from qgemm.planner.plan import Plan
 from qgemm.runtime.cache import binary_for
 from qgemm.runtime.dispatch import run
-from qgemm.runtime.resources import Resources, read_resources
+from qgemm.runtime.resources import Resources, read_resources, read_sass
 
 
 class Kernel:
@@ -26,6 +26,10 @@ class Kernel:
     @property
     def cubin(self) -> bytes:
         return self._binary.cubin
+
+    @cached_property
+    def sass(self) -> str:
+        return read_sass(self.cubin)
 
     @cached_property
     def resources(self) -> Resources:

@@ -1,4 +1,4 @@
-"""What a compiled kernel takes of an SM, as `cuobjdump` reads it from the cubin."""
+"""What NVIDIA's tools read from a cubin: what its kernel takes of an SM, and its machine code."""
 
 import re
 import shutil
@@ -19,22 +19,26 @@ class Resources(NamedTuple):
     smem_bytes: int
 
 
-def _cuobjdump() -> str:
-    packaged = (tool for folder in sys.path for tool in Path(folder).glob("nvidia/*/bin/cuobjdump"))
-    tool = next(packaged, None) or shutil.which("cuobjdump")
+def _inspect(cubin: bytes, name: str, *options: str) -> str:
+    packaged = (tool for folder in sys.path for tool in Path(folder).glob(f"nvidia/*/bin/{name}"))
+    tool = next(packaged, None) or shutil.which(name)
     if tool is None:
-        raise Error(
-            "reading a kernel's resources needs cuobjdump: pip install nvidia-cuda-cuobjdump"
-        )
-    return str(tool)
-
-
-def read_resources(cubin: bytes, dynamic_smem_bytes: int) -> Resources:
+        raise Error(f"reading a compiled kernel needs {name}: pip install nvidia-cuda-{name}")
     with tempfile.NamedTemporaryFile(prefix="qgemm-", suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [_cuobjdump(), "--dump-resource-usage", file.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        done = subprocess.run([tool, *options, file.name], capture_output=True, text=True)
+    if done.returncode:
+        raise Error(f"{tool} could not read the kernel: {done.stderr.strip()}")
+    return done.stdout
+
+
+def read_sass(cubin: bytes) -> str:
+    return _inspect(cubin, "nvdisasm", "--print-code")
+
+
+def read_resources(cubin: bytes, dynamic_smem_bytes: int) -> Resources:
+    report = _inspect(cubin, "cuobjdump", "--dump-resource-usage")
     # A fold kernel may share the cubin; the product is the one with the most registers.
     registers, stack, shared = max(
         tuple(map(int, found))

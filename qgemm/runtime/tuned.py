@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from qgemm.environment import log, tuning_file
 from qgemm.errors import PlanError
+from qgemm.frontend.call import INDEX_KEYS
 from qgemm.frontend.problem import Problem
 from qgemm.planner.plan import Plan, make_plan
 from qgemm.planner.search import Pins
@@ -49,7 +50,7 @@ def product_of(problem: Problem, target: Target) -> Product:
     facts = (
         (spec.varlen, spec.gather, spec.scatter, spec.symmetric, spec.batch_invariant),
         (spec.a_scale, spec.b_scale, spec.scale_layout, problem.expected_rows),
-        [(storage.name, storage.dtype, storage.order) for storage in form.storages],
+        [(x.name, x.dtype, x.order) for x in form.storages if x.name not in INDEX_KEYS],
         str(form.program),
     )
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
@@ -84,7 +85,7 @@ def remember(product: Product, winner: Winner) -> None:
         warnings.warn(
             f"qgemm could not write {path} ({error.strerror}), so only this process will use the "
             "tuned plan; QGEMM_TUNING_FILE names another place",
-            stacklevel=3,
+            stacklevel=5,
         )
 
 

@@ -1,0 +1,71 @@
+"""Copies of tensors that a kernel cannot tell from the originals."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qgemm.runtime.overlap import _reach as reach
+
+_KEPT_ALIGNMENT = 64  # bytes; what both of torch's allocators give
+
+
+class _Stretch(NamedTuple):
+    """Tensors whose memory overlaps, and the addresses that they span."""
+
+    tensors: list[Tensor]
+    start: int
+    end: int
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    """All the bytes of the allocation that a tensor lies in."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _stretches(tensors: Sequence[Tensor]) -> Iterator[_Stretch]:
+    current = None
+    for tensor in sorted(tensors, key=Tensor.data_ptr):
+        start, end = tensor.data_ptr(), tensor.data_ptr() + reach(tensor)
+        if current and start < current.end:
+            current = _Stretch([*current.tensors, tensor], current.start, max(current.end, end))
+            continue
+        if current:
+            yield current
+        current = _Stretch([tensor], start, end)
+    if current:
+        yield current
+
+
+def spanned_bytes(nest: Any) -> int:
+    return sum(stretch.end - stretch.start for stretch in _stretches(tensors_in(nest)))
+
+
+def replicate(
+    tensors: Mapping[str, Any], device: torch.device | str, only: Sequence[Tensor] | None = None
+) -> dict[str, Any]:
+    """Copies with the same strides, alignment and overlaps, and no gradients.
+
+    With `only`, tensors that share no memory with those are passed on as they are.
+    """
+    copies: dict[int, Tensor] = {}
+    for members, start, end in _stretches(tensors_in(dict(tensors))):
+        if only is not None and not {id(t) for t in only} & {id(t) for t in members}:
+            copies |= {id(tensor): tensor.detach() for tensor in members}
+            continue
+        origin = start - start % _KEPT_ALIGNMENT
+        memory = torch.empty(end - origin, dtype=torch.uint8, device=device)
+        for tensor in members:
+            at, length = tensor.data_ptr() - origin, reach(tensor)
+            first = tensor.storage_offset() * tensor.element_size()
+            memory[at : at + length] = memory_of(tensor)[first : first + length]
+            copies[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device=device).set_(
+                memory.untyped_storage(), at // tensor.element_size(), tensor.shape, tensor.stride()
+            )
+    return tree_map_only(Tensor, lambda tensor: copies[id(tensor)], dict(tensors))
