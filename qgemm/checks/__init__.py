@@ -1,0 +1,1 @@
+"""Kernels against the reference: the selftest and the stress tools."""

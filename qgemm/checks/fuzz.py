@@ -1,0 +1,103 @@
+"""`qgemm stress fuzz`: random kernels, each on random cases, against the reference."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import qgemm
+from qgemm.checks.cases import Subject
+from qgemm.checks.draw import draw_subject
+from qgemm.checks.judge import Trial
+from qgemm.checks.session import Report, Session
+from qgemm.runtime.cache import entry_path
+from qgemm.runtime.workers import Failure, run_jobs, usable_cores
+from qgemm.tools.sketch import Wanted
+
+
+class Begun(NamedTuple):
+    """Sent ahead, so that a hang or a crash can be traced to its case."""
+
+    number: int
+    description: str
+
+
+class Judged(NamedTuple):
+    kernel: str
+    fault: str | None
+
+
+def describe(subject: Subject) -> str:
+    sketch, plain = subject.sketch, qgemm.Spec()
+    fields = [f"{n}={v!r}" for n, v in vars(sketch.spec).items() if v != getattr(plain, n)]
+    form = subject.plan.problem.form
+    arguments = [
+        f"{name}: {value.dtype} {value.layout}" if isinstance(value, Wanted) else f"{name}={value}"
+        for name, value in sketch.arguments.items()
+        if name in form.storage or not isinstance(value, Wanted)
+    ]
+    styles = [f"{n} {s}" for n, s in subject.styles.items() if s != "padded" and n in form.storage]
+    rest = ", ".join([f"outputs {subject.outputs}", *arguments, *sorted(sketch.extras), *styles])
+    return f"{sketch.a} by {sketch.b}, Spec({', '.join(fields)})\n{rest}\npins {dict(subject.pins)}"
+
+
+def fuzz_kernel(
+    target: str, device: str, compiles: bool, numbers: Sequence[int], seed: int
+) -> Iterator[Begun | Judged]:
+    subject = draw_subject(seed, target)
+    description = describe(subject)
+    if compiles:
+        yield Begun(numbers[0], f"{description}\nwhile compiling")
+        qgemm.compile(subject.plan)
+    for number in numbers:
+        case = subject.case(number)
+        yield Begun(number, f"{description}\n{case}")
+        trial = Trial(case, device)
+        yield Judged(entry_path(trial.plan.blueprint).stem, trial.fault())
+
+
+def run_fuzzer(
+    target: str | None,
+    seeds: Sequence[int],
+    numbers: Sequence[int],
+    seconds: float,
+    processes: int | None,
+    compiles: bool = True,
+) -> bool:
+    from tqdm import tqdm
+
+    session, report, start = Session.open(target), Report(), time.monotonic()
+    print(session.describe(), flush=True)
+    device = "cpu" if session.why_nothing_runs else "cuda"
+    work = partial(fuzz_kernel, session.target, device, compiles, numbers)
+    current = dict.fromkeys(seeds, Begun(numbers[0], "while drawing the kernel"))
+    kernels: Counter[str] = Counter()
+    failed: Counter[int] = Counter()
+    with tqdm(total=len(seeds) * len(numbers), unit="case", leave=False, disable=None) as bar:
+        for seed, step in run_jobs(work, seeds, processes or usable_cores(), seconds):
+            if isinstance(step, Begun):
+                current[seed] = step
+                continue
+            failure = step if isinstance(step, Failure) else step.fault and Failure(step.fault)
+            if isinstance(step, Judged):
+                kernels[step.kernel] += 1
+                bar.update()
+            if failure:
+                failed[seed] += 1
+            if failure and failed[seed] == 1:  # a kernel's first failure stands for the rest
+                number, description = current[seed]
+                again = f"qgemm stress fuzz --target {session.target} --seed {seed} --kernels 1"
+                context = f"{description}\n{again} --case {number}"
+                report.fail(f"kernel {seed}, case {number}", failure, context)
+    report.counts["kernels passed" if device == "cuda" else "kernels drawn"] = len(seeds) - len(
+        failed
+    )
+    ending = (
+        f"{kernels.total():,} cases over {len(kernels):,} distinct kernels in "
+        f"{time.monotonic() - start:.0f} s; {failed.total():,} failed."
+    )
+    if session.why_nothing_runs:
+        done = "planned and compiled" if compiles else "planned"
+        ending += f"\nNo kernel ran: {session.why_nothing_runs}. The cases were only {done}."
+    return report.close(ending)

@@ -1,0 +1,131 @@
+"""`qgemm cache`: shows, clears and fills the cache of kernels."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import qgemm
+from qgemm.cli.product import (
+    add_pins,
+    add_product,
+    read_pins,
+    read_sizes,
+    read_sketch,
+    read_tensors,
+)
+from qgemm.cli.values import add_targets, count, table, targets
+from qgemm.environment import cache_directory, tuning_file
+from qgemm.planner.blueprint import Blueprint
+from qgemm.planner.search import contenders
+from qgemm.runtime import cache, tuned
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_show)
+    actions = parser.add_subparsers(metavar="ACTION")
+    actions.add_parser("show", help="list the kernels and the tuned products; the default")
+
+    clear = actions.add_parser("clear", help="delete the kernels")
+    which = clear.add_mutually_exclusive_group().add_argument
+    which("--stale", action="store_true", help="only those that this qgemm cannot use")
+    which("--tuning", action="store_true", help="the tuning file instead")
+    clear.set_defaults(run=_clear)
+
+    build = actions.add_parser("build", help="compile a product's kernels, or stored plans'")
+    build.add_argument("plans", nargs="*", type=Path, metavar="PLAN", help="files of Plan.to_json")
+    add_product(build, required=False)
+    add_pins(build)
+    add_targets(build)
+    build.add_argument(
+        "--any-tokens", action="store_true", help="the kernels for every m, or for every ragged K"
+    )
+    build.add_argument("--jobs", type=count, help="processes; by default one for each core")
+    build.set_defaults(run=_build)
+
+
+def _megabytes(entries: list[cache.Entry]) -> str:
+    return f"{len(entries)} kernel(s), {sum(entry.nbytes for entry in entries) / 1e6:.2f} MB"
+
+
+def _show(options: argparse.Namespace) -> None:
+    entries = sorted(cache.entries(), key=lambda entry: entry.description)
+    print(f"{cache_directory()}: {_megabytes(entries)}")
+    for entry in entries:
+        if entry.usable:
+            print(f"  {entry.path.stem[:8]}  {entry.description}")
+    if stale := [entry for entry in entries if not entry.usable]:
+        print(f"  of these, {_megabytes(stale)}, are damaged or from another qgemm or DSL")
+    winners = tuned.winners()
+    print(f"{tuning_file()}: {len(winners)} tuned product(s)")
+    rows = [
+        (
+            "",
+            product.target,
+            "{} x {} x {}, {} batch(es)".format(*product[2:6]),
+            f"{us:.1f} us",
+            str(pins),
+        )
+        for product, (pins, us) in winners.items()
+    ]
+    if rows:
+        print(table(rows, right=[3]))
+
+
+def _clear(options: argparse.Namespace) -> None:
+    if options.tuning:
+        tuning_file().unlink(missing_ok=True)
+        print(f"Deleted {tuning_file()}")
+        return
+    entries = [entry for entry in cache.entries() if not (options.stale and entry.usable)]
+    for entry in entries:
+        cache.remove(entry)
+    print(f"Deleted {_megabytes(entries)}, from {cache_directory()}")
+
+
+def _stored(path: Path) -> Iterator[Blueprint]:
+    """A file holds one plan, or one on each line."""
+    text = path.read_text(errors="replace")
+    lines = [line for line in text.splitlines() if line.strip()]
+    for document in lines if lines and all(line.startswith("{") for line in lines) else [text]:
+        try:
+            yield qgemm.Plan.from_json(document).blueprint
+        except qgemm.PlanError as error:
+            raise qgemm.PlanError(f"{path}: {error}") from None
+
+
+def _described(options: argparse.Namespace, target: str) -> Iterator[Blueprint]:
+    sizes, sketch = read_sizes(options), read_sketch(options)
+
+    def plan(**changes: int) -> qgemm.Plan:
+        tensors = read_tensors(options, sketch, sizes._replace(**changes))
+        return qgemm.plan(sketch.spec, tensors, target, **read_pins(options))
+
+    yield plan().blueprint
+    if not options.any_tokens:
+        return
+    axes = "k" if options.varlen == "k" else "mn" if options.symmetric else "m"
+    for tokens in (1, 4097, 4096):  # a single row, or an odd number, can change a layout
+        with contextlib.suppress(qgemm.SpecError):
+            made = plan(**dict.fromkeys(axes, tokens))
+            yield made.blueprint
+            if tokens > 1:
+                yield from contenders(made.problem, made.target, made.pins).blueprints
+
+
+def _build(options: argparse.Namespace) -> None:
+    from qgemm.runtime.prebuild import prebuild
+
+    sizes = [options.m, options.n, options.k]
+    if None in sizes and (sizes != [None] * 3 or not options.plans):
+        raise qgemm.Error("name stored plans, or a product with --m, --n and --k")
+    wanted = [blueprint for path in options.plans for blueprint in _stored(path)]
+    if None not in sizes:
+        wanted += [each for target in targets(options) for each in _described(options, target)]
+    wanted = list(dict.fromkeys(wanted))
+    before = sum(map(cache.holds, wanted))
+    for blueprint, failure in prebuild(wanted, options.jobs).items():
+        raise qgemm.Error(f"{blueprint.choice} did not compile: {failure.reason}")
+    if not all(map(cache.is_saved, wanted)):
+        raise qgemm.Error(f"{cache_directory()} cannot be written; set QGEMM_CACHE_DIR")
+    print(f"{cache_directory()}: built {len(wanted) - before} kernel(s); {before} were there")

@@ -1,0 +1,99 @@
+"""`qgemm selftest` and `qgemm stress`."""
+
+import argparse
+
+from qgemm.cli.values import TARGET_NAMES, count, size
+
+_TOOLS = ("memcheck", "racecheck", "synccheck")
+
+
+def _add_patterns(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "patterns",
+        nargs="*",
+        metavar="NAME",
+        help="only the families whose names hold one of these",
+    )
+
+
+def _add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target", help=f"{TARGET_NAMES}; by default the local GPU. For another, nothing runs"
+    )
+
+
+def _add_limits(parser: argparse.ArgumentParser, seconds: int, what: str, jobs: str) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=count,
+        default=seconds,
+        metavar="SECONDS",
+        help=f"for {what}; default: {seconds}",
+    )
+    parser.add_argument("--jobs", type=count, metavar="N", help=jobs)
+
+
+def add_selftest(parser: argparse.ArgumentParser) -> None:
+    _add_patterns(parser)
+    _add_target(parser)
+    _add_limits(parser, 60, "each family", "processes that compile; default: one for each core")
+    parser.add_argument("--list", action="store_true", help="only print the families' names")
+    parser.set_defaults(run=_selftest)
+
+
+def _selftest(options: argparse.Namespace) -> bool:
+    from qgemm.checks.families import families
+    from qgemm.checks.selftest import run_selftest
+    from qgemm.checks.session import Session
+
+    if not options.list:
+        return run_selftest(options.target, options.patterns, options.timeout, options.jobs)
+    for family in families(Session.open(options.target).target, options.patterns):
+        print(family.name)
+    return True
+
+
+def add_stress(parser: argparse.ArgumentParser) -> None:
+    tools = parser.add_subparsers(required=True, metavar="TOOL")
+
+    fuzz = tools.add_parser("fuzz", help="random kernels on random cases, against the reference")
+    fuzz.add_argument("--seed", type=size, default=0, help="of the first kernel; default: 0")
+    fuzz.add_argument("--kernels", type=count, default=305, metavar="N", help="default: 305")
+    which = fuzz.add_mutually_exclusive_group().add_argument
+    which("--cases", type=count, default=17, metavar="N", help="for each kernel; default: 17")
+    which("--case", type=size, metavar="NUMBER", help="only this one")
+    _add_target(fuzz)
+    _add_limits(fuzz, 90, "a compilation or a case", "processes; default: one for each core")
+    fuzz.set_defaults(run=_fuzz)
+
+    repeat = tools.add_parser("repeat", help="one launch of each family, for the same bits")
+    _add_patterns(repeat)
+    repeat.add_argument("--repeats", type=count, default=10_000, metavar="N", help="default: 10000")
+    _add_limits(repeat, 120, "each family", "processes that share the GPU; default: 1")
+    repeat.set_defaults(run=_repeat)
+
+    sanitize = tools.add_parser("sanitize", help="each family under compute-sanitizer")
+    _add_patterns(sanitize)
+    sanitize.add_argument("--tool", action="append", choices=_TOOLS, help="default: all three")
+    _add_limits(sanitize, 1200, "each process", "processes; default: one for each tool")
+    sanitize.set_defaults(run=_sanitize)
+
+
+def _fuzz(options: argparse.Namespace) -> bool:
+    from qgemm.checks.fuzz import run_fuzzer
+
+    seeds = range(options.seed, options.seed + options.kernels)
+    numbers = range(options.cases) if options.case is None else [options.case]
+    return run_fuzzer(options.target, seeds, numbers, options.timeout, options.jobs)
+
+
+def _repeat(options: argparse.Namespace) -> bool:
+    from qgemm.checks.repeat import run_repeats
+
+    return run_repeats(options.patterns, options.repeats, options.timeout, options.jobs)
+
+
+def _sanitize(options: argparse.Namespace) -> bool:
+    from qgemm.checks.sanitize import run_sanitizer
+
+    return run_sanitizer(options.patterns, options.tool or _TOOLS, options.timeout, options.jobs)

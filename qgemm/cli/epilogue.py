@@ -1,0 +1,103 @@
+"""An epilogue and its arguments, as the command line names them."""
+
+import ast
+import contextlib
+import importlib
+import inspect
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import qgemm
+from qgemm.errors import SpecError
+from qgemm.frontend import dtypes
+from qgemm.frontend.epilogue import Epilogue
+from qgemm.tools.sketch import Sketch, Wanted, trace
+from qgemm.values import suggestion
+
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"} | {
+    name: name for name in dtypes.BYTES if name not in dtypes.FLOATS
+}
+
+
+def read_epilogue(text: str) -> Epilogue:
+    source, _, name = text.rpartition(":")
+    if source:
+        namespace = _load(source)
+    else:
+        namespace = {name: getattr(qgemm.epilogues, name) for name in qgemm.epilogues.__all__}
+    if name not in namespace:
+        where = source or "qgemm.epilogues (name your own as module:function)"
+        raise SpecError(f"there is no {name!r} in {where}{suggestion(name, namespace)}")
+    return qgemm.epilogue(namespace[name])
+
+
+def _load(source: str) -> dict[str, Any]:
+    """Imports as `python -m module` or `python file.py` would."""
+    is_file = source.endswith(".py")
+    folder = os.path.dirname(os.path.abspath(source)) if is_file else os.getcwd()
+    sys.path.insert(0, folder)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # standard output is the plan's
+            return runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+    except Exception as error:
+        raise SpecError(f"{source} cannot be imported: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
+
+
+def read_arguments(epilogue: Epilogue, texts: Sequence[str], sketch: Sketch) -> dict[str, Any]:
+    """Those that were named, and a stand-in for each other one that the epilogue needs."""
+    usual = Wanted(sketch.a if sketch.a in dtypes.FLOATS else "bfloat16")
+    named = dict(_argument(epilogue, text, usual) for text in texts)
+    needed = {
+        name: role
+        for name, (role, default) in epilogue.parameters.items()
+        if default is inspect.Parameter.empty and name not in named
+    }
+    for name, role in needed.items():
+        if role == "constexpr":
+            raise SpecError(f"the epilogue {epilogue.name} needs --arg {name}=VALUE")
+    floats = {name: 1.0 if role == "scalar" else usual for name, role in needed.items()} | named
+    integers = floats | {n: Wanted("int64") for n, role in needed.items() if role == "per_row"}
+    for arguments in (floats, integers):  # a vector that indexes a table cannot be floats
+        with contextlib.suppress(SpecError):
+            trace(replace(sketch, arguments=arguments))
+            return arguments
+    return floats
+
+
+def _argument(epilogue: Epilogue, text: str, usual: Wanted) -> tuple[str, Any]:
+    head, has_value, value = text.partition("=")
+    name, *traits = head.split(":")
+    if name not in epilogue.parameters:
+        raise SpecError(
+            f"--arg {name}: the epilogue {epilogue.name} takes "
+            f"{', '.join(epilogue.keys) or 'no arguments'}{suggestion(name, epilogue.keys)}"
+        )
+    if has_value:
+        try:
+            return name, ast.literal_eval(value)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return name, value
+    if name in epilogue.constexprs:
+        return name, True
+    wanted = (
+        usual._replace(dtype="float32") if epilogue.parameters[name].role == "scalar" else usual
+    )
+    for trait in traits:
+        if trait in DTYPES:
+            wanted = wanted._replace(dtype=DTYPES[trait])
+        elif trait in ("row", "col"):
+            wanted = wanted._replace(layout=trait)
+        elif trait == "grouped":
+            wanted = wanted._replace(per_group=True)
+        else:
+            raise SpecError(
+                f"--arg {name}: {trait!r} needs to be row, col, grouped, or a dtype "
+                f"among {', '.join(DTYPES)}"
+            )
+    return name, wanted

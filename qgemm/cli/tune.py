@@ -1,0 +1,39 @@
+"""`qgemm tune`: autotuning on random tensors."""
+
+import argparse
+
+import torch
+
+import qgemm
+from qgemm.cli.product import add_product, read_sizes, read_sketch, read_tensors
+from qgemm.cli.values import count, table
+from qgemm.environment import tuning_file
+from qgemm.tools.machine import local_gpu
+from qgemm.tools.samples import Sampler
+from qgemm.tuning import CANDIDATES, time_candidates
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_product(parser)
+    parser.add_argument(
+        "--candidates", type=count, default=CANDIDATES, metavar="N", help="how many plans to time"
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> None:
+    sizes, sketch = read_sizes(options), read_sketch(options)
+    metas = read_tensors(options, sketch, sizes)
+    try:
+        target = local_gpu()
+    except qgemm.DeviceError as error:
+        raise qgemm.DeviceError(f"tuning times kernels, but {error}") from None
+    qgemm.plan(sketch.spec, metas, target.name)  # a bad product is refused before any allocation
+    try:
+        tensors = Sampler(sketch, sizes, 0, "cuda").tensors(metas)
+        timings = time_candidates(sketch.spec, tensors, options.candidates)
+    except torch.OutOfMemoryError:
+        raise qgemm.DeviceError("the product's tensors do not fit in the GPU's memory") from None
+    rows = [(f"{us:.1f}", f"{plan.predicted_us:.1f}", str(plan.pins)) for plan, us in timings]
+    print(table([("measured us", "predicted us", "pins"), *rows], right=[0, 1]))
+    print(f"\nmatmul will use the first on this {target.name}; the tuning file is {tuning_file()}")
