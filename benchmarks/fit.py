@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 import qgemm
-from qgemm.planner.cost import CONSTANTS, Array, Constants, Traits, forecast
+from qgemm.planner.cost import CONSTANTS, Constants, forecast
 from qgemm.planner.search import workload
+from qgemm.planner.traits import Array, Traits
 
 ABSOLUTE_WEIGHT = 0.3  # the order of a case's plans matters more than their common scale
 PRIOR_WEIGHT = 0.03  # holds a constant that the sweep says little about

@@ -14,6 +14,7 @@ GROUP_ALIGNMENT = 128  # elements; where a ragged K is copied, each group starts
 class Arithmetic:
     a: Operand
     b: Operand
+    arch: str
 
     @property
     def operands(self) -> tuple[Operand, Operand]:
@@ -22,8 +23,19 @@ class Arithmetic:
     def operand(self, name: str) -> Operand:
         return self.a if name == "a" else self.b
 
+    @property
+    def block_scaled(self) -> bool:
+        """Whether the tensor cores apply MX or NVFP4 scales themselves."""
+        return self.arch != "sm90" and self.a.scale == self.b.scale and self.a.scale in MICROSCALED
+
+    def pads(self, name: str) -> bool:
+        """Whether each run of 16 packed elements is staged in 16 bytes, as mixed formats need."""
+        return self.block_scaled and self.operand(name).bits < self.staged_bits
+
     def widens(self, name: str) -> bool:
         """Whether threads unpack an operand to 16 bits, with its MX or NVFP4 scales."""
+        if self.block_scaled:
+            return False
         foreign = any(x.bits < 8 or x.scale in MICROSCALED for x in self.operands)
         return self.operand(name).element in formats.NARROW and (foreign or self.a.bits == 16)
 
@@ -34,8 +46,10 @@ class Arithmetic:
         return self.a.element if self.a.element in dtypes.HALVES else "bfloat16"
 
     @property
-    def staged_bytes(self) -> int:
-        return dtypes.size_of(self.staged("a"))
+    def staged_bits(self) -> int:
+        """The room that a staged element takes."""
+        both_fp4 = self.staged("a") == self.staged("b") == "e2m1"
+        return 4 if both_fp4 else 8 * dtypes.size_of(self.staged("a"))
 
     def needs_k_major(self, name: str) -> bool:
         """Only 16-bit operands can be read transposed."""
@@ -49,15 +63,17 @@ class Arithmetic:
     def promotes(self) -> bool:
         """Whether each stage's sum moves to fp32 registers, taking any scales of 128 with it.
 
-        FP8 tensor cores keep too few bits for a long K.
+        Hopper's FP8 tensor cores keep too few bits for a long K.
         """
-        return self.staged("a") in formats.FP8 or self.has_stage_scales
+        return (self.arch == "sm90" and self.staged("a") in formats.FP8) or self.has_stage_scales
 
     def describe(self) -> str:
         if self.staged("a") == "float32":
             text = "fp32 operands are multiplied as TF32, with 10 bits of mantissa"
         else:
             text = f"the tensor cores multiply {self.staged('a')} by {self.staged('b')}"
+        if self.block_scaled:
+            text += f", and apply the {self.a.scale} scales"
         if widened := [name for name in "ab" if self.widens(name)]:
             text += f"; {' and '.join(widened)} widened in the kernel"
         return text + "; each stage's sum is promoted to fp32" * self.promotes

@@ -13,20 +13,25 @@ from qgemm.frontend.arithmetic import GROUP_ALIGNMENT, Arithmetic
 from qgemm.frontend.call import INDEX_KEYS, SCALE_KEYS, Call
 from qgemm.frontend.ir import Program, output_name
 from qgemm.frontend.operands import Operand
-from qgemm.frontend.scales import k_last, slot_count
+from qgemm.frontend.scales import BLOCKS, TILE_COLUMNS, k_last, slot_count
 from qgemm.frontend.spec import Varlen
 from qgemm.frontend.storage import (
     ALIGNMENT,
+    STRICTEST_ALIGNMENT,
     Copy,
     Order,
+    Rearrangement,
     Storage,
     View,
+    address_of,
     is_aligned,
     view_of,
     with_legal_strides,
 )
+from qgemm.values import round_up
 
 MAX_GATHER_BYTES = ALIGNMENT * (2**32 - 1)  # gathered lines are counted in 32 bits
+_PADDED_LINE = 128  # elements
 
 
 class Placed(NamedTuple):
@@ -62,7 +67,9 @@ def place_all(call: Call, arithmetic: Arithmetic, grain: int) -> list[Placed]:
         placed = [_place_spread(call, operand) for operand in call.operands]
     else:
         placed = [_place_operand(call, arithmetic, name, grain) for name in ("a", "b")]
-    placed += [_place_scale(call, name) for name in SCALE_KEYS if name in call.arguments]
+    placed += [
+        _place_scale(call, arithmetic, name) for name in SCALE_KEYS if name in call.arguments
+    ]
     placed += [
         _place(name, call.arguments[name], _COLUMN, shapes.batch)
         for name in INDEX_KEYS
@@ -78,15 +85,16 @@ def place_all(call: Call, arithmetic: Arithmetic, grain: int) -> list[Placed]:
 
 
 def _copy(
-    name: str, tensor: Tensor, batch: tuple[int, ...], order: Order, reason: str
+    name: str, tensor: Tensor, batch: tuple[int, ...], order: Order, reason: str, run: int = 1
 ) -> tuple[Copy, Tensor]:
-    """A copy, and a meta tensor with its strides."""
+    """A copy whose lines are whole runs, and a meta tensor with its strides."""
     if view_of(tensor, batch) is None:
         leading = batch
     else:
         pairs = zip(tensor.shape[:-2], tensor.stride(), strict=False)
         leading = tuple(size if stride else min(size, 1) for size, stride in pairs)
-    shape = (*leading, *(max(size, 1) for size in tensor.shape[-2:]))
+    runs = (run, 1) if order == "col" else (1, run)
+    shape = (*leading, *map(round_up, (max(size, 1) for size in tensor.shape[-2:]), runs))
     copy = Copy(name, reason, order, shape, math.prod(shape) * tensor.element_size())
     return copy, copy.make(tensor.new_empty(0, device="meta"))
 
@@ -119,6 +127,9 @@ def _place_operand(call: Call, arithmetic: Arithmetic, name: str, grain: int) ->
     if view and needed and view.lines(needed)[0] == 1:
         found = needed
     order = needed or (along_k if found == "strided" else found)
+    # TMA pads packed elements only in whole lines, which lie a whole number of elements apart.
+    run = _PADDED_LINE * arithmetic.operand(name).bits // 8 if arithmetic.pads(name) else 1
+    unit = math.lcm(STRICTEST_ALIGNMENT, run // (run & -run))
     reason = None
     if view is None:
         reason = "its batch dimensions need more than one stride"
@@ -128,10 +139,15 @@ def _place_operand(call: Call, arithmetic: Arithmetic, name: str, grain: int) ->
         reason = "neither of its dimensions is contiguous" if found == "strided" else why
     elif not is_aligned(tensor, view, order):
         reason = "its address or a stride is not a multiple of 16 bytes, or its lines overlap"
+    elif run > 1 and (view.lines(order)[0] % run or not is_aligned(tensor, view, order, unit)):
+        reason = (
+            f"to unpack it, TMA needs a K that is a multiple of {_PADDED_LINE}, an address on "
+            f"{STRICTEST_ALIGNMENT} bytes, and strides that are multiples of {unit} bytes"
+        )
 
     copy = None
     if reason:
-        copy, tensor = _copy(name, tensor, batch, order, reason)
+        copy, tensor = _copy(name, tensor, batch, order, reason, run)
     view = with_legal_strides(_view(tensor, batch), order)
     _, lines, stride = view.lines(order)
     if spec.gather and name == "a" and lines * stride * tensor.element_size() > MAX_GATHER_BYTES:
@@ -141,9 +157,9 @@ def _place_operand(call: Call, arithmetic: Arithmetic, name: str, grain: int) ->
     return Placed(storage, view, _MATRIX, copy)
 
 
-def _stand_in(name: str, dtype: torch.dtype, rows: int, k: int) -> Tensor:
+def _stand_in(name: str, dtype: torch.dtype, *shape: int) -> Tensor:
     """What a rearrangement will make of an operand or its scales."""
-    return k_last(name, torch.empty((rows, k), dtype=dtype, device="meta"))
+    return k_last(name, torch.empty(shape, dtype=dtype, device="meta"))
 
 
 def _place_spread(call: Call, operand: Operand) -> Placed:
@@ -159,9 +175,47 @@ def _place_spread(call: Call, operand: Operand) -> Placed:
     return Placed(storage, view, _MATRIX, replace(copy, rearrangement="spread groups"))
 
 
-def _place_scale(call: Call, name: str) -> Placed:
+def _place_microscales(call: Call, operand: Operand) -> Placed:
+    """For tensor cores that apply them. They move four along K at a time, or in whole tiles."""
+    name, kind = operand.scale_key, str(operand.scale)
+    tensor, batch = call.arguments[name].detach().view(torch.uint8), call.shapes.groups
+    geometry, block = call.geometry(operand), BLOCKS[kind][1]
+    order: Order = "row" if operand.name == "a" else "col"
+    extents, leading = geometry.scale_extents(kind), geometry.leading
+    rearrangement: Rearrangement = "none"
+    reason = None
+    if geometry.ragged == "k":
+        slots = slot_count(geometry.k, GROUP_ALIGNMENT, geometry.groups) * GROUP_ALIGNMENT // block
+        tensor = _stand_in(name, torch.uint8, geometry.rows, slots)
+        rearrangement, reason = "spread groups", "each group's scales move with its elements"
+    elif operand.blocked and (geometry.ragged or address_of(tensor) % ALIGNMENT or not geometry.k):
+        tensor = _stand_in(name, torch.uint8, *leading, *extents)
+        rearrangement, reason = "unblock", "these blocked scales are ragged, unaligned or empty"
+    elif operand.blocked:
+        place = _place(name, tensor.view(*leading, *geometry.blocked_extents(kind)), _MATRIX, batch)
+        # TMA would load the padding after the last block, which may hold NaN.
+        whole_tiles = geometry.k % (TILE_COLUMNS * block) == 0 and place.copy is None
+        return place._replace(storage=replace(place.storage, order="blocked", aligned=whole_tiles))
+    else:
+        view = view_of(tensor, batch)
+        along_k = view and (view.lines(order)[0] == 1 or k_last(name, tensor).stride(-1) == 1)
+        if not (view and along_k and is_aligned(tensor, view, order, TILE_COLUMNS)):
+            reason = f"the tensor cores' scales load {TILE_COLUMNS} aligned bytes along K at a time"
+
+    copy = None
+    if reason:
+        copy, tensor = _copy(name, tensor, batch, order, reason)
+        copy = replace(copy, rearrangement=rearrangement)
+    view = _view(tensor, batch)
+    storage = Storage(name, "uint8", order, batching=view.batching(math.prod(batch)))
+    return Placed(storage, view, _MATRIX, copy)
+
+
+def _place_scale(call: Call, arithmetic: Arithmetic, name: str) -> Placed:
     """Scales are read one at a time, with any strides. Those of MX and NVFP4 count as bytes."""
     operand, tensor = call.operands[name[0] == "b"], call.arguments[name].detach()
+    if arithmetic.block_scaled and name == operand.scale_key:
+        return _place_microscales(call, operand)
     geometry, batch, kind = call.geometry(operand), call.shapes.groups, str(operand.scale)
     copy = None
     if kind == "tensor" or name == operand.global_key:

@@ -11,10 +11,7 @@ from qgemm.frontend.flatten import flatten_batches
 from qgemm.frontend.ir import WHOLE, Program
 from qgemm.frontend.placement import Placed, place_all, spreads_groups
 from qgemm.frontend.spec import Spec, Varlen
-from qgemm.frontend.storage import (
-    Copy,
-    Storage,
-)
+from qgemm.frontend.storage import Copy, Storage
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
 MAX_GRAIN = 256
@@ -68,7 +65,7 @@ class Problem:
     copies: tuple[Copy, ...]
 
 
-def build_problem(call: Call) -> tuple[Problem, list[Placed]]:
+def build_problem(call: Call, arch: str) -> tuple[Problem, list[Placed]]:
     call = flatten_batches(call)
     spec, shapes, program = call.spec, call.shapes, call.program
     batches = math.prod(shapes.groups)
@@ -76,7 +73,7 @@ def build_problem(call: Call) -> tuple[Problem, list[Placed]]:
     for name, size in (*sizes.items(), ("a dimension of a", max(call.arguments["a"].shape))):
         if size > MAX_DIMENSION:
             raise SpecError(f"{name} is {size}; a kernel takes at most 2**30")
-    arithmetic = Arithmetic(*call.operands)
+    arithmetic = Arithmetic(*call.operands, arch)
     if arithmetic.a.element == "float64":
         raise SpecError("a and b have dtype float64, which only the reference takes; use float32")
 

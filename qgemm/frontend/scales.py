@@ -75,6 +75,16 @@ def spread_groups(
     return take(values, source, valid)
 
 
+def spread_slots(scales: Tensor, bounds: Tensor, total: int, block: int, apart: int) -> Tensor:
+    """Moves each group's scales to go with elements that `spread_groups` set `apart`."""
+    per_slot = apart // block
+    count = slot_count(total, apart, len(bounds) - 1) * per_slot
+    starts, lengths = first_slots(bounds, apart) * per_slot, ceil_div(bounds.diff(), block)
+    group, offset, valid = locate(starts, lengths, count)
+    first = torch.nn.functional.pad(first_slots(bounds, block), (0, 1))
+    return take(scales, first[group] + offset, valid)
+
+
 def slots_along_k(bounds: Tensor, total: int, block: int) -> tuple[Tensor, Tensor]:
     """Each place of a ragged K: where `spread_groups` puts it, and whether a group owns it."""
     group, offset, owned = locate(bounds[:-1], bounds.diff(), total)

@@ -10,9 +10,11 @@ from qgemm.frontend import dtypes
 from qgemm.values import round_up
 
 ALIGNMENT = 16  # bytes; what TMA and cp.async ask of every address and stride
+STRICTEST_ALIGNMENT = 32  # what TMA asks where it pads packed elements
 
 Order = Literal["row", "col", "strided", "blocked"]
 Batching = Literal["shared", "own", "repeated"]
+Rearrangement = Literal["none", "spread groups", "unblock"]
 
 
 @dataclass(frozen=True)
@@ -81,13 +83,18 @@ def view_of(tensor: Tensor, batch: tuple[int, ...]) -> View | None:
     return View(rows, columns, row_stride, column_stride, matrices, matrix_stride, repeat)
 
 
-def is_aligned(tensor: Tensor, view: View, order: Order) -> bool:
+def address_of(tensor: Tensor) -> int:
+    offset = int(tensor.storage_offset()) * tensor.element_size()
+    return offset if tensor.is_meta else tensor.data_ptr()
+
+
+def is_aligned(tensor: Tensor, view: View, order: Order, unit: int = ALIGNMENT) -> bool:
+    """Whether every stride is a multiple of `unit` bytes, and the address of its power of two."""
     size = tensor.element_size()
     length, count, stride = view.lines(order)
-    address = tensor.storage_offset() * size if tensor.is_meta else tensor.data_ptr()
-    steps = (address, view.matrix_stride * size, stride * size if count > 1 else 0)
-    apart = count == 1 or stride >= length
-    return order != "strided" and apart and all(step % ALIGNMENT == 0 for step in steps)
+    steps = (view.matrix_stride * size, stride * size if count > 1 else 0)
+    fits = address_of(tensor) % (unit & -unit) == 0 and all(step % unit == 0 for step in steps)
+    return order != "strided" and (count == 1 or stride >= length) and fits
 
 
 def with_legal_strides(view: View, order: Order) -> View:
@@ -112,10 +119,10 @@ class Copy:
     order: Order
     shape: tuple[int, ...]
     nbytes: int
-    rearrangement: Literal["none", "spread groups", "unblock"] = "none"  # done before `make`
+    rearrangement: Rearrangement = "none"  # done before `make`
 
     def make(self, tensor: Tensor) -> Tensor:
-        """An aligned copy. An empty dimension becomes one line of zeros, which adds nothing."""
+        """An aligned copy. Where `shape` is larger than the tensor, zeros fill the rest."""
         *batch, rows, columns = self.shape
         if tensor.element_size() == 1:  # torch cannot copy every narrow dtype
             tensor = tensor.view(torch.uint8)
@@ -128,4 +135,8 @@ class Copy:
         if not batch:  # its batches, if it has any, were flattened into rows
             tensor = tensor.flatten(0, -2)
         # Where the tensor was expanded along a batch dimension, one matrix serves.
-        return buffer.copy_(tensor[tuple(slice(size) for size in self.shape[-tensor.dim() :])])
+        tensor = tensor[tuple(slice(size) for size in self.shape[-tensor.dim() :])]
+        if tensor.shape[-2:] != (rows, columns):
+            buffer.zero_()
+        buffer[..., : tensor.shape[-2], : tensor.shape[-1]] = tensor
+        return buffer

@@ -6,18 +6,23 @@ from typing import Literal, NamedTuple
 
 from qgemm.frontend.ir import Columns
 from qgemm.frontend.problem import Form
+from qgemm.frontend.scales import TILE_COLUMNS, TILE_ROWS
 from qgemm.frontend.storage import ALIGNMENT, Order
-from qgemm.values import round_up
+from qgemm.values import ceil_div, round_up
 
 WARP = 32
 STRIP_ROWS = 16  # of the accumulator, that one warp holds at a time
 BARRIER_BYTES = 8
 SCALE_BYTES = 4
 WIDENED_CHUNK = 32  # elements that one thread widens at a time
-WORK_BYTES = 32  # one message from the scheduler
+LINE_BYTES = 128  # of a K tile, and of the widest swizzle
+K_BLOCK_BYTES = 32  # of a line, that one tensor-core instruction multiplies
+K_BLOCKS = LINE_BYTES // K_BLOCK_BYTES
+SCALE_TILE_BYTES = TILE_ROWS * TILE_COLUMNS
 
-SCHEDULES = ("cooperative", "pingpong")
-SCHEDULERS = ("static", "dynamic", "one_tile")
+SCHEDULES = ("cooperative", "pingpong", "swapped")
+GRID_SCHEDULERS = ("one_tile", "clc")  # which launch a cluster for every work id
+SCHEDULERS = ("static", "dynamic", *GRID_SCHEDULERS)
 
 
 class Choice(NamedTuple):
@@ -28,10 +33,12 @@ class Choice(NamedTuple):
     schedule: str
     scheduler: str
     stages: int | None = None  # None: as many as fit
+    splits: bool = False  # whether CTAs can share a tile's K
 
     def __str__(self) -> str:
         stages = f", {self.stages} stages" if self.stages else ""
-        return "{}x{} {}, cluster {}x{}".format(*self.tile, self.schedule, *self.cluster) + stages
+        shape = "{}x{} {}, cluster {}x{}".format(*self.tile, self.schedule, *self.cluster)
+        return shape + stages + ", can split K" * self.splits
 
 
 class Role(NamedTuple):
@@ -58,7 +65,7 @@ class Box(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """A line's bytes, and from 32 up the width of the swizzle."""
+        """A line's bytes, and from 32 to 128 the width of the swizzle."""
         return self.length * self.element_bytes
 
     @property
@@ -84,10 +91,22 @@ class Feed(NamedTuple):
     boxes: int
     sharers: int  # the CTAs that each load a share and multicast it
     by: Literal["tma", "gather", "widening"]
+    layers: int = 1  # of boxes along K, where a K-major stage is deeper than a line
+    padded_bits: int = 0  # of packed elements whose runs of 16 are each padded to 16 bytes
 
     @property
     def stage_bytes(self) -> int:
         return self.boxes * self.box.nbytes
+
+    @property
+    def depth(self) -> int:
+        """A stage's extent along K, in the elements of its box."""
+        return self.stage_bytes // self.extent // self.box.element_bytes
+
+    @property
+    def loaded_bytes(self) -> int:
+        """Those of a stage that come from global memory."""
+        return self.stage_bytes * (self.padded_bits or 8) // 8
 
 
 class ScaleFeed(NamedTuple):
@@ -100,6 +119,23 @@ class ScaleFeed(NamedTuple):
     @property
     def stage_bytes(self) -> int:
         return round_up(self.entries * SCALE_BYTES, ALIGNMENT)
+
+
+class MicroscaleFeed(NamedTuple):
+    """One operand's MX or NVFP4 scales in a stage: tiles of the blocked layout, K fastest."""
+
+    name: str
+    extent: int
+    k_tiles: int
+    by: Literal["tma", "copy"]
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.extent, TILE_ROWS)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.row_tiles * self.k_tiles * SCALE_TILE_BYTES
 
 
 class Port(NamedTuple):
@@ -148,42 +184,95 @@ class Arrivals(NamedTuple):
     empty: int
 
 
+class Ring(NamedTuple):
+    """Slots that pass from producing roles to consuming ones, through two barriers each."""
+
+    name: str
+    slots: int
+    producers: tuple[str, ...]
+    consumers: tuple[str, ...]
+    arrivals: Arrivals
+
+
+def work_fields(form: Form, splits: bool) -> tuple[str, ...]:
+    """The words of a message from the scheduler."""
+    group = ("start", "length") if form.varlen else ()
+    part = ("first_k_tile", "part_k_tiles", "slot", "part", "parts") if splits else ()
+    return ("batch", "row", "column", *group, *part)
+
+
 @dataclass(frozen=True)
 class Blueprint:
     arch: str
+    chip: str
     form: Form
-    tile: tuple[int, int, int]
-    cluster: tuple[int, int]
-    schedule: str
-    scheduler: str
-    stages: int
+    choice: Choice
+    tile: tuple[int, int, int]  # of one CTA
     roles: tuple[Role, ...]
+    crew_warps: int  # consumer warps that go through a tile together
     launch_registers: int
     registers_needed: int  # by a consumer thread, as estimated
     mma_columns: int  # of one instruction
+    smem_reads: int  # the bytes that multiplying one stage takes
     feeds: tuple[Feed, Feed]
     scale_feeds: tuple[ScaleFeed, ...]
-    stage_arrivals: Arrivals
-    mailbox_slots: int
-    mailbox_arrivals: Arrivals
+    microscale_feeds: tuple[MicroscaleFeed, ...]
+    rings: tuple[Ring, ...]
     staging: Staging
     regions: tuple[Region, ...]
+    tensor_memory: tuple[Region, ...]  # counted in columns
+    knobs: tuple[str, ...] = ()
 
-    @property
-    def choice(self) -> Choice:
-        return Choice(self.tile[:2], self.cluster, self.schedule, self.scheduler, self.stages)
+    def __hash__(self) -> int:
+        return hash((self.chip, self.form, self.choice))
 
     @cached_property
     def role(self) -> dict[str, Role]:
         return {role.name: role for role in self.roles}
 
     @cached_property
+    def ring(self) -> dict[str, Ring]:
+        return {ring.name: ring for ring in self.rings}
+
+    @cached_property
     def region(self) -> dict[str, Region]:
-        return {region.name: region for region in self.regions}
+        return {region.name: region for region in (*self.regions, *self.tensor_memory)}
+
+    @property
+    def cluster(self) -> tuple[int, int]:
+        return self.choice.cluster
+
+    @property
+    def scheduler(self) -> str:
+        return self.choice.scheduler
+
+    @property
+    def stages(self) -> int:
+        return self.ring["stage"].slots
+
+    @property
+    def splits(self) -> bool:
+        return self.choice.splits
+
+    @property
+    def swapped(self) -> bool:
+        """Whether the tensor cores compute the transposed product."""
+        return self.choice.schedule == "swapped"
+
+    @property
+    def paired(self) -> bool:
+        """Whether two CTAs, one above the other, take part in each instruction."""
+        return self.choice.tile[0] > self.tile[0]
 
     @property
     def smem_bytes(self) -> int:
         return self.regions[-1].offset + self.regions[-1].nbytes
+
+    @property
+    def tensor_memory_columns(self) -> int:
+        """As allocated: a power of two from 32 up."""
+        used = sum(region.nbytes for region in self.tensor_memory)
+        return used and max(1 << (used - 1).bit_length(), 32)
 
     @property
     def threads(self) -> int:
@@ -201,8 +290,18 @@ class Blueprint:
     @property
     def teams(self) -> int:
         """The sets of consumer warps that take tiles in turn."""
-        return 2 if self.schedule == "pingpong" else 1
+        return 2 if self.choice.schedule == "pingpong" else 1
 
     @property
-    def warpgroup_rows(self) -> int:
-        return self.tile[0] * self.teams * 4 // self.role["consumer"].warps
+    def crews(self) -> int:
+        """Of one team. They share its tile's rows."""
+        return self.role["consumer"].warps // self.teams // self.crew_warps
+
+    @property
+    def crew_rows(self) -> int:
+        return self.tile[0] // self.crews
+
+    @property
+    def strips(self) -> int:
+        """How many a warp takes through the epilogue."""
+        return ceil_div(self.crew_rows, STRIP_ROWS * self.crew_warps)

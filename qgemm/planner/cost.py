@@ -1,20 +1,16 @@
 """The cost model: predicted times for many blueprints at many sizes, as one array computation."""
 
-import math
-from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qgemm.frontend.ir import output_name
 from qgemm.frontend.problem import Form
-from qgemm.planner.blueprint import STRIP_ROWS, WARP, WIDENED_CHUNK, Blueprint
-from qgemm.planner.footprint import footprint
-from qgemm.planner.target import Target
-
-Array = NDArray[Any]
+from qgemm.planner.blueprint import LINE_BYTES
+from qgemm.planner.split import MAX_PARTS, STREAM, SUM_BYTES
+from qgemm.planner.target import TARGETS, Target
+from qgemm.planner.traits import Array, Traits
 
 
 class Constants(NamedTuple):
@@ -41,6 +37,12 @@ class Constants(NamedTuple):
     promotion_slot_cycles: float = 2.06
     widening_cycles: float = 573.0  # to wait for a stage's loads, and fence its stores
     widening_slot_cycles: float = 1.36
+    fragment_cycles: float = 150.0  # to widen in registers: a stage's first loads and last WGMMA
+    fragment_slot_cycles: float = 1.3
+    transposing_cycles: float = 6.0  # for each sum that a thread holds
+    meeting_cycles: float = 2000.0  # for a split tile's parts to publish their sums and be counted
+    part_cycles: float = 300.0  # more, for each part that the last one adds
+    partial_line_cycles: float = 3.0  # for one SM to write or read a line of sums
     # A busy GPU runs at its power limit, so all that it does also slows its clock.
     tensor_us_per_tflop: float = 290.0
     l2_us_per_gb: float = 3.94
@@ -58,9 +60,8 @@ BOUNDS = (
     "the epilogue",
     "HBM",
 )
-_WIDENING_SLOTS = {4: 3.2, 6: 5.5, 8: 3.6}  # an element, by its bits
-_SCALE_SLOTS = 12  # to load a scale that many columns share, and multiply it by the rows'
-_THREAD_STORE_CYCLES = 12  # an element, where threads store in place of TMA
+STREAMS = 0  # in place of a number of parts
+_FITTED = TARGETS["h100"]  # the constants that follow a GPU's size are this one's
 
 
 class Workload(NamedTuple):
@@ -74,73 +75,6 @@ class Workload(NamedTuple):
     expected_rows: int | None = None
 
 
-class Traits(NamedTuple):
-    """What the model needs of each blueprint, as columns."""
-
-    tile_m: Array
-    tile_n: Array
-    tile_k: Array
-    cluster_m: Array
-    cluster_n: Array
-    teams: Array
-    stages: Array
-    lines: Array  # that arrive for one stage
-    fetched_lines: Array  # those of them that this CTA fetches by TMA
-    stored_lines: Array  # of one tile
-    slots: Array
-    widening_slots: Array  # that one thread issues for one stage
-    promotions: Array  # of one warpgroup, for one stage
-    promotion_slots: Array  # that one thread issues for them all
-    warpgroups: Array  # that share a tile
-    epilogue_cycles: Array  # issue slots of one tile, on one of the SM's four schedulers
-    steps: Array  # of one warp, for one tile
-
-    @staticmethod
-    def of(blueprints: Sequence[Blueprint]) -> "Traits":
-        table = np.array([_traits(blueprint) for blueprint in blueprints], dtype=float)
-        return Traits(*np.ascontiguousarray(table.T)[:, :, None])
-
-
-def _traits(blueprint: Blueprint) -> tuple[float, ...]:
-    (m, n, _), staging = blueprint.tile, blueprint.staging
-    arithmetic = blueprint.form.arithmetic
-    promotions = arithmetic.promotes * blueprint.warpgroup_rows // 64 * n // blueprint.mma_columns
-    shared_scales = sum(feed.entries for feed in blueprint.scale_feeds if feed.run > 1)
-    by_threads = sum(
-        2.0**p.columns.exponent for p in staging.steps[0].stores if p.transport == "threads"
-    )
-    each = footprint(blueprint.form.program).cycles + by_threads * _THREAD_STORE_CYCLES
-    return (
-        *blueprint.tile,
-        *blueprint.cluster,
-        blueprint.teams,
-        blueprint.stages,
-        sum(feed.boxes * feed.box.lines for feed in blueprint.feeds),
-        sum(
-            feed.boxes * feed.box.lines / feed.sharers
-            for feed in blueprint.feeds
-            if feed.by == "tma"
-        ),
-        m
-        // STRIP_ROWS
-        * sum(p.nbytes // p.box.pitch for step in staging.steps for p in step.stores),
-        staging.slots,
-        sum(
-            math.ceil(feed.extent / 64)
-            * WIDENED_CHUNK
-            * _WIDENING_SLOTS[arithmetic.operand(feed.name).bits]
-            for feed in blueprint.feeds
-            if feed.by == "widening"
-        ),
-        promotions,
-        promotions * blueprint.mma_columns / 2 * (2 if arithmetic.b.scale == "1x128" else 1)
-        + promotions * shared_scales * _SCALE_SLOTS,
-        m // blueprint.warpgroup_rows,
-        each * m * n / (4 * WARP),
-        blueprint.warpgroup_rows // 64 * len(staging.steps),
-    )
-
-
 class Forecast(NamedTuple):
     """A row for each blueprint, and a column for each alternative size."""
 
@@ -148,6 +82,7 @@ class Forecast(NamedTuple):
     tiles: Array  # of a cluster's size
     clusters: Array  # that run at once
     swizzle: Array
+    parts: Array  # of each split tile, or STREAMS
     l2_bytes: Array
     hbm_bytes: Array
     limits: tuple[Array, ...]  # the microseconds that each of BOUNDS alone would take
@@ -160,10 +95,10 @@ def forecast(
     target: Target,
     sms: int,
     swizzle: int | None = None,
+    split_k: int | str | None = None,
     constants: Constants = CONSTANTS,
 ) -> Forecast:
     t, c = traits, constants
-    size = form.arithmetic.staged_bytes
     cluster = t.cluster_m * t.cluster_n
     span_m, span_n = t.tile_m * t.cluster_m, t.tile_n * t.cluster_n
     # A cluster lies within a GPC, and some GPCs have SMs that clusters of four cannot use.
@@ -176,39 +111,107 @@ def forecast(
         side = np.maximum(span_m, span_n)
         squares = np.ceil(work.m / side)
         tiles = groups * squares * (squares + 1) / 2 * side**2 / (span_m * span_n)
-    tiles = np.ceil(tiles)
-    waves = np.ceil(tiles / clusters)
+    tiles = np.maximum(np.ceil(tiles), 1)
     k_tiles = depth / t.tile_k + 0.5 if form.varlen == "k" else np.ceil(depth / t.tile_k)
     k_tiles = np.maximum(k_tiles, 1)
 
-    fetched = (t.tile_m / t.cluster_n + t.tile_n / t.cluster_m) * t.tile_k * size
     past_edge = np.minimum(down * span_m - rows, t.tile_m) / np.maximum(down, 1)
     fetch = _fetch_cycles(form, t, c, work.split_lines, past_edge)
-    all_fetch = np.minimum(tiles, clusters) * cluster * fetched / c.l2_bytes_per_us
-    per_stage = _stage_cycles(
-        t, c, target, size, np.maximum(fetch, all_fetch * target.cycles_per_us)
-    )
-    mainloop, epilogue, period = _tile_cycles(t, c, k_tiles, _soft_maximum(*per_stage), fetch)
-    busy_us = (mainloop + epilogue + np.maximum(waves - 1, 0) * period) / target.cycles_per_us
+    l2_rate = c.l2_bytes_per_us / _FITTED.sms * target.sms / target.cycles_per_us
+    busy_sms = np.where(t.splits, clusters, np.minimum(tiles, clusters)) * cluster
+    rate = _tensor_rate(form, target)
+    per_stage = _stage_cycles(t, c, rate, np.maximum(fetch, busy_sms * t.fetched_bytes / l2_rate))
+    stage = _soft_maximum(*per_stage)
+    times = _tile_cycles(t, c, k_tiles, stage, fetch)
+    cycles, waves, parts = _schedule(form, t, c, times, stage, tiles, clusters, k_tiles, split_k)
 
     # Bands of this height make the tiles of a wave cover a square, which reads the least.
     band = np.rint(np.sqrt(clusters * span_n / span_m)) if swizzle is None else swizzle
     band = np.maximum(np.minimum(band, np.ceil(down)), 1)
-    l2_bytes = tiles * cluster * k_tiles * fetched
+    l2_bytes = tiles * cluster * k_tiles * t.fetched_bytes
     hbm_bytes = groups * _group_traffic(
         form, work, target, rows, depth, band * span_m, clusters * span_n / band
     )
     hbm_us = hbm_bytes / target.hbm_bytes_per_us
+    size, power = form.arithmetic.staged_bits / 8, _FITTED.flops_per_cycle * _FITTED.sms
     tflop = size * 1e-12 * groups * rows * work.n * depth / (1 + form.symmetric)
-    heat_us = tflop * c.tensor_us_per_tflop + 1e-9 * (
+    heat_us = tflop * c.tensor_us_per_tflop * power / (rate * target.sms) + 1e-9 * (
         l2_bytes * c.l2_us_per_gb + hbm_bytes * c.hbm_us_per_gb
     )
-    us = c.launch_us + (cluster > 1) * c.cluster_us + _soft_maximum(busy_us + heat_us, hbm_us)
+    # The last epilogue, with any adding of parts, comes after the last load.
+    tail_us = (times.epilogue + (parts != 1) * _adding(t, c, parts)) / target.cycles_per_us
+    busy_us = cycles / target.cycles_per_us + heat_us
+    us = c.launch_us + (cluster > 1) * c.cluster_us + tail_us + _soft_maximum(busy_us, hbm_us)
 
     stage_us = waves * k_tiles / target.cycles_per_us
-    epilogue_us = waves * epilogue / t.teams / target.cycles_per_us
+    epilogue_us = waves * times.epilogue / t.teams / target.cycles_per_us
     limits = (*(cycles * stage_us for cycles in per_stage), epilogue_us, hbm_us)
-    return Forecast(us, tiles, clusters, band, l2_bytes, hbm_bytes, limits)
+    return Forecast(
+        us * (1 + 0.002 * t.splits), tiles, clusters, band, parts, l2_bytes, hbm_bytes, limits
+    )
+
+
+class _TileTimes(NamedTuple):
+    mainloop: Array
+    epilogue: Array
+    period: Array  # from one tile's start to the next's
+
+
+def _tensor_rate(form: Form, target: Target) -> int:
+    unthrottled = form.arithmetic.block_scaled or form.arithmetic.staged("a") == "int8"
+    return target.flops_per_cycle * (target.unthrottled_gain if unthrottled else 1)
+
+
+def _adding(t: Traits, c: Constants, parts: Array) -> Array:
+    """For the last part of a split tile: it stores its own sums, then loads them all."""
+    lines, parts = t.tile_m * t.tile_n * SUM_BYTES / LINE_BYTES, np.maximum(parts, 1)
+    return c.meeting_cycles + parts * c.part_cycles + (parts + 1) * lines * c.partial_line_cycles
+
+
+def _schedule(
+    form: Form,
+    t: Traits,
+    c: Constants,
+    times: _TileTimes,
+    stage: Array,
+    tiles: Array,
+    clusters: Array,
+    k_tiles: Array,
+    split_k: int | str | None,
+) -> tuple[Array, Array, Array]:
+    """The cycles up to the last epilogue, the waves, and the parts of a split tile."""
+
+    def cycles(waves: Array) -> Array:
+        whole = np.ceil(waves)
+        return times.mainloop + (whole - 1) * times.period - (whole - waves) * k_tiles * stage
+
+    waves, parts = np.ceil(tiles / clusters), np.ones_like(tiles)
+    if not t.splits.any():
+        return cycles(waves), waves, parts
+    if isinstance(split_k, int):
+        parts = np.minimum(split_k, k_tiles) * parts
+        pieces = np.ceil(tiles * parts / clusters)
+        shorter = pieces * (1 - 1 / parts) * k_tiles * stage
+        return cycles(pieces) - shorter + (pieces - 1) * _adding(t, c, parts), pieces / parts, parts
+
+    # Parts shorten the last wave, until adding them costs more than that saves.
+    last_wave = tiles - (waves - 1) * clusters
+    balance = np.sqrt(k_tiles * stage / (_adding(t, c, parts + 1) - _adding(t, c, parts)))
+    most = np.minimum(np.minimum(clusters // last_wave, k_tiles), MAX_PARTS)
+    split = np.clip(np.rint(balance), 1, most)
+    streamed = cycles(np.maximum(tiles / clusters, 1 / MAX_PARTS)) + (waves == 1) * times.epilogue
+    options = [(parts * STREAMS, tiles / clusters, streamed)]
+    if split_k != STREAM:
+        allowed = np.where(t.splits * (waves == 1 if form.ragged_rows else 1), 1, np.inf)
+        dense = np.where((waves > 1) & (form.varlen is None), 1, np.inf)
+        options = [
+            (parts, waves, cycles(waves)),
+            (split, waves - 1 + 1 / split, cycles(waves - 1 + 1 / split) * allowed),
+            (*options[0][:2], (streamed + _adding(t, c, parts * 0)) * allowed * dense),
+        ]
+    best = np.argmin([x + (p != 1) * _adding(t, c, p) for p, _, x in options], axis=0)
+    parts, waves, total = (np.choose(best, values) for values in zip(*options, strict=True))
+    return total, waves, parts
 
 
 def _fetch_cycles(
@@ -221,35 +224,35 @@ def _fetch_cycles(
     return cycles + past_edge / t.cluster_n * (c.zero_line_cycles - c.load_line_cycles)
 
 
-def _stage_cycles(
-    t: Traits, c: Constants, target: Target, size: int, fetch: Array
-) -> tuple[Array, ...]:
+def _stage_cycles(t: Traits, c: Constants, rate: int, fetch: Array) -> tuple[Array, ...]:
     """What each of the first of BOUNDS would allow."""
-    smem_lines = t.tile_m / 64 * (64 + t.tile_n) + t.tile_m + t.tile_n
-    tensor_cores = t.tile_m * t.tile_n * t.tile_k * size / target.flops_per_cycle
+    tensor_cores = t.product_bytes / rate
     promoting = t.promotions * c.promotion_cycles + t.promotion_slots * c.promotion_slot_cycles
-    widening = c.widening_cycles + t.widening_slots * c.widening_slot_cycles
+    by_warps = c.widening_cycles + t.widening_slots * c.widening_slot_cycles
+    in_registers = t.fragment_slots * c.fragment_slot_cycles
+    # While one warpgroup widens its fragments, the tensor cores work for the other.
+    in_registers = c.fragment_cycles + np.maximum(in_registers, (in_registers + tensor_cores) / 2)
     return (
         tensor_cores,
-        np.where(t.promotions > 0, tensor_cores / t.warpgroups + promoting, 0),
-        np.where(t.widening_slots > 0, widening, 0),
-        smem_lines * t.tile_k * size / c.smem_bytes_per_cycle,
+        np.where(t.promotions > 0, tensor_cores * t.waited_share + promoting, 0),
+        np.where(t.widening_slots > 0, by_warps, (t.fragment_slots > 0) * in_registers),
+        t.smem_bytes / c.smem_bytes_per_cycle,
         np.maximum(fetch, t.lines * c.arrival_line_cycles),
         np.maximum(c.load_latency / (t.stages - 1), c.stage_cycles),
     )
 
 
-def _tile_cycles(
-    t: Traits, c: Constants, k_tiles: Array, stage: Array, fetch: Array
-) -> tuple[Array, Array, Array]:
-    """A tile's mainloop, its epilogue, and the time from one tile's start to the next's."""
+def _tile_cycles(t: Traits, c: Constants, k_tiles: Array, stage: Array, fetch: Array) -> _TileTimes:
     buffered = (t.stages - 1) * stage
     mainloop = k_tiles * stage + _soft_maximum(buffered, c.miss_latency) - buffered
     steps = t.steps * (c.step_cycles + (t.slots == 1) * c.slot_cycles)
     stores = t.stored_lines * c.store_line_cycles
     epilogue = _soft_maximum(t.epilogue_cycles * c.issue_cycles + steps, stores) + c.tile_cycles
-    in_turns = _soft_maximum(mainloop, (mainloop + epilogue) / 2, k_tiles * fetch + stores)
-    return mainloop, epilogue, np.where(t.teams == 1, mainloop + epilogue, in_turns)
+    epilogue += t.transposed_sums * c.transposing_cycles
+    # The consumers are busy for both in turn, or with tensor memory for the epilogue alone.
+    consumers = np.where(t.overlaps, epilogue, (mainloop + epilogue) / t.teams)
+    hidden = _soft_maximum(mainloop, consumers, k_tiles * fetch + stores)
+    return _TileTimes(mainloop, epilogue, np.where(t.teams + t.overlaps == 1, consumers, hidden))
 
 
 def _soft_maximum(*times: Array | float) -> Array:

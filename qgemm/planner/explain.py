@@ -7,8 +7,8 @@ from qgemm.frontend.ir import output_name
 from qgemm.planner.blueprint import STRIP_ROWS
 from qgemm.planner.cost import BOUNDS
 from qgemm.planner.footprint import footprint
-from qgemm.planner.plan import Estimate, Plan, rank
-from qgemm.planner.search import kernel_budget, legal_field, needs_fixed_tile
+from qgemm.planner.plan import Estimate, Plan, candidates
+from qgemm.planner.search import kernel_budget
 
 _RUNNERS_UP = 5
 _ORDERS = {"row": "row-major", "col": "column-major", "strided": "strided"}
@@ -20,6 +20,7 @@ def explain(plan: Plan) -> str:
         f"Plan for {plan.target.name} ({plan.arch})": _choice(plan),
         "Warp roles": _roles(plan),
         "Shared memory": _shared_memory(plan),
+        "Tensor memory": _tensor_memory(plan),
         "Epilogue": _epilogue(plan),
         "Copies": _copies(plan),
         "Predicted time": _forecast(plan),
@@ -59,14 +60,28 @@ def _product(plan: Plan) -> list[str]:
 
 def _choice(plan: Plan) -> list[str]:
     rows = [
-        ("tile", "{} x {} x {}".format(*plan.tile)),
+        ("tile", "{} x {} x {}".format(*plan.tile) + ", on a pair of CTAs" * plan.blueprint.paired),
         ("cluster", "{} x {}".format(*plan.cluster)),
         ("schedule", plan.schedule),
         ("stages", str(plan.stages)),
         ("scheduler", f"{plan.scheduler}, {plan.clusters * plan.blueprint.cluster_size} CTAs"),
+        ("split K", _split(plan)),
         ("swizzle", f"serpentine bands of {plan.swizzle}"),
     ]
     return _table([*rows, ("pinned", str(plan.pins))] if str(plan.pins) else rows)
+
+
+def _split(plan: Plan) -> str:
+    split = plan.split
+    if not split.shares:
+        return "no"
+    if plan.problem.form.varlen == "k":
+        how = f"a part for every {split.share} stage(s) of a group, up to {split.pitch}"
+    elif split.streams:
+        how = f"{plan.tile_limit - split.whole_tiles} tiles streamed in {split.shares} equal shares"
+    else:
+        how = f"{plan.tile_limit - split.whole_tiles} tiles in {split.pitch} parts each"
+    return f"{how}; summed in a fixed order, through {plan.workspace_bytes:,} bytes"
 
 
 def _roles(plan: Plan) -> list[str]:
@@ -82,6 +97,12 @@ def _shared_memory(plan: Plan) -> list[str]:
     rows = [(r.name, f"{r.offset:,}", f"{r.nbytes:,}") for r in plan.blueprint.regions]
     lines = _table([("region", "offset", "bytes"), *rows], right=[1, 2])
     return [*lines, f"total {plan.smem_bytes:,} of {plan.target.smem_bytes:,} bytes"]
+
+
+def _tensor_memory(plan: Plan) -> list[str]:
+    rows = [(r.name, str(r.offset), str(r.nbytes)) for r in plan.blueprint.tensor_memory]
+    lines = _table([("region", "first column", "columns"), *rows], right=[1, 2])
+    return [*lines, f"{plan.blueprint.tensor_memory_columns} columns allocated"] if rows else []
 
 
 def _epilogue(plan: Plan) -> list[str]:
@@ -131,6 +152,7 @@ def _forecast(plan: Plan) -> list[str]:
         f"{estimate.us:.1f} us, bound by {estimate.bound}",
         f"{estimate.tiles:,} tiles on {estimate.clusters} clusters: {estimate.waves:.2f} waves",
         *_table(limits, right=[1]),
+        *["from data sheets and Hopper's constants; nothing was timed"] * (plan.arch != "sm90"),
     ]
 
 
@@ -141,7 +163,9 @@ def _fill(estimate: Estimate) -> float:
 def _why_it_lost(other: Estimate, chosen: Estimate, budget: int) -> str:
     if other.us < chosen.us:
         return f"not among the {budget} kernels that serve every token count; pin it to use it"
-    if _fill(other) < _fill(chosen) - 0.02:
+    if other.parts != 1 and chosen.parts == 1:
+        return "splitting K costs more than it saves"
+    if other.parts == 1 and _fill(other) < (_fill(chosen) if chosen.parts == 1 else 1) - 0.02:
         return f"fills only {_fill(other):.0%} of its waves"
     if other.bound != chosen.bound:
         return f"bound by {other.bound}"
@@ -155,12 +179,14 @@ def _why_it_lost(other: Estimate, chosen: Estimate, budget: int) -> str:
 
 
 def _runners_up(plan: Plan) -> list[str]:
-    problem = plan.problem
-    field = legal_field(problem.form, plan.target, plan.pins, needs_fixed_tile(problem))
-    budget = kernel_budget(problem.form)
+    budget = kernel_budget(plan.problem.form)
     rows = [
-        (str(other.choice), f"{estimate.us:.1f} us", _why_it_lost(estimate, plan.estimate, budget))
-        for other, estimate in rank(problem, field, plan.target, plan.pins, _RUNNERS_UP + 1)
-        if other != plan.blueprint
+        (
+            str(other.blueprint.choice),
+            f"{other.predicted_us:.1f} us",
+            _why_it_lost(other.estimate, plan.estimate, budget),
+        )
+        for other in candidates(plan, _RUNNERS_UP + 1)
+        if other.blueprint != plan.blueprint
     ]
     return _table(rows[:_RUNNERS_UP], right=[1]) if rows else []

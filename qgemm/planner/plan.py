@@ -1,15 +1,17 @@
 """A plan: a blueprint for a problem on a target, with its launch and its forecast."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qgemm.errors import PlanError
 from qgemm.frontend.problem import Problem
-from qgemm.planner.blueprint import Blueprint, Role
-from qgemm.planner.cost import BOUNDS, forecast
-from qgemm.planner.search import Field, Pins, contenders, usable_sms, workload
+from qgemm.planner.blueprint import GRID_SCHEDULERS, Blueprint, Role
+from qgemm.planner.cost import BOUNDS, STREAMS, forecast
+from qgemm.planner.search import Field, Pins, contenders, legal_field, needs, usable_sms, workload
+from qgemm.planner.split import STREAM, Split, divide, slot_bytes
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div
 
@@ -21,6 +23,7 @@ class Estimate(NamedTuple):
     tiles: int
     clusters: int
     swizzle: int
+    parts: int  # of each split tile, or STREAMS
     l2_bytes: float
     hbm_bytes: float
     limits: tuple[float, ...]
@@ -48,7 +51,7 @@ class Plan:
 
     @property
     def tile(self) -> tuple[int, int, int]:
-        return self.blueprint.tile
+        return (*self.blueprint.choice.tile, self.blueprint.tile[2])
 
     @property
     def cluster(self) -> tuple[int, int]:
@@ -60,7 +63,7 @@ class Plan:
 
     @property
     def schedule(self) -> str:
-        return self.blueprint.schedule
+        return self.blueprint.choice.schedule
 
     @property
     def scheduler(self) -> str:
@@ -68,7 +71,8 @@ class Plan:
 
     @property
     def split_k(self) -> int:
-        return 1
+        """The most parts that the K of one tile is split into."""
+        return self.pins.split_k if isinstance(self.pins.split_k, int) else self.split.parts
 
     @property
     def swizzle(self) -> int:
@@ -91,7 +95,7 @@ class Plan:
         return self.estimate.us
 
     @property
-    def work_limit(self) -> int:
+    def tile_limit(self) -> int:
         """The number of tiles; for ragged rows, the most that any valid offsets can give."""
         problem, (span_m, span_n) = self.problem, self.blueprint.span
         down, across = ceil_div(problem.m, span_m), ceil_div(problem.n, span_n)
@@ -103,11 +107,37 @@ class Plan:
             return (down + min(problem.batches, problem.m)) * across
         return problem.batches * down * across
 
+    @cached_property
+    def split(self) -> Split:
+        pin, estimate = self.pins.split_k, self.estimate
+        parts = pin or (STREAM if estimate.parts == STREAMS else estimate.parts)
+        return divide(
+            self.problem, self.blueprint, self.tile_limit, estimate.clusters, parts, bool(pin)
+        )
+
+    @property
+    def workspace_bytes(self) -> int:
+        """For the sums of split tiles."""
+        return self.split.slots * slot_bytes(self.blueprint)
+
+    @property
+    def work_ids(self) -> int:
+        return self.split.whole_tiles + self.split.shares
+
     @property
     def clusters(self) -> int:
         """How many are launched."""
-        everything = self.scheduler == "one_tile"
-        return self.work_limit if everything else min(self.work_limit, self.estimate.clusters)
+        everything = self.scheduler in GRID_SCHEDULERS
+        return self.work_ids if everything else min(self.work_ids, self.estimate.clusters)
+
+    @property
+    def decisions(self) -> dict[str, Any]:
+        """Pins that give this plan again."""
+        names = ("tile", "cluster", "schedule", "scheduler", "stages")
+        pins = {name: getattr(self.blueprint.choice, name) for name in names}
+        pins["split_k"] = self.pins.split_k if self.blueprint.splits else 1
+        pins |= {"swizzle": self.swizzle, "max_sms": self.pins.max_sms}
+        return {name: value for name, value in pins.items() if value is not None}
 
     def explain(self) -> str:
         """The choice, its resources, its forecast, and why the others lost."""
@@ -139,7 +169,9 @@ def rank(
 ) -> list[tuple[Blueprint, Estimate]]:
     """The fastest `count` of a field, in order."""
     sms = usable_sms(target, pins)
-    made = forecast(problem.form, field.traits, workload(problem), target, sms, pins.swizzle)
+    made = forecast(
+        problem.form, field.traits, workload(problem), target, sms, pins.swizzle, pins.split_k
+    )
 
     def estimate(i: int) -> Estimate:
         return Estimate(
@@ -147,6 +179,7 @@ def rank(
             tiles=int(made.tiles.item(i)),
             clusters=int(made.clusters.item(i)),
             swizzle=int(made.swizzle.item(i)),
+            parts=int(made.parts.item(i)),
             l2_bytes=made.l2_bytes.item(i),
             hbm_bytes=made.hbm_bytes.item(i),
             limits=tuple(limit.item(i) for limit in made.limits),
@@ -159,9 +192,22 @@ def rank(
 def make_plan(problem: Problem, target: Target, pins: Pins, field: Field | None = None) -> Plan:
     field = field or contenders(problem, target, pins)
     plan = Plan(problem, target, pins, *rank(problem, field, target, pins, 1)[0])
-    if plan.work_limit > MAX_TILES:
-        raise PlanError(f"the product has {plan.work_limit:,} tiles; a launch takes under 2**31")
+    pieces = max(plan.work_ids, plan.split.shares * plan.split.share * plan.split.streams)
+    if pieces > MAX_TILES:
+        raise PlanError(f"the product has {pieces:,} tiles or parts; a launch takes under 2**31")
     return plan
+
+
+def candidates(plan: Plan, count: int) -> list[Plan]:
+    """The fastest plans by the model that honour the same pins, whatever the token count."""
+    problem, target, pins = plan.problem, plan.target, plan.pins
+    field = legal_field(problem.form, target, pins, needs(problem, target, pins))
+    ranked = [
+        Plan(problem, target, pins, *x) for x in rank(problem, field, target, pins, 2 * count)
+    ]
+    # A kernel that could split K, and does not, is only a copy of one that cannot.
+    useful = [x for x in ranked if x.split.shares or not x.blueprint.splits]
+    return (useful or ranked)[:count]
 
 
 def adapt(plan: Plan, problem: Problem) -> Plan:
@@ -175,9 +221,10 @@ def adapt(plan: Plan, problem: Problem) -> Plan:
                 f"plan was made for another product: its {name} is {theirs[name]}, and this "
                 f"call's is {ours[name]}; make a plan for this spec and these tensors"
             )
-    if problem.form == plan.problem.form:
+    unsplit = problem.spec.batch_invariant and plan.blueprint.splits
+    if problem.form == plan.problem.form and not unsplit:
         return make_plan(problem, plan.target, plan.pins, Field.of([plan.blueprint]))
-    tile, cluster, schedule, scheduler, _ = plan.blueprint.choice
+    tile, cluster, schedule, scheduler, *_ = plan.blueprint.choice
     pins = replace(plan.pins, tile=tile, cluster=cluster, schedule=schedule, scheduler=scheduler)
     return make_plan(problem, plan.target, pins)
 

@@ -1,18 +1,30 @@
 """Enumerates the legal blueprints of a problem, and ranks them."""
 
+import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qgemm.backends.sm90 import space
 from qgemm.errors import PlanError
 from qgemm.frontend.problem import Form, Problem
-from qgemm.planner.blueprint import SCHEDULERS, SCHEDULES, Blueprint, Choice
-from qgemm.planner.cost import Array, Traits, Workload, forecast
+from qgemm.planner import spaces
+from qgemm.planner.blueprint import (
+    GRID_SCHEDULERS,
+    LINE_BYTES,
+    SCHEDULERS,
+    SCHEDULES,
+    Blueprint,
+    Choice,
+)
+from qgemm.planner.cost import Workload, forecast
+from qgemm.planner.split import STREAM
 from qgemm.planner.target import Target
+from qgemm.planner.traits import Array, Traits
 from qgemm.values import suggestion
 
 # The token counts that a portfolio must serve: every size of a decode step, then of a batch.
@@ -20,7 +32,9 @@ _LADDER = np.array([[16, 32, 64, 128, 192, *range(256, 4096, 256), *range(4096, 
 # A symmetric result is as wide as a layer, not as a batch.
 _WIDTHS = np.array([[factor << power for power in range(7, 13) for factor in (2, 3)]])
 _NARROWEST_USEFUL = 64
-_INVARIANT_SHAPE = ((128, 128), "pingpong")
+_INVARIANT_TILE = (128, 128)
+_SPLIT_TILE = 192 * 192  # the largest that the planner splits
+_FEW_TILES = 2.5  # for each SM, in one group: with more, the largest group needs no splitting
 
 
 @dataclass(frozen=True)
@@ -30,7 +44,7 @@ class Pins:
     stages: int | None = None
     schedule: str | None = None
     scheduler: str | None = None
-    split_k: int | None = None
+    split_k: int | str | None = None
     swizzle: int | None = None
     max_sms: int | None = None
 
@@ -59,10 +73,11 @@ def _checked(name: str, value: Any) -> Any:
     if choices := {"schedule": SCHEDULES, "scheduler": SCHEDULERS}.get(name):
         if not isinstance(value, str) or value not in choices:
             raise PlanError(f"{name} is {value!r}; it needs to be one of {choices}")
-    elif not positive(value):
-        raise PlanError(f"{name} is {value!r}; it needs a positive integer")
-    elif name == "split_k" and value != 1:
-        raise PlanError(f"split_k is {value}, but splitting K is not built yet; it needs to be 1")
+    elif not (
+        positive(value) or (name == "split_k" and isinstance(value, str) and value == STREAM)
+    ):
+        other = f", or {STREAM!r}" * (name == "split_k")
+        raise PlanError(f"{name} is {value!r}; it needs a positive integer{other}")
     return value
 
 
@@ -85,7 +100,7 @@ def _has_split_lines(problem: Problem) -> bool:
     """Whether K-major rows, taken to be compact, start in the middle of L2's lines."""
     a, b = problem.form.storages[:2]
     k_major = a.order == "row" or b.order == "col"
-    return k_major and problem.k * problem.form.arithmetic.staged_bytes % space.LINE_BYTES != 0
+    return k_major and problem.k * problem.form.arithmetic.staged_bits % (8 * LINE_BYTES) != 0
 
 
 def workload(problem: Problem) -> Workload:
@@ -93,45 +108,77 @@ def workload(problem: Problem) -> Workload:
     return Workload(m, n, k, problem.batches, _has_split_lines(problem), problem.expected_rows)
 
 
-def needs_fixed_tile(problem: Problem) -> bool:
-    """A row reduction's order of summation follows the tile, which must then not follow m."""
-    reduces_rows = any(output.axis == 1 for output in problem.form.program.outputs)
-    return problem.spec.batch_invariant and reduces_rows
+class Needs(NamedTuple):
+    """What a problem asks of a blueprint, beyond its form."""
+
+    fixed_tile: bool
+    splits: bool | None  # None: either will do
 
 
-@lru_cache(maxsize=256)
-def legal_field(form: Form, target: Target, pins: Pins, fixed_tile: bool) -> Field:
-    """Every blueprint that honours the pins."""
-    if pins.max_sms and pins.scheduler == "one_tile":
+def _suits_splitting(tile: tuple[int, int], target: Target) -> bool:
+    """A CTA's sums must leave registers free. On sm100, a taller tile is two CTAs'."""
+    return target.arch == "sm100" or math.prod(tile) <= _SPLIT_TILE
+
+
+def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
+    splits = None if pins.split_k is None else pins.split_k != 1
+    if not problem.spec.batch_invariant:
+        if splits is None and problem.form.varlen == "k":  # one group may hold most of the work
+            splits = problem.m * problem.n < _FEW_TILES * _SPLIT_TILE * usable_sms(target, pins)
+            splits &= pins.tile is None or _suits_splitting(pins.tile, target)
+        return Needs(False, splits)
+    if splits:
         raise PlanError(
-            "max_sms cannot hold scheduler='one_tile', which launches a CTA for every tile; "
-            "use 'static' or 'dynamic'"
+            f"split_k={pins.split_k!r} changes the order of a row's sums with the tile and the "
+            "number of tiles, which batch_invariant=True rules out"
+        )
+    # A row reduction's order of summation follows the tile, which must then not follow m.
+    return Needs(any(out.axis == 1 for out in problem.form.program.outputs), False)
+
+
+def _choices(form: Form, target: Target, pins: Pins, needs: Needs) -> Iterator[Choice]:
+    if pins.max_sms and pins.scheduler in GRID_SCHEDULERS:
+        raise PlanError(
+            f"max_sms cannot hold scheduler={pins.scheduler!r}, which launches a CTA for every "
+            "tile; use 'static' or 'dynamic'"
         )
     # Only a ragged K makes tiles unequal, and only unequal tiles repay an atomic counter.
     scheduler = pins.scheduler or ("dynamic" if form.varlen == "k" else "static")
-    shapes = [_INVARIANT_SHAPE] if fixed_tile else list(space.shapes())
-    if pins.tile:
-        shapes = [shape for shape in space.shapes() if shape[0] == pins.tile]
-    shapes = [shape for shape in shapes if pins.schedule in (None, shape[1])]
+    tile, every = (
+        pins.tile or (_INVARIANT_TILE if needs.fixed_tile else None),
+        spaces.shapes(target),
+    )
+    shapes = [(t, s) for t, s in every if tile in (None, t) and pins.schedule in (None, s)]
     if not shapes:  # let the design say what is wrong with the pins
-        schedules = [pins.schedule] if pins.schedule else SCHEDULES
-        shapes = [(pins.tile or _INVARIANT_SHAPE[0], schedule) for schedule in schedules]
+        schedules = [pins.schedule] if pins.schedule else dict.fromkeys(s for _, s in every)
+        shapes = [(tile or _INVARIANT_TILE, schedule) for schedule in schedules]
+    clusters = [pins.cluster] if pins.cluster else spaces.clusters(target)
+    for (tile, schedule), cluster in product(shapes, clusters):
+        choice = Choice(tile, cluster, schedule, scheduler, pins.stages)
+        if not needs.splits:
+            yield choice
+        insists = needs.splits and pins.tile
+        if insists or (needs.splits is not False and _suits_splitting(tile, target)):
+            yield choice._replace(splits=True)
 
+
+@lru_cache(maxsize=256)
+def legal_field(form: Form, target: Target, pins: Pins, needs: Needs) -> Field:
+    """Every blueprint that honours the pins."""
     legal: list[Blueprint] = []
     reasons: Counter[str] = Counter()
-    for tile, schedule in shapes:
-        for cluster in [pins.cluster] if pins.cluster else space.CLUSTERS:
-            try:
-                if cluster[0] * cluster[1] > usable_sms(target, pins):
-                    raise PlanError(f"a cluster of {cluster} needs more SMs than max_sms allows")
-                choice = Choice(tile, cluster, schedule, scheduler, pins.stages)
-                blueprint = space.design(form, choice, target)
-                legal += [blueprint] if pins.stages else space.variants(blueprint, target)
-            except PlanError as refusal:
-                reasons[str(refusal)] += 1
+    for choice in _choices(form, target, pins, needs):
+        try:
+            if math.prod(choice.cluster) > usable_sms(target, pins):
+                raise PlanError(f"a cluster of {choice.cluster} needs more SMs than max_sms allows")
+            blueprint = spaces.design(form, choice, target)
+            legal += [blueprint] if pins.stages else spaces.variants(blueprint, target)
+        except PlanError as refusal:
+            reasons[str(refusal)] += 1
     if not legal:
         why = "; ".join(reason for reason, _ in reasons.most_common(2))
-        raise PlanError(f"no plan on {target.name} has {str(pins) or 'room'}: {why}")
+        wanted = f"has {pins}" if str(pins) else "can run this product"
+        raise PlanError(f"no plan on {target.name} {wanted}: {why}")
     # A tile whose epilogue would spill registers is a last resort.
     roomy = [b for b in legal if b.registers_needed <= b.role["consumer"].registers]
     return Field.of(roomy or legal)
@@ -156,19 +203,20 @@ def contenders(problem: Problem, target: Target, pins: Pins) -> Field:
     n = None if form.symmetric and not along_k else problem.n
     k = None if along_k else 1 << max(problem.k - 1, 0).bit_length()
     fixed = Workload(m, n, k, problem.batches, _has_split_lines(problem))
-    return _portfolio(form, target, pins, needs_fixed_tile(problem), fixed)
+    return _portfolio(form, target, pins, needs(problem, target, pins), fixed)
 
 
 @lru_cache(maxsize=4096)
-def _portfolio(form: Form, target: Target, pins: Pins, fixed_tile: bool, fixed: Workload) -> Field:
+def _portfolio(form: Form, target: Target, pins: Pins, needs: Needs, fixed: Workload) -> Field:
     """The blueprints that together come nearest to the best at every size of the ladder."""
-    field = legal_field(form, target, pins, fixed_tile)
+    field = legal_field(form, target, pins, needs)
     ladder = (_WIDTHS if fixed.n is None else _LADDER).astype(float)
     if form.varlen in ("m", "k"):  # the ladder then counts the tokens of a whole layer, or a group
         ladder = np.hstack([ladder[:, ::2], ladder[:, :20] * fixed.batches])
     m, n, k = (ladder if size is None else size for size in (fixed.m, fixed.n, fixed.k))
     work = fixed._replace(m=m, n=n, k=k)
-    times = np.log(forecast(form, field.traits, work, target, usable_sms(target, pins)).us)
+    sms = usable_sms(target, pins)
+    times = np.log(forecast(form, field.traits, work, target, sms, None, pins.split_k).us)
     # Narrower tiles than the result needs read A more often for nothing: a stage has a least time.
     narrowest = min(_NARROWEST_USEFUL, fixed.n or _NARROWEST_USEFUL, field.traits.tile_n.max())
     useful = np.flatnonzero(field.traits.tile_n >= narrowest)

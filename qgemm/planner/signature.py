@@ -7,7 +7,8 @@ from qgemm.frontend.problem import Form
 from qgemm.planner.blueprint import STRIP_ROWS, Blueprint
 from qgemm.values import ceil_div
 
-COUNTERS = "scheduler counters"
+COUNTERS, WORKSPACE = "launch counters", "split sums"
+SCHEDULER_COUNTERS = 2  # these come first, and those of split tiles follow
 
 
 class Sizes(NamedTuple):
@@ -19,7 +20,12 @@ class Sizes(NamedTuple):
     batches: Any
     swizzle: Any
     clusters: Any
-    work_limit: Any
+    tile_limit: Any
+    whole_tiles: Any = 0  # from here on, as in a `Split`
+    pitch: Any = 1
+    share: Any = 1
+    shares: Any = 0
+    slots: Any = 0
 
 
 def partials_name(position: int) -> str:
@@ -30,7 +36,8 @@ def pointer_names(blueprint: Blueprint) -> list[str]:
     """These lead a launch's values; the scalars that are Python numbers follow."""
     form = blueprint.form
     partials = [partials_name(i) for i, out in enumerate(form.program.outputs) if out.reduction]
-    return [*form.storage, *partials, *[COUNTERS] * (blueprint.scheduler == "dynamic")]
+    counts = blueprint.scheduler == "dynamic" or blueprint.splits
+    return [*form.storage, *partials, *[WORKSPACE] * blueprint.splits, *[COUNTERS] * counts]
 
 
 def row_batches(form: Form, sizes: Sizes) -> Any:

@@ -4,6 +4,7 @@ import shlex
 import tempfile
 import threading
 from collections.abc import Callable, Hashable
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,6 @@ from qgemm.frontend.storage import Storage
 from qgemm.planner.blueprint import Blueprint
 
 _ENTRY = "qgemm_launch"
-_GPU_ARCHS = {"sm90": "sm_90a"}
 _lock = threading.RLock()  # the DSL is not thread-safe
 
 
@@ -23,6 +23,7 @@ class Binary(NamedTuple):
 
 class PassRecipe(NamedTuple):
     arch: str
+    chip: str
     name: str
     storages: tuple[Storage, ...]
     option: Hashable
@@ -41,9 +42,10 @@ def _traceable(recipe: Recipe) -> tuple[Any, tuple[Any, ...]]:
         kernel = passes[recipe.name](recipe.storages, recipe.option)
         return kernel, kernel.samples()
     from qgemm.backends.common.arguments import Arguments
-    from qgemm.backends.sm90.kernel import build
 
-    return build(recipe), Arguments.samples(recipe)
+    return import_module(f"qgemm.backends.{recipe.arch}.kernel").build(recipe), Arguments.samples(
+        recipe
+    )
 
 
 def compile_recipe(recipe: Recipe) -> Binary:
@@ -51,7 +53,7 @@ def compile_recipe(recipe: Recipe) -> Binary:
         from cutlass import cute
 
         folder = Path(name)
-        options = ["--enable-tvm-ffi", "--gpu-arch", _GPU_ARCHS[recipe.arch]]
+        options = ["--enable-tvm-ffi", "--gpu-arch", recipe.chip]
         options += ["--keep-ptx", "--keep-cubin", "--dump-dir", name]
         function, samples = _traceable(recipe)
         stream = cute.runtime.make_fake_stream()

@@ -1,5 +1,6 @@
 """The GPU under a tensor: which target it is, and whether qgemm can run there."""
 
+import warnings
 from dataclasses import replace
 from functools import cache
 from importlib import metadata
@@ -11,6 +12,7 @@ from qgemm.planner.target import TARGETS, Target
 
 _OLDEST_DRIVER = {12: (12080, "570"), 13: (13000, "580")}  # by the DSL's CUDA build
 _H200_MEMORY = 120 << 30
+_PROVEN = ("sm90",)
 
 
 def _driver_version() -> int:
@@ -42,12 +44,30 @@ def check_driver(version: int, dsl_cuda_major: int) -> None:
 
 
 def describe_gpu(name: str, capability: tuple[int, int], sms: int, memory: int) -> Target:
-    if capability != (9, 0):
+    known = {
+        (9, 0): "h200" if memory > _H200_MEMORY else "h100",
+        (10, 0): "b200",
+        (10, 3): "b300",
+        (12, 0): "rtx5090" if "GeForce" in name else "rtxpro6000",
+        (12, 1): "spark",
+    }
+    if capability not in known:
         raise DeviceError(
             f"{name} has compute capability {capability[0]}.{capability[1]}; qgemm needs a Hopper "
-            "GPU (9.0), such as an H100 or H200"
+            "GPU (9.0) or a Blackwell one (10.0, 10.3, 12.0 or 12.1)"
         )
-    return replace(TARGETS["h200" if memory > _H200_MEMORY else "h100"], sms=sms)
+    return replace(TARGETS[known[capability]], sms=sms)
+
+
+@cache
+def warn_if_unproven(arch: str) -> None:
+    """Once in a process."""
+    if arch not in _PROVEN:
+        warnings.warn(
+            f"qgemm's {arch} kernels have never run on {arch} hardware; run `qgemm selftest` to "
+            "check them on this GPU, and please report what it prints",
+            stacklevel=2,
+        )
 
 
 @cache

@@ -15,31 +15,28 @@ from qgemm.frontend.call import Call
 from qgemm.frontend.formats import bits_of
 from qgemm.frontend.ops import REDUCTIONS
 from qgemm.frontend.placement import Placed
-from qgemm.frontend.storage import ALIGNMENT
+from qgemm.frontend.storage import STRICTEST_ALIGNMENT
 from qgemm.planner.plan import Plan
-from qgemm.planner.signature import Sizes, partials_shape
+from qgemm.planner.signature import (
+    COUNTERS,
+    SCHEDULER_COUNTERS,
+    Sizes,
+    partials_shape,
+    pointer_names,
+)
+from qgemm.planner.split import SUM_BYTES, counters_per_slot
 from qgemm.runtime.cache import launcher_for
+from qgemm.runtime.counters import counters
 from qgemm.runtime.overlap import Footprints
 from qgemm.runtime.rearrange import Rearranger
 
 Shortcut = Callable[[Mapping[str, Any]], Any]
 
 _NUMBER_TYPES = {"float": float, "int": int, "bool": int}
-_counters: dict[tuple[int, int], Tensor] = {}
 
 # The allocator and the guard of torch.compile's generated code: both far cheaper than Python's.
 _dynamo: Any = torch._C._dynamo.guards
 _empty = _dynamo._empty_strided_cuda
-
-
-def _scheduler_counters(device: torch.device, stream: int) -> Tensor:
-    """Launches on one stream share counters, which each leaves at zero. A graph owns its own."""
-    if torch.cuda.is_current_stream_capturing():
-        return torch.zeros(2, dtype=torch.int32, device=device)
-    key = (device.index, stream)
-    if key not in _counters:
-        _counters.setdefault(key, torch.zeros(2, dtype=torch.int32, device=device))
-    return _counters[key]
 
 
 def _allocator(call: Call, position: int) -> Callable[[], Tensor] | None:
@@ -59,9 +56,8 @@ class Launch:
         import tvm_ffi
 
         problem, program = plan.problem, call.program
-        self._device, self._index = call.device, call.device.index
-        self._program, self._dynamic = program, plan.scheduler == "dynamic"
-        self._results = call.results
+        self._index = call.device.index
+        self._program, self._results = program, call.results
         self._allocators = [_allocator(call, position) for position in range(len(call.results))]
         self._inputs = [place.storage.name for place in placed[: -len(call.results)]]
         self._copies = [(i, place.axes, place.copy) for i, place in enumerate(placed) if place.copy]
@@ -76,13 +72,19 @@ class Launch:
 
         sizes = Sizes(
             problem.m, problem.n, problem.k, problem.batches,
-            plan.swizzle, plan.clusters, plan.work_limit,
+            plan.swizzle, plan.clusters, plan.tile_limit, *plan.split,
         )  # fmt: skip
-        self._partials = [
+        self._scratch_sizes = [
             math.prod(partials_shape(plan.blueprint, output, sizes))
             for output in program.outputs
             if output.reduction
         ]
+        self._scratch_sizes += [plan.workspace_bytes // SUM_BYTES] * plan.blueprint.splits
+        self._counters = 0
+        if COUNTERS in pointer_names(plan.blueprint):
+            self._counters = SCHEDULER_COUNTERS + plan.split.slots * counters_per_slot(
+                plan.blueprint
+            )
         self._table = tvm_ffi.Array([*sizes, *(entry for place in placed for entry in place.view)])
         self._launcher: Callable[..., None] | None = None
         if problem.m and problem.n and problem.batches:
@@ -113,15 +115,16 @@ class Launch:
     def shortcut(self, tensors: Mapping[str, Any]) -> Shortcut | None:
         """For a plain call, a function that repeats it, or gives None if its tensors differ."""
         launcher, table, index = self._launcher, self._table, self._index
-        extras = self._footprints or self._copies or self._partials or self._dynamic
+        extras = self._footprints or self._copies
         if launcher is None or extras or self._numbers or len(tensors) != len(self._inputs):
             return None
         select, packed = operator.itemgetter(*self._inputs), self._program.returns_tuple
-        if any(t.data_ptr() % ALIGNMENT or t.requires_grad for t in select(tensors)):
+        if any(t.data_ptr() % STRICTEST_ALIGNMENT or t.requires_grad for t in select(tensors)):
             return None
         static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
         unchanged = _dynamo.TensorGuards(*select(tensors), **static).check
         allocators: list[Any] = self._allocators
+        needs_scratch = self._scratch_sizes or self._counters
 
         def repeat(tensors: Mapping[str, Any]) -> Any:
             inputs = select(tensors)
@@ -129,20 +132,23 @@ class Launch:
                 return None
             outputs = tuple(map(operator.call, allocators))
             pointers = tuple(map(Tensor.data_ptr, inputs + outputs))
-            if math.gcd(ALIGNMENT, *pointers) % ALIGNMENT:
+            if math.gcd(STRICTEST_ALIGNMENT, *pointers) % STRICTEST_ALIGNMENT:
                 return None
-            launcher(pointers, table, torch._C._cuda_getCurrentRawStream(index))
+            if needs_scratch:
+                self._launch([*inputs, *outputs], tensors)
+            else:
+                launcher(pointers, table, torch._C._cuda_getCurrentRawStream(index))
             return outputs if packed else outputs[0]
 
         return repeat
 
     def _launch(self, placed: list[Tensor], tensors: Mapping[str, Any]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        for size in self._partials:
+        for size in self._scratch_sizes:
             placed.append(_empty((size,), (1,), torch.float32))
-        if self._dynamic:
-            placed.append(_scheduler_counters(self._device, stream))
         values: list[float] = list(map(Tensor.data_ptr, placed))
+        if self._counters:
+            values.append(counters(self._index, stream, self._counters))
         for name, number_type, default in self._numbers:
             value = tensors.get(name)
             number = number_type(default if value is None else value)

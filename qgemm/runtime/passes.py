@@ -38,9 +38,8 @@ def run_pass(
         kept.append(tensor)
     device = kept[0].device
     with torch.cuda.device(device):
-        launcher = launcher_for(
-            PassRecipe(target_of(device.index).arch, name, tuple(storages), option)
-        )
+        gpu = target_of(device.index)
+        launcher = launcher_for(PassRecipe(gpu.arch, gpu.chip, name, tuple(storages), option))
         launcher(
             [tensor.data_ptr() for tensor in kept], views, torch.cuda.current_stream().cuda_stream
         )

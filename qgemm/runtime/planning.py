@@ -1,7 +1,7 @@
 """From a checked call to its plan, and to a launch on its GPU."""
 
 from qgemm.environment import log, logs
-from qgemm.errors import DeviceError
+from qgemm.errors import DeviceError, PlanError
 from qgemm.frontend.call import Call
 from qgemm.frontend.problem import build_problem
 from qgemm.planner.plan import Plan, adapt
@@ -23,17 +23,23 @@ def plan_call(call: Call, target: str | None, pins: Pins) -> Plan:
         gpu = find_target(target)
     else:
         gpu = device.target_of(call.device.index) if call.device.type == "cuda" else TARGETS["h100"]
-    return _logged(choose_plan(build_problem(call)[0], gpu, pins))
+    return _logged(choose_plan(build_problem(call, gpu.arch)[0], gpu, pins))
 
 
 def check_plan_serves(plan: Plan, call: Call) -> None:
-    adapt(plan, build_problem(call)[0])
+    adapt(plan, build_problem(call, plan.arch)[0])
 
 
 def prepare_launch(call: Call, plan: Plan | None) -> Launch:
     if call.device.type != "cuda":
         raise DeviceError(f"a is on {call.device}; qgemm needs CUDA, CPU or meta tensors")
     target = device.target_of(call.device.index)
-    problem, placed = build_problem(call)
+    if plan and plan.target.chip != target.chip:
+        raise PlanError(
+            f"plan is for {plan.target.name} ({plan.target.chip}), but a is on a GPU that needs "
+            f"{target.chip}; make one with target={target.name!r}"
+        )
+    device.warn_if_unproven(target.arch)
+    problem, placed = build_problem(call, target.arch)
     plan = adapt(plan, problem) if plan else choose_plan(problem, target, Pins())
     return Launch(_logged(plan), call, placed)

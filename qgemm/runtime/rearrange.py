@@ -19,9 +19,19 @@ class Rearranger:
 
     def __call__(self, copy: Copy, tensor: Tensor, tensors: Mapping[str, Any]) -> Tensor:
         operand, geometry = self._operands[copy.name[0]]
-        bounds, element = scales.boundaries(tensors, self._total), operand.element
-        if copy.rearrangement == "unblock":
-            return k_last(copy.name, scales.unblock(tensor, str(operand.scale), geometry, bounds))
+        element, kind = operand.element, str(operand.scale)
+        if copy.name == operand.scale_key:
+            bounds = scales.boundaries(tensors, self._total) if geometry.ragged else None
+            plain = (
+                scales.unblock(tensor, kind, geometry, bounds)
+                if operand.blocked
+                else k_last(copy.name, tensor)
+            )
+            if copy.rearrangement == "spread groups" and bounds is not None:
+                block = scales.BLOCKS[kind][1]
+                plain = scales.spread_slots(plain, bounds, self._total, block, GROUP_ALIGNMENT)
+            return k_last(copy.name, plain)
+        bounds = scales.boundaries(tensors, self._total)
         values, packed = k_last(copy.name, tensor), element in formats.PACKED
         values = formats.unpack(values, element) if packed else values
         index = tensors.get("a_index") if copy.name == "a" else None

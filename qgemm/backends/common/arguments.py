@@ -7,6 +7,7 @@ from cutlass import Float32, Int32, Int64
 
 from qgemm.backends.common import codec, ptx
 from qgemm.backends.common.flow import select
+from qgemm.frontend.scales import TILE_ROWS, blocked_offset
 from qgemm.frontend.storage import Storage, View
 from qgemm.planner.blueprint import Blueprint
 from qgemm.planner.signature import Sizes, pointer_names
@@ -37,6 +38,14 @@ class GlobalTensor:
 
     def address(self, batch: Any, row: Any, column: Any = 0) -> Any:
         return self.base + self.offset(row, column, self.matrix(batch))
+
+    def scale_address(self, operand: str, batch: Any, line: Any, slot: Any) -> Any:
+        """Of the scale that a row of A, or a column of B, has for one block along K."""
+        if self.storage.order == "blocked":
+            tiles = Int64(line & -TILE_ROWS) * self.view.columns
+            within = blocked_offset(line & (TILE_ROWS - 1), Int64(slot), 0)
+            return self.address(batch, 0) + tiles + within
+        return self.address(batch, *((line, slot) if operand == "a" else (slot, line)))
 
     def load(self, address: Any, valid: Any = True, otherwise: int = 0) -> Any:
         """One element. Where not `valid` it is `otherwise`: zero, or for integers also -1."""

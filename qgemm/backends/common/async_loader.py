@@ -5,11 +5,12 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from qgemm.backends.common import ptx
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.flow import Cell, clamp, either, loop, select, smaller
+from qgemm.backends.common.microscales import MicroscaleCopier
 from qgemm.backends.common.shared import swizzled
 from qgemm.backends.common.stage_scales import ScaleCopier
 from qgemm.backends.common.work import Work
@@ -66,7 +67,7 @@ class _Gatherer:
     def fill(self, work: Work, sources: Sequence[Any], position: Any, number: Any) -> None:
         """Copies from `position` along each source line."""
         box = self.feed.box
-        stage = self.context.memory.address("a stages") + number * self.feed.stage_bytes
+        stage = self.context.stage_address(self.feed, number)
         first = position + self.lane % self.chunks * self.per_chunk
         start = self.a.address(work.batch, 0) + Int64(first) * box.element_bytes
 
@@ -85,26 +86,44 @@ class _Gatherer:
         inside = position + self.feed.boxes * box.length <= Int32(self.length)
         either(inside, partial(copy, at_edge=False), partial(copy, at_edge=True))
 
+    def fill_padded(self, work: Work, sources: Sequence[Any], k_tile: Any, number: Any) -> None:
+        """Each lane copies a run of 16 packed elements to 16 bytes. Lines are never cut short."""
+        box, run = self.feed.box, 2 * self.feed.padded_bits
+        stage, size = self.context.stage_address(self.feed, number), run & -run
+        start = (
+            self.a.address(work.batch, 0)
+            + Int64(k_tile * self.chunks + self.lane % self.chunks) * run
+        )
+        for line, source in zip(self.passes, sources, strict=True):
+            place = swizzled((self.first_line + line) * box.pitch + self.lane * ALIGNMENT, box)
+            first = start + Int64(Uint32(source)) * ALIGNMENT
+            for offset in range(0, run, size):
+                nbytes = select(source == -1, 0, size)
+                ptx.copy_bytes(stage + place + offset, first + offset, size, nbytes)
+
     def along_m(self, work: Work) -> Iterator[_Stage]:
         arguments = self.context.arguments
         rows = [work.row + ahead for ahead in range(0, self.lines, WARP)]
         sources = self.sources([self.look_up(work, row, work.rows(arguments)) for row in rows])
-        for k_tile in loop(0, work.k_tiles(arguments)):
-            yield k_tile, partial(self.fill, work, sources, k_tile * self.feed.box.length)
+        for k_tile in loop(*work.k_range(arguments)):
+            if self.feed.padded_bits:
+                yield k_tile, partial(self.fill_padded, work, sources, k_tile)
+            else:
+                yield k_tile, partial(self.fill, work, sources, k_tile * self.feed.depth)
 
     def along_k(self, work: Work) -> Iterator[_Stage]:
         """A load of indices queues behind the copies before it, so it starts stages early."""
-        depth, k_tiles = self.feed.box.lines, work.k_tiles(self.context.arguments)
+        depth, (start, end) = self.feed.box.lines, work.k_range(self.context.arguments)
 
         def look_ahead(first: Any) -> list[Any]:
             return [self.look_up(work, (first + i) * depth, work.length) for i in range(_LOOKAHEAD)]
 
-        upcoming = [Cell(index) for index in look_ahead(0)]
-        for first in loop(0, k_tiles, _LOOKAHEAD):
+        upcoming = [Cell(index) for index in look_ahead(start)]
+        for first in loop(start, end, _LOOKAHEAD):
             current = [Cell(cell.value) for cell in upcoming]
             for cell, index in zip(upcoming, look_ahead(first + _LOOKAHEAD), strict=True):
                 cell.value = index
-            for k_tile in loop(first, smaller(first + _LOOKAHEAD, k_tiles)):
+            for k_tile in loop(first, smaller(first + _LOOKAHEAD, end)):
                 yield k_tile, partial(self.fill, work, self.sources([current[0].value]), work.row)
                 for cell, following in pairwise(current):
                     cell.value = following.value
@@ -114,7 +133,7 @@ def _stages_of(context: Context, work: Work) -> Iterator[_Stage]:
     if context.form.gathers_by_copy:
         gatherer = _Gatherer(context)
         return gatherer.along_k(work) if context.form.varlen == "k" else gatherer.along_m(work)
-    return ((k_tile, lambda _: None) for k_tile in loop(0, work.k_tiles(context.arguments)))
+    return ((k_tile, lambda _: None) for k_tile in loop(*work.k_range(context.arguments)))
 
 
 def load_asynchronously(context: Context, role: Role) -> None:
@@ -122,8 +141,15 @@ def load_asynchronously(context: Context, role: Role) -> None:
     thread = context.warp_within(role.name) * WARP + cute.arch.lane_idx()
     cute.arch.griddepcontrol_wait()
     for work in context.mailbox.tiles():
-        feeds = context.blueprint.scale_feeds
-        copiers = [ScaleCopier(context, feed, work, thread, role.warps * WARP) for feed in feeds]
+        share, blueprint = (work, thread, role.warps * WARP), context.blueprint
+        copiers: list[ScaleCopier | MicroscaleCopier] = [
+            *(ScaleCopier(context, feed, *share) for feed in blueprint.scale_feeds),
+            *(
+                MicroscaleCopier(context, f, *share)
+                for f in blueprint.microscale_feeds
+                if f.by == "copy"
+            ),
+        ]
         for k_tile, gather in _stages_of(context, work):
             stages.wait_until_free(cursor)
             gather(cursor.index.value)

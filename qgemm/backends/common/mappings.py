@@ -1,26 +1,34 @@
-"""From a work id to a tile. A whole warp calls `locate`, with ids that only grow."""
+"""From a work id to a tile. A whole warp calls `locate`."""
 
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Int32
 
 from qgemm.backends.common.arguments import Arguments
-from qgemm.backends.common.flow import Cell, larger, repeat_while, select, smaller
+from qgemm.backends.common.flow import Cell, clamp, larger, select, smaller
 from qgemm.backends.common.order import lower_triangle, serpentine, triangular
-from qgemm.backends.common.ragged import group_span, visited_group
+from qgemm.backends.common.ragged import GroupWindow, group_span, visited_group
 from qgemm.backends.common.work import Work
-from qgemm.planner.blueprint import WARP
 from qgemm.values import ceil_div
 
 
-class Rectangle:
-    """Every batch, or group along K, has the same tiles."""
-
+class Mapping:
     def __init__(self, arguments: Arguments) -> None:
         self.arguments, self.sizes = arguments, arguments.sizes
         self.span = arguments.blueprint.span
         self.down = ceil_div(self.sizes.m, self.span[0])
         self.across = ceil_div(self.sizes.n, self.span[1])
+
+    def locate(self, work_id: Any) -> Work:
+        raise NotImplementedError
+
+    def has_finished_id(self) -> Any:
+        """False while the last id has more work, which `locate` then gives."""
+        return True
+
+
+class Rectangle(Mapping):
+    """Every batch, or group along K, has the same tiles."""
 
     def tiles_per_batch(self) -> Any:
         return self.down * self.across
@@ -30,7 +38,7 @@ class Rectangle:
         return row * self.span[0], column * self.span[1]
 
     def locate(self, work_id: Any) -> Work:
-        valid, tiles = work_id < self.sizes.work_limit, self.tiles_per_batch()
+        valid, tiles = work_id < self.sizes.tile_limit, self.tiles_per_batch()
         turn = work_id // tiles
         batch = visited_group(self.arguments, turn, valid)
         span = group_span(self.arguments, batch, valid) if self.arguments.form.varlen else ()
@@ -56,55 +64,93 @@ class Triangle(Rectangle):
         return row * self.side + down, column * self.side + across
 
 
-class RaggedRows:
-    """Groups of any height. The warp holds 32 groups at a time, with their running tile counts."""
+class RaggedRows(Mapping):
+    """Groups of any height."""
 
     def __init__(self, arguments: Arguments) -> None:
-        self.arguments, self.sizes = arguments, arguments.sizes
-        self.span = arguments.blueprint.span
-        self.across = ceil_div(self.sizes.n, self.span[1])
-        self.groups_seen, self.rows_seen = Cell(Int32(0)), Cell(Int32(0))  # rows of tiles
-        self.group, self.start, self.length, self.rows_through = (Cell(Int32(0)) for _ in range(4))
-
-    def _next_window(self) -> None:
-        lane = cute.arch.lane_idx()
-        turn = self.groups_seen.value + lane
-        exists = turn < self.sizes.batches
-        self.group.value = visited_group(self.arguments, turn, exists)
-        self.start.value, self.length.value = group_span(self.arguments, self.group.value, exists)
-        total = ceil_div(self.length.value, self.span[0])
-        for distance in (1, 2, 4, 8, 16):
-            earlier = cute.arch.shuffle_sync(total, (lane - distance) & (WARP - 1))
-            total += select(lane >= distance, earlier, 0)
-        self.rows_through.value = self.rows_seen.value + total
-        self.rows_seen.value = cute.arch.shuffle_sync(self.rows_through.value, WARP - 1)
-        self.groups_seen.value += WARP
+        super().__init__(arguments)
+        self.groups = GroupWindow(arguments, lambda length, _: ceil_div(length, self.span[0]))
 
     def locate(self, work_id: Any) -> Work:
         # Overlapping groups could list far more tiles than valid ones; the limit bounds the time.
-        possible, tile_row = work_id < self.sizes.work_limit, work_id // self.across
-
-        def further() -> Any:
-            more = self.groups_seen.value < self.sizes.batches
-            return possible & more & (tile_row >= self.rows_seen.value)
-
-        for _ in repeat_while(further):
-            self._next_window()
-        passed = cute.arch.popc(cute.arch.vote_ballot_sync(self.rows_through.value <= tile_row))
-        group, start, length, rows_through = (
-            cute.arch.shuffle_sync(cell.value, smaller(Int32(passed), WARP - 1))
-            for cell in (self.group, self.start, self.length, self.rows_through)
-        )
-        valid = possible & (tile_row < self.rows_seen.value)
-        down = larger(ceil_div(length, self.span[0]), 1)
-        index = select(valid, work_id - (rows_through - down) * self.across, 0)
-        row, column = serpentine(index, down, self.across, self.sizes.swizzle)
+        found = self.groups.find(work_id // self.across, work_id < self.sizes.tile_limit)
+        index = select(found.group >= 0, work_id - found.before * self.across, 0)
+        row, column = serpentine(index, found.items, self.across, self.sizes.swizzle)
         return Work(
-            select(valid, group, -1), row * self.span[0], column * self.span[1], start, length
+            found.group, row * self.span[0], column * self.span[1], found.start, found.length
         )
 
 
-def mapping_for(arguments: Arguments) -> Rectangle | RaggedRows:
-    if arguments.form.ragged_rows:
-        return RaggedRows(arguments)
-    return Triangle(arguments) if arguments.form.symmetric else Rectangle(arguments)
+def _units(work: Work, k_tiles: Any, pitch: Any, low: Any, high: Any) -> Work:
+    """Units [low, high) of a tile, counted from the end of its K.
+
+    A share then starts at the front of K and ends at the back, as whole tiles do, so that at any
+    moment the clusters read much the same stretch of K, and share it in L2.
+    """
+    each = k_tiles // pitch
+    end, first = (
+        k_tiles - unit * each - smaller(unit, k_tiles - each * pitch) for unit in (low, high)
+    )
+    return work._replace(first_k_tile=first, part_k_tiles=end - first)
+
+
+class Shares(Mapping):
+    """Another mapping's tiles, of which the last are split. `planner.split` explains how."""
+
+    def __init__(self, tiles: Mapping) -> None:
+        super().__init__(tiles.arguments)
+        self.tiles, self.done = tiles, Cell(Int32(0))  # units, of an unfinished share
+
+    def locate(self, work_id: Any) -> Work:
+        sizes, number = self.sizes, work_id - self.sizes.whole_tiles
+        pitch, share = (select(number < 0, 1, size) for size in (sizes.pitch, sizes.share))
+        number = larger(number, 0)
+        position, end = number * share + self.done.value, (number + 1) * share
+        tile = position // pitch
+        low, high = position - tile * pitch, smaller(end - tile * pitch, pitch)
+        self.done.value = select(tile * pitch + high < end, self.done.value + high - low, 0)
+
+        work = self.tiles.locate(smaller(work_id, sizes.whole_tiles) + tile)
+        first, last = tile * pitch // share, (tile * pitch + pitch - 1) // share
+        slot = first + select(sizes.slots > sizes.shares, tile, 0)
+        work = work._replace(slot=slot, part=number - first, parts=last - first + 1)
+        return _units(work, work.all_k_tiles(self.arguments), pitch, low, high)
+
+    def has_finished_id(self) -> Any:
+        return self.done.value == 0
+
+
+class RaggedDepth(Mapping):
+    """Groups along K, each in parts by its length. Split ones come first, being the longest."""
+
+    def __init__(self, tiles: Rectangle) -> None:
+        super().__init__(tiles.arguments)
+        self.tiles, self.groups = tiles, GroupWindow(tiles.arguments, self._parts_in_lap, laps=2)
+
+    def _parts_in_lap(self, length: Any, lap: Any) -> Any:
+        k_tiles = ceil_div(length, self.arguments.blueprint.tile[2])
+        parts = clamp(k_tiles // self.sizes.share, 1, self.sizes.pitch)
+        return select((parts > 1) == (lap == 0), parts, 0)
+
+    def locate(self, work_id: Any) -> Work:
+        sizes, tiles = self.sizes, self.tiles.tiles_per_batch()
+        layer = work_id // tiles
+        found = self.groups.find(layer, work_id < sizes.whole_tiles + sizes.shares)
+        tile, part, parts = work_id - layer * tiles, layer - found.before, found.items
+        # Only overlapping groups can outgrow the workspace. Dropping them whole keeps counts right.
+        fits = (parts == 1) | ((found.before + parts) * tiles <= sizes.slots)
+        work = Work(
+            select(fits, found.group, -1), *self.tiles.place(tile), found.start, found.length
+        )
+        work = work._replace(slot=found.before * tiles + tile * parts, part=part, parts=parts)
+        return _units(work, work.all_k_tiles(self.arguments), parts, part, part + 1)
+
+
+def mapping_for(arguments: Arguments) -> Mapping:
+    form, splits = arguments.form, arguments.blueprint.splits
+    if form.ragged_rows:
+        return Shares(RaggedRows(arguments)) if splits else RaggedRows(arguments)
+    tiles = Triangle(arguments) if form.symmetric else Rectangle(arguments)
+    if not splits:
+        return tiles
+    return RaggedDepth(tiles) if form.varlen == "k" else Shares(tiles)

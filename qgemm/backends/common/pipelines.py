@@ -9,7 +9,8 @@ from qgemm.backends.common import ptx
 from qgemm.backends.common.flow import Cell, loop, repeat_while, select, when
 from qgemm.backends.common.shared import SharedMemory, cluster_coordinates, shared_pointer
 from qgemm.backends.common.work import Work
-from qgemm.planner.blueprint import WARP, WORK_BYTES, Arrivals, Blueprint
+from qgemm.planner.blueprint import BARRIER_BYTES, WARP, Arrivals, Blueprint, Ring, work_fields
+from qgemm.values import ceil_div
 
 
 def _groups(arrivals: Arrivals) -> dict[str, Any]:
@@ -38,34 +39,57 @@ class Cursor:
         self.phase.value ^= (position // self.slots) & 1
 
 
-class Stages:
-    """The ring of A and B tiles. A stage is free once every CTA that shares it has released it."""
+class Barriers:
+    """A ring's barriers by address, for roles that signal them in ways of their own."""
 
-    def __init__(self, blueprint: Blueprint, memory: SharedMemory) -> None:
-        self.count = blueprint.stages
-        self._pipeline = pipeline.PipelineTmaAsync.create(
-            num_stages=blueprint.stages,
-            tx_count=sum(feed.stage_bytes for feed in blueprint.feeds if feed.by == "tma"),
-            barrier_storage=memory.barriers("stage barriers"),
-            cta_layout_vmnk=cute.make_layout((1, *blueprint.cluster, 1)),
+    _kind: Any = pipeline.PipelineAsync
+
+    def __init__(self, ring: Ring, memory: SharedMemory, **options: Any) -> None:
+        self.count, self._address = ring.slots, memory.address(f"{ring.name} barriers")
+        self._pipeline = self._kind.create(
+            num_stages=ring.slots,
+            barrier_storage=memory.barriers(f"{ring.name} barriers"),
             defer_sync=True,
-            **_groups(blueprint.stage_arrivals),
+            **_groups(ring.arrivals),
+            **options,
         )
 
     def cursor(self, producer: bool) -> Cursor:
         return Cursor(self.count, producer)
 
-    def wait_until_free(self, cursor: Cursor) -> None:
-        self._pipeline.sync_object_empty.wait(cursor.index.value, cursor.phase.value)
+    def full_address(self, index: Any) -> Any:
+        return self._address + index * BARRIER_BYTES
 
-    def acquire_for_tma(self, cursor: Cursor) -> None:
-        self._pipeline.producer_acquire(cursor.state)
+    def empty_address(self, index: Any) -> Any:
+        return self.full_address(index + self.count)
 
     def full_barrier(self, cursor: Cursor) -> Any:
         return self._pipeline.producer_get_barrier(cursor.state)
 
+    def wait_until_free(self, cursor: Cursor) -> None:
+        self._pipeline.sync_object_empty.wait(cursor.index.value, cursor.phase.value)
+
     def wait_until_full(self, cursor: Cursor) -> None:
         self._pipeline.consumer_wait(cursor.state)
+
+    def drain(self, cursor: Cursor) -> None:
+        """A CTA must outlive the releases that its cluster still sends to it."""
+        self._pipeline.producer_tail(cursor.state)
+
+
+class Stages(Barriers):
+    """The ring of A and B tiles. A stage is free once every CTA that shares it has released it."""
+
+    _kind = pipeline.PipelineTmaAsync
+
+    def __init__(self, blueprint: Blueprint, memory: SharedMemory) -> None:
+        by_tma = sum(feed.loaded_bytes for feed in blueprint.feeds if feed.by == "tma")
+        by_tma += sum(feed.stage_bytes for feed in blueprint.microscale_feeds if feed.by == "tma")
+        layout = cute.make_layout((1, *blueprint.cluster, 1))
+        super().__init__(blueprint.ring["stage"], memory, tx_count=by_tma, cta_layout_vmnk=layout)
+
+    def acquire_for_tma(self, cursor: Cursor) -> None:
+        self._pipeline.producer_acquire(cursor.state)
 
     def release(self, index: Any) -> None:
         self._pipeline.consumer_release(
@@ -80,39 +104,24 @@ class Stages:
             self.release(cursor.index.value)
             cursor.advance()
 
-    def drain(self, cursor: Cursor) -> None:
-        """A CTA must outlive the releases that its cluster still sends to it."""
-        self._pipeline.producer_tail(cursor.state)
 
-
-class Mailbox:
+class Mailbox(Barriers):
     """Carries work from the cluster's one scheduler warp to every other warp of the cluster."""
 
     def __init__(self, blueprint: Blueprint, memory: SharedMemory) -> None:
-        self.blueprint, self._address = blueprint, memory.address("mailbox")
-        self._vectors = 2 if blueprint.form.varlen else 1
-        self._pipeline = pipeline.PipelineAsync.create(
-            num_stages=blueprint.mailbox_slots,
-            barrier_storage=memory.barriers("mailbox barriers"),
-            consumer_mask=Int32(0) if blueprint.cluster_size > 1 else None,
-            defer_sync=True,
-            **_groups(blueprint.mailbox_arrivals),
-        )
-
-    def cursor(self, producer: bool) -> Cursor:
-        return Cursor(self.blueprint.mailbox_slots, producer)
+        scheduler_rank = Int32(0) if blueprint.cluster_size > 1 else None
+        super().__init__(blueprint.ring["mailbox"], memory, consumer_mask=scheduler_rank)
+        self.blueprint, self._messages = blueprint, memory.address("mailbox")
+        self._fields = work_fields(blueprint.form, blueprint.splits)
 
     def _slot(self, cursor: Cursor) -> list[Any]:
-        first = self._address + cursor.index.value * WORK_BYTES
-        return [first + 16 * vector for vector in range(self._vectors)]
-
-    def wait_for_room(self, cursor: Cursor) -> None:
-        self._pipeline.producer_acquire(cursor.state)
+        vectors = ceil_div(len(self._fields), 4)
+        return [self._messages + 16 * (cursor.index.value * vectors + i) for i in range(vectors)]
 
     def post(self, cursor: Cursor, work: Work) -> None:
-        words = tuple(Int32(field) for field in (*work, 0, 0, 0))
-        parts = list(zip(self._slot(cursor), (words[:4], words[4:]), strict=False))
-        barrier, rank = self._pipeline.producer_get_barrier(cursor.state), cute.arch.lane_idx()
+        words = (*(Int32(getattr(work, name)) for name in self._fields), *[Int32(0)] * 3)
+        parts = [(at, words[4 * i : 4 * i + 4]) for i, at in enumerate(self._slot(cursor))]
+        barrier, rank = self.full_barrier(cursor), cute.arch.lane_idx()
         cute.arch.sync_warp()
         with when(rank < self.blueprint.cluster_size):
             if self.blueprint.cluster_size == 1:
@@ -126,9 +135,6 @@ class Mailbox:
                     cute.arch.store_async_dsmem(pointer, part, barrier, rank)
         cursor.advance()
 
-    def drain(self, cursor: Cursor) -> None:
-        self._pipeline.producer_tail(cursor.state)
-
     def tiles(self) -> Iterator[Work]:
         """Loops over this CTA's tiles."""
         cursor, batch = self.cursor(producer=False), Cell(Int32(0))
@@ -141,8 +147,8 @@ class Mailbox:
     def _receive(self, cursor: Cursor) -> Work:
         self._pipeline.consumer_wait(cursor.state)
         words = [word for address in self._slot(cursor) for word in ptx.load_shared(address, 16)]
-        fields = len(Work._fields) if self.blueprint.form.varlen else 3
-        work = Work(*(Int32(cute.arch.make_warp_uniform(word)) for word in words[:fields]))
+        pairs = zip(self._fields, words, strict=False)
+        work = Work(**{name: Int32(cute.arch.make_warp_uniform(word)) for name, word in pairs})
         if self.blueprint.cluster_size > 1:  # the next message comes through the async proxy
             cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()

@@ -8,6 +8,16 @@ from cutlass._mlir.dialects import llvm
 
 Words = Sequence[Any]
 
+TYPE_NAMES = {
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float32": "tf32",
+    "int8": "s8",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    **{name: name for name in ("e2m3", "e3m2", "e2m1")},
+}  # as the tensor cores' instructions spell them
+
 _CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
 _ACCESS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 
@@ -37,7 +47,7 @@ def assemble(
     return [result(llvm.extractvalue(kinds[i], value, [i])) for i, result in enumerate(results)]
 
 
-def _registers(first: int, count: int) -> str:
+def registers(first: int, count: int) -> str:
     names = ", ".join(f"${first + i}" for i in range(count))
     return f"{{{names}}}" if count > 1 else names
 
@@ -57,12 +67,12 @@ def load_global(
     count = max(nbytes // 4, 1)
     access = "L2::128B." * whole_line + _ACCESS[nbytes]
     clear = "".join(f"mov.b32 ${i}, {otherwise}; " for i in range(count))
-    load = f"@${count + 1} ld.global.{access} {_registers(0, count)}, [${count}];"
+    load = f"@${count + 1} ld.global.{access} {registers(0, count)}, [${count}];"
     return assemble(clear + load, [Int32] * count, Int64(address), Boolean(valid))
 
 
 def store_global(address: Any, nbytes: int, words: Words, valid: Any = True) -> None:
-    text = f"@$1 st.global.{_ACCESS[nbytes]} [$0], {_registers(2, len(words))};"
+    text = f"@$1 st.global.{_ACCESS[nbytes]} [$0], {registers(2, len(words))};"
     assemble(text, [], Int64(address), Boolean(valid), *words)
 
 
@@ -72,26 +82,33 @@ def prefetch_global(address: Any, valid: Any = True) -> None:
 
 def load_shared(address: Any, nbytes: int) -> Words:
     count = max(nbytes // 4, 1)
-    text = f"ld.shared.{_ACCESS[nbytes]} {_registers(0, count)}, [${count}];"
+    text = f"ld.shared.{_ACCESS[nbytes]} {registers(0, count)}, [${count}];"
     return assemble(text, [Int32] * count, Int32(address))
 
 
 def store_shared(address: Any, nbytes: int, words: Words) -> None:
-    text = f"st.shared.{_ACCESS[nbytes]} [$0], {_registers(1, len(words))};"
+    text = f"st.shared.{_ACCESS[nbytes]} [$0], {registers(1, len(words))};"
     assemble(text, [], Int32(address), *words)
 
 
 def store_matrices(address: Any, words: Words, transposed: bool) -> None:
     """Each word is this thread's pair of an 8x8 matrix; lane i addresses line i of them all."""
     shape = f"m8n8.x{len(words)}{'.trans' if transposed else ''}"
-    text = f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {_registers(1, len(words))};"
+    text = f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {registers(1, len(words))};"
     assemble(text, [], Int32(address), *words)
 
 
-def copy_word(destination: Any, source: Any, valid: Any) -> None:
-    """Starts copying four bytes to shared memory; zeros where not `valid`."""
-    text = "cp.async.ca.shared.global [$0], [$1], 4, $2;"
-    assemble(text, [], Int32(destination), Int64(source), Boolean(valid) ^ True)
+def load_matrices(address: Any, transposed: bool) -> Words:
+    """Undoes `store_matrices`, for four matrices."""
+    shape = f"m8n8.x4{'.trans' if transposed else ''}"
+    text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {registers(0, 4)}, [$4];"
+    return assemble(text, [Int32] * 4, Int32(address))
+
+
+def copy_bytes(destination: Any, source: Any, size: int, nbytes: Any) -> None:
+    """Starts filling 4 or 8 bytes of shared memory: `nbytes` from the source, and then zeros."""
+    text = f"cp.async.ca.shared.global [$0], [$1], {size}, $2;"
+    assemble(text, [], Int32(destination), Int64(source), Int32(nbytes))
 
 
 def copy_chunk(destination: Any, base: Any, chunk: Any, offset: int, nbytes: Any = None) -> None:

@@ -1,11 +1,13 @@
 """Groups, as the device reads them. Offsets and counts are clamped to stay in bounds."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from cutlass import Int32
+from cutlass import Int32, cute
 
 from qgemm.backends.common.arguments import Arguments
-from qgemm.backends.common.flow import clamp, larger
+from qgemm.backends.common.flow import Cell, clamp, larger, repeat_while, select, smaller, when
+from qgemm.planner.blueprint import WARP
 
 
 def _entry(arguments: Arguments, name: str, position: Any, valid: Any, most: Any) -> Any:
@@ -44,3 +46,56 @@ def visited_group(arguments: Arguments, turn: Any, valid: Any) -> Any:
     if "batch_order" not in arguments.tensors:
         return turn
     return _entry(arguments, "batch_order", turn, valid, arguments.sizes.batches - 1)
+
+
+class Found(NamedTuple):
+    group: Any  # -1 if there is none
+    start: Any
+    length: Any
+    before: Any  # the items of the groups before it
+    items: Any  # its own; at least one
+
+
+class GroupWindow:
+    """Finds whose item comes at a position. The warp holds 32 groups, with their running counts."""
+
+    def __init__(
+        self, arguments: Arguments, count: Callable[[Any, Any], Any], laps: int = 1
+    ) -> None:
+        """`count(length, lap)` gives a group's items, on each of `laps` walks through them all."""
+        self._arguments, self._count, self._laps = arguments, count, laps
+        self._turns_seen, self._items_seen = Cell(Int32(0)), Cell(Int32(0))
+        self._held = Found(*(Cell(Int32(0)) for _ in Found._fields))
+
+    def _move_on(self) -> None:
+        arguments, held, lane = self._arguments, self._held, cute.arch.lane_idx()
+        turn, groups = self._turns_seen.value + lane, arguments.sizes.batches
+        exists = turn - groups < (self._laps - 1) * groups
+        lap = select(turn < groups, 0, 1) if self._laps > 1 else 0
+        held.group.value = visited_group(arguments, turn - lap * groups, exists)
+        held.start.value, held.length.value = group_span(arguments, held.group.value, exists)
+        total = held.items.value = select(exists, self._count(held.length.value, lap), 0)
+        for distance in (1, 2, 4, 8, 16):
+            earlier = cute.arch.shuffle_sync(total, (lane - distance) & (WARP - 1))
+            total += select(lane >= distance, earlier, 0)
+        held.before.value = self._items_seen.value + total - held.items.value
+        self._items_seen.value += cute.arch.shuffle_sync(total, WARP - 1)
+        self._turns_seen.value += WARP
+
+    def find(self, position: Any, possible: Any) -> Found:
+        held, groups = self._held, self._arguments.sizes.batches
+        if self._arguments.blueprint.scheduler == "clc":  # the others' ids only grow
+            with when(position < cute.arch.shuffle_sync(held.before.value, 0)):
+                self._turns_seen.value = self._items_seen.value = 0
+
+        def further() -> Any:
+            more = self._turns_seen.value - groups < (self._laps - 1) * groups
+            return possible & more & (position >= self._items_seen.value)
+
+        for _ in repeat_while(further):
+            self._move_on()
+        passed = cute.arch.vote_ballot_sync(held.before.value + held.items.value <= position)
+        lane = smaller(Int32(cute.arch.popc(passed)), WARP - 1)
+        found = Found(*(cute.arch.shuffle_sync(cell.value, lane) for cell in held))
+        valid = possible & (position < self._items_seen.value)
+        return found._replace(group=select(valid, found.group, -1), items=larger(found.items, 1))

@@ -5,18 +5,20 @@ from typing import Any
 from cutlass import Int32, cute
 
 from qgemm.backends.common import ptx
-from qgemm.backends.common.arguments import Arguments
+from qgemm.backends.common.context import Context
 from qgemm.backends.common.flow import Cell, repeat_while, when
 from qgemm.backends.common.mappings import mapping_for
-from qgemm.backends.common.pipelines import Mailbox
 from qgemm.planner.signature import COUNTERS
 
 
 class StaticIds:
     """Cluster i takes ids i, i + clusters, and so on. With a cluster a tile, only i."""
 
-    def __init__(self, arguments: Arguments) -> None:
-        self.clusters = arguments.sizes.clusters
+    def __init__(self, context: Context) -> None:
+        self.clusters, self.size = context.arguments.sizes.clusters, context.blueprint.cluster_size
+
+    def first(self) -> Any:
+        return Int32(cute.arch.block_idx()[0]) // self.size
 
     def after(self, work_id: Any) -> Any:
         return work_id + self.clusters
@@ -28,9 +30,9 @@ class StaticIds:
 class AtomicIds(StaticIds):
     """After its first, each cluster draws ids from a counter. The last to finish resets it."""
 
-    def __init__(self, arguments: Arguments) -> None:
-        super().__init__(arguments)
-        self.counters = arguments.pointers[COUNTERS]
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.counters = context.arguments.pointers[COUNTERS]
 
     def _increment(self, counter: int) -> Any:
         pointer = cute.make_ptr(Int32, self.counters, cute.AddressSpace.gmem, assumed_align=8)
@@ -49,20 +51,30 @@ class AtomicIds(StaticIds):
         ptx.store_global(self.counters, 8, [Int32(0), Int32(0)], last)
 
 
-def schedule(arguments: Arguments, mailbox: Mailbox) -> None:
-    """Posts every tile of this cluster, and then the end."""
-    dynamic = arguments.blueprint.scheduler == "dynamic"
-    if dynamic or arguments.form.varlen or "batch_order" in arguments.tensors:
-        cute.arch.griddepcontrol_wait()
-    source, mapping = (AtomicIds if dynamic else StaticIds)(arguments), mapping_for(arguments)
-    work_id = Cell(Int32(cute.arch.block_idx()[0]) // arguments.blueprint.cluster_size)
+def schedule(context: Context, source: type[StaticIds] | None = None) -> None:
+    """The cluster's first CTA posts every tile of the cluster, and then the end."""
+    arguments, blueprint = context.arguments, context.blueprint
+    dynamic = blueprint.scheduler == "dynamic"
+    with when(cute.arch.block_idx()[0] % blueprint.cluster_size == 0):
+        if dynamic or arguments.form.varlen or "batch_order" in arguments.tensors:
+            cute.arch.griddepcontrol_wait()
+        _post_all(context, (source or (AtomicIds if dynamic else StaticIds))(context))
+
+
+def _post_all(context: Context, source: StaticIds) -> None:
+    mailbox, mapping, work_id = (
+        context.mailbox,
+        mapping_for(context.arguments),
+        Cell(source.first()),
+    )
     cursor, batch = mailbox.cursor(producer=True), Cell(Int32(0))
     for _ in repeat_while(lambda: batch.value >= 0):
         work = mapping.locate(work_id.value)
         mailbox.post(cursor, work)
         batch.value = work.batch
         with when(work.batch >= 0):
-            mailbox.wait_for_room(cursor)  # first, so that no tile is claimed too early
-            work_id.value = source.after(work_id.value)
+            mailbox.wait_until_free(cursor)  # first, so that no tile is claimed too early
+            with when(mapping.has_finished_id()):
+                work_id.value = source.after(work_id.value)
     source.finish()
     mailbox.drain(cursor)

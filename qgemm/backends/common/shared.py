@@ -4,7 +4,7 @@ from typing import Any
 
 from cutlass import Int32, Int64, Uint8, cute
 
-from qgemm.planner.blueprint import Blueprint, Box
+from qgemm.planner.blueprint import K_BLOCK_BYTES, LINE_BYTES, Blueprint, Box, Feed
 
 _SWIZZLE_PERIOD = 1024
 
@@ -26,12 +26,28 @@ def shared_pointer(dtype: Any, address: Any, alignment: int) -> Any:
 
 
 def swizzle_bits(box: Box) -> int:
-    return max(box.pitch // 16, 1).bit_length() - 1
+    return max(box.pitch // 16, 1).bit_length() - 1 if box.pitch <= LINE_BYTES else 0
 
 
 def swizzled(offset: Any, box: Box) -> Any:
     """Where TMA keeps the byte at `offset` of a box: 16-byte chunks trade places by line."""
     return offset ^ ((offset >> 3) & (((1 << swizzle_bits(box)) - 1) << 4))
+
+
+def block_offset(feed: Feed, block: int) -> int:
+    """Where one instruction's stretch of K starts in a stage."""
+    if not feed.k_major:
+        return block * K_BLOCK_BYTES // feed.box.element_bytes * feed.box.pitch
+    layer, within = divmod(block * K_BLOCK_BYTES, feed.box.pitch)
+    return layer * feed.extent * feed.box.pitch + within
+
+
+def matrix_strides(feed: Feed) -> tuple[int, int]:
+    """The leading and the stride byte offset of a tensor-core descriptor for a staged operand."""
+    eight_lines, next_box = 8 * feed.box.pitch, feed.depth * feed.box.pitch
+    if feed.k_major:
+        return 16, eight_lines
+    return (next_box, eight_lines) if swizzle_bits(feed.box) else (eight_lines, next_box)
 
 
 def cluster_coordinates(blueprint: Blueprint) -> tuple[Any, Any]:

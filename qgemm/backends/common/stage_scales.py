@@ -7,7 +7,7 @@ from cutlass import Float32, Int64, cute
 from qgemm.backends.common import ptx
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.epilogue.fragments import Pair
-from qgemm.backends.common.flow import when
+from qgemm.backends.common.flow import select, when
 from qgemm.backends.common.work import Work
 from qgemm.frontend.scales import BLOCKS
 from qgemm.planner.blueprint import SCALE_BYTES, ScaleFeed
@@ -44,7 +44,9 @@ class ScaleCopier:
         for entry, exists, start, valid in self._entries:
             with when(exists):
                 destination = _address(self._context, self._feed, stage, entry)
-                ptx.copy_word(destination, start + offset, valid & inside)
+                ptx.copy_bytes(
+                    destination, start + offset, SCALE_BYTES, select(valid & inside, SCALE_BYTES, 0)
+                )
 
 
 class StageFactors:
@@ -53,16 +55,18 @@ class StageFactors:
     def __init__(self, context: Context, stage: Any, strip_row: Any) -> None:
         self._context, self._stage, self._lane = context, stage, cute.arch.lane_idx()
         feeds = {feed.name: feed for feed in context.blueprint.scale_feeds}
-        self._b, self._rows = feeds.get("b"), (None, None)
-        if a := feeds.get("a"):
-            top, bottom = (self._load(a, strip_row + (self._lane >> 2) + row)[0] for row in (0, 8))
+        down, across = "ba" if context.blueprint.swapped else "ab"
+        self._across, self._rows = feeds.get(across), (None, None)
+        if feed := feeds.get(down):
+            rows = (strip_row + (self._lane >> 2) + row for row in (0, 8))
+            top, bottom = (self._load(feed, row >> feed.run.bit_length() - 1)[0] for row in rows)
             self._rows = top, bottom
         self._products: dict[int, Pair] = {}
-        # A few scales load now, while the WGMMA runs. One for each column loads as it is needed.
-        self.all_read = self._b is None or self._b.run > 1
-        if self._b and self.all_read:
-            for entry in range(self._b.entries):
-                self._products[entry] = self._times_rows(self._load(self._b, entry)[0])
+        # A few scales load now, while the product runs. One for each column loads as it is needed.
+        self.all_read = self._across is None or self._across.run > 1
+        if self._across and self.all_read:
+            for entry in range(self._across.entries):
+                self._products[entry] = self._times_rows(self._load(self._across, entry)[0])
 
     def _load(self, feed: ScaleFeed, entry: Any, count: int = 1) -> list[Any]:
         address = _address(self._context, feed, self._stage, entry)
@@ -74,10 +78,10 @@ class StageFactors:
 
     def at(self, column: int) -> Pair:
         """For this lane's `column + 2 * (lane % 4)` of the tile."""
-        if self._b is None:
+        if self._across is None:
             return self._rows
-        if column // self._b.run not in self._products:
+        if column // self._across.run not in self._products:
             even = column & ~1
-            for i, scale in enumerate(self._load(self._b, even + 2 * (self._lane & 3), 2)):
+            for i, scale in enumerate(self._load(self._across, even + 2 * (self._lane & 3), 2)):
                 self._products[even + i] = self._times_rows(scale)
-        return self._products[column // self._b.run]
+        return self._products[column // self._across.run]

@@ -1,11 +1,13 @@
 """The loader warp: fills the stages by TMA."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from cutlass import cute
+from cutlass import Int32, cute
 
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.flow import loop, select
+from qgemm.backends.common.flow import Cell, loop, select, smaller, when
+from qgemm.backends.common.microscales import load_microscale_tiles
 from qgemm.backends.common.shared import cluster_coordinates
 from qgemm.backends.common.work import Work
 from qgemm.planner.blueprint import Feed
@@ -16,7 +18,7 @@ class _Share:
 
     def __init__(self, context: Context, feed: Feed, work: Work) -> None:
         self._feed, self._work, self._map = feed, work, context.maps[feed.name]
-        self._base = context.memory.address(f"{feed.name} stages")
+        self._context = context
         down, across = cluster_coordinates(context.blueprint)
         height = context.blueprint.cluster[0]
         if feed.name == "a":
@@ -33,32 +35,58 @@ class _Share:
     def _place(self, context: Context, index: Any) -> tuple[Any, Any, Any]:
         """A box's offset in its stage, its start along M or N, and its offset along K."""
         feed, box, work = self._feed, self._feed.box, self._work
-        cuts = 1 if feed.k_major else context.blueprint.tile[2] // box.lines
-        along = index // cuts * (box.lines if feed.k_major else box.length)
+        if feed.k_major:
+            cuts = feed.boxes // feed.layers
+            along, depth = index % cuts * box.lines, index // cuts * box.length
+        else:
+            cuts = feed.depth // box.lines
+            along, depth = index // cuts * box.length, index % cuts * box.lines
+        along += context.first_line(feed)
         if feed.name == "a":
             start, end = work.row + along, work.rows(context.arguments)
         else:
             start, end = work.source_column(context.arguments, along), context.arguments.sizes.n
         # Nothing uses a box past the edge, and TMA loads real lines faster than it makes zeros.
-        return index * box.nbytes, select(start < end, start, 0), index % cuts * box.lines
+        return index * box.nbytes, select(start < end, start, 0), depth
 
-    def load(self, stage: Any, k: Any, barrier: Any) -> None:
-        base = self._base + stage * self._feed.stage_bytes
-        for offset, start, depth in self._boxes:
-            at = (start, k + depth) if self._feed.name == "a" else (k + depth, start)
-            self._map.load(self._work, *at, base + offset, barrier, self._receivers)
+    def _corners(self, k_tile: Any) -> Iterator[tuple[Any, tuple[Any, Any]]]:
+        feed, depth = self._feed, self._context.blueprint.tile[2]
+        k = (
+            self._work.first_k(self._context.arguments) // (depth // feed.depth)
+            + k_tile * feed.depth
+        )
+        for offset, start, deeper in self._boxes:
+            yield offset, (start, k + deeper) if feed.name == "a" else (k + deeper, start)
+
+    def prefetch(self, k_tile: Any) -> None:
+        for _, corner in self._corners(k_tile):
+            self._map.prefetch(self._work, *corner)
+
+    def load(self, stage: Any, k_tile: Any, barrier: Any) -> None:
+        base = self._context.stage_address(self._feed, stage)
+        for offset, corner in self._corners(k_tile):
+            self._map.load(self._work, *corner, base + offset, barrier, self._receivers)
 
 
 def load_by_tma(context: Context) -> None:
     stages, blueprint = context.stages, context.blueprint
-    cursor = stages.cursor(producer=True)
+    cursor, waited = stages.cursor(producer=True), Cell(Int32(0))
     for work in context.mailbox.tiles():
         shares = [_Share(context, feed, work) for feed in blueprint.feeds if feed.by == "tma"]
-        cute.arch.griddepcontrol_wait()  # as late as can be; after the first tile it is free
-        for k_tile in loop(0, work.k_tiles(context.arguments)):
-            k = work.first_k(context.arguments) + k_tile * blueprint.tile[2]
+        first, end = work.k_range(context.arguments)
+        with when(waited.value == 0):
+            # L2 stays coherent, so it can fill while the previous kernel ends.
+            if not context.form.varlen and "noprefetch" not in blueprint.knobs:
+                for k_tile in loop(first, smaller(first + stages.count, end)):
+                    for share in shares:
+                        share.prefetch(k_tile)
+            cute.arch.griddepcontrol_wait()
+            waited.value = 1
+        for k_tile in loop(first, end):
             stages.acquire_for_tma(cursor)
+            stage, barrier = cursor.index.value, stages.full_barrier(cursor)
             for share in shares:
-                share.load(cursor.index.value, k, stages.full_barrier(cursor))
+                share.load(stage, k_tile, barrier)
+            load_microscale_tiles(context, work, stage, k_tile, barrier)
             cursor.advance()
     stages.drain(cursor)

@@ -25,12 +25,17 @@ _AS_FP8 = {
 }
 
 
-def _signed(word: int) -> int:
+def signed(word: int) -> int:
     return word - (word >> 31 << 32)
 
 
-def _permute(low: Any, high: Any, picks: Any) -> Any:
+def permute(low: Any, high: Any, picks: Any) -> Any:
     return Int32(cute.arch.prmt(Int32(low), Int32(high), Int32(picks)))
+
+
+def times(x: Any, y: Any, dtype: str) -> Any:
+    """Of two words, each a pair of 16-bit numbers."""
+    return assemble(f"mul.rn.{codec.PAIR_TYPES[dtype]} $0, $1, $2;", [Int32], x, y, pure=True)[0]
 
 
 def _fp8_floats(word: Any, element: str) -> list[Any]:
@@ -52,7 +57,7 @@ def widen(words: Words, element: str, target: str, scale: Any) -> list[Any]:
         return _widen_fp4(words, target, scale)
     if formats.bits_of(element) == 6:
         x, y, z = words
-        words = [x, _permute(x, y, 0x0543), _permute(y, z, 0x0432), z >> 8]
+        words = [x, permute(x, y, 0x0543), permute(y, z, 0x0432), z >> 8]
     return codec.pack(
         [value for word in words for value in decode_four(word, element, scale)], target
     )
@@ -83,15 +88,14 @@ def _byte_tables(target: str) -> list[tuple[int, int]]:
 
 def _widen_fp4(words: Words, target: str, scale: Any) -> list[Any]:
     """`prmt` looks four nibbles up at once, and copies a byte's sign for a nibble's top bit."""
-    (lows, highs), signs, pairs = _byte_tables(target), _signed(0x80808080), []
+    (lows, highs), signs, pairs = _byte_tables(target), signed(0x80808080), []
     for word in words:
         sizes = word & 0x77777777
         for codes, picks in ((word, sizes), (word >> 16, sizes >> 16)):
-            negative = (_permute(signs, signs, codes) << 1) & signs
-            low, high = _permute(*lows, picks), _permute(*highs, picks) | negative
-            pairs += [_permute(low, high, 0x5140), _permute(low, high, 0x7362)]
+            negative = (permute(signs, signs, codes) << 1) & signs
+            low, high = permute(*lows, picks), permute(*highs, picks) | negative
+            pairs += [permute(low, high, 0x5140), permute(low, high, 0x7362)]
     if scale is None:
         return pairs
     (both,) = codec.pack([scale, scale], target)
-    text = f"mul.rn.{codec.PAIR_TYPES[target]} $0, $1, $2;"
-    return [assemble(text, [Int32], pair, both, pure=True)[0] for pair in pairs]
+    return [times(pair, both, target) for pair in pairs]

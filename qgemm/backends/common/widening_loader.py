@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 
 from qgemm.backends.common import ptx
 from qgemm.backends.common.context import Context
@@ -11,7 +11,7 @@ from qgemm.backends.common.flow import Cell, clamp, loop, select, when
 from qgemm.backends.common.shared import swizzled
 from qgemm.backends.common.widening import RUN, decode_scale, widen
 from qgemm.backends.common.work import Work
-from qgemm.frontend.scales import BLOCKS, MICROSCALED, blocked_offset
+from qgemm.frontend.scales import BLOCKS, MICROSCALED
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.blueprint import WARP, WIDENED_CHUNK, Feed
 
@@ -27,7 +27,11 @@ class _Chunk:
         line = first + (thread >> 1)
         whole = first + context.blueprint.role["widener"].warps * WARP // 2 <= feed.extent
         self._exists = True if whole else line < feed.extent
-        self._line = select(self._exists, work.source_line(arguments, feed.name, line), -1)
+        self._line = select(
+            self._exists,
+            work.source_line(arguments, feed.name, context.first_line(feed) + line),
+            -1,
+        )
         self._bytes = WIDENED_CHUNK * self._operand.bits // 8
         self._kind = self._operand.scale if self._operand.scale in MICROSCALED else None
 
@@ -51,22 +55,15 @@ class _Chunk:
             for word in ptx.load_global(address + offset, unit, left > 8 * offset, whole_line=True)
         ]
         if self._kind:
-            block = BLOCKS[self._kind][1]
+            block, scales = BLOCKS[self._kind][1], arguments.tensors[self._operand.scale_key]
             slot = work.first_slot(arguments, block) + (
                 (k + self._start) >> (block.bit_length() - 1)
             )
             for i in range(WIDENED_CHUNK // block):
                 valid = left > i * block * self._operand.bits
-                words += ptx.load_global(self._scale_address(slot + i), 1, valid, whole_line=True)
+                address = scales.scale_address(self._feed.name, work.batch, self._line, slot + i)
+                words += ptx.load_global(address, 1, valid, whole_line=True)
         return words
-
-    def _scale_address(self, slot: Any) -> Any:
-        tensor, batch = self._context.arguments.tensors[self._operand.scale_key], self._work.batch
-        if tensor.storage.order != "blocked":
-            return tensor.address(batch, *self._at(slot))
-        return tensor.address(batch, 0) + Int64(
-            blocked_offset(self._line, slot, Int32(tensor.view.columns))
-        )
 
     def clip(self, cells: Sequence[Cell], k: Any) -> None:
         """Clears what a load took from past the end of K."""
@@ -80,7 +77,7 @@ class _Chunk:
         scales = [decode_scale(byte, str(self._kind)) for byte in words[self._bytes // 4 :]] or [
             None
         ]
-        base = self._context.memory.address(f"{feed.name} stages") + stage * feed.stage_bytes
+        base = self._context.stage_address(feed, stage)
         with when(self._exists):
             for run, scale in enumerate((scales[0], scales[-1])):
                 narrow = words[run * per_run : (run + 1) * per_run]
@@ -104,8 +101,9 @@ def load_and_widen(context: Context) -> None:
             if feed.by == "widening"
             for first in range(0, feed.extent, lines)
         ]
-        held = [[Cell(word) for word in chunk.load(Int32(0))] for chunk in chunks]
-        for k_tile in loop(0, work.k_tiles(context.arguments)):
+        first_k = Int32(work.first_k_tile * depth)
+        held = [[Cell(word) for word in chunk.load(first_k)] for chunk in chunks]
+        for k_tile in loop(*work.k_range(context.arguments)):
             k = k_tile * depth
             with when(k + depth > work.depth(context.arguments)):
                 for chunk, cells in zip(chunks, held, strict=True):

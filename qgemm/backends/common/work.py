@@ -14,6 +14,11 @@ class Work(NamedTuple):
     column: Any  # the tile's first, in accumulator columns
     start: Any = 0  # of the group, along the ragged axis
     length: Any = 0
+    first_k_tile: Any = 0  # from here on, of one part of a split tile
+    part_k_tiles: Any = 0
+    slot: Any = 0  # in the workspace, of the tile's first part
+    part: Any = 0
+    parts: Any = 1
 
     def rows(self, arguments: Arguments) -> Any:
         """How many the group has."""
@@ -27,9 +32,16 @@ class Work(NamedTuple):
         """The length of its K."""
         return self.length if arguments.form.varlen == "k" else arguments.sizes.k
 
-    def k_tiles(self, arguments: Arguments) -> Any:
+    def all_k_tiles(self, arguments: Arguments) -> Any:
         """At least one: an empty K multiplies a stage of zeros."""
         return larger(ceil_div(self.depth(arguments), arguments.blueprint.tile[2]), 1)
+
+    def k_tiles(self, arguments: Arguments) -> Any:
+        """The stages that this work takes."""
+        return self.part_k_tiles if arguments.blueprint.splits else self.all_k_tiles(arguments)
+
+    def k_range(self, arguments: Arguments) -> tuple[Any, Any]:
+        return self.first_k_tile, self.first_k_tile + self.k_tiles(arguments)
 
     def first_slot(self, arguments: Arguments, block: int) -> Any:
         """Along a ragged K, blocks restart at each group."""

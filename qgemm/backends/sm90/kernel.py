@@ -1,10 +1,12 @@
 """Hopper's kernel: the shared skeleton around a WGMMA mainloop."""
 
-from qgemm.backends.common.skeleton import RegisterKernel
+from functools import partial
+
+from qgemm.backends.common.skeleton import Kernel, run_roles
 from qgemm.backends.sm90.mainloop import AccumulatingMainloop, PromotingMainloop
 from qgemm.planner.blueprint import Blueprint
 
 
-def build(blueprint: Blueprint) -> RegisterKernel:
-    promotes = blueprint.form.arithmetic.promotes
-    return RegisterKernel(blueprint, PromotingMainloop if promotes else AccumulatingMainloop)
+def build(blueprint: Blueprint) -> Kernel:
+    mainloop = PromotingMainloop if blueprint.form.arithmetic.promotes else AccumulatingMainloop
+    return Kernel(blueprint, partial(run_roles, mainloop=mainloop))

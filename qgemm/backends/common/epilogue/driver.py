@@ -7,9 +7,9 @@ from typing import Any
 from cutlass import cute
 
 from qgemm.backends.common import ptx
+from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
-from qgemm.backends.common.epilogue.fragments import Accumulator
 from qgemm.backends.common.epilogue.inputs import TileInputs, prefetch_column_vectors
 from qgemm.backends.common.epilogue.packing import write_port
 from qgemm.backends.common.epilogue.quantized import quantized_pairs
@@ -64,7 +64,6 @@ class Epilogue:
                 self._inputs.refill(index, subs)
             for reduction in reductions:
                 reduction.finish(subs[first])
-        accumulator.release()
 
     @contextmanager
     def _output_slot(self, index: int) -> Iterator[Any]:

@@ -5,10 +5,11 @@ from functools import lru_cache
 from typing import Any
 
 from qgemm.backends.common import codec
+from qgemm.backends.common.accumulator import Accumulator
+from qgemm.backends.common.epilogue import maths
 from qgemm.backends.common.epilogue.fragments import (
     MAX_SPREAD,
     NATIVE_SPREAD,
-    Accumulator,
     Pair,
     lower_spread,
     raise_spread,
@@ -126,7 +127,13 @@ class Evaluator:
                 return [(node.inputs[0], spread, 2 * segment + int(node.detail), column)]
             case "join_halves":
                 return [(node.inputs[segment & 1], spread, segment >> 1, column)]
-        return [(source, spread, segment, column) for source in node.inputs]
+        columns = (column & ~1, column | 1) if self._is_packed(node, spread) else (column,)
+        return [(source, spread, segment, at) for at in columns for source in node.inputs]
+
+    def _is_packed(self, node: Node, spread: int) -> bool:
+        """Whether one instruction computes two neighbouring columns."""
+        has_pairs = self.sub.arguments.blueprint.arch == "sm100" and spread > 0
+        return has_pairs and node.kind == "float" and node.op in maths.PACKED
 
     def _compute(
         self, index: int, spread: int, segment: int, column: int, inputs: Sequence[Pair]
@@ -138,6 +145,10 @@ class Evaluator:
             for run in (0, 1):
                 at = column & ~(1 << bit) | run << bit
                 self._values[index, spread, segment, at] = tops[run], bottoms[run]
+        elif self._is_packed(node, spread):
+            rows = (maths.packed(node.op, row[::2], row[1::2]) for row in zip(*inputs, strict=True))
+            for at, pair in enumerate(zip(*rows, strict=True), column & ~1):
+                self._values[index, spread, segment, at] = pair[0], pair[1]
         elif inputs:
             self._values[index, spread, segment, column] = _apply(node, self.sub, inputs)
         else:

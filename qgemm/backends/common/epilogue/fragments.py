@@ -1,11 +1,11 @@
-"""How a warp holds a strip of 16 rows, and the view of the accumulator that the epilogue reads.
+"""How a warp holds a strip of 16 rows.
 
 Lane l has rows l // 4 and l // 4 + 8, its *top* and *bottom*. The four lanes of a row share the
 columns in runs of 2**spread. Tensor cores leave a spread of 1; `split_pairs` lowers it and
 `join_pairs` raises it, so neither moves any data.
 """
 
-from typing import Any, Protocol
+from typing import Any
 
 from cutlass import Boolean, cute
 
@@ -15,19 +15,6 @@ from qgemm.backends.common.flow import select
 NATIVE_SPREAD, MAX_SPREAD = 1, 2
 
 Pair = tuple[Any, Any]  # top and bottom
-
-
-class Accumulator(Protocol):
-    """A warp's share of a tile, wherever it is kept and whichever part of K it covers.
-
-    Any column may be read at any time before `release`, and more than once. A view of a transposed
-    product rearranges as it reads.
-    """
-
-    def read(self, strip: int, column: int) -> Pair:
-        """This lane's values at `column + 2 * (lane % 4)`."""
-
-    def release(self) -> None: ...
 
 
 def held_columns(width: int, spread: int) -> list[int]:

@@ -107,6 +107,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+PACKED = ("add", "sub", "mul")
+
+
+def packed(op: str, x: Sequence[Any], y: Sequence[Any]) -> tuple[Any, Any]:
+    """Two fp32 results from one of data-centre Blackwell's f32x2 instructions."""
+    return getattr(cute.arch, f"{op}_packed_f32x2")(tuple(x), tuple(y), rnd="rn", ftz=False)
+
+
 def fold(reduction: str, values: Sequence[Any]) -> Any:
     """Reduces values in a fixed order. Results can be folded again with others."""
     if reduction == "sum":

@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64
 
 from qgemm.backends.common import codec, ptx
-from qgemm.backends.common.context import Context
+from qgemm.backends.common.accumulator import Accumulator
+from qgemm.backends.common.context import Context, Crew
 from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
-from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, Accumulator, held_columns
+from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, held_columns
 from qgemm.backends.common.epilogue.maths import fold, fold_lanes
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.backends.common.flow import select, when
@@ -18,12 +19,10 @@ from qgemm.backends.common.narrowing import Scale, largest_magnitude, merge_bits
 from qgemm.frontend.formats import bits_of
 from qgemm.frontend.ir import Output, output_name
 from qgemm.frontend.scales import BLOCKS
-from qgemm.planner.blueprint import SCALE_BYTES, STRIP_ROWS, WARP, Step
+from qgemm.planner.blueprint import SCALE_BYTES, STRIP_ROWS, Step
 from qgemm.planner.staging import quantizing_step
 
 _ROWS = (0, 8)
-_FIRST_BARRIER = 3  # after those of the CTA and of the ping-pong turns
-_WARPS = 4  # of a warpgroup
 
 
 class QuantizedPair:
@@ -138,12 +137,12 @@ class QuantizedPair:
                             )
 
     def _along_rows(self, subs: Sequence[SubTile], evaluators: Sequence[Any], segment: int) -> None:
-        """A block lies within a warpgroup, all of whose warps come here, with rows or without."""
+        """A block lies within a crew, all of whose warps come here, with rows or without."""
         work, lane, columns = subs[0].work, subs[0].lane, self._output.columns
         with when(subs[0].columns_left(columns) > 0):
             values = [self._values(evaluator(), segment) for evaluator in evaluators]
             largest = self._across_strips(
-                lane,
+                subs,
                 [
                     {
                         c: fold_lanes("max", largest_magnitude(pair), (4, 8, 16))
@@ -176,32 +175,29 @@ class QuantizedPair:
                             valid,
                         )
 
-    def _across_strips(self, lane: Any, maxima: list[dict[int, Any]]) -> list[dict[int, Any]]:
+    def _across_strips(
+        self, subs: Sequence[SubTile], maxima: list[dict[int, Any]]
+    ) -> list[dict[int, Any]]:
         """From each strip's column maxima to its block's, through shared memory."""
         together = self._block // STRIP_ROWS
         if together == 1:
             return maxima
-        context, region = self._context, self._context.blueprint.region["block maxima"]
-        warp, warps = context.warp_within("consumer"), context.blueprint.role["consumer"].warps
-        per_strip = region.nbytes // warps // len(maxima)
-        base = context.memory.address(region.name) + (warp >> 2) * (region.nbytes // warps * _WARPS)
+        context, lane, crew = self._context, subs[0].lane, Crew(self._context)
+        region, strips = context.blueprint.region["block maxima"], crew.warps * len(subs)
+        per_strip = region.nbytes // context.blueprint.role["consumer"].warps // len(subs)
+        base = context.memory.address(region.name) + crew.number * strips * per_strip
         base += 2 * (lane & 3) * SCALE_BYTES
-        meet = partial(
-            cute.arch.barrier,
-            barrier_id=_FIRST_BARRIER + (warp >> 2),
-            number_of_threads=_WARPS * WARP,
-        )
-        numbers = [strip * _WARPS + (warp & 3) for strip in range(len(maxima))]
+        numbers = [(sub.row - sub.work.row - crew.first_row) // STRIP_ROWS for sub in subs]
 
         def address(number: Any, column: int) -> Any:
             return base + number * per_strip + column * SCALE_BYTES
 
-        meet()  # the last step's reads are done
+        crew.meet()  # the last step's reads are done
         with when(lane < 4):
             for number, strip in zip(numbers, maxima, strict=True):
                 for column, value in strip.items():
                     ptx.store_shared(address(number, column), SCALE_BYTES, [value.bitcast(Int32)])
-        meet()
+        crew.meet()
         return [
             {
                 column: fold(

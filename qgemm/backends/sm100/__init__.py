@@ -1,0 +1,1 @@
+"""Data-centre Blackwell: its legal plans, and the tcgen05 pipeline."""

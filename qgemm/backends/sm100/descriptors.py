@@ -1,0 +1,53 @@
+"""The bit fields that describe a tcgen05 instruction and its operands, from the PTX manual."""
+
+from typing import Any
+
+from cutlass import Int64
+
+from qgemm.backends.common.shared import matrix_strides, swizzle_bits
+from qgemm.frontend.arithmetic import Arithmetic
+from qgemm.planner.blueprint import Blueprint, Feed
+
+_TYPES = {
+    "float16": 0, "bfloat16": 1, "float32": 2, "int8": 1,
+    "float8_e4m3fn": 0, "float8_e5m2": 1, "e2m3": 3, "e3m2": 4, "e2m1": 5,
+}  # fmt: skip
+_PACKED_FP4 = 1  # its code in the kinds that take nothing else
+_SWIZZLES = (0, 6, 4, 2)  # none, 32, 64 and 128 bytes
+
+
+def kind(arithmetic: Arithmetic) -> str:
+    if not arithmetic.block_scaled:
+        plain = {"float32": "tf32", "int8": "i8", "bfloat16": "f16", "float16": "f16"}
+        return plain.get(arithmetic.staged("a"), "f8f6f4")
+    if arithmetic.a.scale == "nvfp4":
+        return "mxf4nvf4.block_scale.block16"
+    return f"{'mxf4' if arithmetic.staged_bits == 4 else 'mxf8f6f4'}.block_scale.block32"
+
+
+def instruction(blueprint: Blueprint, scale_byte: int = 0) -> int:
+    arithmetic, (m, n), (a, b) = blueprint.form.arithmetic, blueprint.choice.tile, blueprint.feeds
+    a_type, b_type = (
+        _PACKED_FP4 if arithmetic.staged_bits == 4 else _TYPES[arithmetic.staged(name)]
+        for name in "ab"
+    )
+    fields = {7: a_type, 10: b_type, 15: not a.k_major, 16: not b.k_major, 17: n >> 3, 24: m >> 4}
+    if arithmetic.block_scaled:
+        fields |= {4: scale_byte, 23: arithmetic.a.scale == "mx", 29: scale_byte}
+    else:
+        fields[4] = 2 if arithmetic.staged("a") == "int8" else 1  # the type of the sums
+    return sum(value << bit for bit, value in fields.items())
+
+
+def _matrix(address: Any, leading: int, stride: int, swizzle: int) -> Any:
+    fields = swizzle << 61 | 1 << 46 | stride >> 4 << 32 | leading >> 4 << 16
+    return Int64((address & 0x3FFFF) >> 4) + (fields - (fields >> 63 << 64))
+
+
+def operand(feed: Feed, address: Any) -> Any:
+    return _matrix(address, *matrix_strides(feed), _SWIZZLES[swizzle_bits(feed.box)])
+
+
+def scale_tile(address: Any) -> Any:
+    """32 lines of 16 bytes, one after another."""
+    return _matrix(address, 0, 8 * 16, 0)

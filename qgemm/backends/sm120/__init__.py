@@ -1,0 +1,1 @@
+"""RTX Blackwell: its legal plans, and the warp-MMA mainloop."""

@@ -1,0 +1,87 @@
+"""Copies a warp's fragments and scales from a stage to registers, ahead of their use."""
+
+from typing import Any
+
+from cutlass import Int32, cute
+
+from qgemm.backends.common import ptx
+from qgemm.backends.common.context import Context
+from qgemm.backends.common.flow import Cell
+from qgemm.backends.common.microscales import scales_of_block, staged_address
+from qgemm.backends.common.shared import block_offset, swizzled
+from qgemm.backends.sm120 import instructions
+from qgemm.backends.sm120.instructions import Scale
+from qgemm.frontend.scales import TILE_ROWS
+from qgemm.planner.blueprint import Feed, MicroscaleFeed
+from qgemm.values import ceil_div
+
+LINES = 16  # rows or columns of one fragment
+
+
+class Fragments:
+    """One operand's: four words for each 16 lines, for one block of K."""
+
+    def __init__(self, context: Context, feed: Feed, first_line: Any, lines: range) -> None:
+        self._context, self._feed, self._lines = context, feed, lines
+        self._held = [[Cell(Int32(0)) for _ in range(4)] for _ in lines]
+        # A wants its two halves of K last, and B first.
+        lane, box = cute.arch.lane_idx(), feed.box
+        halves = (lane >> 3) & 1, lane >> 4
+        line_half, k_half = halves if feed.name == "a" else halves[::-1]
+        line = first_line + 8 * line_half
+        if feed.k_major:
+            self._offset = swizzled((line + (lane & 7)) * box.pitch + 16 * k_half, box)
+        else:
+            within = (8 * k_half + (lane & 7)) * box.pitch + line % box.length * box.element_bytes
+            self._offset = line // box.length * feed.depth * box.pitch + swizzled(within, box)
+
+    def __getitem__(self, index: int) -> list[Any]:
+        return [cell.value for cell in self._held[index]]
+
+    def refill(self, index: int, stage: Any, block: int) -> None:
+        feed, box, line = self._feed, self._feed.box, self._lines[index]
+        if feed.k_major:
+            swizzles, beyond = block_offset(feed, block), line * box.pitch
+        else:
+            swizzles = line % box.length * box.element_bytes
+            beyond = line // box.length * feed.depth * box.pitch + block_offset(feed, block)
+        address = self._context.stage_address(feed, stage) + (self._offset ^ swizzles) + beyond
+        if feed.padded_bits:  # the instruction wants FP4 in the middle of its byte
+            words = instructions.load_unpacking(address, feed.padded_bits)
+            words = [word << 2 for word in words] if feed.padded_bits == 4 else words
+        else:
+            words = ptx.load_matrices(address, transposed=not feed.k_major)
+        for cell, word in zip(self._held[index], words, strict=True):
+            cell.value = word
+
+
+class Scales:
+    """A word serves four times over, since each lane of four holds other lines' scales.
+
+    Of A, lane q holds row q % 2 of strip q // 2. Of B, it holds the qth eight of every 32 columns.
+    """
+
+    def __init__(self, context: Context, feed: MicroscaleFeed, strips: list[Any]) -> None:
+        self._context, self._feed, lane = context, feed, cute.arch.lane_idx()
+        if feed.name == "a":
+            further = ((lane >> 1) & 1) * (strips[-1] - strips[0])
+            self._line, count = strips[0] + further + 8 * (lane & 1) + (lane >> 2), 1
+        else:
+            self._line, count = 8 * (lane & 3) + (lane >> 2), ceil_div(feed.extent, 32)
+        self._held = [Cell(Int32(0)) for _ in range(count)]
+
+    def refill(self, stage: Any, block: int) -> None:
+        tile, byte = scales_of_block(self._feed, block)
+        if byte:  # the words that are held serve this block too
+            return
+        for first in range(0, len(self._held), 4):
+            line, cells = self._line + first // 4 * TILE_ROWS, self._held[first : first + 4]
+            address = staged_address(self._context, self._feed, stage, line, tile)
+            words = ptx.load_shared(address, 4 if len(cells) == 1 else 16)
+            for cell, word in zip(cells, words, strict=False):
+                cell.value = word
+
+    def of_block(self, block: int) -> list[Scale]:
+        """One for each strip of A, or each eight columns of B."""
+        byte = scales_of_block(self._feed, block)[1]
+        return [Scale(cell.value, byte, thread) for cell in self._held for thread in range(4)]

@@ -1,0 +1,63 @@
+"""Warp-level tensor-core instructions, in inline PTX. Each multiplies 16 x 8 x 32 bytes of K.
+
+Hopper has `multiply`. It lacks the other two, which the tests replace to run these kernels there.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cutlass import Float32, Int32
+
+from qgemm.backends.common.ptx import TYPE_NAMES, Words, assemble, registers
+from qgemm.frontend.formats import bits_of
+from qgemm.planner.blueprint import K_BLOCK_BYTES
+
+_OPERANDS = f"{registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(0, 4)}"
+
+
+class Scale(NamedTuple):
+    """A word of four scales in every lane, and which of them an instruction takes."""
+
+    word: Any
+    byte: int
+    thread: int  # of each four lanes: for A a pair of them, and for B one
+
+
+def multiply(elements: Sequence[str], sums: list[Any], a: Words, b: Words) -> list[Any]:
+    kind, depth = type(sums[0]), 8 * K_BLOCK_BYTES // bits_of(elements[0])
+    total, names = (
+        "s32" if kind is Int32 else "f32",
+        ".".join(map(TYPE_NAMES.__getitem__, elements)),
+    )
+    text = f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{names}.{total} {_OPERANDS};"
+    return assemble(text, [kind] * 4, *a, *b, updating=sums)
+
+
+def multiply_scaled(
+    elements: Sequence[str],
+    scale: str,
+    sums: list[Any],
+    a: Words,
+    b: Words,
+    scales: Sequence[Scale],
+) -> list[Any]:
+    if scale == "nvfp4":
+        depth, kind, stored = 64, "mxf4nvf4.block_scale.scale_vec::4X", "ue4m3"
+    elif set(elements) == {"e2m1"}:
+        depth, kind, stored = 64, "mxf4.block_scale.scale_vec::2X", "ue8m0"
+    else:
+        depth, kind, stored = 32, "mxf8f6f4.block_scale.scale_vec::1X", "ue8m0"
+    names = ".".join(map(TYPE_NAMES.__getitem__, elements))
+    chosen = ", ".join(f"${i}, {{{x.byte}, {x.thread}}}" for i, x in enumerate(scales, 10))
+    text = (
+        f"mma.sync.aligned.m16n8k{depth}.row.col.kind::{kind}.f32.{names}.f32.{stored} "
+        f"{_OPERANDS}, {chosen};"
+    )
+    return assemble(text, [Float32] * 4, *a, *b, *(x.word for x in scales), updating=sums)
+
+
+def load_unpacking(address: Any, bits: int) -> Words:
+    """Four matrices of padded runs, with each element in the low bits of a byte of its own."""
+    source = "b4x16_p64" if bits == 4 else "b6x16_p32"
+    text = f"ldmatrix.sync.aligned.m8n16.x4.shared.b8x16.{source} {registers(0, 4)}, [$4];"
+    return assemble(text, [Int32] * 4, Int32(address))

@@ -1,0 +1,32 @@
+"""The legal plans on RTX Blackwell, and what each needs of an SM."""
+
+from qgemm.frontend.problem import Form
+from qgemm.planner.blueprint import LINE_BYTES, STRIP_ROWS, Choice
+from qgemm.planner.feeds import line_depth, plan_feeds
+from qgemm.planner.outline import Outline, check_choice, check_room
+from qgemm.planner.roles import BESIDE_ACCUMULATOR, register_roles
+from qgemm.planner.target import Target
+
+HEIGHTS = {"cooperative": (128, 256), "pingpong": (64, 128)}
+CLUSTERS = ((1, 1),)  # there is no multicast
+_SCHEDULERS = ("static", "dynamic", "one_tile")
+_MMA_COLUMNS = 8
+
+
+def outline(form: Form, choice: Choice, target: Target) -> Outline:
+    """A warp multiplies its strips by the tile's whole width, as the epilogue wants them."""
+    check_choice(form, choice, HEIGHTS, CLUSTERS, _SCHEDULERS)
+    (m, n), arithmetic = choice.tile, form.arithmetic
+    warps = 4 if choice.schedule == "pingpong" else 8  # to a tile
+    strips, tile = m // STRIP_ROWS // warps, (m, n, line_depth(form))
+    # B's fragments are refilled as they are used, and A's and the scales are held twice.
+    fragments = n // 4 + 8 * strips + arithmetic.block_scaled * (2 + n // 16)
+    held = strips * n // 2 * (1 + arithmetic.promotes) + fragments
+    feeds = plan_feeds(form, tile, choice.cluster)
+    sharing = "take tiles in turn" if choice.schedule == "pingpong" else "share each tile"
+    roles = register_roles(
+        form, feeds, 2, held, f"warp MMA, then the epilogue; 2 warpgroups {sharing}"
+    )
+    check_room(choice, held, roles[-1].registers - BESIDE_ACCUMULATOR)
+    reads = (m + warps * n) * LINE_BYTES
+    return Outline(tile, feeds, roles, 4, held, _MMA_COLUMNS, reads, ("consumer",), warps)

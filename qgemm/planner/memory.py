@@ -1,0 +1,55 @@
+"""Divides an SM's shared memory between the stages and the epilogue."""
+
+from collections.abc import Callable, Mapping
+
+from qgemm.errors import PlanError
+from qgemm.planner.blueprint import Choice, Region, Staging
+from qgemm.planner.target import Target
+
+_MIN_STAGES, ENOUGH_STAGES, MAX_STAGES = 2, 4, 16
+_FAIR_PITCH = 64  # bytes; a stored line is one L2 request, however short
+
+Sizes = Callable[[int, Staging], Mapping[str, int]]  # of the regions, given stages and a staging
+
+
+def lay_out(sizes: Mapping[str, int]) -> tuple[Region, ...]:
+    """Each size must be a multiple of the alignment that the next needs: nothing is padded."""
+    regions, end = [], 0
+    for name, nbytes in sizes.items():
+        if nbytes:
+            regions.append(Region(name, end, nbytes))
+            end += nbytes
+    return tuple(regions)
+
+
+def divide_smem(
+    options: list[Staging], sizes: Sizes, choice: Choice, target: Target
+) -> tuple[int, Staging]:
+    """Enough stages come first, then stores of a fair width, then more stages."""
+
+    def capacity(staging: Staging) -> int:
+        fixed, one = (sum(sizes(stages, staging).values()) for stages in (0, 1))
+        return min((target.smem_bytes - fixed) // (one - fixed), MAX_STAGES)
+
+    def narrowest(staging: Staging) -> int:
+        return min([_FAIR_PITCH, *(port.box.pitch for port in staging.steps[0].stores)])
+
+    def merit(option: tuple[int, Staging]) -> tuple[int, ...]:
+        stages, staging = option
+        # Waiting for a single slot costs nothing while the other team has the tensor cores.
+        overlaps = staging.slots > 1 or choice.schedule == "pingpong"
+        fair = overlaps and narrowest(staging) >= narrowest(options[0])
+        room = staging.steps[0].width * staging.slots
+        return min(stages, ENOUGH_STAGES), fair, stages, room, staging.slots
+
+    fitting = [(capacity(staging), staging) for staging in options]
+    most = max(stages for stages, _ in fitting)
+    wanted = _MIN_STAGES if choice.stages is None else choice.stages
+    if wanted < _MIN_STAGES:
+        raise PlanError(f"the pipeline needs at least {_MIN_STAGES} stages, not {wanted}")
+    if wanted > most:
+        raise PlanError(
+            f"{wanted} stages and the epilogue's slots do not fit in "
+            f"{target.smem_bytes:,} bytes of shared memory; at most {max(most, 0)} stages do"
+        )
+    return max(((choice.stages or n, staging) for n, staging in fitting if n >= wanted), key=merit)

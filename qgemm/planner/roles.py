@@ -1,0 +1,81 @@
+"""The warp roles that the architectures share, and how they divide the register file."""
+
+from collections.abc import Iterable
+
+from qgemm.errors import PlanError
+from qgemm.frontend.problem import Form
+from qgemm.planner.blueprint import WARP, Role
+from qgemm.planner.feeds import Feeds
+
+BESIDE_ACCUMULATOR = 26  # the assembler starts an accumulator at R24, and reserves two more
+COPIERS = ("gatherer", "fetcher")
+_REGISTER_FILE = 65_536
+
+Draft = tuple[str, int, int, str]  # a role's name, warps, registers and duty
+
+
+def in_order(drafts: Iterable[Draft]) -> tuple[Role, ...]:
+    roles: list[Role] = []
+    for name, warps, registers, duty in drafts:
+        roles.append(Role(name, sum(role.warps for role in roles), warps, registers, duty))
+    return tuple(roles)
+
+
+def launch_registers(roles: Iterable[Role]) -> int:
+    return _REGISTER_FILE // (WARP * sum(role.warps for role in roles)) // 8 * 8
+
+
+def leading_roles(feeds: Feeds, registers: int) -> list[Draft]:
+    loaded = " and ".join(feeds.names("tma"))
+    return [
+        ("loader", 1, registers, f"loads {loaded} by TMA" if loaded else "opens each stage"),
+        ("scheduler", 1, registers, "finds the next tile and posts it to the other roles"),
+    ]
+
+
+def helper_role(form: Form, feeds: Feeds, warps: int, registers: int) -> Draft:
+    gathers, fetches = feeds.names("gather"), feeds.names("copy")
+    duties = {
+        "loads A by index, with cp.async": gathers,
+        "loads scales with cp.async": fetches,
+        "zeroes the rows that no group owns": any(s.zero_unowned for s in form.storages),
+    }
+    name = "gatherer" if gathers else "fetcher" if fetches else "spare"
+    return name, warps, registers, "; ".join(d for d, has in duties.items() if has) or "idle"
+
+
+def widener_role(feeds: Feeds, registers: int) -> list[Draft]:
+    widened = " and ".join(feeds.names("widening"))
+    return [("widener", 4, registers, f"loads {widened}, and widens to 16 bits")] * bool(widened)
+
+
+def register_roles(
+    form: Form, feeds: Feeds, warpgroups: int, held: int, duty: str
+) -> tuple[Role, ...]:
+    """For consumers that multiply, and hold `held` registers of sums and fragments."""
+    producer, widener, consumer = _registers(feeds, warpgroups, held)
+    return in_order(
+        [
+            *leading_roles(feeds, producer),
+            helper_role(form, feeds, 2, producer),
+            *widener_role(feeds, widener),
+            ("consumer", 4 * warpgroups, consumer, duty),
+        ]
+    )
+
+
+def _registers(feeds: Feeds, warpgroups: int, held: int) -> tuple[int, int, int]:
+    """Of a producer, a widener and a consumer. `setmaxnreg` sets a whole warpgroup's at once."""
+    widens, gathers = feeds.names("widening"), feeds.names("gather")
+    if warpgroups == 3:
+        if gathers or widens:
+            raise PlanError(
+                "gather and widening leave too few registers for three consumer warpgroups"
+            )
+        return 32, 0, 160
+    if widens:
+        return (56, 104, 176) if gathers else (40, 120, 176)
+    if gathers:
+        return 56, 0, 224
+    roomy = held + BESIDE_ACCUMULATOR <= 232 or feeds.names("copy")
+    return (40, 0, 232) if roomy else (24, 0, 240)
