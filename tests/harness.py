@@ -2,7 +2,9 @@
 
 import itertools
 import math
+from contextlib import contextmanager, suppress
 
+import doubles
 import torch
 import torch.nn.functional as F
 
@@ -11,6 +13,7 @@ import qgemm
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = "cuda" if HOPPER else "cpu"
 COMPILE_ONLY = False
+TARGET = None  # while Hopper passes for another GPU
 
 GUARD = 4096  # elements before and after an output
 POISON = 77  # for integer outputs; floating ones get NaN
@@ -102,8 +105,37 @@ def in_float64(tensors):
     }
 
 
-def run(spec, tensors, **pins):
-    plan = qgemm.plan(spec, tensors, **pins)
+@contextmanager
+def through(arch):
+    global TARGET
+    with doubles.hopper_as(arch) as TARGET:
+        yield
+    TARGET = None
+
+
+def _nearest_plan(spec, tensors, pins):
+    """For another backend: the pins if it can take them, or else as many of them as it can."""
+    with suppress(qgemm.PlanError):
+        return qgemm.plan(spec, tensors, TARGET, **pins)
+    if "tile" in pins and doubles.STAND_INS["sm100"] == TARGET:
+        paired = pins.get("cluster", (1, 1))[0] == 2 and pins["tile"][1] % 64
+        pins = pins | {"tile": (256 if paired else 128, pins["tile"][1]), "schedule": None}
+    for dropped in (
+        (),
+        ("cluster",),
+        ("cluster", "tile"),
+        ("cluster", "tile", "schedule", "stages"),
+    ):
+        with suppress(qgemm.PlanError):
+            return qgemm.plan(spec, tensors, TARGET, **(pins | dict.fromkeys(dropped)))
+    return qgemm.plan(spec, tensors, TARGET)
+
+
+def run(spec, tensors, exactly=False, **pins):
+    loose = TARGET and not exactly
+    plan = (
+        _nearest_plan(spec, tensors, pins) if loose else qgemm.plan(spec, tensors, TARGET, **pins)
+    )
     if COMPILE_ONLY:
         qgemm.compile(plan)
     return qgemm.matmul(spec, tensors, plan=plan)

@@ -5,7 +5,10 @@ import math
 
 import torch
 import torch.nn.functional as F
-from harness import DEVICE
+from harness import DEVICE, Guarded, as_tuple, assert_close, run
+
+import qgemm
+from qgemm import Spec
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # From the OCP microscaling specification: the values of the codes whose sign bit is clear.
@@ -133,12 +136,22 @@ FORMATS = {
     "bf16 by fp8 blocks": ((BF16, None), (E4M3, "128x128")),
     "fp16 by int8": ((FP16, None), (INT8, "channel")),
 }
+# Every pair that Blackwell's tensor cores scale themselves.
+MX_ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2, "e3m2": "e3m2", "e2m3": "e2m3", "e2m1": "e2m1"}
+MX_PAIRS = {
+    f"{x} by {y}": ((MX_ELEMENTS[x], "mx"), (MX_ELEMENTS[y], "mx"))
+    for x, y in itertools.product(MX_ELEMENTS, repeat=2)
+}
 MODES = ["dense", "batched", "m", "gather m", "masked", "k", "gather k"]
 
 
 def scaled_product(formats, mode, m=331, n=272, k=332, blocked=False):
     """The spec's fields and tensors, and those of the same product on float64 values."""
-    (a, b), gather, bounds = FORMATS[formats], mode.startswith("gather"), [0, 90, 90, 91, 300]
+    (a, b), gather, bounds = (
+        (FORMATS | MX_PAIRS)[formats],
+        mode.startswith("gather"),
+        [0, 90, 90, 91, 300],
+    )
     varlen = None if mode in ("dense", "batched") else mode.split()[-1]
     groups = (4,) if mode in ("batched", "m", "gather m", "masked") else ()
     shared, a_bounds = {}, {}
@@ -170,3 +183,22 @@ def is_legal(formats, mode):
 
 def is_microscaled(formats):
     return FORMATS[formats][1][1] in ("mx", "nvfp4")
+
+
+def slack_of(formats):
+    """In units of fp32's tolerance. FP8 tensor cores and TF32 keep fewer bits than the rest."""
+    return 25 if formats.startswith(("fp8", "tf32")) else 1
+
+
+def check_scaled(formats, mode, spec=None, extra=None, pins=None, **sizes):
+    fields, tensors, plain, decoded = scaled_product(formats, mode, **sizes)
+    spec, extra = spec or {}, extra or {}
+    shapes = as_tuple(qgemm.reference(Spec(**plain, **spec), decoded | extra))
+    guards = [Guarded(result.shape, torch.float32) for result in shapes]
+    wide = tuple(guard.tensor.double() for guard in guards)
+    expected = as_tuple(qgemm.reference(Spec(**plain, **spec), decoded | extra | {"out": wide}))
+    out = tuple(guard.tensor for guard in guards)
+    run(Spec(**fields, **spec), tensors | extra | {"out": out}, **(pins or {"max_sms": 4}))
+    for guard, wanted in zip(guards, expected, strict=True):
+        assert_close(guard.tensor, wanted, slack_of(formats) * (2 if spec else 1))
+        guard.assert_guards_intact()

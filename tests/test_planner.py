@@ -10,6 +10,7 @@ from harness import meta
 import qgemm
 import qgemm.language as ql
 from qgemm import Plan, PlanError, Spec, epilogues
+from qgemm.planner.target import TARGETS
 
 
 def dense(m, n, k):
@@ -56,10 +57,13 @@ def test_every_plan_fits_its_target(seed):
     rng = random.Random(seed)
     spec, tensors = random_problem(rng)
     max_sms = rng.choice([None, 1, 7, 100])
-    plan = qgemm.plan(spec, tensors, rng.choice(["h100", "h200"]), max_sms=max_sms)
+    target = TARGETS[rng.choice(["h100", "h100", *TARGETS])]
+    plan = qgemm.plan(spec, tensors, target.name, max_sms=max_sms)
     blueprint = plan.blueprint
 
-    assert plan.arch == "sm90" and plan.stages >= 2 and plan.smem_bytes <= 232_448
+    assert plan.arch == target.arch and plan.stages >= 2 and plan.smem_bytes <= target.smem_bytes
+    assert blueprint.tensor_memory_columns <= 512 and plan.workspace_bytes < 64 << 20
+    assert qgemm.plan(spec, tensors, target.name, **plan.decisions).blueprint == blueprint
     for region, following in pairwise(blueprint.regions):
         assert region.offset + region.nbytes == following.offset
     assert all(
@@ -67,7 +71,7 @@ def test_every_plan_fits_its_target(seed):
     )
     registers = sum(role.warps * 32 * role.registers for role in plan.roles)
     assert registers <= blueprint.threads * blueprint.launch_registers <= 65_536
-    assert 1 <= plan.clusters * blueprint.cluster_size <= (max_sms or 132)
+    assert 1 <= plan.clusters * blueprint.cluster_size <= (max_sms or target.sms)
     assert 0 < plan.predicted_us < float("inf")
     assert "Warp roles" in plan.explain()
     restored = Plan.from_json(plan.to_json())
@@ -161,7 +165,7 @@ def test_pins_are_honoured():
     [
         ({"tile": (100, 128)}, "m among"),
         ({"tile": (128, 100)}, "multiple of 16"),
-        ({"tile": (256, 256)}, "256 accumulator registers"),
+        ({"tile": (256, 256), "schedule": "cooperative"}, "256 accumulator registers"),
         ({"tile": (192, 256)}, "128 accumulator registers"),
         ({"tile": (256, 128), "schedule": "pingpong"}, "m among"),
         ({"tile": (128, 256), "stages": 5}, "shared memory; at most 4 stages"),
@@ -172,10 +176,15 @@ def test_pins_are_honoured():
         ({"cluster": (2, 1), "max_sms": 1}, "max_sms"),
         ({"scheduler": "one_tile", "max_sms": 8}, "max_sms"),
         ({"schedule": "fast"}, "'cooperative', 'pingpong'"),
-        ({"split_k": 4}, "not built yet"),
+        ({"split_k": "all"}, "positive integer, or 'stream'"),
+        ({"scheduler": "clc"}, "sm90 has no 'clc' scheduler"),
+        ({"schedule": "swapped", "tile": (16, 64)}, "an n among"),
         ({"tiles": (128, 128)}, "did you mean 'tile'"),
-        ({"target": "b200"}, "sm100 backend, which is not built yet"),
-        ({"target": "a100"}, "h100 or h200"),
+        ({"target": "b200", "tile": (256, 128), "cluster": (1, 1)}, "cluster of 2 along M"),
+        ({"target": "b200", "schedule": "pingpong"}, "sm100 has no 'pingpong' schedule"),
+        ({"target": "b200", "scheduler": "clc", "max_sms": 8}, "max_sms"),
+        ({"target": "spark", "cluster": (2, 1)}, "cluster needs to be one of"),
+        ({"target": "a100"}, "one of h100, h200, b200"),
     ],
 )
 def test_pins_are_refused_with_the_reason(pins, reason):

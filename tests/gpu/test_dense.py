@@ -191,6 +191,7 @@ def test_memory_past_an_operand_is_never_multiplied():
 
 
 @pytest.mark.runtime
+@pytest.mark.own_backend
 @pytest.mark.parametrize("n", [4104, 4099], ids=["by TMA", "by threads"])
 def test_more_than_two_billion_elements(n):
     a = torch.empty(2**19 + 200, 4104, dtype=torch.bfloat16, device=DEVICE).normal_()
@@ -205,5 +206,5 @@ def test_more_than_two_billion_elements(n):
 def test_a_row_has_the_same_bits_in_any_company():
     spec, tensors = Spec(batch_invariant=True), operands(4096, 1024, 1000)
     whole = run(spec, tensors)
-    for m in (1, 70, 900) if DEVICE == "cuda" else ():
+    for m in (1, 16, 70, 900) if DEVICE == "cuda" else ():
         assert torch.equal(run(spec, tensors | {"a": tensors["a"][-m:]}), whole[-m:])

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from groups import GROUPINGS, everything, everything_for, indices, ragged_k, ragged_m
 from harness import (
     DEVICE,
     Guarded,
@@ -16,12 +17,10 @@ from harness import (
 )
 
 import qgemm
-import qgemm.language as ql
 from qgemm import Spec, epilogues
 
 pytestmark = pytest.mark.gpu
 
-GROUPINGS = [[90, 0, 1300, 217, 0, 41], [1, 6, 123, 129], [0, 0, 0], [640]]
 PINS = [
     {"schedule": "cooperative", "tile": (128, 256), "cluster": (2, 1), "scheduler": "static"},
     {"schedule": "pingpong", "tile": (128, 128), "cluster": (1, 1), "scheduler": "dynamic"},
@@ -32,33 +31,6 @@ PINS = [
 
 def few_sms(pins):
     return pins if pins["scheduler"] == "one_tile" else pins | {"max_sms": 6}
-
-
-def indices(count, tokens, dtype=torch.int32):
-    """Repeats, the usual padding, and entries far out of range."""
-    index = torch.randint(tokens, (count,), device=DEVICE, dtype=dtype)
-    index[3::17], index[5::29], index[7::31] = -1, tokens, torch.iinfo(dtype).max - 5
-    return index
-
-
-def ragged_m(sizes, n=264, k=136, before=0, after=0, gather=False, **orders):
-    total = before + sum(sizes) + after
-    tensors = operands(300 if gather else total, n, k, b_batch=(len(sizes),), **orders)
-    if gather:
-        tensors["a_index"] = indices(total, 300)
-    else:
-        tensors["a"][:before] = tensors["a"][total - after :] = torch.nan
-    return tensors | {"cu_seqlens": offsets(sizes, before)}
-
-
-def ragged_k(sizes, m=200, n=264, before=0, after=0, gather=False):
-    total = before + sum(sizes) + after
-    a, b = rand(m, 300 if gather else total, order="col"), rand(total, n, scale=0.1)
-    b[:before], b[total - after :] = torch.inf, torch.nan
-    if not gather:
-        a[:, :before], a[:, total - after :] = torch.nan, torch.inf
-    extra = {"a_index": indices(total, 300, torch.int64)} if gather else {}
-    return {"a": a, "b": b, "cu_seqlens": offsets(sizes, before), **extra}
 
 
 @pytest.mark.parametrize("gather", [False, True])
@@ -113,22 +85,6 @@ def test_random_groupings_against_a_loop(varlen):
             assert_close(result, torch.cat([a[span] @ b[g] for g, span in enumerate(spans)]))
         else:
             assert_close(result, torch.stack([a[:, span] @ b[span] for span in spans]))
-
-
-@qgemm.epilogue
-def everything(acc, bias: ql.PerColumn, weight: ql.PerRow, residual: ql.Tile):
-    z = acc + bias + ql.group_index() + ql.row_index() * 0.001
-    gate, up = ql.split_halves(z)
-    y = gate * up * weight + residual
-    return z, y, ql.sum(ql.exp(-abs(z)), axis=0), ql.logsumexp(y * 0.1, axis=1), ql.max(y, axis=0)
-
-
-def everything_for(tensors, rows, groups, n=256):
-    return tensors | {
-        "bias": rand(groups, n),
-        "weight": rand(*rows),
-        "residual": rand(*rows, n // 2),
-    }
 
 
 @pytest.mark.parametrize("layout", ["row", "col"])

@@ -1,15 +1,15 @@
 import pytest
 import torch
-from harness import DEVICE, Guarded, as_tuple, assert_close, rand, run
+from harness import DEVICE, assert_close, rand, run
 from scaled import (
     E4M3,
     FORMATS,
     MAGNITUDES,
     MODES,
+    check_scaled,
     is_legal,
     pack_bits,
     scaled_operand,
-    scaled_product,
     table,
 )
 
@@ -17,25 +17,6 @@ import qgemm
 from qgemm import Spec, epilogues
 
 pytestmark = pytest.mark.gpu
-
-
-def slack_of(formats):
-    """In units of fp32's tolerance. FP8 tensor cores and TF32 keep fewer bits than the rest."""
-    return 25 if formats.startswith(("fp8", "tf32")) else 1
-
-
-def check_scaled(formats, mode, spec=None, extra=None, pins=None, **sizes):
-    fields, tensors, plain, decoded = scaled_product(formats, mode, **sizes)
-    spec, extra = spec or {}, extra or {}
-    shapes = as_tuple(qgemm.reference(Spec(**plain, **spec), decoded | extra))
-    guards = [Guarded(result.shape, torch.float32) for result in shapes]
-    wide = tuple(guard.tensor.double() for guard in guards)
-    expected = as_tuple(qgemm.reference(Spec(**plain, **spec), decoded | extra | {"out": wide}))
-    out = tuple(guard.tensor for guard in guards)
-    run(Spec(**fields, **spec), tensors | extra | {"out": out}, **(pins or {"max_sms": 4}))
-    for guard, wanted in zip(guards, expected, strict=True):
-        assert_close(guard.tensor, wanted, slack_of(formats) * (2 if spec else 1))
-        guard.assert_guards_intact()
 
 
 @pytest.mark.parametrize("formats", FORMATS)

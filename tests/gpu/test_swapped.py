@@ -1,0 +1,102 @@
+"""Hopper's swapped tiles: few rows, and narrow weights that are widened in registers."""
+
+import pytest
+import torch
+from groups import GROUPINGS, everything, everything_for, ragged_m
+from harness import DEVICE, check, ints, operands, run
+from scaled import check_scaled, pack_bits, scaled_product, table
+
+import qgemm
+from qgemm import Spec, epilogues
+
+pytestmark = [pytest.mark.gpu, pytest.mark.own_backend]
+
+SWAPPED = {"schedule": "swapped", "max_sms": 4}
+
+
+@pytest.mark.parametrize(
+    ("tile", "cluster", "a_order", "b_order"),
+    [
+        ((16, 128), (1, 1), "row", "col"),
+        ((32, 256), (1, 2), "col", "row"),
+        ((48, 128), (2, 1), "col", "col"),
+        ((96, 256), (1, 1), "row", "row"),
+        ((128, 256), (2, 2), "row", "col"),
+        ((256, 128), (1, 2), "row", "col"),
+    ],
+    ids=str,
+)
+def test_tiles(tile, cluster, a_order, b_order):
+    for m, n, k in [(8, 520, 456), (600, 264, 72)]:
+        tensors = operands(m, n, k, a_order=a_order, b_order=b_order)
+        check(Spec(), tensors, tile=tile, cluster=cluster, **SWAPPED)
+
+
+@pytest.mark.parametrize(("gather", "rows"), [(False, 32), (True, 16), (True, 96)])
+def test_any_epilogue_on_ragged_rows(gather, rows):
+    tensors = ragged_m(GROUPINGS[1], n=256, before=9, after=39, gather=gather)
+    tensors = everything_for(tensors, (sum(GROUPINGS[1]) + 48,), 4)
+    check(
+        Spec(varlen="m", gather=gather, epilogue=everything), tensors, tile=(rows, 128), **SWAPPED
+    )
+
+
+@pytest.mark.parametrize(
+    ("formats", "mode", "tile"),
+    [
+        ("fp8 channel", "dense", (128, 128)),
+        ("fp8 blocks", "gather m", (16, 256)),
+        ("fp8 rows", "masked", (64, 128)),
+        ("int8 channel", "m", (32, 128)),
+        ("tf32", "batched", (16, 128)),
+        ("bf16 by mxfp4", "dense", (256, 128)),
+        ("bf16 by mxfp4", "gather m", (16, 128)),
+        ("bf16 by mxfp4", "masked", (128, 256)),
+        ("fp16 by nvfp4", "m", (32, 256)),
+        ("fp16 by int8", "dense", (16, 128)),
+        ("bf16 by fp8 blocks", "batched", (64, 128)),
+    ],
+    ids=str,
+)
+def test_formats(formats, mode, tile):
+    for k in (332, 1024):
+        check_scaled(formats, mode, pins=SWAPPED | {"tile": tile}, k=k)
+
+
+def test_blocked_scales_halves_and_a_split():
+    pins, extra = SWAPPED | {"tile": (16, 128), "split_k": 3}, {"halves": True}
+    check_scaled(
+        "bf16 by mxfp4", "dense", {"epilogue": epilogues.swiglu}, extra, pins, k=1100, blocked=True
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_pair_of_codes_is_widened_exactly(dtype):
+    pairs = torch.arange(256, device=DEVICE)
+    codes = torch.stack([pairs % 16, pairs // 16], 1).flatten().expand(21, -1)
+    exponents = torch.arange(-10, 11, device=DEVICE) * (11 if dtype == torch.bfloat16 else 1)
+    tensors = {"a": torch.eye(512, dtype=dtype, device=DEVICE), "b": pack_bits(codes, "e2m1").mT}
+    tensors["b_scale"] = (exponents + 127).to(torch.uint8).expand(16, -1)
+    result = run(Spec(b_dtype="e2m1", b_scale="mx", out_dtype=torch.float32), tensors, **SWAPPED)
+    assert torch.equal(result, (table("e2m1")[codes].mT * 2.0 ** exponents.double()).float())
+
+
+@pytest.mark.runtime
+@pytest.mark.parametrize("formats", ["fp8 blocks", "bf16 by mxfp4", "tf32"])
+def test_swapping_changes_no_bit(formats):
+    fields, tensors, *_ = scaled_product(formats, "gather m", k=1100)
+    spec = Spec(**fields, batch_invariant=True, out_dtype=torch.float32)
+    assert torch.equal(run(spec, tensors, **SWAPPED), run(spec, tensors, schedule="cooperative"))
+
+
+@pytest.mark.runtime
+def test_a_row_has_the_same_bits_alone_among_thousands_and_in_any_group():
+    tensors = operands(8193, 1024, 2048)
+    a, b = tensors.values()
+    spec = Spec(batch_invariant=True, out_dtype=torch.float32)
+    whole = qgemm.matmul(spec, tensors)
+    assert torch.equal(qgemm.matmul(spec, a=a[-1:], b=b), whole[-1:])
+    grouped = Spec(**vars(spec) | {"varlen": "m"})
+    for bounds in ([0, 1, 77, 8193], [0, 8192, 8192, 8193]):
+        result = qgemm.matmul(grouped, a=a, b=b.expand(3, -1, -1), cu_seqlens=ints(bounds))
+        assert torch.equal(result, whole)
