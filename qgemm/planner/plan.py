@@ -156,6 +156,11 @@ class Plan:
 
         return from_json(text)
 
+    def _repr_html_(self) -> str:
+        from qgemm.planner.page import render
+
+        return render(self)
+
     def __repr__(self) -> str:
         problem = self.problem
         return (
