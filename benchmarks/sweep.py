@@ -12,7 +12,6 @@ import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,8 +20,7 @@ import torch
 import qgemm
 from qgemm.bench.cases import FAMILIES, Case, Contender, Tensors, operands
 from qgemm.bench.timing import capture, input_sets, relative_error, replay_us
-from qgemm.planner.plan import rank
-from qgemm.planner.search import legal_field
+from qgemm.planner.plan import candidates
 from qgemm.runtime.cache import binary_for
 
 RANDOM_CASES = 24
@@ -37,17 +35,11 @@ def random_cases() -> Iterator[Case]:
         yield Case(f"random.{m}x{n}x{k}", 2 * m * n * k, make, qgemm.Spec(), peers)
 
 
-def candidates(case: Case, best: int) -> list[qgemm.Plan]:
+def plans_of(case: Case, best: int) -> list[qgemm.Plan]:
     """The planner's choice first, then the best others by its model."""
     assert case.spec is not None
     chosen = qgemm.plan(case.spec, case.select(case.make()))
-    field = legal_field(chosen.problem.form, chosen.target, chosen.pins, False)
-    others = [
-        replace(chosen, blueprint=blueprint, estimate=estimate)
-        for blueprint, estimate in rank(chosen.problem, field, chosen.target, chosen.pins, best)
-        if blueprint != chosen.blueprint
-    ]
-    return [chosen, *others]
+    return [chosen, *(plan for plan in candidates(chosen, best) if plan != chosen)]
 
 
 def time_shuffled(
@@ -92,7 +84,7 @@ def main() -> None:
     families = FAMILIES | {"random": random_cases}
     wanted = dict.fromkeys(prefix.split(".")[0] for prefix in options.prefixes)
     cases = [c for f in wanted for c in families[f]() if c.name.startswith(tuple(options.prefixes))]
-    plans = [candidates(case, options.best) for case in cases]
+    plans = [plans_of(case, options.best) for case in cases]
 
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         blueprints = dict.fromkeys(plan.blueprint for group in plans for plan in group)

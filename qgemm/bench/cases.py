@@ -200,7 +200,7 @@ def _expert_products(
             **_quack(lambda q, t, tuned: q.gemm(t["a"], t["b"], cu_seqlens_m=cu, tuned=tuned)),
         },
     )
-    if "decode" in name or skewed:
+    if "decode" in name:
         return
     yield Case(
         f"{name}.wgrad",
@@ -340,8 +340,39 @@ def _narrow() -> Iterator[Case]:
     assert up.spec is not None
     spec = replace(up.spec, a_scale="1x128", b_scale="128x128")
     yield _narrow_case(up, "qwen3_30b.up.fp8", torch.float8_e4m3fn, spec, a="1x128", b="128x128")
-    qkv = next(case for case in _plain("dense") if case.name == "dense.llama8b_qkv")
-    yield _narrow_case(qkv, "llama8b_qkv.mxfp4", "e2m1", Spec(b_dtype="e2m1", b_scale="mx"), b="mx")
+    mxfp4 = Spec(b_dtype="e2m1", b_scale="mx")
+    for name in ("dense.llama8b_qkv", "skinny.decode_1", "skinny.decode_16"):
+        yield _narrow_case(_named(name), f"{name.split('.')[1]}.mxfp4", "e2m1", mxfp4, b="mx")
+
+
+def _named(name: str) -> Case:
+    return next(case for case in FAMILIES[name.split(".")[0]]() if case.name == name)
+
+
+def _invariant() -> Iterator[Case]:
+    """`batch_invariant=True`, beside qgemm's own time without it."""
+    for case in (_named("dense.square_4k"), _named("dense.partial_wave"), *_plain("skinny")):
+        yield case._replace(
+            name=f"invariant.{case.name.split('.')[1]}",
+            spec=Spec(batch_invariant=True),
+            peers={"torch": case.peers["torch"]},
+            baselines=(("qgemm_free", case.run),),
+        )
+
+
+def _scaling() -> Iterator[Case]:
+    """Each product, and the same with ten times the rows or ten times as many groups."""
+    (m, n, k), layer = WORKLOADS["dense"]["square_4k"], WORKLOADS["moe"]["fine_grained"]
+    for times in (1, 10):
+        rows = times * m
+        yield _named("dense.square_4k")._replace(
+            name=f"scaling.rows.x{times}",
+            flops=2 * rows * n * k,
+            make=partial(operands, [], rows, n, k),
+        )
+        more = {name: layer[name] * times // 4 for name in ("tokens", "experts")}
+        for case in _expert_products(f"scaling.groups.x{times}", **layer | more):
+            yield case._replace(peers={"torch": case.peers["torch"]})
 
 
 FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
@@ -355,5 +386,7 @@ FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
     "narrow": _narrow,
     "skewed": _skewed,
     "masked": _masked,
+    "invariant": _invariant,
+    "scaling": _scaling,
     "combine": lambda: (_combine_case(name, **layer) for name, layer in _training_layers()),
 }

@@ -21,7 +21,7 @@ def input_bytes(tensors: Tensors) -> int:
 def input_sets(case: Case) -> list[Tensors]:
     """The inputs of each call in a graph of about 3 ms."""
     sets = [case.make()]
-    size = input_bytes(sets[0])
+    size = input_bytes(case.select(sets[0]))
     sets += [case.make() for _ in range(min(_MAX_INPUT_SETS, math.ceil(_PAST_L2_BYTES / size)) - 1)]
     rough_seconds = max(case.flops / _ROUGH_FLOPS, size / _ROUGH_BANDWIDTH)
     calls = max(len(sets), min(_MAX_CALLS, int(_GRAPH_SECONDS / rough_seconds)), 2)
