@@ -58,7 +58,7 @@ def _ownership(call: Call) -> tuple[Tensor, Tensor]:
     return groups, (rows < counts)[..., None]
 
 
-def _gather_rows(source: Tensor, index: Tensor) -> Tensor:
+def gather_rows(source: Tensor, index: Tensor) -> Tensor:
     tokens = source.shape[-2]
     bordered = torch.nn.functional.pad(source, (0, 0, 0, 1))
     index = torch.where((index >= 0) & (index < tokens), index, tokens).long()[..., None]
@@ -87,7 +87,7 @@ def _multiply(call: Call, a: Tensor, b: Tensor, owned: Tensor) -> Tensor:
     dtype = torch.promote_types(a.dtype, torch.float32)
     if call.spec.gather:
         index = call.arguments["a_index"]
-        a = _gather_rows(a.mT, index).mT if varlen == "k" else _gather_rows(a, index)
+        a = gather_rows(a.mT, index).mT if varlen == "k" else gather_rows(a, index)
     a = a.to(dtype)
     if varlen == "masked":
         a = torch.where(owned, a, 0)

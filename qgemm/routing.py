@@ -1,6 +1,5 @@
 """The two ends of a top-k expert layer. Neither waits for the GPU."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend import dtypes
-from qgemm.runtime.dispatch import without_gradient
+from qgemm.runtime.dispatch import is_traced, is_transformed
 from qgemm.runtime.passes import run_pass
 
 MAX_TOP_K = 64
@@ -36,7 +35,7 @@ def route(expert_ids: Tensor, experts: int) -> Routing:
     keys, order = torch.where(routed, ids, experts).to(key_type).sort(stable=True)
     every_expert = torch.arange(experts + 1, dtype=torch.int32, device=device).to(key_type)
     cu_seqlens = torch.searchsorted(keys, every_expert, out_int32=True)
-    rows = torch.arange(len(ids), dtype=torch.int32, device=device)
+    rows = torch.arange(ids.shape[0], dtype=torch.int32, device=device)
     positions = torch.where(routed, torch.empty_like(rows).scatter_(0, order, rows), -1)
     order = order.int()
     a_index = torch.where(keys < experts, order // max(expert_ids.shape[1], 1), -1)
@@ -50,7 +49,7 @@ def combine(y: Tensor, routing: Routing, weights: Tensor | None = None) -> Tenso
     positions = routing.positions
     _require("y", y, dtypes.FLOATS, "(tokens * top_k, width)")
     _require("routing.positions", positions, dtypes.INDICES, "(tokens, top_k)")
-    if len(y) != positions.numel():
+    if y.shape[0] != positions.numel():
         raise SpecError(f"y has shape {tuple(y.shape)}; it needs {positions.numel()} rows")
     inputs = {"y": y, "positions": positions}
     if weights is not None:
@@ -63,9 +62,25 @@ def combine(y: Tensor, routing: Routing, weights: Tensor | None = None) -> Tenso
     for name, tensor in inputs.items():
         if tensor.device != y.device:
             raise SpecError(f"{name} is on {tensor.device}; it needs to be on {y.device}, with y")
-    if not y.is_cuda:
-        return _combine_in_torch(y, positions, weights)
-    return without_gradient(partial(_combine_on_gpu, inputs), list(inputs.values()))
+    return sum_rows(y, positions, weights)
+
+
+def sum_rows(y: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
+    """`combine`, on checked tensors."""
+    floats = [y] if weights is None else [y, weights]
+    if not torch.compiler.is_dynamo_compiling():
+        if is_transformed(floats):
+            return _combine_in_torch(y, positions, weights)
+        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats)
+        if not (tracked or is_traced(floats)):
+            return launch_combine(y, positions, weights)
+    from qgemm.torch.combining import combine_operator
+
+    return combine_operator(y, positions, weights)
+
+
+def launch_combine(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
+    return (_combine_on_gpu if y.is_cuda else _combine_in_torch)(y, positions, weights)
 
 
 def _require(name: str, tensor: object, allowed: tuple[str, ...], shape: str) -> None:
@@ -80,6 +95,8 @@ def _require(name: str, tensor: object, allowed: tuple[str, ...], shape: str) ->
 def _combine_in_torch(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
     dtype = torch.promote_types(y.dtype, torch.float32)
     total = y.new_zeros((len(positions), y.shape[1]), dtype=dtype)
+    if len(y) == 0:
+        return total.to(y.dtype)
     for choice, rows in enumerate(positions.long().unbind(1)):
         routed = ((rows >= 0) & (rows < len(y)))[:, None]
         term = torch.where(routed, y[rows.clamp(0, len(y) - 1)].to(dtype), 0)
@@ -89,8 +106,8 @@ def _combine_in_torch(y: Tensor, positions: Tensor, weights: Tensor | None) -> T
     return total.to(y.dtype)
 
 
-def _combine_on_gpu(inputs: dict[str, Tensor]) -> Tensor:
-    y, (tokens, top_k) = inputs["y"], inputs["positions"].shape
+def _combine_on_gpu(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
+    tokens, top_k = positions.shape
     if top_k > MAX_TOP_K or y.dtype == torch.float64:
         raise SpecError(
             f"y is {y.dtype} with a top_k of {top_k}; the GPU takes at most float32 and {MAX_TOP_K}"
@@ -98,5 +115,5 @@ def _combine_on_gpu(inputs: dict[str, Tensor]) -> Tensor:
     out = y.new_empty((tokens, y.shape[1]))
     if y.numel() == 0:
         return out.zero_()
-    run_pass("combine", top_k, inputs | {"out": out})
+    run_pass("combine", top_k, {"y": y, "positions": positions, "weights": weights, "out": out})
     return out

@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import itertools
 import numbers
 import re
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -35,6 +37,8 @@ _ROLES = {
 # Matching the annotation's text serves classes, `X | None` and postponed annotations alike.
 _ANNOTATION = re.compile(rf"\b({'|'.join(_ROLES)})\b")
 _REQUIRED = inspect.Parameter.empty
+_serials = itertools.count()
+_by_handle: "WeakValueDictionary[str, Epilogue]" = WeakValueDictionary()
 
 
 class Parameter(NamedTuple):
@@ -98,6 +102,8 @@ class Epilogue:
         self.constexprs = {n for n, p in self.parameters.items() if p.role == "constexpr"}
         self.gates = dict(gates or {})
         self._traced: dict[tuple[Any, ...], TracedEpilogue] = {}
+        self.handle = f"{self.name}-{next(_serials)}"  # a constant that torch.compile can guard on
+        _by_handle[self.handle] = self
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -215,6 +221,10 @@ class Epilogue:
 def epilogue(function: Callable[..., Any]) -> Epilogue:
     """Marks a function of the accumulator, written in `qgemm.language`, as an epilogue."""
     return function if isinstance(function, Epilogue) else Epilogue(function)
+
+
+def epilogue_named(handle: str) -> Epilogue:
+    return _by_handle[handle]
 
 
 def constant_key(name: str, value: Any) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """The element-wise operations of the epilogue IR: their types, meaning and cost."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ OPS = {
     "sub": Op(torch.sub, 2, "int", 1),
     "mul": Op(torch.mul, 2, "int", 1, commutes=True),
     "div": Op(torch.div, 2, "float", 8),
-    "floordiv": Op(_total(torch.floor_divide), 2, "int", 12),
+    "floordiv": Op(_total(partial(torch.div, rounding_mode="floor")), 2, "int", 12),
     "mod": Op(_total(torch.remainder), 2, "int", 12),
     "pow": Op(torch.pow, 2, "float", 60),
     "neg": Op(torch.neg, 1, "int", 1),

@@ -93,7 +93,7 @@ class Trace:
             replace(node, columns=self._columns(width)) if width else node
             for node, width in zip(self.nodes, self.widths, strict=True)
         ]
-        live = _live(nodes, [root for output in outputs for root in _roots(output)])
+        live = live_nodes(nodes, [root for output in outputs for root in _roots(output)])
         for index, folds in infer_folds(nodes, live, self.blocks, self.places).items():
             columns = nodes[index].columns
             assert columns is not None
@@ -126,7 +126,7 @@ def _roots(output: Output) -> list[int]:
     return [output.node, output.quantized.global_scale] if output.quantized else [output.node]
 
 
-def _live(nodes: Sequence[Node], roots: Sequence[int]) -> list[int]:
+def live_nodes(nodes: Sequence[Node], roots: Sequence[int]) -> list[int]:
     live = {0, *roots}
     for index in reversed(range(len(nodes))):
         if index in live:

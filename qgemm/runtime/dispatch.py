@@ -1,14 +1,15 @@
 """Sends a call to the reference or to a kernel, and remembers the launches it has prepared."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from qgemm.environment import checks_indices
-from qgemm.errors import Error, PlanError, SpecError
+from qgemm.errors import PlanError, SpecError
 from qgemm.frontend.call import INDEX_KEYS, Call, check_call
 from qgemm.frontend.epilogue import constant_key
 from qgemm.frontend.index_checks import check_index_values
@@ -22,10 +23,12 @@ from qgemm.runtime.planning import check_plan_serves, prepare_launch
 _MAX_LAUNCHES = 32_768
 # What a bad call raises on its way to the checks, which then name the cause.
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+_PLAIN = (Tensor, torch.nn.Parameter)
+_autocasts, _dispatch_modes = torch._C._is_any_autocast_enabled, torch._C._len_torch_dispatch_stack
 
 
 class _Prepared(NamedTuple):
-    launch: Callable[[Mapping[str, Any]], Any]
+    launch: Launch
     has_indices: bool
     held: tuple[Spec, Plan | None]  # so that their ids are not reused
 
@@ -62,6 +65,56 @@ def _fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) -
 
 
 def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
+    """A call as the user means it. One that torch has no part in goes straight to its launch."""
+    if is_dynamo_compiling() or _involves_torch(tensors):
+        from qgemm.torch.products import product
+
+        return product(spec, tensors, plan)
+    return execute(spec, tensors, plan)
+
+
+def _involves_torch(tensors: Mapping[str, Any]) -> bool:
+    """Autograd, autocast, a tracer or a tensor subclass. Every plain call pays for this."""
+    if _autocasts() or _dispatch_modes() or forward_ad._current_level >= 0:
+        return True
+    try:
+        for value in tensors.values():
+            if type(value) in _PLAIN:
+                if value.requires_grad and torch.is_grad_enabled():
+                    return True
+            elif isinstance(value, Tensor) or (
+                isinstance(value, tuple | list) and _involves_torch(dict(enumerate(value)))
+            ):
+                return True
+    except _MALFORMED:
+        pass
+    return False
+
+
+def is_traced(values: Iterable[Any]) -> bool:
+    """Whether a launch on these must be an operator, for a mode or a tensor subclass to see."""
+    subclassed = any(isinstance(value, Tensor) and type(value) not in _PLAIN for value in values)
+    return subclassed or _dispatch_modes() > 0
+
+
+def is_transformed(values: Iterable[Any]) -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, which only torch's own
+    operations follow. It raises for CUDA tensors, whose tangents a kernel would drop."""
+    transforms = torch._C._are_functorch_transforms_active()
+    if not transforms and forward_ad._current_level < 0:
+        return False
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if not transforms and all(forward_ad.unpack_dual(x).tangent is None for x in tensors):
+        return False
+    if any(tensor.is_cuda for tensor in tensors):
+        raise SpecError(
+            "qgemm's kernels have no forward-mode gradient and no torch.func transform; use "
+            "backward(), torch.autograd.grad or qgemm.reference"
+        )
+    return True
+
+
+def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     """Tries a shortcut, then a launch with the same fingerprint, and only then checks and plans."""
     try:
         outline = (id(spec), id(plan), tensors["a"].shape, tensors["b"].shape, *tensors)
@@ -81,79 +134,32 @@ def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     if found and not (found.has_indices and checks_indices()):
         return found.launch(tensors)
 
-    call = _check(spec, tensors, plan)
+    call = check(spec, tensors, plan)
+    _check_indices(call)
     if call.device.type in ("cpu", "meta"):
-        return _run_without_gpu(call, plan)
+        if plan:
+            check_plan_serves(plan, call)
+        return run_reference(call)
     if found is None:
         has_indices = any(name in call.arguments for name in INDEX_KEYS)
-        found = _Prepared(_prepare(call, plan), has_indices, (spec, plan))
+        found = _Prepared(prepare_launch(call, plan), has_indices, (spec, plan))
         if len(_launches) >= _MAX_LAUNCHES:
             forget_launches()
         if key:
             _launches[key] = found
-        if isinstance(found.launch, Launch) and (shortcut := found.launch.shortcut(tensors)):
+        if shortcut := found.launch.shortcut(tensors):
             _shortcuts[outline] = shortcut, found
     return found.launch(tensors)
 
 
-def _run_without_gpu(call: Call, plan: Plan | None) -> Any:
-    if plan:
-        check_plan_serves(plan, call)
-    if any(result.given for result in call.results):
-        _refuse_gradient_with_out(_tracked(call))
-    return run_reference(call)
-
-
-def _check(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Call:
+def check(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Call:
     if not isinstance(plan, Plan | None):
         raise PlanError(f"plan is a {type(plan).__name__}; it needs to come from qgemm.plan")
-    call = check_call(spec, tensors, frozenset(plan.problem.form.program.arguments if plan else ()))
+    return check_call(spec, tensors, frozenset(plan.problem.form.program.arguments if plan else ()))
+
+
+def _check_indices(call: Call) -> None:
     if checks_indices() and call.device.type != "meta":
         capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         if not capturing:  # reading the device would end the capture
             check_index_values(call)
-    return call
-
-
-def _prepare(call: Call, plan: Plan | None) -> Callable[[Mapping[str, Any]], Any]:
-    launch = prepare_launch(call, plan)
-    return partial(_launch_tracked, launch, names) if (names := _tracked(call)) else launch
-
-
-def _tracked(call: Call) -> list[str]:
-    return [name for name, v in call.arguments.items() if isinstance(v, Tensor) and v.requires_grad]
-
-
-def _refuse_gradient_with_out(tracked: list[str]) -> None:
-    if tracked and torch.is_grad_enabled():
-        raise SpecError(
-            f"{tracked[0]} requires a gradient, but a product with out has none; drop out, or "
-            "call it under torch.no_grad()"
-        )
-
-
-class _NoGradient(torch.autograd.Function):
-    """Ties results to their inputs, so that a backward pass fails instead of missing them."""
-
-    @staticmethod
-    def forward(context: Any, launch: Callable[[], Any], *inputs: Tensor) -> Any:
-        return launch()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Any:
-        raise Error(
-            "qgemm.matmul has no gradient on the GPU yet; write the backward pass as products, "
-            "as examples/expert_layer.py does, or detach its inputs"
-        )
-
-
-def without_gradient(launch: Callable[[], Any], inputs: list[Tensor]) -> Any:
-    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    return _NoGradient.apply(launch, *inputs) if tracked else launch()
-
-
-def _launch_tracked(launch: Launch, names: list[str], tensors: Mapping[str, Any]) -> Any:
-    if tensors.get("out") is not None:
-        _refuse_gradient_with_out(names)
-        return launch(tensors)
-    return without_gradient(partial(launch, tensors), [tensors[name] for name in names])

@@ -1,0 +1,12 @@
+"""Layers and functions for training, made of qgemm products. See docs/pytorch.md."""
+
+from qgemm.torch import combining  # noqa: F401  (registers its operator)
+from qgemm.torch.functional import grouped_mm, newton_schulz, scaled_mm
+from qgemm.torch.loss import linear_cross_entropy
+from qgemm.torch.modules import Experts, GatedMLP, Linear
+from qgemm.torch.products import chain
+
+__all__ = [
+    "Experts", "GatedMLP", "Linear", "chain", "grouped_mm", "linear_cross_entropy",
+    "newton_schulz", "scaled_mm",
+]  # fmt: skip

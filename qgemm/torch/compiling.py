@@ -1,0 +1,99 @@
+"""Hands a product to Dynamo as one node, which AOTAutograd then traces down to operators.
+
+A node's arguments are tensors and constants, so a spec travels as a key. This file imports Dynamo,
+which is slow, so only a compilation imports it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from qgemm.frontend.epilogue import Epilogue, constant_key, epilogue_named
+from qgemm.frontend.spec import Spec
+from qgemm.planner.plan import Plan
+from qgemm.routing import Routing
+from qgemm.torch.loss import linear_cross_entropy
+from qgemm.torch.products import chain, product
+
+_OPTIONS = tuple(field.name for field in fields(Spec) if field.name != "epilogue")
+_SYMBOLIC = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+
+_keys: dict[Any, str] = {}
+_frozen: dict[str, tuple[Spec, dict[str, Any]]] = {}
+
+
+@torch.compiler.assume_constant_result
+def _key_of(handle: str, options: tuple[Any, ...], names: tuple[str, ...], *constants: Any) -> str:
+    """Dynamo guards on each argument as it is read, so another spec compiles anew."""
+    spec = Spec(epilogue=epilogue_named(handle), **dict(zip(_OPTIONS, options, strict=True)))
+    constexprs = dict(zip(names, constants, strict=True))
+    identity = (spec, names, *(constant_key(*item) for item in constexprs.items()))
+    key = _keys.setdefault(identity, f"{spec.epilogue.name}-{len(_keys)}")
+    _frozen[key] = spec, constexprs
+    return key
+
+
+def _freeze(spec: Spec, tensors: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    epilogue = spec.epilogue
+    assert isinstance(epilogue, Epilogue), "torch.compile needs a spec with an @qgemm.epilogue"
+    names = tuple([name for name in tensors if name in epilogue.constexprs])
+    constants = [
+        guard_scalar(tensors[name]) if isinstance(tensors[name], (int, float)) else tensors[name]
+        for name in names
+    ]
+    options = tuple([getattr(spec, name) for name in _OPTIONS])
+    rest = {name: value for name, value in tensors.items() if name not in names}
+    return _key_of(epilogue.handle, options, names, *constants), rest
+
+
+def _thaw(key: str, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
+    spec, constexprs = _frozen[key]
+    thawed = dict(constexprs)
+    device = next((value.device for value in tensors.values() if isinstance(value, Tensor)), None)
+    for name, value in tensors.items():
+        dtype = _SYMBOLIC.get(type(value))
+        if dtype is None:
+            thawed[name] = value
+        elif name != "expected_rows":  # only a hint, which is not worth a graph for each value
+            thawed[name] = torch.scalar_tensor(value, dtype=dtype, device=device)
+    return spec, thawed
+
+
+@torch.compiler.allow_in_graph
+def _product(key: str, tensors: dict[str, Any], fp8: bool) -> Any:
+    return product(*_thaw(key, tensors), None, fp8)
+
+
+@torch.compiler.allow_in_graph
+def _chain(first: Any, second: Any, routing: tuple[Tensor, ...] | None, fp8: bool) -> Any:
+    routed = None if routing is None else Routing(*routing)
+    return chain(*_thaw(*first), *_thaw(*second), routing=routed, fp8=fp8)
+
+
+def product_in_graph(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None, fp8: bool) -> Any:
+    if plan is not None:
+        return _outside_graph(spec, tensors, plan, fp8)
+    return _product(*_freeze(spec, tensors), fp8)
+
+
+def chain_in_graph(
+    first: Spec, early: Any, second: Spec, late: Any, routing: Routing | None, fp8: bool
+) -> Any:
+    routed = None if routing is None else tuple(routing)
+    return _chain(_freeze(first, early), _freeze(second, late), routed, fp8)
+
+
+@torch.compiler.allow_in_graph
+def loss_in_graph(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, ignored: int, reduction: str
+) -> Tensor:
+    return linear_cross_entropy(x, weight, target, bias, ignore_index=ignored, reduction=reduction)
+
+
+_outside_graph = torch.compiler.disable(
+    product, reason="a product with plan= runs outside the graph; drop plan= for fullgraph=True"
+)

@@ -1,0 +1,115 @@
+"""The gradients of `a` and `b` from the accumulator's, as products, in each mode."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qgemm.api import matmul
+from qgemm.frontend.spec import Layout, Spec
+from qgemm.reference import gather_rows
+from qgemm.torch.fp8 import multiply
+
+GROUP_KEYS = ("cu_seqlens", "offs", "counts", "expected_rows")
+
+
+class Like(NamedTuple):
+    """What a gradient must look like. In its tensor's layout, autograd keeps it without a copy."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    layout: Layout
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Like":
+        by_columns = tensor.dim() >= 2 and tensor.stride(-2) == 1 and tensor.stride(-1) != 1
+        return Like(tuple(tensor.shape), tensor.dtype, "col" if by_columns else "row")
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def transposed(self) -> "Like":
+        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        return Like(shape, self.dtype, "row" if self.layout == "col" else "col")
+
+    def spec(self, batch: tuple[int, ...], **fields: Any) -> Spec:
+        """For a product that gives this gradient, in fp32 if its batches are still to be summed."""
+        whole = math.prod(batch) == math.prod(self.shape[:-2])
+        dtype = self.dtype if whole else self.sum_dtype
+        return Spec(out_layout=self.layout, out_dtype=dtype, **fields)
+
+    def fit(self, gradient: Tensor) -> Tensor:
+        """Undoes broadcasting."""
+        if gradient.numel() == math.prod(self.shape):
+            return gradient.reshape(self.shape).to(self.dtype)
+        return gradient.sum_to_size(self.shape).to(self.dtype)
+
+
+def groups_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in GROUP_KEYS if name in arguments}
+
+
+def backward_rows(
+    spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor
+) -> tuple[Spec, dict[str, Any]]:
+    """The product whose rows are the gradients of the rows that the forward product read."""
+    if spec.varlen == "k":  # there they are columns of a
+        return Spec(varlen="m"), groups_of(arguments) | {"a": arguments["b"], "b": d_acc.mT}
+    product = Spec(varlen=spec.varlen, batch_invariant=spec.batch_invariant)
+    return product, groups_of(arguments) | {"a": d_acc, "b": arguments["b"].mT}
+
+
+def gradient_of_a(
+    spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor, like: Like, fp8: bool
+) -> Tensor:
+    product, tensors = backward_rows(spec, arguments, d_acc)
+    along_k = spec.varlen == "k"
+    like = like.transposed if along_k else like
+    if spec.gather:
+        (rows,) = multiply(replace(product, out_dtype=like.sum_dtype), tensors, fp8)
+        gradient = _sum_repeated_rows(rows, arguments["a_index"], like.shape[-2])
+    elif spec.varlen:
+        (gradient,) = multiply(product, tensors, fp8)
+    else:
+        product = like.spec(d_acc.shape[:-2], batch_invariant=spec.batch_invariant)
+        (gradient,) = multiply(product, tensors, fp8)
+    return like.fit(gradient).mT if along_k else like.fit(gradient)
+
+
+def _sum_repeated_rows(rows: Tensor, index: Tensor, tokens: int) -> Tensor:
+    """An index out of range adds to a spare row, which is dropped."""
+    *batch, _, width = rows.shape
+    matrices = math.prod(batch)
+    places = torch.where((index >= 0) & (index < tokens), index.long(), tokens)
+    firsts = torch.arange(matrices, device=rows.device).reshape(*batch, 1) * (tokens + 1)
+    total = rows.new_zeros((matrices * (tokens + 1), width))
+    total.index_add_(0, (places + firsts).flatten(), rows.flatten(0, -2))
+    return total.reshape(*batch, tokens + 1, width)[..., :tokens, :]
+
+
+def gradient_of_b(spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor, like: Like) -> Tensor:
+    a, index, batch = arguments["a"], arguments.get("a_index"), d_acc.shape[:-2]
+    if spec.varlen in ("m", "k"):
+        # A ragged M becomes a ragged K, and the other way round.
+        product = Spec(varlen="m", gather=spec.gather)
+        if spec.varlen == "m":
+            product = Spec(varlen="k", gather=spec.gather, out_layout=like.layout)
+        return matmul(product, groups_of(arguments), a=a.mT, b=d_acc, a_index=index)
+    if spec.varlen == "masked":  # the rows past each count may hold anything
+        rows = torch.arange(a.shape[-2], device=a.device)
+        owned = (rows < arguments["counts"][:, None])[..., None]
+        a, d_acc = torch.where(owned, a, 0), torch.where(owned, d_acc, 0)
+    elif index is not None and not batch:  # only a ragged K can be gathered: make it one group
+        one_group = Spec(varlen="k", gather=True, out_layout=like.layout)
+        end = torch.full((1,), index.shape[0], dtype=torch.int32, device=a.device)
+        return matmul(one_group, a=a.mT, b=d_acc, a_index=index, offs=end)[0]
+    elif index is not None:
+        a = gather_rows(a, index)
+    if batch and math.prod(like.shape[:-2]) == 1:  # a shared b sums the batches along K
+        a, d_acc, batch = a.flatten(0, -2), d_acc.flatten(0, -2), torch.Size()
+    return like.fit(matmul(like.spec(batch), a=a.mT, b=d_acc))

@@ -1,0 +1,134 @@
+"""qgemm's launches as torch operators, for the tracers and modes that need to see them.
+
+A product's operator carries its whole spec as text, so a compiled or exported graph means the same
+in any process.
+"""
+
+import json
+from dataclasses import asdict, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgemm import quantization
+from qgemm.frontend import dtypes
+from qgemm.frontend.call import Call, check_call
+from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
+from qgemm.frontend.ir import Program, output_name
+from qgemm.frontend.quantizer import Quantizer
+from qgemm.frontend.scales import Geometry
+from qgemm.frontend.spec import Spec
+from qgemm.planner.plan import Plan
+from qgemm.planner.stored import _decode
+from qgemm.runtime.dispatch import execute, is_traced
+from qgemm.version import VERSION
+
+FP8 = torch.float8_e4m3fn
+
+
+def with_program(spec: Spec, name: str, program: Program) -> Spec:
+    return replace(spec, epilogue=TracedEpilogue(name, program, (), (), ()))
+
+
+def arguments_read(call: Call) -> dict[str, Any]:
+    """Without the outputs, the constexprs and whatever else the program does not take."""
+    read = call.program.arguments
+    return {name: x for name, x in call.arguments.items() if name in PRODUCT_KEYS or name in read}
+
+
+def as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def encode(call: Call, plan: Plan | None = None) -> tuple[str, str, list[Tensor]]:
+    """A call as an operator's arguments: its spec, its names and numbers, and its tensors."""
+    arguments = arguments_read(call)
+    numbers = {name: None if isinstance(x, Tensor) else x for name, x in arguments.items()}
+    spec = with_program(call.spec, call.epilogue.name, call.program)
+    tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
+    return _to_text(spec, plan and plan.to_json()), json.dumps(numbers, default=float), tensors
+
+
+@lru_cache(maxsize=1024)
+def _to_text(spec: Spec, plan: str | None) -> str:
+    # The version keeps torch's caches from serving a backward pass that an older qgemm derived.
+    document = {"qgemm": VERSION, "spec": asdict(spec), "plan": plan}
+    return json.dumps(document, default=dtypes.name_of, separators=(",", ":"))
+
+
+@lru_cache(maxsize=1024)
+def _from_text(text: str) -> tuple[Spec, Plan | None]:
+    document = json.loads(text)
+    plan = document["plan"] and Plan.from_json(document["plan"])
+    return _decode(Spec, document["spec"]), plan
+
+
+def decode(spec: str, names: str, tensors: list[Tensor]) -> tuple[Spec, dict[str, Any], Any]:
+    given = iter(tensors)
+    arguments = {name: next(given) if x is None else x for name, x in json.loads(names).items()}
+    product, plan = _from_text(spec)
+    return product, arguments, plan
+
+
+@torch.library.custom_op("qgemm::matmul", mutates_args=())
+def matmul_operator(spec: str, names: str, tensors: list[Tensor]) -> list[Tensor]:
+    return list(as_tuple(execute(*decode(spec, names, tensors))))
+
+
+@matmul_operator.register_fake
+def _results(spec: str, names: str, tensors: list[Tensor]) -> list[Tensor]:
+    call = check_call(*decode(spec, names, tensors)[:2])
+    exact = call.arguments["a"].dtype == torch.float64  # the reference then reduces in float64
+    return [
+        result._replace(dtype=torch.float64).allocate(call.device)
+        if exact and output.reduction
+        else result.allocate(call.device)
+        for result, output in zip(call.results, call.program.outputs, strict=True)
+    ]
+
+
+@torch.library.custom_op("qgemm::matmul_into", mutates_args=("out",))
+def matmul_into_operator(spec: str, names: str, tensors: list[Tensor], out: list[Tensor]) -> None:
+    product, arguments, plan = decode(spec, names, tensors)
+    execute(product, arguments | {"out": tuple(out)}, plan)
+
+
+def run_as_operator(call: Call, plan: Plan | None) -> Any:
+    if not any(result.given for result in call.results):
+        return call.pack(matmul_operator(*encode(call, plan)))
+    out = [
+        call.arguments[output_name(i)] if result.given else result.allocate(call.device).zero_()
+        for i, result in enumerate(call.results)
+    ]
+    matmul_into_operator(*encode(call, plan), out)
+    return call.pack(out)
+
+
+def _quantize_fp8(x: Tensor, scale: str) -> tuple[Tensor, Tensor]:
+    values, scales = quantization.quantize(x, scale, FP8)
+    return values, scales
+
+
+def _fp8_results(x: Tensor, scale: str) -> tuple[Tensor, Tensor]:
+    quantizer = Quantizer(scale, dtypes.name_of(FP8))
+    geometry = Geometry(tuple(x.shape[:-2]), *x.shape[-2:])
+    return quantizer.empty_values(geometry, x.device), quantizer.empty_scales(geometry, x.device)
+
+
+@torch.library.custom_op("qgemm::quantize_fp8", mutates_args=())
+def quantize_operator(x: Tensor, scale: str) -> tuple[Tensor, Tensor]:
+    results = _quantize_fp8(x, scale)
+    if x.is_cuda and x.numel():
+        return results
+    values, scales = _fp8_results(x, scale)  # with the kernel's strides, which tracers expect
+    return values.copy_(results[0]), scales.copy_(results[1])
+
+
+quantize_operator.register_fake(_fp8_results)
+
+
+def quantize_fp8(x: Tensor, scale: str) -> tuple[Tensor, Tensor]:
+    """With K last."""
+    return (quantize_operator if is_traced((x,)) else _quantize_fp8)(x.detach(), scale)

@@ -1,0 +1,164 @@
+"""Where a product goes when torch has a part in it, and `chain`, which fuses two for training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from qgemm.errors import SpecError
+from qgemm.frontend.call import Call, check_call
+from qgemm.frontend.spec import Spec
+from qgemm.planner.plan import Plan
+from qgemm.routing import Routing, combine
+from qgemm.runtime.dispatch import check, execute, is_traced, is_transformed
+from qgemm.torch.autograd import record, record_chain, tracked_names
+from qgemm.torch.fp8 import multiply
+from qgemm.torch.operand_gradients import GROUP_KEYS
+from qgemm.torch.operators import as_tuple, run_as_operator
+from qgemm.torch.sharding import is_sharded, sharded_product
+
+_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def autocast(tensor: Any) -> Any:
+    """A tensor as autocast would hand it to `torch.matmul`."""
+    if not isinstance(tensor, Tensor) or tensor.dtype not in _AUTOCAST or tensor.is_meta:
+        return tensor
+    device = tensor.device.type
+    enabled = torch.is_autocast_enabled(device)
+    return tensor.to(torch.get_autocast_dtype(device)) if enabled else tensor
+
+
+def _with_autocast(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: autocast(x) if name in ("a", "b") else x for name, x in tensors.items()}
+
+
+def product(
+    spec: Spec, tensors: Mapping[str, Any], plan: Plan | None = None, fp8: bool = False
+) -> Any:
+    """`qgemm.matmul`. With `fp8`, operands are quantised and gradients pass straight through."""
+    if is_dynamo_compiling():
+        from qgemm.torch.compiling import product_in_graph
+
+        return product_in_graph(spec, tensors, plan, fp8)
+    if not isinstance(tensors, Mapping):
+        return execute(spec, tensors, plan)  # which names the mistake
+    writes = tensors.get("out") is not None
+    if plan is None and not writes:  # both fix the dtypes
+        tensors = _with_autocast(tensors)
+    if is_sharded(tensors):
+        return sharded_product(spec, tensors, lambda *local: product(*local, plan, fp8))
+    if writes and (tracked := tracked_names(check(spec, tensors, plan).arguments)):
+        raise SpecError(
+            f"{tracked[0]} requires a gradient, but a product with out has none; drop out, or "
+            "call it under torch.no_grad()"
+        )
+    if is_transformed(tensors.values()) and not fp8:
+        return execute(spec, tensors, plan)
+    if tracked_names(tensors):
+        return record(check(spec, tensors, plan), plan, fp8)
+    if fp8:
+        outputs = multiply(spec, dict(tensors), fp8)
+        return outputs if len(outputs) > 1 else outputs[0]
+    if is_traced(tensors.values()):
+        return run_as_operator(check(spec, tensors, plan), plan)
+    return execute(spec, tensors, plan)
+
+
+def chain(
+    first: Spec,
+    first_tensors: Mapping[str, Any],
+    second: Spec,
+    second_tensors: Mapping[str, Any],
+    *,
+    routing: Routing | None = None,
+    fp8: bool = False,
+) -> Any:
+    """Two products, where the last value that the first returns is the second's `a`.
+
+    It returns the first's other values and then the second's. Backwards, the first epilogue's
+    gradient runs in the kernel of the second product's input gradient.
+
+    The second product shares the first's offsets or counts. With `routing`, the first gathers
+    its rows by expert, and the second's are summed back to tokens.
+    """
+    if is_dynamo_compiling():
+        from qgemm.torch.compiling import chain_in_graph
+
+        return chain_in_graph(first, first_tensors, second, second_tensors, routing, fp8)
+    _check_chain(first, first_tensors, second, second_tensors, routing)
+    early, late = _with_autocast(first_tensors), _with_autocast(second_tensors)
+    if routing is not None:
+        early |= {"cu_seqlens": routing.cu_seqlens, "a_index": routing.a_index}
+    if second.varlen:
+        late |= {name: early[name] for name in GROUP_KEYS if early.get(name) is not None}
+
+    combined = False
+    if calls := _fusable(first, early, second, late):
+        combined = routing is not None and _returns_accumulator(calls[1])
+        outputs = record_chain(calls, routing and routing.positions, combined, fp8)
+    else:
+        *others, hidden = as_tuple(product(first, early, fp8=fp8))
+        outputs = (*others, *as_tuple(product(second, late | {"a": hidden}, fp8=fp8)))
+    if routing is not None and not combined:
+        outputs = (*outputs[:-1], combine(outputs[-1], routing))
+    return outputs if len(outputs) > 1 else outputs[0]
+
+
+def _check_chain(first: Any, early: Any, second: Any, late: Any, routing: Any) -> None:
+    for name, spec, tensors in (("first", first, early), ("second", second, late)):
+        if not isinstance(spec, Spec):
+            raise SpecError(f"{name} is a {type(spec).__name__}; it needs to be a qgemm.Spec")
+        if not isinstance(tensors, Mapping):
+            raise SpecError(f"{name}_tensors is a {type(tensors).__name__}; it needs to be a dict")
+        if tensors.get("out") is not None:
+            raise SpecError(f"{name}_tensors has out, which a chain does not take")
+    rows = None if first.varlen == "k" else first.varlen
+    if second.varlen != rows or second.gather:
+        raise SpecError(
+            f"second has varlen={second.varlen!r} and gather={second.gather}; to take the first "
+            f"product's rows it needs varlen={rows!r} and gather=False"
+        )
+    for name in ("a", *GROUP_KEYS):
+        if late.get(name) is not None:
+            raise SpecError(f"second_tensors has {name}, which comes from the first product")
+    if routing is None:
+        return
+    if not isinstance(routing, Routing):
+        raise SpecError(f"routing is a {type(routing).__name__}; it needs to come from qgemm.route")
+    if first.varlen != "m" or not first.gather:
+        raise SpecError("with routing, first needs varlen='m' and gather=True")
+    for name in ("a_index", *GROUP_KEYS):
+        if early.get(name) is not None:
+            raise SpecError(f"first_tensors has {name}, which comes from routing")
+    a, tokens = early.get("a"), routing.positions.shape[0]
+    if isinstance(a, Tensor) and a.shape[:1] != (tokens,):
+        raise SpecError(f"a has shape {tuple(a.shape)}; it needs routing's {tokens} tokens first")
+
+
+def _fusable(
+    first: Spec, early: dict[str, Any], second: Spec, late: dict[str, Any]
+) -> tuple[Call, Call] | None:
+    """Both calls, checked, if there is a backward epilogue and a kernel that can take it."""
+    everything = [*early.values(), *late.values()]
+    if not tracked_names(early) or is_sharded(early) or is_transformed(everything):
+        return None
+    if first.symmetric or second.a_scale:  # the gradient is mirrored, or scaled, in between
+        return None
+    call = check_call(first, early)
+    hidden = call.results[-1]
+    if not call.program.outputs[-1].is_matrix or not hidden.dtype.is_floating_point:
+        return None
+    stand_in = hidden.allocate(call.device)
+    if autocast(stand_in) is not stand_in:
+        return None
+    following = check_call(second, late | {"a": stand_in})
+    return (call, following) if following.shapes.batch == call.shapes.batch else None
+
+
+def _returns_accumulator(call: Call) -> bool:
+    (output, *others), dtype = call.program.outputs, call.arguments["a"].dtype
+    plain = output.node == 0 and output.is_matrix and call.results[0].dtype == dtype
+    return plain and not others
