@@ -1,4 +1,7 @@
-"""A language model's loss from its hidden states. The logits never reach memory."""
+"""A language model's loss from its hidden states. The logits never reach memory.
+
+For training, `qgemm.torch.linear_cross_entropy` bounds the memory of their gradient too.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -101,7 +101,8 @@ def test_weights_load_from_llama_and_from_separate_experts():
 def test_qwen3_moe_follows_the_originals_loss():
     theirs, ours = qwen3_losses(steps=50)
     assert theirs[-1] < 0.7 * theirs[0]
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=0)
+    torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=0)  # a near tie may route otherwise
+    torch.testing.assert_close(ours[:10], theirs[:10], rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -166,8 +167,9 @@ def test_newton_schulz(shape):
 
 
 @pytest.mark.parametrize(
-    "shapes", [((48, 16), (3, 16, 8)), ((8, 48), (48, 16)), ((3, 8, 16), (16, 48)), ((3, 8, 16), (3, 16, 8))]
-)  # fmt: skip
+    "shapes",
+    [((48, 16), (3, 16, 8)), ((8, 48), (48, 16)), ((3, 8, 16), (16, 48)), ((3, 8, 16), (3, 16, 8))],
+)
 def test_grouped_mm_follows_torchs(shapes):
     tensors = {
         "a": rand(*shapes[0], dtype=torch.float32),

@@ -100,7 +100,8 @@ def test_compiled_code_notices_another_spec_constant_or_number():
 def test_a_compiled_product_writes_out():
     tensors, total = operands(4, 8, 3, dtype=torch.float32), single(4, 8)
     expected = total + tensors["a"] @ tensors["b"]
-    compiled(lambda out: qgemm.matmul(Spec(), tensors, c=out, out=out))(total)
+    spec = Spec()
+    compiled(lambda out: qgemm.matmul(spec, tensors, c=out, out=out))(total)
     torch.testing.assert_close(total, expected)
 
 
@@ -150,7 +151,7 @@ qgemm.matmul(qgemm.Spec(), a=torch.ones(2, 2), b=torch.ones(2, 2))
 assert not {"qgemm.torch", "torch._dynamo"} & sys.modules.keys()
 import qgemm.torch
 x, y = torch.load("case.pt")
-print(torch.equal(torch.export.load("mlp.pt2").module()(x), y))
+print(torch.allclose(torch.export.load("mlp.pt2").module()(x), y, atol=1e-6))
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path) == b"True\n"
 

@@ -151,7 +151,7 @@ class _Derivation:
         return {index for index, value in enumerate(self._values) if value.node in read}
 
     def _width(self, columns: Columns | None) -> Width | None:
-        return columns and Width(self.trace.accumulator, columns.exponent - self._base)
+        return Width(self.trace.accumulator, columns.exponent - self._base) if columns else None
 
     def _add(
         self, op: str, inputs: list[Value], kind: Kind, detail: str, columns: Columns | None

@@ -73,7 +73,7 @@ def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     return execute(spec, tensors, plan)
 
 
-def _involves_torch(tensors: Mapping[str, Any]) -> bool:
+def _involves_torch(tensors: Mapping[Any, Any]) -> bool:
     """Autograd, autocast, a tracer or a tensor subclass. Every plain call pays for this."""
     if _autocasts() or _dispatch_modes() or forward_ad._current_level >= 0:
         return True

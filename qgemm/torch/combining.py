@@ -53,7 +53,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor |
 
     d_y = d_weights = None
     if y is not None:
-        spec, empty = empty_product(_row_products, None, Shapes(*y.shape, 0, (), ()), y)
+        spec, empty = empty_product(_row_products, None, Shapes(rows, y.shape[1], 0, (), ()), y)
         with torch._C._DisableAutocast():
             by_row = matmul(spec, empty, x=spread(None), y=y)
         d_weights = gather_rows(by_row[:, None], places).view(positions.shape).to(weights.dtype)

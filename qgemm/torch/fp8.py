@@ -15,7 +15,7 @@ def multiply(
     spec: Spec, tensors: dict[str, Any], fp8: bool, plan: Plan | None = None
 ) -> tuple[torch.Tensor, ...]:
     """A product of wide operands, which with `fp8` are quantised on their way in."""
-    if fp8:
+    if fp8 and tensors["a"].shape[-1]:
         out_dtype = spec.out_dtype or tensors["a"].dtype
         a, a_scale = quantize_fp8(tensors["a"], "1x128")
         b, b_scale = quantize_fp8(tensors["b"].mT, "128x128")

@@ -1,6 +1,7 @@
 """Where a product goes when torch has a part in it, and `chain`, which fuses two for training."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ def product(
     if plan is None and not writes:  # both fix the dtypes
         tensors = _with_autocast(tensors)
     if is_sharded(tensors):
-        return sharded_product(spec, tensors, lambda *local: product(*local, plan, fp8))
+        return sharded_product(spec, tensors, partial(product, plan=plan, fp8=fp8))
     if writes and (tracked := tracked_names(check(spec, tensors, plan).arguments)):
         raise SpecError(
             f"{tracked[0]} requires a gradient, but a product with out has none; drop out, or "

@@ -62,9 +62,7 @@ def sharded_product(
         if not isinstance(value, DTensor):
             return value
         moved = value.redistribute(mesh, placements(role, value.shape, axes, Replicate()))
-        return _ready(
-            moved.to_local(grad_placements=placements(role, value.shape, axes, Partial()))
-        )
+        return moved.to_local(grad_placements=placements(role, value.shape, axes, Partial()))
 
     def from_local(value: Tensor, role: str, like: Any) -> Any:
         where = placements(role, like.shape, axes, Partial())
@@ -84,11 +82,6 @@ def sharded_product(
     results = as_tuple(local_product(with_program(spec, name, program), local))
     triples = zip(results, program.outputs, call.results, strict=True)
     return call.pack([from_local(x, _OUTPUT_ROLES[o.axis], like) for x, o, like in triples])
-
-
-def _ready(tensor: Any) -> Tensor:
-    """A collective's result, once it has arrived. A kernel needs its address."""
-    return tensor.wait() if hasattr(tensor, "wait") and not tensor.requires_grad else tensor
 
 
 def _check(spec: Spec, tensors: Mapping[str, Any]) -> Call:

@@ -50,7 +50,7 @@ def empty_product(
 def _maxima(
     acc: ql.Value, value: ql.Tile, row: ql.PerRow | None = None, column: ql.PerColumn | None = None
 ) -> Any:
-    chosen = value == (column if row is None else row)
+    chosen: Any = value == (column if row is None else row)
     return chosen.to(torch.bool), ql.sum(chosen, axis=0 if row is None else 1)
 
 

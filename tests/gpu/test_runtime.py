@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from harness import assert_close, ints, offsets, operands, rand
+from torch.autograd import forward_ad
 
 import qgemm
 from qgemm import Spec
@@ -166,7 +167,11 @@ def test_a_missing_gradient_is_never_silent():
     tensors["b"].requires_grad_()
     result = qgemm.matmul(Spec(), tensors)
     assert_close(result.detach(), product(tensors).detach())
-    with pytest.raises(qgemm.Error, match="no gradient"):
-        result.sum().backward()
+    result.sum().backward()
+    assert_close(tensors["b"].grad, tensors["a"].double().sum(0)[:, None].expand(64, 64))
+    with pytest.raises(qgemm.SpecError, match="a product with out has none"):
+        qgemm.matmul(Spec(), tensors | {"out": rand(64, 64)})
+    with forward_ad.dual_level(), pytest.raises(qgemm.SpecError, match="no forward-mode"):
+        qgemm.matmul(Spec(), a=forward_ad.make_dual(tensors["a"], tensors["a"]), b=rand(64, 64))
     with torch.inference_mode():
         assert not qgemm.matmul(Spec(), tensors | {"out": rand(64, 64)}).requires_grad
