@@ -57,7 +57,7 @@ def compare_layer(kind, fp8, dtype, tolerance, tokens, hidden, inner):
     assert_near(found, gradients(plain, exact) | {"y": plain(exact).detach()}, tolerance)
 
 
-def qwen3_losses(steps):
+def qwen3_losses(steps, autocast=False):
     """Of a small, random Qwen3-MoE as it trains, and of a copy with its MLPs swapped for ours."""
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
@@ -77,7 +77,7 @@ def qwen3_losses(steps):
     def train(model):
         optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
         for step in range(steps):
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
                 loss = model(batches[step % 2], labels=batches[step % 2]).loss
             loss.backward()
             optimizer.step()

@@ -150,6 +150,6 @@ def test_autocast():
 
 def test_qwen3_moe_follows_the_originals_loss_under_autocast():
     pytest.importorskip("transformers")
-    theirs, ours = qwen3_losses(steps=50)
+    theirs, ours = qwen3_losses(steps=50, autocast=True)
     assert theirs[-1] < 0.7 * theirs[0]
     torch.testing.assert_close(ours, theirs, rtol=0.05, atol=0.02)
