@@ -9,7 +9,7 @@ from qgemm.planner.plan import Plan
 from qgemm.values import ceil_div
 
 _MOST_TILES = 1200
-_ROOM, _LARGEST_SIDE = 420, 64
+_ROOM, _SMALLEST_SIDE, _LARGEST_SIDE = 420, 14, 64
 
 
 class Cell(NamedTuple):
@@ -21,7 +21,7 @@ class Cell(NamedTuple):
 class TileMap(NamedTuple):
     cells: list[Cell]
     complete: bool
-    scale: float  # of the picture's units to one element
+    scales: tuple[float, float]  # the picture's units for one row, and for one column
     width: float
     height: float
 
@@ -59,4 +59,9 @@ def tile_map(plan: Plan) -> TileMap | None:
     cells = [Cell(*at, i // plan.estimate.clusters) for i, at in enumerate(found[:_MOST_TILES])]
     rows, columns = (max(cell[axis] for cell in cells) + span[axis] for axis in (0, 1))
     scale = min(_ROOM / max(rows, columns), _LARGEST_SIDE / max(span))
-    return TileMap(cells, len(found) <= _MOST_TILES, scale, columns * scale, rows * scale)
+    # True to shape, except that the tiles of a thin result are stretched until they show.
+    down, across = (
+        min(max(scale, _SMALLEST_SIDE / side), _ROOM / extent)
+        for side, extent in zip(span, (rows, columns), strict=True)
+    )
+    return TileMap(cells, len(found) <= _MOST_TILES, (down, across), columns * across, rows * down)
