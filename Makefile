@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 WORKERS ?= auto
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench package
 
 demo: .venv/ready
 	$(BIN)/qgemm demo
@@ -19,6 +19,9 @@ lint: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/qgemm bench
+
+package: .venv/ready
+	.ci/package $(BIN)/python
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

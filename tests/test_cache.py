@@ -74,6 +74,18 @@ def test_the_key_follows_what_the_epilogue_computes_and_the_toolchain(monkeypatc
     assert entry(2.0) != first
 
 
+def test_the_key_follows_qgemms_own_code(tmp_path, monkeypatch):
+    source = tmp_path / "backends" / "kernel.py"
+    source.parent.mkdir()
+    monkeypatch.setattr(cache, "__file__", str(tmp_path / "runtime" / "cache.py"))
+    monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
+    blueprint, entries = qgemm.plan(qgemm.Spec(), OPERANDS).blueprint, set()
+    for text in ("stages = 4", "stages = 5", "stages = 4"):
+        source.write_text(text)
+        entries.add(cache.entry_path(blueprint))
+    assert len(entries) == 2
+
+
 def test_unusable_gpus_and_drivers_say_what_is_needed():
     with pytest.raises(qgemm.DeviceError, match=r"A100 has compute capability 8\.0.*Hopper"):
         device.describe_gpu("A100", (8, 0), 108, 80 << 30)
