@@ -11,10 +11,10 @@ from qgemm.api import matmul, plan
 from qgemm.errors import DeviceError, Error, PlanError
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan, make_plan
+from qgemm.planner.plan import candidates as best_plans
 from qgemm.planner.search import Pins
 from qgemm.runtime import tuned
 from qgemm.runtime.dispatch import forget_launches
-from qgemm.tools import offers
 from qgemm.tools.replicas import replicate, spanned_bytes, tensors_in
 
 Tensors = Mapping[str, Any]
@@ -78,8 +78,8 @@ def _contenders(current: Plan, count: int) -> list[Plan]:
     """The planner's choice, any earlier winner and the model's best, each as its pins give it."""
     problem, target = current.problem, current.target
     untuned = make_plan(problem, target, Pins())
-    plans = [untuned, current, *offers.candidates(untuned, count)]
-    distinct = list(dict.fromkeys(Pins.parse(offers.decisions(each)) for each in plans))
+    plans = [untuned, current, *best_plans(untuned, count)]
+    distinct = list(dict.fromkeys(Pins.parse(each.decisions) for each in plans))
     return [make_plan(problem, target, pins) for pins in distinct[:count]]
 
 

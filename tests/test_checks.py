@@ -16,9 +16,9 @@ from qgemm.checks.selftest import run_checks
 from qgemm.checks.session import Report
 from qgemm.cli import main
 from qgemm.frontend.scales import KINDS
+from qgemm.planner.plan import candidates
 from qgemm.planner.target import TARGETS
 from qgemm.runtime.workers import Failure
-from qgemm.tools import offers
 from qgemm.tools.replicas import memory_of
 
 ONE_OF_EACH_ARCH = sorted(
@@ -37,13 +37,16 @@ def family(name, target="h100"):
 def test_the_families_cover_what_the_target_offers_and_each_has_cases(target):
     subjects = [settled(each) for each in families(target) if isinstance(each, Subject)]
     plans, specs = [each.plan for each in subjects], [each.sketch.spec for each in subjects]
-    offered = offers.candidates(families(target, ["layout/in-place"])[0].plan, EVERY_PLAN)
+    offered = candidates(
+        families(target, ["layout/in-place"])[0].pinned(split_k=1).plan, EVERY_PLAN
+    )
     assert {(p.schedule, p.cluster) for p in offered} <= {(p.schedule, p.cluster) for p in plans}
     assert {"static", "dynamic", "one_tile"} <= {plan.scheduler for plan in plans}
     assert {spec.varlen for spec in specs} == {None, "m", "k", "masked"}
     assert {spec.b_scale for spec in specs} == {None, *KINDS}
     for subject in subjects:
-        assert subject.case(0).plan().blueprint == subject.plan.blueprint
+        case = subject.case(0)
+        assert case.plan(case.metas(), target).blueprint == subject.plan.blueprint
 
 
 def test_every_family_accepts_the_reference():

@@ -12,10 +12,14 @@ from torch import Tensor
 import qgemm
 from qgemm.checks.layouts import GUARD_BYTES, Layout, Style, lay_out
 from qgemm.frontend.ir import output_name
+from qgemm.planner.blueprint import GRID_SCHEDULERS
+from qgemm.planner.plan import make_plan
+from qgemm.planner.search import Field
 from qgemm.tools.samples import HardSampler
 from qgemm.tools.sketch import Sizes, Sketch, meta_outputs, meta_tensors
 
 _TRIES = 200
+_SPLITS = (None, 2, 3, 7, "stream")
 
 
 class Reach(NamedTuple):
@@ -43,7 +47,8 @@ class Subject:
 
     @cached_property
     def plan(self) -> qgemm.Plan:
-        return Case(self, 0, self.sizes, self.pins).plan()
+        case = Case(self, 0, self.sizes, self.pins)
+        return qgemm.plan(case.spec, case.metas(), self.target, **self.pins)
 
     def pinned(self, **pins: Any) -> "Subject":
         return replace(self, pins={**self.pins, **pins})
@@ -51,14 +56,19 @@ class Subject:
     def case(self, number: int, reach: Reach = USUAL) -> "Case":
         """Case 0 is near the largest sizes, and has many tiles for each CTA."""
         rng = random.Random(f"{self.name} {number}")
+        splits = self.plan.blueprint.splits
+        if splits:  # only a long K is worth splitting, and only a small result keeps that quick
+            reach = reach._replace(m=reach.m * 2 // 3, n=reach.n * 2 // 3, k=reach.k * 6)
         for _ in range(_TRIES):
             sizes = self._draw_sizes(rng, reach, large=number == 0)
-            pins = {"swizzle": rng.choice([None, 1, 2, 3, 5])}
-            if self.plan.scheduler != "one_tile":
+            pins: dict[str, Any] = {"swizzle": rng.choice([None, 1, 2, 3, 5])}
+            if splits and number:
+                pins["split_k"] = rng.choice(_SPLITS)
+            if self.plan.scheduler not in GRID_SCHEDULERS:
                 pins["max_sms"] = rng.choice([4, 8] if number == 0 else [4, 6, 16, None])
             case = Case(self, rng.getrandbits(32), sizes, {**self.pins, **pins}, reach.guard_bytes)
             with contextlib.suppress(qgemm.SpecError, qgemm.PlanError):
-                if case.plan().blueprint == self.plan.blueprint:
+                if case.plan(case.metas(), self.target).blueprint == self.plan.blueprint:
                     return case
         raise qgemm.PlanError(f"no sizes up to {reach[:3]} were found that use this kernel")
 
@@ -132,9 +142,18 @@ class Case:
         outputs = (placed["c"],) if self.subject.outputs == "in place" else outputs
         return {**self.subject.sketch.arguments, **placed, "out": outputs or None}
 
-    def plan(self) -> qgemm.Plan:
-        metas = self._assemble({name: layout.meta() for name, layout in self._layouts.items()})
-        return qgemm.plan(self.spec, metas, self.subject.target, **self.pins)
+    def metas(self) -> dict[str, Any]:
+        return self._assemble({name: layout.meta() for name, layout in self._layouts.items()})
+
+    def plan(self, tensors: Mapping[str, Any], target: str | None) -> qgemm.Plan:
+        made, kernel = (
+            qgemm.plan(self.spec, tensors, target, **self.pins),
+            self.subject.plan.blueprint,
+        )
+        if made.blueprint == kernel or made.problem.form != kernel.form:
+            return made
+        # No pin asks for a kernel that can split K and also leaves the parts to the planner.
+        return make_plan(made.problem, made.target, made.pins, Field.of([kernel]))
 
     def tensors(self) -> dict[str, Any]:
         """On the CPU, so that a seed gives the same data on every machine."""
@@ -147,5 +166,8 @@ class Case:
         )
 
     def __str__(self) -> str:
-        facts = {**self.sizes._asdict(), **{p: self.pins.get(p) for p in ("swizzle", "max_sms")}}
+        facts = {
+            **self.sizes._asdict(),
+            **{p: self.pins.get(p) for p in ("swizzle", "max_sms", "split_k")},
+        }
         return ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)

@@ -12,13 +12,13 @@ import qgemm
 from qgemm import epilogues
 from qgemm.checks.cases import USUAL, Subject
 from qgemm.checks.epilogues import requantized, shuffled
-from qgemm.checks.families import BF16, E4M3, E5M2, EVERY_PLAN, FP16, FP32, SPLITS, settled
+from qgemm.checks.families import BF16, E4M3, E5M2, EVERY_PLAN, FP16, FP32, settled
 from qgemm.checks.layouts import Style
 from qgemm.frontend import formats
 from qgemm.frontend.call import INDEX_KEYS
 from qgemm.frontend.ir import output_name
 from qgemm.planner.blueprint import SCHEDULERS
-from qgemm.tools import offers
+from qgemm.planner.plan import candidates
 from qgemm.tools.sketch import Sizes, Sketch, Wanted
 
 _FP32_SCALES = ("tensor", "channel", "1x128", "128x128")
@@ -138,7 +138,7 @@ def _product(rng: random.Random, name: str, target: str) -> Subject:
     steps = (
         rng.choice([1, 8, 8]) if by_columns else 1,
         rng.choice([1, 2, 4, 16, 16, 32, 32, 64, 128]),
-        4 if packed else rng.choice([1, 16]),
+        rng.choice([4, 4, 128]) if packed else rng.choice([1, 16]),
     )
     # Odd multiples, so that most other multiples have the same kernel.
     m, n, k = ((most // 2 // step | 1) * step for most, step in zip(USUAL, steps, strict=False))
@@ -156,16 +156,20 @@ def _product(rng: random.Random, name: str, target: str) -> Subject:
 
 def _with_pins(rng: random.Random, subject: Subject) -> Subject:
     """Each schedule and tile height is as likely as another, however many widths it has."""
-    wishes = {"cluster": _CLUSTERS, "scheduler": SCHEDULERS, "split_k": (1, 1, 1, 1, *SPLITS)}
+    wishes = {
+        "cluster": _CLUSTERS,
+        "scheduler": SCHEDULERS,
+        "split_k": (1, 1, 1, 1, 2, 3, "stream"),
+    }
     for _ in range(8):
         wished = subject.pinned(**{pin: rng.choice(values) for pin, values in wishes.items()})
         with contextlib.suppress(qgemm.PlanError):
             kinds = defaultdict(list)
-            for plan in offers.candidates(wished.plan, EVERY_PLAN):
+            for plan in candidates(wished.plan, EVERY_PLAN):
                 kinds[plan.schedule, plan.tile[0]].append(plan)
             # Sorted, so that a seed's kernel does not follow the cost model's constants.
             plans = sorted(kinds[rng.choice(sorted(kinds))], key=lambda p: (p.tile, p.stages))
-            pins = offers.decisions(rng.choice(plans))
+            pins = rng.choice(plans).decisions
             if rng.random() < 0.3:
                 pins["stages"] = rng.randint(min(2, pins["stages"]), min(4, pins["stages"]))
             return settled(replace(subject, pins=pins))

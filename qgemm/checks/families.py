@@ -14,15 +14,14 @@ from qgemm import epilogues
 from qgemm.checks.cases import Subject
 from qgemm.checks.epilogues import requantized, with_norms
 from qgemm.checks.passes import PASSES, Pass
-from qgemm.planner.blueprint import SCHEDULERS
-from qgemm.tools import offers
+from qgemm.planner.blueprint import SCHEDULERS, SCHEDULES
+from qgemm.planner.plan import candidates
 from qgemm.tools.sketch import Sizes, Sketch, Wanted
 
 Family = Subject | Pass
 
 BF16, FP16, FP32 = "bfloat16", "float16", "float32"
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
-SPLITS = (2, 3, "stream")
 EVERY_PLAN = 100_000
 
 _of = Sketch.of
@@ -105,23 +104,27 @@ def _subject(name: str, sketch: Sketch, target: str) -> Subject:
 
 def _kinds_of_plan(target: str) -> Iterator[Subject]:
     """Each schedule with each of its tile heights and clusters; each scheduler; each split."""
-    plain = _subject("plan", _of(), target).pinned(max_sms=2**20)  # any pin sets tuning aside
+    plain = _subject("plan", _of(), target).pinned(split_k=1)
     seen: set[tuple[str, Any]] = set()
-    for plan in offers.candidates(plain.plan, EVERY_PLAN):
+    for plan in candidates(plain.plan, EVERY_PLAN):
         traits = {(plan.schedule, plan.tile[0]), (plan.schedule, plan.cluster)}
         if traits - seen:
             seen |= traits
             name = "plan/{}-{}x{}-cluster-{}x{}".format(
                 plan.schedule, *plan.tile[:2], *plan.cluster
             )
-            yield replace(plain, name=name, pins=offers.decisions(plan))
+            yield replace(plain, name=name, pins=plan.decisions)
     ragged = _subject("plan", _SKETCHES["mode/ragged-k"], target)
     wishes: list[tuple[Subject, str, dict[str, Any]]] = [
         (plain, f"scheduler/{name}", {"scheduler": name}) for name in SCHEDULERS
     ]
-    for split in SPLITS[1:]:
-        wishes.append((plain, f"split-k/{split}", {"split_k": split}))
-        wishes.append((ragged, f"split-k/{split}-ragged-k", {"split_k": split}))
+    wishes += [(plain, f"split-k/{name}", {"schedule": name, "split_k": 3}) for name in SCHEDULES]
+    wishes += [
+        (plain, "split-k/stream", {"split_k": "stream"}),
+        (ragged, "split-k/ragged-k", {"split_k": 3}),
+        (ragged, "split-k/ragged-k-stream", {"split_k": "stream"}),
+        (plain, "plan/cluster-2x2", {"cluster": (2, 2), "split_k": 1}),
+    ]
     for base, name, pins in wishes:
         with contextlib.suppress(qgemm.PlanError):  # the target does not offer it
             yield settled(replace(base, name=name, pins=pins))
@@ -129,7 +132,7 @@ def _kinds_of_plan(target: str) -> Iterator[Subject]:
 
 def settled(subject: Subject) -> Subject:
     """With all of the planner's decisions as pins, so that every size has the same kernel."""
-    return replace(subject, pins=offers.decisions(subject.plan))
+    return replace(subject, pins=subject.plan.decisions)
 
 
 @cache

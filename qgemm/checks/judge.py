@@ -40,7 +40,7 @@ class Trial:
         )
         self.tensors, self._memory = moved["tensors"], moved["memory"]
         target = case.subject.target if device == "cpu" else None
-        self.plan = qgemm.plan(case.spec, self.tensors, target, **case.pins)
+        self.plan = case.plan(self.tensors, target)
         self.launch: Callable[[], Any] = partial(
             qgemm.matmul, case.spec, self.tensors, plan=self.plan
         )

@@ -4,20 +4,23 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import qgemm
-from qgemm.checks.cases import Subject
+from qgemm.checks.cases import USUAL, Reach, Subject
 from qgemm.checks.families import Family
 from qgemm.checks.judge import Trial
 from qgemm.checks.session import Report, Session, build_families
+from qgemm.planner.blueprint import GRID_SCHEDULERS
 from qgemm.runtime.workers import Failure, run_jobs
 
 _CASES = 4
+_SEVERAL_WAVES = Reach(4096, 4096, 256)  # for schedulers that cannot be held to a few SMs
 
 
 def _faults(family: Family, device: str) -> Iterator[str | None]:
     if not isinstance(family, Subject):
         yield family.fault(device)
         return
-    for case in map(family.case, range(_CASES)):
+    first = family.case(0, _SEVERAL_WAVES if family.plan.scheduler in GRID_SCHEDULERS else USUAL)
+    for case in (first, *map(family.case, range(1, _CASES))):
         fault = Trial(case, device).fault()
         yield fault and f"{fault} ({case})"
 

@@ -16,7 +16,7 @@ from qgemm.cli.product import (
     read_tensors,
 )
 from qgemm.cli.values import add_targets, count, table, targets
-from qgemm.tools import offers
+from qgemm.planner.plan import candidates
 
 _FACTS: dict[str, Callable[[Plan], object]] = {
     "architecture": lambda plan: plan.arch,
@@ -89,7 +89,7 @@ def _side_by_side(plans: list[Plan]) -> str:
 
 def _candidates(plan: Plan, count: int) -> str:
     facts = {name: fact for name, fact in _FACTS.items() if name != "architecture"}
-    best = offers.candidates(plan, count)
+    best = candidates(plan, count)
     listed = any(each.blueprint == plan.blueprint for each in best)
     rows = [
         ["*" * (each.blueprint == plan.blueprint), *(str(fact(each)) for fact in facts.values())]

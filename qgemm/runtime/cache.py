@@ -46,14 +46,14 @@ def _release() -> str:
 
 def _describe(recipe: Recipe) -> str:
     if not isinstance(recipe, Blueprint):
-        return f"{recipe.name} for {recipe.arch}"
+        return f"{recipe.name} for {recipe.chip}"
     form = recipe.form
     operands = " by ".join(
         x.element + f" ({x.scale})" * bool(x.scale) for x in form.arithmetic.operands
     )
     modes = [f"varlen {form.varlen}"] * bool(form.varlen)
     modes += [flag for flag in ("gather", "scatter", "symmetric") if getattr(form, flag)]
-    return f"{recipe.choice} for {recipe.arch}; {', '.join([operands, *modes])}"
+    return f"{recipe.choice} for {recipe.chip}; {', '.join([operands, *modes])}"
 
 
 def entry_path(recipe: Recipe) -> Path:

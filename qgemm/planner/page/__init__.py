@@ -6,8 +6,7 @@ from pathlib import Path
 import jinja2
 
 from qgemm.planner.page import memory, roles, roofline, tiles
-from qgemm.planner.plan import Plan
-from qgemm.tools import offers
+from qgemm.planner.plan import Plan, candidates
 
 _CANDIDATES = 8
 
@@ -28,7 +27,7 @@ def _template() -> jinja2.Template:
         "memory_maps_of": memory.maps,
         "tile_map_of": tiles.tile_map,
         "roofline_of": roofline.roofline,
-        "candidates_of": lambda plan: offers.candidates(plan, _CANDIDATES),
+        "candidates_of": lambda plan: candidates(plan, _CANDIDATES),
     }
     return environment.get_template("page.html")
 

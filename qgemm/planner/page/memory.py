@@ -22,5 +22,5 @@ class MemoryMap(NamedTuple):
 
 def maps(plan: Plan) -> Iterator[MemoryMap]:
     yield MemoryMap("Shared memory", "bytes", plan.target.smem_bytes, plan.blueprint.regions)
-    if regions := getattr(plan.blueprint, "tensor_memory", ()):
+    if regions := plan.blueprint.tensor_memory:
         yield MemoryMap("Tensor memory", "columns", _TENSOR_MEMORY_COLUMNS, regions)

@@ -1,8 +1,8 @@
 """The warp roles as lanes, crossed by the rings of barriers that join them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from qgemm.planner.blueprint import Role
+from qgemm.planner.blueprint import Ring, Role
 from qgemm.planner.plan import Plan
 
 _WIDTH, _LEGEND_WIDTH, _HEAD_HEIGHT, _ROW_HEIGHT = 900, 220, 66, 46
@@ -15,7 +15,7 @@ class Lane(NamedTuple):
 
 
 class Crossing(NamedTuple):
-    ring: Any
+    ring: Ring
     y: float
     producers: list[float]  # the lanes' x
     consumers: list[float]
@@ -46,6 +46,6 @@ def lanes(plan: Plan) -> Lanes:
             [lane.x for lane in placed if lane.role.name in ring.producers],
             [lane.x for lane in placed if lane.role.name in ring.consumers],
         )
-        for i, ring in enumerate(getattr(plan.blueprint, "rings", ()))
+        for i, ring in enumerate(plan.blueprint.rings)
     ]
     return Lanes(placed, crossings, pitch, _HEAD_HEIGHT + (len(crossings) + 0.2) * _ROW_HEIGHT)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from qgemm.frontend.formats import bits_of
+from qgemm.planner.cost import _tensor_rate
 from qgemm.planner.plan import Plan
 
 WIDTH, HEIGHT = 360, 280  # of the plot, inside its axes
@@ -60,9 +60,9 @@ def roofline(plan: Plan) -> Roofline | None:
     target, flops = plan.target, _flops(plan)
     if not flops or not plan.estimate.hbm_bytes:
         return None
-    bits = max(bits_of(plan.problem.form.arithmetic.staged(name)) for name in "ab")
-    speedup = 16 / (8 if bits == 6 else bits)  # FP6 runs at the rate of FP8
-    peak = target.flops_per_cycle * speedup * target.sms * target.cycles_per_us / 1e6
+    form = plan.problem.form
+    per_cycle = _tensor_rate(form, target) * 16 / form.arithmetic.staged_bits
+    peak = per_cycle * target.sms * target.cycles_per_us / 1e6
     bandwidth = target.hbm_bytes_per_us / 1e6
     intensity, rate = flops / plan.estimate.hbm_bytes, flops / plan.predicted_us / 1e6
     x = Axis.holding(intensity, 10, peak / bandwidth, length=WIDTH)
