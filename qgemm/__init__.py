@@ -1,5 +1,8 @@
 """Fused matrix products from a small Python spec, lowered to CuTe-DSL kernels."""
 
+import importlib as _importlib
+from types import ModuleType as _Module
+
 from qgemm import epilogues, language
 from qgemm.api import compile, matmul, plan
 from qgemm.errors import DeviceError, Error, PlanError, SpecError
@@ -18,3 +21,10 @@ __all__ = [
     "__version__", "autotune", "combine", "compile", "dequantize", "epilogue", "epilogues",
     "language", "matmul", "plan", "quantize", "reference", "route",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> _Module:
+    """`qgemm.torch` registers operators, so it is imported only when it is first used."""
+    if name == "torch":
+        return _importlib.import_module("qgemm.torch")
+    raise AttributeError(f"module 'qgemm' has no attribute {name!r}")

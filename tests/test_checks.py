@@ -1,6 +1,7 @@
 """The selftest and the stress tools without a GPU. The reference stands where a kernel would."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -42,6 +43,8 @@ def test_the_families_cover_what_the_target_offers_and_each_has_cases(target):
     )
     assert {(p.schedule, p.cluster) for p in offered} <= {(p.schedule, p.cluster) for p in plans}
     assert {"static", "dynamic", "one_tile"} <= {plan.scheduler for plan in plans}
+    assert ("clc" in {plan.scheduler for plan in plans}) == (plans[0].arch == "sm100")
+    assert {1, 3, "stream"} <= {plan.pins.split_k for plan in plans}
     assert {spec.varlen for spec in specs} == {None, "m", "k", "masked"}
     assert {spec.b_scale for spec in specs} == {None, *KINDS}
     for subject in subjects:
@@ -125,6 +128,11 @@ def test_the_fuzzer_and_the_selftest_compile_and_say_that_nothing_ran(capsys):
     assert main(["selftest", "decode/bf16"]) == 0
     text = capsys.readouterr().out
     assert f"torch {torch.__version__}" in text and "1 compiled. Nothing ran" in text
+
+
+def test_a_refusal_is_not_a_failure(capsys):
+    assert main(["selftest", "--target", "b300", "format/int8"]) == 0
+    assert re.search("refused +format/int8 .*b300 has no int8", capsys.readouterr().out)
 
 
 class Faulting:

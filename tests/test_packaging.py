@@ -1,6 +1,7 @@
 """What can be seen without building. `make package` runs real installs."""
 
 import ast
+import subprocess
 import sys
 import tomllib
 from importlib import metadata
@@ -29,3 +30,12 @@ def test_every_import_is_a_dependency():
     owners = metadata.packages_distributions() | {"cutlass": ["nvidia-cutlass-dsl"]}
     for module in imported - sys.stdlib_module_names - {"qgemm"}:
         assert any(name.lower().replace("_", "-") in declared for name in owners[module]), module
+
+
+def test_the_optional_parts_load_on_first_use():
+    script = """
+import sys, qgemm
+assert not {"qgemm.torch", "qgemm.checks", "qgemm.bench", "jinja2"} & sys.modules.keys()
+assert qgemm.torch.Linear is sys.modules["qgemm.torch"].Linear and not hasattr(qgemm, "torc")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
