@@ -1,6 +1,7 @@
 """How a kernel multiplies two operands: in which type, and where each kind of scale applies."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from qgemm.frontend import dtypes, formats
 from qgemm.frontend.operands import Operand
@@ -23,7 +24,7 @@ class Arithmetic:
     def operand(self, name: str) -> Operand:
         return self.a if name == "a" else self.b
 
-    @property
+    @cached_property
     def block_scaled(self) -> bool:
         """Whether the tensor cores apply MX or NVFP4 scales themselves."""
         return self.arch != "sm90" and self.a.scale == self.b.scale and self.a.scale in MICROSCALED
@@ -32,12 +33,14 @@ class Arithmetic:
         """Whether each run of 16 packed elements is staged in 16 bytes, as mixed formats need."""
         return self.block_scaled and self.operand(name).bits < self.staged_bits
 
+    @cached_property
+    def _multiplies_in_16_bits(self) -> bool:
+        foreign = any(x.bits < 8 or x.scale in MICROSCALED for x in self.operands)
+        return (foreign or self.a.bits == 16) and not self.block_scaled
+
     def widens(self, name: str) -> bool:
         """Whether threads unpack an operand to 16 bits, with its MX or NVFP4 scales."""
-        if self.block_scaled:
-            return False
-        foreign = any(x.bits < 8 or x.scale in MICROSCALED for x in self.operands)
-        return self.operand(name).element in formats.NARROW and (foreign or self.a.bits == 16)
+        return self._multiplies_in_16_bits and self.operand(name).element in formats.NARROW
 
     def staged(self, name: str) -> str:
         """The type in which the tensor cores read an operand."""
@@ -45,7 +48,7 @@ class Arithmetic:
             return self.operand(name).element
         return self.a.element if self.a.element in dtypes.HALVES else "bfloat16"
 
-    @property
+    @cached_property
     def staged_bits(self) -> int:
         """The room that a staged element takes."""
         both_fp4 = self.staged("a") == self.staged("b") == "e2m1"
@@ -59,7 +62,7 @@ class Arithmetic:
     def has_stage_scales(self) -> bool:
         return any(operand.scale in PROMOTED for operand in self.operands)
 
-    @property
+    @cached_property
     def promotes(self) -> bool:
         """Whether each stage's sum moves to fp32 registers, taking any scales of 128 with it.
 

@@ -30,6 +30,10 @@ class Form:
     storages: tuple[Storage, ...]
     grain: int  # a power of two that divides n, where the epilogue halves the whole width
 
+    def __hash__(self) -> int:
+        """Of a few telling fields, since the planner looks forms up thousands of times."""
+        return hash((self.varlen, self.storages[-1], self.arithmetic, len(self.program.nodes)))
+
     @cached_property
     def storage(self) -> dict[str, Storage]:
         return {storage.name: storage for storage in self.storages}

@@ -209,6 +209,7 @@ class Blueprint:
     choice: Choice
     tile: tuple[int, int, int]  # of one CTA
     roles: tuple[Role, ...]
+    ctas_per_sm: int  # 2: the next launch can start beside this one
     crew_warps: int  # consumer warps that go through a tile together
     launch_registers: int
     registers_needed: int  # by a consumer thread, as estimated

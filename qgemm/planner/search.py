@@ -32,6 +32,7 @@ _LADDER = np.array([[16, 32, 64, 128, 192, *range(256, 4096, 256), *range(4096, 
 # A symmetric result is as wide as a layer, not as a batch.
 _WIDTHS = np.array([[factor << power for power in range(7, 13) for factor in (2, 3)]])
 _NARROWEST_USEFUL = 64
+_MULTICAST_SIDE = 32  # for each CTA of a cluster; a smaller tile gains nothing from one
 _INVARIANT_TILE = (128, 128)
 _SPLIT_TILE = 192 * 192  # the largest that the planner splits
 _FEW_TILES = 2.5  # for each SM, in one group: with more, the largest group needs no splitting
@@ -154,11 +155,17 @@ def _choices(form: Form, target: Target, pins: Pins, needs: Needs) -> Iterator[C
         shapes = [(tile or _INVARIANT_TILE, schedule) for schedule in schedules]
     clusters = [pins.cluster] if pins.cluster else spaces.clusters(target)
     for (tile, schedule), cluster in product(shapes, clusters):
+        size = math.prod(cluster)
+        if size > 1 and size * _MULTICAST_SIDE > min(tile) and not (pins.cluster or pins.tile):
+            continue
         choice = Choice(tile, cluster, schedule, scheduler, pins.stages)
         if not needs.splits:
             yield choice
         insists = needs.splits and pins.tile
-        if insists or (needs.splits is not False and _suits_splitting(tile, target)):
+        offered = _suits_splitting(tile, target) and (
+            needs.splits or pins.tile or tile[1] % 64 == 0
+        )
+        if insists or (needs.splits is not False and offered):
             yield choice._replace(splits=True)
 
 

@@ -90,7 +90,7 @@ def test_every_pair_of_mx_formats(arch, formats):
 @pytest.mark.parametrize("formats", ["nvfp4", "e2m1 by e2m1", "e4m3 by e2m3"])
 def test_blocked_scales_come_by_tma(arch, formats):
     shape = (
-        {"tile": (256, 256)} if arch == "sm100" else {"tile": (128, 128), "schedule": "pingpong"}
+        {"tile": (256, 256)} if arch == "sm100" else {"tile": (128, 128), "schedule": "cooperative"}
     )
     check_scaled(formats, "batched", pins=FEW_SMS | shape, k=640, blocked=True)
 

@@ -46,7 +46,8 @@ class Kernel:
             block=(blueprint.threads, 1, 1),
             cluster=(blueprint.cluster_size, 1, 1) if blueprint.cluster_size > 1 else None,
             smem=blueprint.smem_bytes,
-            min_blocks_per_mp=1,
+            min_blocks_per_mp=blueprint.ctas_per_sm,
+            preferred_smem_carveout=100 if blueprint.ctas_per_sm > 1 else None,
             use_pdl=True,
             stream=stream,
         )
@@ -61,7 +62,10 @@ class Kernel:
 
 def _start(context: Context) -> None:
     """Everything before a role's `griddepcontrol_wait` overlaps the end of the previous kernel."""
-    cute.arch.griddepcontrol_launch_dependents()
+    if (
+        context.blueprint.ctas_per_sm == 1 or "early" in context.blueprint.knobs
+    ):  # otherwise the loader says when
+        cute.arch.griddepcontrol_launch_dependents()
     with when(context.warp == 1):
         for tensor_map in context.maps.values():
             tensor_map.prefetch_descriptor()

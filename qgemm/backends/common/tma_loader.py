@@ -76,10 +76,15 @@ def load_by_tma(context: Context) -> None:
         first, end = work.k_range(context.arguments)
         with when(waited.value == 0):
             # L2 stays coherent, so it can fill while the previous kernel ends.
-            if not context.form.varlen and "noprefetch" not in blueprint.knobs:
-                for k_tile in loop(first, smaller(first + stages.count, end)):
-                    for share in shares:
-                        share.prefetch(k_tile)
+            if (
+                blueprint.ctas_per_sm == 2
+                and not context.form.varlen
+                and "noprefetch" not in blueprint.knobs
+            ):
+                for k_tile in loop(
+                    first, smaller(first + (2 if "short" in blueprint.knobs else stages.count), end)
+                ):
+                    shares[-1].prefetch(k_tile)
             cute.arch.griddepcontrol_wait()
             waited.value = 1
         for k_tile in loop(first, end):
@@ -89,4 +94,6 @@ def load_by_tma(context: Context) -> None:
                 share.load(stage, k_tile, barrier)
             load_microscale_tiles(context, work, stage, k_tile, barrier)
             cursor.advance()
+    if blueprint.ctas_per_sm == 2:
+        cute.arch.griddepcontrol_launch_dependents()
     stages.drain(cursor)

@@ -70,6 +70,7 @@ class AccumulatingMainloop(_WgmmaMainloop):
         """The next stage's fragments take the same registers, so a stage must end first."""
         stages, cursor = self.context.stages, self.cursor
         for _ in loop(0, work.k_tiles(self.context.arguments)):
+            wgmma.look_ahead()
             stages.wait_until_full(cursor)
             wgmma.issue(sums, cursor.index.value, overwrite=False)
             warpgroup.wait_group(0)
@@ -95,6 +96,9 @@ class PromotingMainloop(_WgmmaMainloop):
         totals = Accumulator(whole.strips, whole.columns, Float32).filled()
         sums = Accumulator(1, width, sum_type(context.form))
         for _ in loop(0, work.k_tiles(context.arguments)):
+            for *_, wgmma in parts:
+                if isinstance(wgmma, WideningWgmma):
+                    wgmma.look_ahead()
             context.stages.wait_until_full(self.cursor)
             stage = self.cursor.index.value
             for number, (strip, part, wgmma) in enumerate(parts, 1):

@@ -76,7 +76,7 @@ class _Scales:
         return self._shared[half, slot]
 
 
-def _fp4_pair(word: Any, quad_lane: Any, target: str) -> Any:
+def _fp4_pair(word: Any, quad_lane: Any, target: str, knobs: Any) -> Any:
     """The two elements in a word's byte `quad_lane`.
 
     With its sign at the top, and its other bits round the binary point, a code is the 16-bit number
@@ -85,7 +85,7 @@ def _fp4_pair(word: Any, quad_lane: Any, target: str) -> Any:
     if target == "bfloat16":  # the high code's sign comes from a byte that `prmt` fills with it
         byte = permute(word, 0, quad_lane * 0x1001 + 0x8440)
         tiny = (byte * (1 << 6 | 1 << 18) | byte << 12) & signed(0x81C081C0)
-        return times(tiny, Int32(0x7E807E80), target)  # 2**126
+        return tiny if "onemul" in knobs else times(tiny, Int32(0x7E807E80), target)  # 2**126
     byte = permute(word, 0, quad_lane + 0x4440)
     signs = byte * (1 << 12 | 1 << 24) & signed(0x80008000)
     return times(byte * (1 << 9 | 1 << 21) & 0x0E000E00 | signs, Int32(0x74007400), target)  # 2**14
@@ -98,7 +98,11 @@ class WideningWgmma:
         first = rectangle.first_row + (context.warp & 3) * STRIP_ROWS
         box = context.blueprint.feeds[1].box
         self._offset = swizzled((first + (self._lane >> 2)) * box.pitch, box)
-        firsts = range(0, rectangle.rows, WGMMA_ROWS) if self._operand.scale in MICROSCALED else ()
+        firsts = (
+            range(0, rectangle.rows, WGMMA_ROWS)
+            if self._operand.scale in MICROSCALED and "noscale" not in context.blueprint.knobs
+            else ()
+        )
         self._scales = [_Scales(context, work, first + row) for row in firsts]
 
     def _row(self, stage: Any, row: int, first_block: int) -> list[Sequence[Any]]:
@@ -116,7 +120,10 @@ class WideningWgmma:
         """Of a block's 16 elements, lane q takes 2q and 2q + 1, and those eight further on."""
         quad_lane = self._lane & 3
         if self._operand.bits == 4:
-            return [_fp4_pair(word, quad_lane, self._target) for word in words]
+            return [
+                _fp4_pair(word, quad_lane, self._target, self._context.blueprint.knobs)
+                for word in words
+            ]
         low, high = (permute(words[i], words[i + 1], quad_lane * 0x22 + 0x10) for i in (0, 2))
         return codec.pack(
             decode_four(permute(low, high, 0x5410), self._operand.element), self._target
@@ -136,6 +143,11 @@ class WideningWgmma:
             fragments.append(fragment)
         return fragments
 
+    def look_ahead(self) -> None:
+        """Before the wait for a stage, or the assembler would start these loads near its end."""
+        for scales in self._scales:
+            scales.next_stage()
+
     def issue(self, sums: Accumulator, stage: Any, overwrite: bool) -> None:
         """Four blocks at a time, so that widening the next overlaps multiplying the last."""
         feed, count, name = (
@@ -144,8 +156,6 @@ class WideningWgmma:
             ptx.TYPE_NAMES[self._target],
         )
         columns = descriptor(feed, self._context.stage_address(feed, stage))
-        for scales in self._scales:
-            scales.next_stage()
         for first in range(0, feed.depth // _BLOCK, K_BLOCKS):
             for strip in range(self._rectangle.strips):
                 fragments = [_settled(x) for x in self._fragments(stage, strip, first)]
@@ -162,6 +172,7 @@ class WideningWgmma:
                     )
                     sums.put(strip, 0, results)
                 warpgroup.commit_group()
+                warpgroup.wait_group(1)  # which frees the registers of the four before
 
 
 def _settled(words: Sequence[Any]) -> list[Any]:

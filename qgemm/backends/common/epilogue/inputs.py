@@ -10,7 +10,7 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.epilogue.outer_scales import column_scale
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.backends.common.flow import Cell, when
-from qgemm.planner.blueprint import WARP
+from qgemm.planner.blueprint import BARRIER_BYTES, WARP
 
 _CACHE_SECTOR = 32  # bytes
 
@@ -19,7 +19,7 @@ def initialise_input_barriers(context: Context) -> None:
     blueprint = context.blueprint
     if blueprint.staging.load_slot_bytes:
         thread = cute.arch.thread_idx()[0]
-        with when(thread < blueprint.role["consumer"].warps * blueprint.staging.slots):
+        with when(thread < blueprint.region["input barriers"].nbytes // BARRIER_BYTES):
             cute.arch.mbarrier_init(context.memory.barriers("input barriers") + thread, 1)
 
 
