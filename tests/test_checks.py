@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qgemm
-from qgemm.checks import repeat, sanitize
+from qgemm.checks import fuzz, repeat, sanitize, session
 from qgemm.checks.cases import Reach, Subject
 from qgemm.checks.draw import draw_subject
 from qgemm.checks.families import EVERY_PLAN, families, settled
@@ -54,7 +54,7 @@ def test_the_families_cover_what_the_target_offers_and_each_has_cases(target):
 
 def test_every_family_accepts_the_reference():
     for each in families("h100"):
-        assert sanitize.exercise(each, "cpu", wrong_offsets=False) is None, each.name
+        assert sanitize.exercise(each, "cpu", wrong_offsets=True) is None, each.name
 
 
 def drop_the_last_k(trial):
@@ -183,8 +183,40 @@ def test_the_sanitizers_words_go_to_the_right_family(log, reasons):
     assert [failure and failure.reason for failure in verdicts.values()] == reasons
 
 
-def test_the_families_after_a_fault_get_another_process(monkeypatch):
-    logs = iter([f"{START}========= Invalid read\n", f"@ begins y\n@ ends\n{CLEAN}"])
-    monkeypatch.setattr(sanitize, "_watch", lambda *arguments: next(logs))
-    verdicts = sanitize.sanitize("memcheck", "h100", ["x", "y"], 1)
-    assert verdicts == {"x": Failure("Invalid read", "========= Invalid read"), "y": None}
+def test_the_sanitizer_goes_on_after_a_fault_and_gives_up_on_a_hang(tmp_path, monkeypatch, capsys):
+    script = tmp_path / "compute-sanitizer"
+    script.write_text(
+        """#!/bin/sh
+        for name; do
+            case $name in pass/*) echo "@ begins $name" ;; *) continue ;; esac
+            case $name in
+                pass/quantize) echo "========= Invalid read"; exit 1 ;;
+                pass/dequantize) sleep 600 ;;
+            esac
+            echo "@ ends"
+        done"""
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(session, "local_gpu", lambda: TARGETS["h100"])
+    assert main(["stress", "sanitize", "--tool", "racecheck", "--timeout", "1", "pass/"]) == 1
+    lines = re.findall(r"(?m)^(\w+) +racecheck pass/(\S+) *(.*)", capsys.readouterr().out)
+    assert lines == [
+        ("FAILED", "quantize", "Invalid read"),
+        ("clean", "quantize-ragged", ""),
+        ("FAILED", "dequantize", "timed out after 1 s"),
+        ("FAILED", "combine", "it was not reached"),
+    ]
+
+
+def test_the_fuzzer_prints_a_command_for_each_failure(monkeypatch, capsys):
+    def steps(work, seeds, processes, seconds):
+        endings = [Judged("x", None), Judged("x", "wrong"), Failure("timed out")]
+        for number, ending in enumerate(endings):
+            yield from ((7, fuzz.Begun(number, "a product")), (7, ending))
+
+    monkeypatch.setattr(fuzz, "run_jobs", steps)
+    assert not fuzz.run_fuzzer("b200", [7], range(3), 1, 1)
+    text = capsys.readouterr().out
+    assert "qgemm stress fuzz --target b200 --seed 7 --kernels 1 --case 1\n" in text
+    assert "--seed 7 --kernels 1 --case N, for N in 2" in text and "2 failed" in text

@@ -73,29 +73,34 @@ def run_fuzzer(
     work = partial(fuzz_kernel, session.target, device, compiles, numbers)
     current = dict.fromkeys(seeds, Begun(numbers[0], "while drawing the kernel"))
     kernels: Counter[str] = Counter()
-    failed: Counter[int] = Counter()
+    failed: dict[int, list[int]] = {}
+
+    def command(seed: int) -> str:
+        return f"qgemm stress fuzz --target {session.target} --seed {seed} --kernels 1 --case"
+
     with tqdm(total=len(seeds) * len(numbers), unit="case", leave=False, disable=None) as bar:
         for seed, step in run_jobs(work, seeds, processes or usable_cores(), seconds):
             if isinstance(step, Begun):
                 current[seed] = step
                 continue
-            failure = step if isinstance(step, Failure) else step.fault and Failure(step.fault)
             if isinstance(step, Judged):
                 kernels[step.kernel] += 1
                 bar.update()
-            if failure:
-                failed[seed] += 1
-            if failure and failed[seed] == 1:  # a kernel's first failure stands for the rest
+            if failure := step if isinstance(step, Failure) else step.fault and Failure(step.fault):
                 number, description = current[seed]
-                again = f"qgemm stress fuzz --target {session.target} --seed {seed} --kernels 1"
-                context = f"{description}\n{again} --case {number}"
-                report.fail(f"kernel {seed}, case {number}", failure, context)
+                if seed not in failed:
+                    context = f"{description}\n{command(seed)} {number}"
+                    report.fail(f"kernel {seed}, case {number}", failure, context)
+                failed.setdefault(seed, []).append(number)
+    for seed, (_, *later) in sorted(failed.items()):
+        if later:
+            print(f"also failed: {command(seed)} N, for N in {', '.join(map(str, later))}")
     report.counts["kernels passed" if device == "cuda" else "kernels drawn"] = len(seeds) - len(
         failed
     )
     ending = (
         f"{kernels.total():,} cases over {len(kernels):,} distinct kernels in "
-        f"{time.monotonic() - start:.0f} s; {failed.total():,} failed."
+        f"{time.monotonic() - start:.0f} s; {sum(map(len, failed.values())):,} failed."
     )
     if session.why_nothing_runs:
         done = "planned and compiled" if compiles else "planned"

@@ -12,9 +12,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
+import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import torch
 
@@ -29,6 +31,7 @@ from qgemm.runtime.workers import Failure, python_command
 _SMALL = Reach(400, 400, 400, guard_bytes=0)  # so that a stray access leaves its allocation
 _WILD_INDICES = (-(2**31), -5, 0, 3, 90, 333, 2**31 - 1)
 _BEGINS, _ENDS = "@ begins ", "@ ends"
+_OUT_OF_TIME = "========= timed out"
 _CLEAN_SUMMARY = re.compile(r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards")
 _ROUTINE = re.compile(r"=+ *($|COMPUTE-SANITIZER|\w+ SUMMARY)")
 _SHOWN_LINES = 30
@@ -79,45 +82,55 @@ def read_log(log: str, names: Sequence[str]) -> dict[str, Failure | None]:
     return verdicts
 
 
-def _watch(tool: str, target: str, names: Sequence[str], seconds: float) -> str:
-    command, environment = python_command(__name__, tool, target, *names)
-    options = ["--tool", tool, "--report-api-errors", "no", "--kernel-name", "kns=qgemm"]
-    # A race does not end the process, so a limit would hide those of later families.
-    options += ["--print-limit", "0"] * (tool == "racecheck")
-    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(
-        ["compute-sanitizer", *options, *command],
-        env=environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-        start_new_session=True,
-        **pipes,
-    ) as process:
-        try:
-            log = process.communicate(timeout=seconds)[0]
-        except subprocess.TimeoutExpired as expired:
-            log = (expired.output or b"") + f"\n========= timed out after {seconds:g} s\n".encode()
-        finally:
-            with contextlib.suppress(ProcessLookupError):
+class Sanitizer:
+    def __init__(self, target: str, seconds: float, barriers: int) -> None:
+        self._target, self._seconds, self._barriers = target, seconds, barriers
+        self.interrupted = threading.Event()
+
+    def check(self, tool: str, names: Sequence[str]) -> dict[str, Failure | None]:
+        """A fault ends the process, so the families after it get another, unless time ran out."""
+        verdicts: dict[str, Failure | None] = {}
+        while left := [name for name in names if name not in verdicts]:
+            log = self.watch(tool, left)
+            verdicts |= read_log(log, left)
+            if _BEGINS not in log or _OUT_OF_TIME in log:
+                verdicts |= {n: Failure("it was not reached") for n in left if n not in verdicts}
+        return verdicts
+
+    def _options(self, tool: str) -> list[str]:
+        options = ["--tool", tool, "--report-api-errors", "no", "--kernel-name", "kns=qgemm"]
+        if tool != "memcheck":  # its own count of a kernel's barriers can fall short
+            options += ["--num-cuda-barriers", str(self._barriers)]
+        # A race does not end the process, so a limit would hide those of later families.
+        return options + ["--print-limit", "0"] * (tool == "racecheck")
+
+    def watch(self, tool: str, names: Sequence[str]) -> str:
+        command, environment = python_command(__name__, tool, self._target, *names)
+        deadline = time.monotonic() + self._seconds
+        with tempfile.TemporaryFile("a+", errors="replace") as log:
+            process = subprocess.Popen(
+                ["compute-sanitizer", *self._options(tool), *command],
+                env=environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            while process.poll() is None and time.monotonic() < deadline:
+                if self.interrupted.wait(0.1):
+                    break
+            if unfinished := process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)  # the sanitizer, and what it watches
-    return log.decode(errors="replace")
-
-
-def sanitize(
-    tool: str, target: str, names: Sequence[str], seconds: float
-) -> dict[str, Failure | None]:
-    """A fault ends the process, so the families after it get another, unless time ran out."""
-    verdicts: dict[str, Failure | None] = {}
-    while left := [name for name in names if name not in verdicts]:
-        log = _watch(tool, target, left, seconds)
-        verdicts |= read_log(log, left)
-        if _BEGINS not in log or "========= timed out" in log:
-            verdicts |= {
-                name: Failure("it was not reached") for name in left if name not in verdicts
-            }
-    return verdicts
+                process.wait()
+            log.seek(0)
+            return log.read() + f"\n{_OUT_OF_TIME} after {self._seconds:g} s\n" * unfinished
 
 
 def run_sanitizer(
-    patterns: Sequence[str], tools: Sequence[str], seconds: float, processes: int | None
+    patterns: Sequence[str],
+    tools: Sequence[str],
+    seconds: float,
+    barriers: int,
+    processes: int | None,
 ) -> bool:
     session, report = Session.open(None), Report()
     session.require_gpu()
@@ -125,18 +138,24 @@ def run_sanitizer(
         raise qgemm.Error("compute-sanitizer, of the CUDA toolkit, needs to be on PATH")
     print(session.describe(), flush=True)
     names = [family.name for family in build_families(session.target, patterns, None, report)]
-    shares = min(max((processes or 0) // len(tools), 1), len(names))
-    with ThreadPoolExecutor(max(len(tools) * shares, 1)) as threads:
-        started = [
-            (tool, threads.submit(sanitize, tool, session.target, names[i::shares], seconds))
+    sanitizer = Sanitizer(session.target, seconds, barriers)
+    shares = max((processes or 0) // len(tools), 1)
+    with ThreadPoolExecutor(len(tools) * shares) as threads, contextlib.ExitStack() as on_exit:
+        on_exit.callback(sanitizer.interrupted.set)
+        started = {
+            threads.submit(sanitizer.check, tool, names[i::shares]): tool
             for tool in tools
             for i in range(shares)
-        ]
-        for tool, verdicts in started:
-            for name, failure in verdicts.result().items():
-                if failure:
-                    again = f"to run it alone: qgemm stress sanitize --tool {tool} {name}"
-                    report.fail(f"{tool} {name}", failure, again)
-                else:
-                    report.add("clean", f"{tool} {name}")
+        }
+        for share in as_completed(started):
+            _report(started[share], share.result(), report)
     return report.close()
+
+
+def _report(tool: str, verdicts: dict[str, Failure | None], report: Report) -> None:
+    for name, failure in verdicts.items():
+        if failure:
+            again = f"to run it alone: qgemm stress sanitize --tool {tool} {name}"
+            report.fail(f"{tool} {name}", failure, again)
+        else:
+            report.add("clean", f"{tool} {name}")

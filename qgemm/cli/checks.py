@@ -75,6 +75,9 @@ def add_stress(parser: argparse.ArgumentParser) -> None:
     sanitize = tools.add_parser("sanitize", help="each family under compute-sanitizer")
     _add_patterns(sanitize)
     sanitize.add_argument("--tool", action="append", choices=_TOOLS, help="default: all three")
+    sanitize.add_argument(
+        "--barriers", type=count, default=1024, metavar="N", help="that it tracks; default: 1024"
+    )
     _add_limits(sanitize, 1200, "each process", "processes; default: one for each tool")
     sanitize.set_defaults(run=_sanitize)
 
@@ -96,4 +99,5 @@ def _repeat(options: argparse.Namespace) -> bool:
 def _sanitize(options: argparse.Namespace) -> bool:
     from qgemm.checks.sanitize import run_sanitizer
 
-    return run_sanitizer(options.patterns, options.tool or _TOOLS, options.timeout, options.jobs)
+    tools = options.tool or _TOOLS
+    return run_sanitizer(options.patterns, tools, options.timeout, options.barriers, options.jobs)

@@ -64,7 +64,7 @@ def replicate(
         for tensor in members:
             at, length = tensor.data_ptr() - origin, reach(tensor)
             first = tensor.storage_offset() * tensor.element_size()
-            memory[at : at + length] = memory_of(tensor)[first : first + length]
+            memory[at : at + length].copy_(memory_of(tensor)[first : first + length])
             copies[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device=device).set_(
                 memory.untyped_storage(), at // tensor.element_size(), tensor.shape, tensor.stride()
             )
