@@ -1,7 +1,8 @@
 """Times many plans of each case, for `fit.py` and to see how near the planner's choice is.
 
 Usage: python benchmarks/sweep.py OUTPUT.jsonl [--best N] CASE_PREFIX...
-The prefix `random` adds seeded dense shapes that are not in the benchmark.
+The prefix `random` gives seeded dense shapes that are not in the benchmark. `unseen` gives others,
+to judge the planner by: keep them out of the fit.
 """
 
 import argparse
@@ -23,23 +24,25 @@ from qgemm.bench.timing import capture, input_sets, relative_error, replay_us
 from qgemm.planner.plan import candidates
 from qgemm.runtime.cache import binary_for
 
-RANDOM_CASES = 24
+RANDOM_CASES = 40
 BURST_SECONDS, PAUSE_SECONDS = 0.1, 0.03
 
 
-def random_cases() -> Iterator[Case]:
-    rng = random.Random(0)
+def random_cases(family: str) -> Iterator[Case]:
+    rng = random.Random(family)
     for _ in range(RANDOM_CASES):
-        m, n, k = (8 * round(2 ** rng.uniform(low, 13.3) / 8) for low in (6, 9.5, 8.5))
+        m, n, k = (8 * round(2 ** rng.uniform(low, 13.3) / 8) for low in (3, 9.5, 8.5))
         make, peers = partial(operands, [], m, n, k), {"torch": lambda t: t["a"] @ t["b"]}
-        yield Case(f"random.{m}x{n}x{k}", 2 * m * n * k, make, qgemm.Spec(), peers)
+        yield Case(f"{family}.{m}x{n}x{k}", 2 * m * n * k, make, qgemm.Spec(), peers)
 
 
 def plans_of(case: Case, best: int) -> list[qgemm.Plan]:
-    """The planner's choice first, then the best others by its model."""
+    """The planner's choice, the best others by its model, and half as many from further down."""
     assert case.spec is not None
     chosen = qgemm.plan(case.spec, case.select(case.make()))
-    return [chosen, *(plan for plan in candidates(chosen, best) if plan != chosen)]
+    others = [plan for plan in candidates(chosen, 6 * best) if plan != chosen]
+    further = [plan for plan in others[best:] if plan.predicted_us < 1.5 * chosen.predicted_us]
+    return [chosen, *others[:best], *random.Random(0).sample(further, min(best // 2, len(further)))]
 
 
 def time_shuffled(
@@ -78,10 +81,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("prefixes", nargs="+")
-    parser.add_argument("--best", type=int, default=24)
+    parser.add_argument("--best", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
-    families = FAMILIES | {"random": random_cases}
+    families = FAMILIES | {name: partial(random_cases, name) for name in ("random", "unseen")}
     wanted = dict.fromkeys(prefix.split(".")[0] for prefix in options.prefixes)
     cases = [c for f in wanted for c in families[f]() if c.name.startswith(tuple(options.prefixes))]
     plans = [plans_of(case, options.best) for case in cases]
@@ -89,6 +92,7 @@ def main() -> None:
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         blueprints = dict.fromkeys(plan.blueprint for group in plans for plan in group)
         building = {blueprint: pool.submit(binary_for, blueprint) for blueprint in blueprints}
+        regrets, errors = [], []
         for case, group in zip(cases, plans, strict=True):
             for plan in group:
                 building[plan.blueprint].result()
@@ -105,6 +109,12 @@ def main() -> None:
                 f"(predicted {group[0].predicted_us:.1f}); {fastest} takes {min(times):.1f}",
                 flush=True,
             )
+            regrets.append(times[0] / min(times) - 1)
+            errors.append(abs(group[0].predicted_us / times[0] - 1))
+    print(
+        f"On average the first choice is {statistics.fmean(regrets):.1%} slower than the best, "
+        f"and its prediction is {statistics.fmean(errors):.1%} off"
+    )
 
 
 if __name__ == "__main__":

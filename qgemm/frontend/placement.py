@@ -13,7 +13,7 @@ from qgemm.frontend.arithmetic import GROUP_ALIGNMENT, Arithmetic
 from qgemm.frontend.call import INDEX_KEYS, SCALE_KEYS, Call
 from qgemm.frontend.ir import Program, output_name
 from qgemm.frontend.operands import Operand
-from qgemm.frontend.scales import BLOCKS, TILE_COLUMNS, k_last, slot_count
+from qgemm.frontend.scales import BLOCKS, MICROSCALED, TILE_COLUMNS, Geometry, k_last, slot_count
 from qgemm.frontend.spec import Varlen
 from qgemm.frontend.storage import (
     ALIGNMENT,
@@ -175,31 +175,48 @@ def _place_spread(call: Call, operand: Operand) -> Placed:
     return Placed(storage, view, _MATRIX, replace(copy, rearrangement="spread groups"))
 
 
-def _place_microscales(call: Call, operand: Operand) -> Placed:
-    """For tensor cores that apply them. They move four along K at a time, or in whole tiles."""
+def _why_unblock(
+    tensor: Tensor, kind: str, geometry: Geometry, batch: tuple[int, ...]
+) -> str | None:
+    if geometry.ragged:
+        return "where a blocked group's scales start depends on every group before it"
+    if address_of(tensor) % ALIGNMENT:
+        return "its address is not a multiple of 16 bytes"
+    if view_of(tensor.view(*geometry.leading, *geometry.blocked_extents(kind)), batch) is None:
+        return "its batch dimensions need more than one stride"
+    return None
+
+
+def _place_microscales(call: Call, operand: Operand, in_fours: bool) -> Placed:
+    """They count as bytes. Tensor cores that apply them need them `in_fours`: four aligned ones
+    along K. Such scales get the order of their operand, and whole blocked tiles are `aligned`.
+    """
     name, kind = operand.scale_key, str(operand.scale)
     tensor, batch = call.arguments[name].detach().view(torch.uint8), call.shapes.groups
     geometry, block = call.geometry(operand), BLOCKS[kind][1]
     order: Order = "row" if operand.name == "a" else "col"
-    extents, leading = geometry.scale_extents(kind), geometry.leading
     rearrangement: Rearrangement = "none"
     reason = None
-    if geometry.ragged == "k":
+    if in_fours and geometry.ragged == "k":
         slots = slot_count(geometry.k, GROUP_ALIGNMENT, geometry.groups) * GROUP_ALIGNMENT // block
         tensor = _stand_in(name, torch.uint8, geometry.rows, slots)
         rearrangement, reason = "spread groups", "each group's scales move with its elements"
-    elif operand.blocked and (geometry.ragged or address_of(tensor) % ALIGNMENT or not geometry.k):
-        tensor = _stand_in(name, torch.uint8, *leading, *extents)
-        rearrangement, reason = "unblock", "these blocked scales are ragged, unaligned or empty"
+    elif operand.blocked and (reason := _why_unblock(tensor, kind, geometry, batch)):
+        tensor = _stand_in(name, torch.uint8, *geometry.leading, *geometry.scale_extents(kind))
+        rearrangement = "unblock"
     elif operand.blocked:
-        place = _place(name, tensor.view(*leading, *geometry.blocked_extents(kind)), _MATRIX, batch)
+        place = _place(
+            name, tensor.view(*geometry.leading, *geometry.blocked_extents(kind)), _MATRIX, batch
+        )
         # TMA would load the padding after the last block, which may hold NaN.
-        whole_tiles = geometry.k % (TILE_COLUMNS * block) == 0 and place.copy is None
-        return place._replace(storage=replace(place.storage, order="blocked", aligned=whole_tiles))
+        whole = geometry.k > 0 and geometry.k % (TILE_COLUMNS * block) == 0
+        return place._replace(storage=replace(place.storage, order="blocked", aligned=whole))
     else:
         view = view_of(tensor, batch)
         along_k = view and (view.lines(order)[0] == 1 or k_last(name, tensor).stride(-1) == 1)
         if not (view and along_k and is_aligned(tensor, view, order, TILE_COLUMNS)):
+            if not in_fours:
+                return _place(name, tensor, _MATRIX, batch)
             reason = f"the tensor cores' scales load {TILE_COLUMNS} aligned bytes along K at a time"
 
     copy = None
@@ -212,35 +229,23 @@ def _place_microscales(call: Call, operand: Operand) -> Placed:
 
 
 def _place_scale(call: Call, arithmetic: Arithmetic, name: str) -> Placed:
-    """Scales are read one at a time, with any strides. Those of MX and NVFP4 count as bytes."""
+    """Those in fp32 are read one at a time, with any strides."""
     operand, tensor = call.operands[name[0] == "b"], call.arguments[name].detach()
-    if arithmetic.block_scaled and name == operand.scale_key:
-        return _place_microscales(call, operand)
-    geometry, batch, kind = call.geometry(operand), call.shapes.groups, str(operand.scale)
-    copy = None
-    if kind == "tensor" or name == operand.global_key:
-        leading = () if tensor.numel() == 1 else geometry.leading or batch
+    if name == operand.scale_key and operand.scale in MICROSCALED:
+        return _place_microscales(call, operand, arithmetic.block_scaled)
+    if operand.scale == "tensor" or name == operand.global_key:
+        leading = (
+            () if tensor.numel() == 1 else call.geometry(operand).leading or call.shapes.groups
+        )
         try:
             tensor = tensor.view(*leading, 1, 1)
         except RuntimeError:
             raise SpecError(
                 f"{name} has strides {tensor.stride()}; it needs to be contiguous"
             ) from None
-    elif operand.blocked and geometry.ragged:
-        plain = _stand_in(name, torch.uint8, *geometry.scale_extents(kind))
-        reason = "where a blocked group's scales start depends on every group before it"
-        copy, tensor = _copy(name, plain, (), "row", reason)
-        copy = replace(copy, rearrangement="unblock")
-    elif operand.blocked:
-        tensor = tensor.view(*geometry.leading, *geometry.blocked_extents(kind))
-    place = _place(
-        name, tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor, _MATRIX, batch
-    )
-    contiguous = kind == "channel" and name == "b_scale" and place.view.order() == "row"
-    storage = replace(place.storage, order="row" if contiguous else "strided")
-    if operand.blocked and name == operand.scale_key and not copy:
-        storage = replace(storage, order="blocked")
-    return place._replace(storage=storage, copy=copy or place.copy)
+    place = _place(name, tensor, _MATRIX, call.shapes.groups)
+    contiguous = operand.scale == "channel" and name == "b_scale" and place.view.order() == "row"
+    return place._replace(storage=replace(place.storage, order="row" if contiguous else "strided"))
 
 
 def _place(

@@ -209,7 +209,6 @@ class Blueprint:
     choice: Choice
     tile: tuple[int, int, int]  # of one CTA
     roles: tuple[Role, ...]
-    ctas_per_sm: int  # 2: the next launch can start beside this one
     crew_warps: int  # consumer warps that go through a tile together
     launch_registers: int
     registers_needed: int  # by a consumer thread, as estimated
@@ -222,7 +221,6 @@ class Blueprint:
     staging: Staging
     regions: tuple[Region, ...]
     tensor_memory: tuple[Region, ...]  # counted in columns
-    knobs: tuple[str, ...] = ()
 
     def __hash__(self) -> int:
         return hash((self.chip, self.form, self.choice))

@@ -17,7 +17,6 @@ class Constants(NamedTuple):
     """Fitted to sweeps on an H100 and an H200 by benchmarks/fit.py."""
 
     launch_us: float = 0.587  # from launch to the first stage's arrival
-    turnover_us: float = 1.5  # more, where a launch cannot start until the last has left the SM
     cluster_us: float = 0.673  # more, to start a cluster
     load_latency: float = 1450.0  # cycles from releasing a stage to finding it full again
     miss_latency: float = 2100.0  # the same at the start of a tile, whose lines may be in HBM
@@ -142,8 +141,7 @@ def forecast(
     # The last epilogue, with any adding of parts, comes after the last load.
     tail_us = (times.epilogue + (parts != 1) * _adding(t, c, parts)) / target.cycles_per_us
     busy_us = cycles / target.cycles_per_us + heat_us
-    launch_us = c.launch_us + (1 - t.makes_room) * c.turnover_us + (cluster > 1) * c.cluster_us
-    us = launch_us + _soft_maximum(busy_us, hbm_us) + tail_us
+    us = c.launch_us + (cluster > 1) * c.cluster_us + tail_us + _soft_maximum(busy_us, hbm_us)
 
     stage_us = waves * k_tiles / target.cycles_per_us
     epilogue_us = waves * times.epilogue / t.teams / target.cycles_per_us

@@ -8,7 +8,7 @@ from qgemm.errors import PlanError
 from qgemm.frontend.arithmetic import PROMOTED
 from qgemm.frontend.ir import WHOLE
 from qgemm.frontend.problem import Form
-from qgemm.frontend.scales import BLOCKS, TILE_COLUMNS, TILE_ROWS
+from qgemm.frontend.scales import BLOCKS, MICROSCALED, TILE_COLUMNS, TILE_ROWS
 from qgemm.planner.blueprint import LINE_BYTES, Box, Feed, MicroscaleFeed, ScaleFeed
 from qgemm.planner.staging import column_run
 from qgemm.values import ceil_div
@@ -61,7 +61,9 @@ def plan_feeds(
             )
     if sum(ceil_div(feed.extent, 64) for feed in (a, b) if feed.by == "widening") > _WIDENED_CHUNKS:
         raise PlanError(f"the widening warps take at most {64 * _WIDENED_CHUNKS} rows and columns")
-    return Feeds((a, b), tuple(_scale_feeds(form, m, n)), tuple(_microscale_feeds(form, tile)))
+    return Feeds(
+        (a, b), tuple(_scale_feeds(form, m, n)), tuple(_microscale_feeds(form, tile, narrow_b))
+    )
 
 
 def _feed(
@@ -110,13 +112,16 @@ def _scale_feeds(form: Form, m: int, n: int) -> Iterator[ScaleFeed]:
         yield ScaleFeed("b", n // run, run)
 
 
-def _microscale_feeds(form: Form, tile: tuple[int, int, int]) -> Iterator[MicroscaleFeed]:
-    """TMA loads the tiles of scales that the user's tensor holds whole."""
-    if not form.arithmetic.block_scaled:
-        return
+def _microscale_feeds(
+    form: Form, tile: tuple[int, int, int], narrow_b: bool
+) -> Iterator[MicroscaleFeed]:
+    """Scales move four at a time. TMA loads the tiles of them that the user's tensor holds whole."""
     reordered = {"a": form.gather, "b": bool(form.program.accumulator.folds)}
     for operand, extent in zip(form.arithmetic.operands, tile, strict=False):
-        whole = form.storage[operand.scale_key].aligned and extent % TILE_ROWS == 0
-        k_tiles = tile[2] // BLOCKS[str(operand.scale)][1] // TILE_COLUMNS
-        by: Literal["tma", "copy"] = "tma" if whole and not reordered[operand.name] else "copy"
-        yield MicroscaleFeed(operand.name, extent, k_tiles, by)
+        if form.arithmetic.block_scaled or (narrow_b and operand.scale in MICROSCALED):
+            storage = form.storage[operand.scale_key]
+            k_tiles = tile[2] // BLOCKS[str(operand.scale)][1] // TILE_COLUMNS
+            in_fours = storage.aligned or storage.order in ("row", "col")
+            if form.arithmetic.block_scaled or (in_fours and k_tiles):
+                whole = storage.aligned and extent % TILE_ROWS == 0 and not reordered[operand.name]
+                yield MicroscaleFeed(operand.name, extent, k_tiles, "tma" if whole else "copy")

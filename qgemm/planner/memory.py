@@ -7,15 +7,9 @@ from qgemm.planner.blueprint import Choice, Region, Staging
 from qgemm.planner.target import Target
 
 _MIN_STAGES, ENOUGH_STAGES, MAX_STAGES = 2, 4, 16
-_RESERVED_BYTES = 1024  # by the driver, for each CTA
 _FAIR_PITCH = 64  # bytes; a stored line is one L2 request, however short
 
 Sizes = Callable[[int, Staging], Mapping[str, int]]  # of the regions, given stages and a staging
-
-
-def half_of_smem(target: Target) -> int:
-    """For a CTA that leaves room for another."""
-    return (target.smem_bytes - _RESERVED_BYTES) // 2
 
 
 def lay_out(sizes: Mapping[str, int]) -> tuple[Region, ...]:
@@ -29,13 +23,13 @@ def lay_out(sizes: Mapping[str, int]) -> tuple[Region, ...]:
 
 
 def divide_smem(
-    options: list[Staging], sizes: Sizes, choice: Choice, nbytes: int
+    options: list[Staging], sizes: Sizes, choice: Choice, target: Target
 ) -> tuple[int, Staging]:
     """Enough stages come first, then stores of a fair width, then more stages."""
 
     def capacity(staging: Staging) -> int:
         fixed, one = (sum(sizes(stages, staging).values()) for stages in (0, 1))
-        return min((nbytes - fixed) // (one - fixed), MAX_STAGES)
+        return min((target.smem_bytes - fixed) // (one - fixed), MAX_STAGES)
 
     def narrowest(staging: Staging) -> int:
         return min([_FAIR_PITCH, *(port.box.pitch for port in staging.steps[0].stores)])
@@ -56,6 +50,6 @@ def divide_smem(
     if wanted > most:
         raise PlanError(
             f"{wanted} stages and the epilogue's slots do not fit in "
-            f"{nbytes:,} bytes of shared memory; at most {max(most, 0)} stages do"
+            f"{target.smem_bytes:,} bytes of shared memory; at most {max(most, 0)} stages do"
         )
     return max(((choice.stages or n, staging) for n, staging in fitting if n >= wanted), key=merit)

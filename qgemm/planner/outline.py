@@ -23,8 +23,8 @@ from qgemm.planner.blueprint import (
 )
 from qgemm.planner.feeds import Feeds
 from qgemm.planner.footprint import footprint
-from qgemm.planner.memory import divide_smem, half_of_smem, lay_out
-from qgemm.planner.roles import COPIERS, in_half_an_sm, launch_registers
+from qgemm.planner.memory import divide_smem, lay_out
+from qgemm.planner.roles import COPIERS, launch_registers
 from qgemm.planner.staging import quantizing_step, stagings
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div, round_up
@@ -120,26 +120,18 @@ def complete(form: Form, choice: Choice, target: Target, outline: Outline) -> Bl
             "input barriers": slots * BARRIER_BYTES if staging.load_slot_bytes else 0,
         }
 
-    options, needed = stagings(form, n), _registers_needed(form, choice, outline, crew_rows)
-    stages, staging = divide_smem(options, sizes, choice, target.smem_bytes)
-    choice = choice._replace(stages=stages)
-    # A kernel that needs only half of the SM leaves the rest for the next launch to start in.
-    halved = in_half_an_sm(outline.roles, needed, outline.held_registers)
-    if halved and sum(sizes(stages, options[-1]).values()) <= half_of_smem(target):
-        staging = divide_smem(options, sizes, choice, half_of_smem(target))[1]
-    else:
-        halved = None
+    stages, staging = divide_smem(stagings(form, n), sizes, choice, target)
+    totals = ceil_div(crew_rows, STRIP_ROWS * outline.crew_warps) * n // 2
     return Blueprint(
         arch=target.arch,
         chip=target.chip,
         form=form,
-        choice=choice,
+        choice=choice._replace(stages=stages),
         tile=outline.tile,
-        roles=halved or outline.roles,
-        ctas_per_sm=2 if halved else 1,
+        roles=outline.roles,
         crew_warps=outline.crew_warps,
-        launch_registers=launch_registers(outline.roles, 2 if halved else 1),
-        registers_needed=needed,
+        launch_registers=launch_registers(outline.roles),
+        registers_needed=_registers_needed(form, choice, outline, totals),
         mma_columns=outline.mma_columns,
         smem_reads=outline.smem_reads,
         feeds=feeds.operands,
@@ -152,16 +144,16 @@ def complete(form: Form, choice: Choice, target: Target, outline: Outline) -> Bl
     )
 
 
-def _registers_needed(form: Form, choice: Choice, outline: Outline, crew_rows: int) -> int:
-    n, threads = outline.tile[1], outline.crew_warps * WARP
-    sums, totals = crew_rows * n // threads, ceil_div(crew_rows, threads // 2) * n // 2
+def _registers_needed(form: Form, choice: Choice, outline: Outline, totals: int) -> int:
     held_scales = sum(2 * feed.entries if feed.run > 1 else 4 for feed in outline.feeds.scales)
     outer_scales = 4 * sum(
         operand.scale in ("tensor", "channel", "nvfp4") for operand in form.arithmetic.operands
     )
     in_mainloop = outline.held_registers + held_scales + 5 * choice.splits
     in_epilogue = totals + footprint(form.program).registers + outer_scales
-    return _STATE_REGISTERS + max(in_mainloop, in_epilogue, sums + _SPLIT_REGISTERS * choice.splits)
+    return _STATE_REGISTERS + max(
+        in_mainloop, in_epilogue, totals + _SPLIT_REGISTERS * choice.splits
+    )
 
 
 def _maxima_bytes(form: Form, crew_rows: int, outline: Outline) -> int:

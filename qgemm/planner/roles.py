@@ -21,20 +21,8 @@ def in_order(drafts: Iterable[Draft]) -> tuple[Role, ...]:
     return tuple(roles)
 
 
-def launch_registers(roles: Iterable[Role], ctas_per_sm: int = 1) -> int:
-    return _REGISTER_FILE // ctas_per_sm // (WARP * sum(role.warps for role in roles)) // 8 * 8
-
-
-def in_half_an_sm(roles: tuple[Role, ...], needed: int, held: int) -> tuple[Role, ...] | None:
-    """The same roles in half the register file, if consumers that need so many still fit."""
-    names = {role.name for role in roles}
-    producer, consumer = (40, 96) if "fetcher" in names else (32, 104)
-    fits = roles[-1].warps == 8 and max(needed, held + BESIDE_ACCUMULATOR) <= consumer
-    if not fits or names & {"gatherer", "widener", "issuer"}:
-        return None
-    return tuple(
-        role._replace(registers=consumer if role.name == "consumer" else producer) for role in roles
-    )
+def launch_registers(roles: Iterable[Role]) -> int:
+    return _REGISTER_FILE // (WARP * sum(role.warps for role in roles)) // 8 * 8
 
 
 def leading_roles(feeds: Feeds, registers: int) -> list[Draft]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
 from typing import Any
 
 from qgemm.backends.sm90 import space as sm90
@@ -10,8 +9,7 @@ from qgemm.backends.sm100 import space as sm100
 from qgemm.backends.sm120 import space as sm120
 from qgemm.frontend.problem import Form
 from qgemm.planner.blueprint import Blueprint, Choice
-from qgemm.planner.memory import ENOUGH_STAGES, half_of_smem
-from qgemm.planner.roles import in_half_an_sm
+from qgemm.planner.memory import ENOUGH_STAGES
 from qgemm.planner.outline import TILE_WIDTHS, complete
 from qgemm.planner.target import Target
 
@@ -37,18 +35,10 @@ def design(form: Form, choice: Choice, target: Target) -> Blueprint:
 
 
 def variants(blueprint: Blueprint, target: Target) -> Iterator[Blueprint]:
-    """A blueprint, and those that trade stages for wider stores, or for half of the SM."""
-
-    def with_stages(stages: int) -> Blueprint:
-        return design(blueprint.form, blueprint.choice._replace(stages=stages), target)
-
+    """A blueprint, and the one that trades a stage for wider stores, if that buys any."""
     yield blueprint
-    if blueprint.stages <= ENOUGH_STAGES:
-        return
-    if (wider := with_stages(blueprint.stages - 1)).staging != blueprint.staging:
-        yield wider
-    if blueprint.ctas_per_sm == 1 and in_half_an_sm(blueprint.roles, blueprint.registers_needed, 0):
-        stage_bytes = sum(feed.stage_bytes for feed in blueprint.feeds)
-        most = min(half_of_smem(target) // stage_bytes, blueprint.stages - 2)
-        halves = map(with_stages, range(most, max(most - 2, ENOUGH_STAGES - 1), -1))
-        yield from islice((other for other in halves if other.ctas_per_sm == 2), 1)
+    if blueprint.stages > ENOUGH_STAGES:
+        fewer = blueprint.choice._replace(stages=blueprint.stages - 1)
+        other = design(blueprint.form, fewer, target)
+        if other.staging != blueprint.staging:
+            yield other

@@ -29,7 +29,6 @@ class Traits(NamedTuple):
     teams: Array
     overlaps: Array  # whether the tensor cores go on without the consumers
     splits: Array
-    makes_room: Array  # for the next launch to start beside this one
     stages: Array
     product_bytes: Array  # a stage's multiply-adds, times the bytes of an element
     smem_bytes: Array  # read and written for one stage
@@ -86,7 +85,6 @@ def _multiplying(blueprint: Blueprint) -> dict[str, float]:
     return {
         "teams": blueprint.teams,
         "overlaps": bool(blueprint.tensor_memory) and not arithmetic.promotes,
-        "makes_room": blueprint.ctas_per_sm == 2,
         "splits": blueprint.splits,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,
         "smem_bytes": blueprint.smem_reads + sum(feed.stage_bytes for feed in blueprint.feeds),

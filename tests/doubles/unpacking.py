@@ -26,9 +26,6 @@ class PaddingByThreads:
     def prefetch_descriptor(self):
         pass
 
-    def prefetch(self, *_):
-        pass
-
     def load(self, work, row, column, address, barrier, receivers):
         tensor, box, run = self.tensor, self.route.box, 2 * bits_of(self.tensor.storage.dtype)
         first, first_line = (row, column) if tensor.storage.order == "col" else (column, row)

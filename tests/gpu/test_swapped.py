@@ -59,14 +59,14 @@ def test_any_epilogue_on_ragged_rows(gather, rows):
     ids=str,
 )
 def test_formats(formats, mode, tile):
-    for k in (332, 1024):
+    for k in (332, 1000):  # their scales' lines are 4-byte aligned only for the second
         check_scaled(formats, mode, pins=SWAPPED | {"tile": tile}, k=k)
 
 
 def test_blocked_scales_halves_and_a_split():
     pins, extra = SWAPPED | {"tile": (16, 128), "split_k": 3}, {"halves": True}
     check_scaled(
-        "bf16 by mxfp4", "dense", {"epilogue": epilogues.swiglu}, extra, pins, k=1100, blocked=True
+        "bf16 by mxfp4", "dense", {"epilogue": epilogues.swiglu}, extra, pins, k=1152, blocked=True
     )
 
 

@@ -15,7 +15,7 @@ from qgemm.planner.signature import COUNTERS, SCHEDULER_COUNTERS, WORKSPACE
 from qgemm.planner.split import SUM_BYTES, counters_per_slot, slot_bytes
 
 _VECTOR = 4  # sums that a thread moves at a time
-_IN_FLIGHT = 64  # sums that it loads together, if it holds few
+_BESIDE_SUMS = 40  # registers that it cannot load into
 
 
 class _Meeting:
@@ -24,6 +24,7 @@ class _Meeting:
     def __init__(self, context: Context, crew: Crew, work: Work, sums: Accumulator) -> None:
         blueprint, pointers = context.blueprint, context.arguments.pointers
         self._crew, self._work, self._sums = crew, work, sums
+        self._registers = blueprint.role["consumer"].registers
         self._count, self._slot_bytes = sums.strips * sums.columns // 2, slot_bytes(blueprint)
         rank = cute.arch.block_idx_in_cluster() if blueprint.cluster_size > 1 else 0
         seat = work.slot * counters_per_slot(blueprint) + rank * blueprint.crews + crew.place
@@ -61,13 +62,14 @@ class _Meeting:
         nothing = -(2**31) if dtype is Float32 else 0
         with when(work.part != 0):
             self._sums.filled(Int32(Int32(nothing).ir_value()).bitcast(dtype))
-        together = min(max(_IN_FLIGHT // self._count, 1), 4)
+        in_flight = max(self._registers - _BESIDE_SUMS - self._count, 32) // 32 * 32
+        together = min(max(in_flight // self._count, 1), 4)
         for part in loop(select(work.part == 0, 1, 0), work.parts, together):
             for ahead in range(together):
                 exists = part + ahead < work.parts if ahead else True
                 load = partial(ptx.load_global, nbytes=16, valid=exists, otherwise=nothing)
                 for first in range(0, self._count, _VECTOR):
-                    if first and first % _IN_FLIGHT == 0:
+                    if first and first % in_flight == 0:
                         cute.arch.sync_warp()  # or the assembler would start every load, and spill
                     for i, word in enumerate(load(self._address(part + ahead, first)), first):
                         registers[i] = registers[i] + word.bitcast(dtype)

@@ -46,8 +46,7 @@ class Kernel:
             block=(blueprint.threads, 1, 1),
             cluster=(blueprint.cluster_size, 1, 1) if blueprint.cluster_size > 1 else None,
             smem=blueprint.smem_bytes,
-            min_blocks_per_mp=blueprint.ctas_per_sm,
-            preferred_smem_carveout=100 if blueprint.ctas_per_sm > 1 else None,
+            min_blocks_per_mp=1,
             use_pdl=True,
             stream=stream,
         )
@@ -62,10 +61,7 @@ class Kernel:
 
 def _start(context: Context) -> None:
     """Everything before a role's `griddepcontrol_wait` overlaps the end of the previous kernel."""
-    if (
-        context.blueprint.ctas_per_sm == 1 or "early" in context.blueprint.knobs
-    ):  # otherwise the loader says when
-        cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_launch_dependents()
     with when(context.warp == 1):
         for tensor_map in context.maps.values():
             tensor_map.prefetch_descriptor()

@@ -1,12 +1,11 @@
 """The loader warp: fills the stages by TMA."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import cute
 
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.flow import Cell, loop, select, smaller, when
+from qgemm.backends.common.flow import loop, select
 from qgemm.backends.common.microscales import load_microscale_tiles
 from qgemm.backends.common.shared import cluster_coordinates
 from qgemm.backends.common.work import Work
@@ -49,51 +48,27 @@ class _Share:
         # Nothing uses a box past the edge, and TMA loads real lines faster than it makes zeros.
         return index * box.nbytes, select(start < end, start, 0), depth
 
-    def _corners(self, k_tile: Any) -> Iterator[tuple[Any, tuple[Any, Any]]]:
-        feed, depth = self._feed, self._context.blueprint.tile[2]
-        k = (
-            self._work.first_k(self._context.arguments) // (depth // feed.depth)
-            + k_tile * feed.depth
-        )
-        for offset, start, deeper in self._boxes:
-            yield offset, (start, k + deeper) if feed.name == "a" else (k + deeper, start)
-
-    def prefetch(self, k_tile: Any) -> None:
-        for _, corner in self._corners(k_tile):
-            self._map.prefetch(self._work, *corner)
-
     def load(self, stage: Any, k_tile: Any, barrier: Any) -> None:
-        base = self._context.stage_address(self._feed, stage)
-        for offset, corner in self._corners(k_tile):
-            self._map.load(self._work, *corner, base + offset, barrier, self._receivers)
+        context, feed = self._context, self._feed
+        per_unit = context.blueprint.tile[2] // feed.depth  # packed elements may count in bytes
+        k = self._work.first_k(context.arguments) // per_unit + k_tile * feed.depth
+        for offset, start, deeper in self._boxes:
+            at = (start, k + deeper) if feed.name == "a" else (k + deeper, start)
+            address = context.stage_address(feed, stage) + offset
+            self._map.load(self._work, *at, address, barrier, self._receivers)
 
 
 def load_by_tma(context: Context) -> None:
     stages, blueprint = context.stages, context.blueprint
-    cursor, waited = stages.cursor(producer=True), Cell(Int32(0))
+    cursor = stages.cursor(producer=True)
     for work in context.mailbox.tiles():
         shares = [_Share(context, feed, work) for feed in blueprint.feeds if feed.by == "tma"]
-        first, end = work.k_range(context.arguments)
-        with when(waited.value == 0):
-            # L2 stays coherent, so it can fill while the previous kernel ends.
-            if (
-                blueprint.ctas_per_sm == 2
-                and not context.form.varlen
-                and "noprefetch" not in blueprint.knobs
-            ):
-                for k_tile in loop(
-                    first, smaller(first + (2 if "short" in blueprint.knobs else stages.count), end)
-                ):
-                    shares[-1].prefetch(k_tile)
-            cute.arch.griddepcontrol_wait()
-            waited.value = 1
-        for k_tile in loop(first, end):
+        cute.arch.griddepcontrol_wait()  # as late as can be; after the first tile it is free
+        for k_tile in loop(*work.k_range(context.arguments)):
             stages.acquire_for_tma(cursor)
             stage, barrier = cursor.index.value, stages.full_barrier(cursor)
             for share in shares:
                 share.load(stage, k_tile, barrier)
             load_microscale_tiles(context, work, stage, k_tile, barrier)
             cursor.advance()
-    if blueprint.ctas_per_sm == 2:
-        cute.arch.griddepcontrol_launch_dependents()
     stages.drain(cursor)

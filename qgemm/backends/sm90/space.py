@@ -17,15 +17,15 @@ HEIGHTS = {
     "pingpong": {64: 2, 128: 2, 192: 2},
     "swapped": dict.fromkeys((16, 32, 48, 64, 96, 128, 256), 2),
 }
-CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
+CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _SWAPPED_WIDTHS = (128, 256)
-_FRAGMENT_REGISTERS = 56  # two sets of four fragments, and the words that the next come from
 _LARGEST_A_STAGE = 32 << 10  # bytes, where a stage is deepened to give narrow weights long lines
 
 
 def outline(form: Form, choice: Choice, target: Target) -> Outline:
-    check_choice(form, choice, HEIGHTS, CLUSTERS, _SCHEDULERS)
+    check_choice(form, choice, HEIGHTS, _PINNABLE_CLUSTERS, _SCHEDULERS)
     return (_swapped if choice.schedule == "swapped" else _upright)(form, choice)
 
 
@@ -66,7 +66,7 @@ def _swapped(form: Form, choice: Choice) -> Outline:
         depth = 1 << deepest.bit_length() - 1
     tile, parts, layers = (m, n, depth), n // (2 * WGMMA_ROWS), depth // line_depth(form)
     feeds = plan_feeds(form, tile, choice.cluster, narrow_b=narrow)
-    fragments = narrow * _FRAGMENT_REGISTERS
+    fragments = narrow * (parts * depth // 4 + 16)
     held = (parts + arithmetic.promotes) * m // 2 + fragments
     duty = "widens B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
     roles = register_roles(form, feeds, 2, held, duty)
