@@ -1,5 +1,6 @@
 """The derived backward pass is the same sequence of products on the CPU as on the GPU."""
 
+import operator
 from dataclasses import replace
 from functools import partial
 
@@ -24,6 +25,8 @@ import qgemm.language as ql
 from qgemm import Spec, SpecError, epilogues
 from qgemm.frontend.derivatives import RULES
 from qgemm.frontend.ops import BITWISE, OPS
+from qgemm.reference import run_reference
+from qgemm.runtime import dispatch
 from qgemm.torch import chain
 from qgemm.torch.operators import with_program
 
@@ -194,6 +197,25 @@ def test_backward_products_plan_in_bf16_without_copies(seed):
     assert [copy for copy in copies if copy.reason != "it is empty"] == []
 
 
+def test_a_pass_for_one_input_skips_the_others_products():
+    tensors = leaves(operands(16, 32, 24))
+    result = qgemm.matmul(Spec(), tensors).sum()
+    with launches() as calls:
+        (d_a,) = torch.autograd.grad(result, tensors["a"], retain_graph=True)
+        result.backward(inputs=[tensors["b"]])
+    assert [call.results[0].shape for call in calls] == [d_a.shape, tensors["b"].grad.shape]
+
+
+def test_an_integer_product_has_gradients_for_its_epilogue():
+    tensors = {name: torch.randint(-9, 9, (8, 8), dtype=torch.int8) for name in "ab"}
+    tensors |= {"alpha": torch.tensor(0.5), "bias": torch.randn(8)}
+    ours, plain = (
+        gradients(partial(function, Spec(out_dtype=torch.float32)), leaves(tensors))
+        for function in (qgemm.matmul, qgemm.reference)
+    )
+    assert_near(ours, plain, 1e-5)
+
+
 def test_a_plan_and_a_kernels_spec_are_differentiable():
     spec, tensors = Spec(epilogue=epilogues.gelu), operands(16, 32, 24, dtype=torch.float32)
     plan = qgemm.plan(spec, tensors)
@@ -292,6 +314,34 @@ def test_a_chain_of_random_epilogues(seed):
             for fuse in (True, False)
         )
         assert_near(ours, plain, 1e-9)
+
+
+def test_a_chain_whose_fused_kernel_cannot_exist_runs_apart(monkeypatch):
+    @qgemm.epilogue
+    def quartered(acc):
+        gate, up = ql.split_halves(acc, block=32)
+        return operator.mul(*ql.split_pairs(ql.tanh(gate) * up))
+
+    tensors = operands(16, 128, 32) | {"next_b": rand(32, 8)}
+    ours, plain = (two_products(Spec(epilogue=quartered), Spec(), [], x) for x in (True, False))
+    expected = gradients(plain, leaves(tensors, dtype=torch.float64))
+    monkeypatch.setattr(
+        dispatch, "run_reference", lambda call: plan_of(call) and run_reference(call)
+    )
+    with launches() as calls:
+        assert_near(gradients(ours, leaves(tensors)), expected, 2e-2)
+    assert [c.shapes.k for c in calls if c.epilogue.name == "quartered_gradient"] == [8, 0]
+
+
+def test_a_repeated_call_notices_new_numbers_and_new_needs():
+    tensors = operands(4, 8, 3, dtype=torch.float64) | {"c": wide(4, 8)}
+    for alpha, beta, names in [
+        (2.0, 1.0, "a"),
+        (3.0, 0.5, "a"),
+        (3.0, 0.5, "bc"),
+        (None, 0.0, "a"),
+    ]:
+        check_against_reference(Spec(), tensors | {"alpha": alpha, "beta": beta}, names)
 
 
 def test_a_chain_has_second_derivatives_and_may_end_in_a_reduction():

@@ -97,6 +97,19 @@ def test_compiled_code_notices_another_spec_constant_or_number():
         torch.testing.assert_close(fast(spec, **more), qgemm.reference(spec, tensors | more))
 
 
+def test_compiled_code_tells_closures_apart():
+    @qgemm.epilogue
+    def applying(acc, function: ql.constexpr):
+        return function(acc)
+
+    def times(factor):
+        return lambda x: factor * x
+
+    spec, ones = Spec(epilogue=applying), torch.ones(2, 2)
+    fast = compiled(lambda function: qgemm.matmul(spec, a=ones, b=ones, function=function))
+    assert [fast(function)[0, 0] for function in (times(1), times(3))] == [2, 6]
+
+
 def test_a_compiled_product_writes_out():
     tensors, total = operands(4, 8, 3, dtype=torch.float32), single(4, 8)
     expected = total + tensors["a"] @ tensors["b"]

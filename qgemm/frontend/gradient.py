@@ -71,6 +71,7 @@ def derive(question: Question, name: str) -> Backward:
     if not derivation.outputs:
         return Backward(None, parts, frozenset(reads), False)
     program = trace.finish(derivation.outputs, returns_tuple=True)
+    assert all(node.op != "accumulator" for node in program.nodes[1:])
     reads_acc = any(0 in node.inputs for node in program.nodes) or any(
         output.node == 0 for output in program.outputs
     )

@@ -22,7 +22,7 @@ from qgemm.runtime.planning import check_plan_serves, prepare_launch
 
 _MAX_LAUNCHES = 32_768
 # What a bad call raises on its way to the checks, which then name the cause.
-_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 _PLAIN = (Tensor, torch.nn.Parameter)
 _autocasts, _dispatch_modes = torch._C._is_any_autocast_enabled, torch._C._len_torch_dispatch_stack
 
@@ -42,7 +42,7 @@ def forget_launches() -> None:
     _shortcuts.clear()
 
 
-def _fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) -> list[Any]:
+def fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) -> list[Any]:
     """Adds all that checking and planning depend on. Calls with equal keys share a launch."""
     for name, value in items:
         if isinstance(value, Tensor):
@@ -56,7 +56,7 @@ def _fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) -
                 value.requires_grad,
             )
         elif name == "out" and isinstance(value, tuple | list):
-            _fingerprint(spec, enumerate(value), key).append(len(value))
+            fingerprint(spec, enumerate(value), key).append(len(value))
         elif name == "expected_rows" or name in spec.epilogue.constexprs:
             key += (name, constant_key(name, value))
         else:
@@ -66,14 +66,14 @@ def _fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) -
 
 def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     """A call as the user means it. One that torch has no part in goes straight to its launch."""
-    if is_dynamo_compiling() or _involves_torch(tensors):
+    if is_dynamo_compiling() or involves_torch(tensors):
         from qgemm.torch.products import product
 
         return product(spec, tensors, plan)
     return execute(spec, tensors, plan)
 
 
-def _involves_torch(tensors: Mapping[Any, Any]) -> bool:
+def involves_torch(tensors: Mapping[Any, Any]) -> bool:
     """Autograd, autocast, a tracer or a tensor subclass. Every plain call pays for this."""
     if _autocasts() or _dispatch_modes() or forward_ad._current_level >= 0:
         return True
@@ -83,10 +83,10 @@ def _involves_torch(tensors: Mapping[Any, Any]) -> bool:
                 if value.requires_grad and torch.is_grad_enabled():
                     return True
             elif isinstance(value, Tensor) or (
-                isinstance(value, tuple | list) and _involves_torch(dict(enumerate(value)))
+                isinstance(value, tuple | list) and involves_torch(dict(enumerate(value)))
             ):
                 return True
-    except _MALFORMED:
+    except MALFORMED:
         pass
     return False
 
@@ -119,7 +119,7 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     try:
         outline = (id(spec), id(plan), tensors["a"].shape, tensors["b"].shape, *tensors)
         shortcut, found = _shortcuts.get(outline) or (None, None)
-    except _MALFORMED:
+    except MALFORMED:
         outline, shortcut, found = (), None, None
     if shortcut and found and not (found.has_indices and checks_indices()):
         result = shortcut(tensors)
@@ -127,9 +127,9 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
             return result
 
     try:
-        key = tuple(_fingerprint(spec, tensors.items(), [id(spec), id(plan)]))
+        key = tuple(fingerprint(spec, tensors.items(), [id(spec), id(plan)]))
         found = _launches.get(key)
-    except _MALFORMED:
+    except MALFORMED:
         key, found = (), None
     if found and not (found.has_indices and checks_indices()):
         return found.launch(tensors)

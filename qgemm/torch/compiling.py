@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from qgemm.frontend.epilogue import Epilogue, constant_key, epilogue_named
@@ -37,14 +39,23 @@ def _key_of(handle: str, options: tuple[Any, ...], names: tuple[str, ...], *cons
     return key
 
 
+def _guard_identity(context: ComptimeContext) -> None:
+    """Dynamo would take two closures of the same code for one function."""
+    variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    if variable.source is not None:
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+
+
+def _constant(value: Any) -> Any:
+    if callable(value):
+        comptime(_guard_identity)
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
+
+
 def _freeze(spec: Spec, tensors: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    epilogue = spec.epilogue
-    assert isinstance(epilogue, Epilogue), "torch.compile needs a spec with an @qgemm.epilogue"
+    epilogue: Any = spec.epilogue
     names = tuple([name for name in tensors if name in epilogue.constexprs])
-    constants = [
-        guard_scalar(tensors[name]) if isinstance(tensors[name], (int, float)) else tensors[name]
-        for name in names
-    ]
+    constants = [_constant(tensors[name]) for name in names]
     options = tuple([getattr(spec, name) for name in _OPTIONS])
     rest = {name: value for name, value in tensors.items() if name not in names}
     return _key_of(epilogue.handle, options, names, *constants), rest
@@ -75,7 +86,7 @@ def _chain(first: Any, second: Any, routing: tuple[Tensor, ...] | None, fp8: boo
 
 
 def product_in_graph(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None, fp8: bool) -> Any:
-    if plan is not None:
+    if plan is not None or not isinstance(spec.epilogue, Epilogue):
         return _outside_graph(spec, tensors, plan, fp8)
     return _product(*_freeze(spec, tensors), fp8)
 
@@ -95,5 +106,5 @@ def loss_in_graph(
 
 
 _outside_graph = torch.compiler.disable(
-    product, reason="a product with plan= runs outside the graph; drop plan= for fullgraph=True"
+    product, reason="a product with a plan, or with a plan's spec, runs outside the graph"
 )

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
 from qgemm.api import matmul
+from qgemm.epilogues import linear
 from qgemm.errors import SpecError
 from qgemm.frontend.spec import Spec
 from qgemm.values import ceil_div
@@ -24,6 +25,10 @@ _RECIPES = {
 }
 
 
+def _spec(**fields: Any) -> Spec:
+    return Spec(epilogue=linear, **fields)  # Dynamo cannot always follow a default to an object
+
+
 def newton_schulz(
     x: Tensor, steps: int = 5, coefficients: tuple[float, float, float] = _MUON, eps: float = 1e-7
 ) -> Tensor:
@@ -38,17 +43,18 @@ def newton_schulz(
         )
     if steps < 0:
         raise SpecError(f"steps is {steps}; it needs to be 0 or more")
-    linear, cubic, quintic = coefficients
+    first, cubic, quintic = coefficients
     dtype, exact = x.dtype, torch.promote_types(x.dtype, torch.float32)
     norm = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True, dtype=exact)
-    x = (x / norm.clamp(min=eps)).to(exact if exact == torch.float64 else torch.bfloat16)
+    norm = norm.clamp(min=eps).to(dtype if dtype == torch.bfloat16 else exact)  # to stay narrow
+    x = (x / norm).to(exact if exact == torch.float64 else torch.bfloat16)
     tall = x.shape[-2] > x.shape[-1]
     for _ in range(steps):
         wide = x.mT if tall else x
         gram = matmul(_SYMMETRIC, a=wide, b=wide.mT)
         update = matmul(_SYMMETRIC, a=gram, b=gram.mT, alpha=quintic, c=gram, beta=cubic)
         a, b = (x, update.mT) if tall else (update, x)
-        x = matmul(_GENERAL, a=a, b=b, c=x, beta=linear)
+        x = matmul(_GENERAL, a=a, b=b, c=x, beta=first)
     return x.to(dtype)
 
 
@@ -66,10 +72,12 @@ def grouped_mm(
     if (offs is None) != (ranks == (3, 3)):
         raise SpecError("offs is needed exactly when mat_a or mat_b has two dimensions")
     if ranks == (3, 2):  # a ragged N is the transpose of a ragged M
-        result = matmul(Spec(varlen="m", out_dtype=out_dtype), a=mat_b.mT, b=mat_a.mT, offs=offs).mT
+        result = matmul(
+            _spec(varlen="m", out_dtype=out_dtype), a=mat_b.mT, b=mat_a.mT, offs=offs
+        ).mT
         return result if bias is None else (result + bias).to(result.dtype)
     varlen: Any = None if offs is None else "m" if ranks == (2, 3) else "k"
-    return matmul(Spec(varlen=varlen, out_dtype=out_dtype), a=mat_a, b=mat_b, offs=offs, bias=bias)
+    return matmul(_spec(varlen=varlen, out_dtype=out_dtype), a=mat_a, b=mat_b, offs=offs, bias=bias)
 
 
 def scaled_mm(mat_a: Tensor, mat_b: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
@@ -154,11 +162,11 @@ def _kind_from_shape(scale: Tensor, lines: int, axis: int) -> str:
 
 def _scaled(fields: dict[str, Any], tensors: dict[str, Any], dtype: torch.dtype) -> Tensor:
     if dtype.itemsize > 1:
-        return matmul(Spec(out_dtype=dtype, **fields), tensors)
+        return matmul(_spec(out_dtype=dtype, **fields), tensors)
     if dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
         raise SpecError(f"the output's dtype is {dtype}; it needs to be FP8 or wider")
     largest = torch.finfo(dtype).max
-    wide = matmul(Spec(out_dtype=torch.float32, **fields), tensors)
+    wide = matmul(_spec(out_dtype=torch.float32, **fields), tensors)
     return wide.clamp(-largest, largest).to(dtype)
 
 

@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from qgemm.errors import SpecError
-from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
 from qgemm.routing import Routing, combine
-from qgemm.runtime.dispatch import check, execute, is_traced, is_transformed
-from qgemm.torch.autograd import record, record_chain, tracked_names
+from qgemm.runtime.dispatch import check, execute, involves_torch, is_traced, is_transformed
+from qgemm.torch.autograd import record
 from qgemm.torch.fp8 import multiply
 from qgemm.torch.operand_gradients import GROUP_KEYS
 from qgemm.torch.operators import as_tuple, run_as_operator
 from qgemm.torch.sharding import is_sharded, sharded_product
+from qgemm.torch.tape import POSITIONS, chain_tape, product_tape, requiring_gradients
 
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -36,6 +36,10 @@ def _with_autocast(tensors: Mapping[str, Any]) -> dict[str, Any]:
     return {name: autocast(x) if name in ("a", "b") else x for name, x in tensors.items()}
 
 
+def _tracked(arguments: Mapping[str, Any]) -> list[str]:
+    return requiring_gradients(arguments) if torch.is_grad_enabled() else []
+
+
 def product(
     spec: Spec, tensors: Mapping[str, Any], plan: Plan | None = None, fp8: bool = False
 ) -> Any:
@@ -44,22 +48,24 @@ def product(
         from qgemm.torch.compiling import product_in_graph
 
         return product_in_graph(spec, tensors, plan, fp8)
-    if not isinstance(tensors, Mapping):
-        return execute(spec, tensors, plan)  # which names the mistake
+    if not isinstance(tensors, Mapping) or not (fp8 or involves_torch(tensors)):
+        return execute(spec, tensors, plan)
     writes = tensors.get("out") is not None
     if plan is None and not writes:  # both fix the dtypes
         tensors = _with_autocast(tensors)
     if is_sharded(tensors):
         return sharded_product(spec, tensors, partial(product, plan=plan, fp8=fp8))
-    if writes and (tracked := tracked_names(check(spec, tensors, plan).arguments)):
+    if writes and (tracked := _tracked(check(spec, tensors, plan).arguments)):
         raise SpecError(
             f"{tracked[0]} requires a gradient, but a product with out has none; drop out, or "
             "call it under torch.no_grad()"
         )
     if is_transformed(tensors.values()) and not fp8:
         return execute(spec, tensors, plan)
-    if tracked_names(tensors):
-        return record(check(spec, tensors, plan), plan, fp8)
+    if _tracked(tensors):
+        tape = product_tape(spec, tensors, plan, fp8)
+        outputs = record(tape, tensors)
+        return outputs if tape.steps[0].returns_tuple else outputs[0]
     if fp8:
         outputs = multiply(spec, dict(tensors), fp8)
         return outputs if len(outputs) > 1 else outputs[0]
@@ -96,14 +102,15 @@ def chain(
     if second.varlen:
         late |= {name: early[name] for name in GROUP_KEYS if early.get(name) is not None}
 
-    combined = False
-    if calls := _fusable(first, early, second, late):
-        combined = routing is not None and _returns_accumulator(calls[1])
-        outputs = record_chain(calls, routing and routing.positions, combined, fp8)
+    tape, sharded = None, is_sharded(early) or is_sharded(late)
+    if _tracked(early) and not (sharded or is_transformed([*early.values(), *late.values()])):
+        tape = chain_tape(first, early, second, late, routing is not None, fp8)
+    if tape is not None:
+        outputs = record(tape, early | {POSITIONS: routing and routing.positions}, late)
     else:
         *others, hidden = as_tuple(product(first, early, fp8=fp8))
         outputs = (*others, *as_tuple(product(second, late | {"a": hidden}, fp8=fp8)))
-    if routing is not None and not combined:
+    if routing is not None and not (tape and tape.combines):
         outputs = (*outputs[:-1], combine(outputs[-1], routing))
     return outputs if len(outputs) > 1 else outputs[0]
 
@@ -137,29 +144,3 @@ def _check_chain(first: Any, early: Any, second: Any, late: Any, routing: Any) -
     a, tokens = early.get("a"), routing.positions.shape[0]
     if isinstance(a, Tensor) and a.shape[:1] != (tokens,):
         raise SpecError(f"a has shape {tuple(a.shape)}; it needs routing's {tokens} tokens first")
-
-
-def _fusable(
-    first: Spec, early: dict[str, Any], second: Spec, late: dict[str, Any]
-) -> tuple[Call, Call] | None:
-    """Both calls, checked, if there is a backward epilogue and a kernel that can take it."""
-    everything = [*early.values(), *late.values()]
-    if not tracked_names(early) or is_sharded(early) or is_transformed(everything):
-        return None
-    if first.symmetric or second.a_scale:  # the gradient is mirrored, or scaled, in between
-        return None
-    call = check_call(first, early)
-    hidden = call.results[-1]
-    if not call.program.outputs[-1].is_matrix or not hidden.dtype.is_floating_point:
-        return None
-    stand_in = hidden.allocate(call.device)
-    if autocast(stand_in) is not stand_in:
-        return None
-    following = check_call(second, late | {"a": stand_in})
-    return (call, following) if following.shapes.batch == call.shapes.batch else None
-
-
-def _returns_accumulator(call: Call) -> bool:
-    (output, *others), dtype = call.program.outputs, call.arguments["a"].dtype
-    plain = output.node == 0 and output.is_matrix and call.results[0].dtype == dtype
-    return plain and not others

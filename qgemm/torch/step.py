@@ -10,7 +10,7 @@ from torch import Tensor
 
 import qgemm.language as ql
 from qgemm.api import matmul
-from qgemm.errors import SpecError
+from qgemm.errors import PlanError, SpecError
 from qgemm.frontend import dtypes, formats
 from qgemm.frontend.call import SCALE_KEYS, Call
 from qgemm.frontend.epilogue import PRODUCT_KEYS, Epilogue, TracedEpilogue, epilogue
@@ -74,9 +74,11 @@ class Step:
     ) -> None:
         arguments, program = arguments_read(call), call.program
         self.names = [name for name, value in arguments.items() if isinstance(value, Tensor)]
-        self.numbers = {name: x for name, x in arguments.items() if not isinstance(x, Tensor)}
+        self._defaults = {name: x for name, x in arguments.items() if not isinstance(x, Tensor)}
         self.wanted = {name: Like.of(arguments[name]) for name in self.names if name in wanted}
         self.fp8, self.returned = fp8, len(program.outputs)
+        self.returns_tuple = program.returns_tuple
+        self._derived: dict[Any, Backward] = {}
         self._name, self._shapes = call.epilogue.name, call.shapes
         self._quantized = {
             operand.name: (operand, call.geometry(operand))
@@ -165,6 +167,9 @@ class Step:
         reductions = [output.reduction for output in self.program.outputs]
         return "max" in reductions or derive(self._question, self._name).recomputes
 
+    def numbers_in(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {n: x if given.get(n) is None else given[n] for n, x in self._defaults.items()}
+
     def to_save(
         self, tensors: Mapping[str, Tensor], outputs: Sequence[Tensor]
     ) -> dict[str, Tensor]:
@@ -183,18 +188,34 @@ class Step:
         program = self.program
         seeded = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
         self._refuse_quantized(seeded)
-        question = self._question._replace(seeded=seeded, fused=fused is not None)
-        backward = derive(question, self._name)
+        backward = self._derive(seeded, fused is not None)
         arguments = saved | {key_for(program, "gradient", i): gradients[i] for i in seeded}
         for position in seeded:
             if program.outputs[position].reduction == "max":
                 self._share_among_maxima(position, arguments)
-        results = self._run(backward, arguments, fused)
+        try:
+            results = self._run(backward, arguments, fused)
+        except (PlanError, SpecError):
+            if fused is None:
+                raise
+            # Beside a much narrower accumulator, an epilogue's tiles may fit no kernel.
+            (gradient,), last = multiply(*fused, self.fp8), self.returned - 1
+            earlier = gradients[last]
+            gradient = gradient if earlier is None else gradient + earlier
+            return self.through_epilogue(
+                saved, [*gradients[:last], gradient, *gradients[last + 1 :]]
+            )
         found: dict[str, Tensor] = {}
         for part in backward.parts:
             term = self._term(part, results, arguments)
             found[part.name] = found[part.name] + term if part.name in found else term
         return found
+
+    def _derive(self, seeded: tuple[int, ...], fused: bool) -> Backward:
+        if (seeded, fused) not in self._derived:
+            question = self._question._replace(seeded=seeded, fused=fused)
+            self._derived[seeded, fused] = derive(question, self._name)
+        return self._derived[seeded, fused]
 
     def _refuse_quantized(self, seeded: Sequence[int]) -> None:
         for name in self.wanted:

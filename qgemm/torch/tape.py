@@ -1,0 +1,100 @@
+"""What autograd records for a product, or for two in a row. Calls that look alike share it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qgemm.frontend.call import Call, check_call
+from qgemm.frontend.spec import Spec
+from qgemm.planner.plan import Plan
+from qgemm.runtime.dispatch import MALFORMED, check, fingerprint, is_traced
+from qgemm.torch.step import Step
+
+Key = tuple[int, str]  # a step's position, and a tensor's name in it
+POSITIONS = "routing.positions"
+
+_MAX_TAPES = 4096
+_tapes: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+
+
+class Tape(NamedTuple):
+    steps: tuple[Step, ...]
+    inputs: tuple[Key, ...]
+    plan: Plan | None = None
+    rebuilds: bool = False  # whether the second step's `a` is made again instead of saved
+    combines: bool = False  # whether the second step's rows are summed back to tokens
+
+    @staticmethod
+    def of(step: Step, plan: Plan | None = None) -> "Tape":
+        return Tape((step,), tuple((0, name) for name in step.names), plan)
+
+
+def requiring_gradients(arguments: Mapping[str, Any]) -> list[str]:
+    return [name for name, x in arguments.items() if isinstance(x, Tensor) and x.requires_grad]
+
+
+def _remembered(
+    products: Sequence[tuple[Spec, Mapping[str, Any]]], key: list[Any], make: Callable[[], Any]
+) -> Any:
+    """Checking a call and deriving its gradient cost the host far more than its launch."""
+    if any(is_traced(tensors.values()) for _, tensors in products):
+        return make()
+    try:
+        for spec, tensors in products:
+            fingerprint(spec, tensors.items(), key).append(id(spec))
+        found = _tapes.get(tuple(key))
+    except MALFORMED:
+        return make()
+    if found is None:
+        if len(_tapes) >= _MAX_TAPES:
+            _tapes.clear()
+        # It holds the specs, so that their ids are not reused.
+        found = _tapes[tuple(key)] = make(), [spec for spec, _ in products]
+    return found[0]
+
+
+def product_tape(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None, fp8: bool) -> Tape:
+    def make() -> Tape:
+        call = check(spec, tensors, plan)
+        # A plan is made for one program, which therefore cannot gain an output.
+        return Tape.of(Step(call, requiring_gradients(tensors), fp8=fp8, extends=not plan), plan)
+
+    return _remembered([(spec, tensors)], [id(plan), fp8], make)
+
+
+def chain_tape(
+    first: Spec, early: dict[str, Any], second: Spec, late: dict[str, Any], routed: bool, fp8: bool
+) -> Tape | None:
+    """None where no kernel of the second product can take the first's backward epilogue."""
+    device = early["a"].device.type if isinstance(early.get("a"), Tensor) else "meta"
+    cast = device != "meta" and torch.is_autocast_enabled(device)
+
+    def make() -> Tape | None:
+        if first.symmetric or second.a_scale:  # the gradient is mirrored, or scaled, in between
+            return None
+        call = check_call(first, early)
+        hidden = call.results[-1]
+        if not call.program.outputs[-1].is_matrix or not hidden.dtype.is_floating_point:
+            return None
+        if cast and hidden.dtype != early["a"].dtype:
+            return None
+        following = check_call(second, late | {"a": hidden.allocate(call.device)})
+        if following.shapes.batch != call.shapes.batch:
+            return None
+        down = Step(following, ["a", *requiring_gradients(late)], fp8=fp8)
+        rebuilds = "b" in down.wanted and not down.repeats_product
+        up = Step(call, requiring_gradients(early), fp8=fp8, feeds=True, rebuilds=rebuilds)
+        inputs = [(0, name) for name in (*up.names, *[POSITIONS] * routed)]
+        inputs += [(1, name) for name in down.names if name != "a"]
+        combines = routed and _returns_accumulator(following)
+        return Tape((up, down), tuple(inputs), None, rebuilds, combines)
+
+    return _remembered([(first, early), (second, late)], [routed, fp8, cast], make)
+
+
+def _returns_accumulator(call: Call) -> bool:
+    (output, *others), dtype = call.program.outputs, call.arguments["a"].dtype
+    plain = output.node == 0 and output.is_matrix and call.results[0].dtype == dtype
+    return plain and not others
