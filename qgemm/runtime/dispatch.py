@@ -14,7 +14,7 @@ from qgemm.frontend.call import INDEX_KEYS, Call, check_call
 from qgemm.frontend.epilogue import constant_key
 from qgemm.frontend.index_checks import check_index_values
 from qgemm.frontend.spec import Spec
-from qgemm.frontend.storage import ALIGNMENT
+from qgemm.frontend.storage import STRICTEST_ALIGNMENT
 from qgemm.planner.plan import Plan
 from qgemm.reference import run_reference
 from qgemm.runtime.launch import Launch, Shortcut
@@ -52,7 +52,7 @@ def fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) ->
                 value.stride(),
                 value.dtype,
                 value.get_device(),
-                value.data_ptr() % ALIGNMENT,
+                value.data_ptr() % STRICTEST_ALIGNMENT,
                 value.requires_grad,
             )
         elif name == "out" and isinstance(value, tuple | list):
