@@ -63,14 +63,13 @@ def run_fuzzer(
     numbers: Sequence[int],
     seconds: float,
     processes: int | None,
-    compiles: bool = True,
 ) -> bool:
     from tqdm import tqdm
 
     session, report, start = Session.open(target), Report(), time.monotonic()
     print(session.describe(), flush=True)
     device = "cpu" if session.why_nothing_runs else "cuda"
-    work = partial(fuzz_kernel, session.target, device, compiles, numbers)
+    work = partial(fuzz_kernel, session.target, device, True, numbers)
     current = dict.fromkeys(seeds, Begun(numbers[0], "while drawing the kernel"))
     kernels: Counter[str] = Counter()
     failed: dict[int, list[int]] = {}
@@ -103,6 +102,5 @@ def run_fuzzer(
         f"{time.monotonic() - start:.0f} s; {sum(map(len, failed.values())):,} failed."
     )
     if session.why_nothing_runs:
-        done = "planned and compiled" if compiles else "planned"
-        ending += f"\nNo kernel ran: {session.why_nothing_runs}. The cases were only {done}."
+        ending += f"\nNo kernel ran: {session.why_nothing_runs}. They were only compiled."
     return report.close(ending)

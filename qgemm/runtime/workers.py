@@ -6,6 +6,7 @@ and its pools cannot give up on one job that hangs.
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -22,6 +23,8 @@ Step = TypeVar("Step")
 _MAX_PROCESSES = 16  # each takes about 1 GiB
 _START_SECONDS = 300  # importing torch from a cold network drive
 _EXIT_SECONDS = 5
+_FRAMES, _REASON_LENGTH = 4, 200
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # in the DSL's errors
 
 
 class Failure(NamedTuple):
@@ -29,6 +32,12 @@ class Failure(NamedTuple):
 
     reason: str
     traceback: str = ""
+
+    @staticmethod
+    def of(error: Exception) -> "Failure":
+        summary = f"{type(error).__name__}: {error}".splitlines()[0]
+        details = "".join(traceback.format_exception(error, limit=-_FRAMES, chain=False))
+        return Failure(_COLOUR.sub("", summary)[:_REASON_LENGTH], _COLOUR.sub("", details))
 
 
 def usable_cores() -> int:
@@ -131,5 +140,4 @@ def main() -> None:
                     parent.send(("step", step))
                 parent.send(("finished", None))
             except Exception as error:
-                reason = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-                parent.send(("failed", Failure(reason, traceback.format_exc())))
+                parent.send(("failed", Failure.of(error)))
