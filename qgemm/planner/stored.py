@@ -1,17 +1,13 @@
 """Plans as JSON. Loading runs no code, and derives the blueprint anew from the stored decisions."""
 
 import json
-import types
-import typing
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict
 from typing import Any
-
-import torch
 
 from qgemm.errors import PlanError
 from qgemm.frontend import dtypes
-from qgemm.frontend.epilogue import Epilogue
 from qgemm.frontend.problem import Problem
+from qgemm.frontend.rebuild import rebuild
 from qgemm.planner.blueprint import Choice
 from qgemm.planner.plan import Estimate, Plan
 from qgemm.planner.search import Pins
@@ -60,7 +56,7 @@ def from_json(text: str) -> Plan:
                 f"its format version is {document['version']!r}, and this qgemm reads up to "
                 f"{VERSION}"
             )
-        problem, target = _decode(Problem, document["problem"]), _decode(Target, document["target"])
+        problem, target = rebuild(Problem, document["problem"]), rebuild(Target, document["target"])
         builds = {(known.arch, known.chip) for known in TARGETS.values()}
         if (target.arch, target.chip) not in builds or problem.form.arithmetic.arch != target.arch:
             raise ValueError(f"it is for an unknown GPU, {target.arch} as {target.chip}")
@@ -72,7 +68,7 @@ def from_json(text: str) -> Plan:
             [*(getattr(checked, name) for name in pinned), document["splits"] is True]
         )
         blueprint = design(problem.form, choice, target)
-        estimate = _decode(Estimate, document["estimate"])
+        estimate = rebuild(Estimate, document["estimate"])
         if min(estimate.clusters, estimate.swizzle, estimate.parts + 1) < 1:
             raise ValueError("its estimate has no clusters, no swizzle or no parts")
         return Plan(problem, target, Pins.parse(document["pins"]), blueprint, estimate)
@@ -87,25 +83,3 @@ def _upgrade_first_version(document: dict[str, Any]) -> None:
     document["estimate"]["parts"] = 1
     document["target"] |= {"chip": "sm_90a", "unthrottled_gain": 1}
     document["problem"]["form"]["arithmetic"]["arch"] = "sm90"
-
-
-def _decode(kind: Any, value: Any) -> Any:
-    """Rebuilds a value from its annotations, and refuses anything that does not fit them."""
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        options = [part for part in parts if part is not Epilogue]
-        exact = [part for part in options if type(value) is part]
-        return _decode((exact or options)[0], value)
-    if origin is tuple:
-        kinds = [parts[0]] * len(value) if parts[-1] is ... else parts
-        return tuple(_decode(*pair) for pair in zip(kinds, value, strict=True))
-    if is_dataclass(kind) or hasattr(kind, "_fields"):
-        names = [field.name for field in fields(kind)] if is_dataclass(kind) else kind._fields
-        value = dict(zip(names, value, strict=True)) if isinstance(value, list) else value
-        hints = typing.get_type_hints(kind)
-        return kind(**{name: _decode(hints[name], value[name]) for name in names})
-    if kind is torch.dtype and value in dtypes.BYTES:
-        return dtypes.from_name(value)
-    if value in parts if origin is typing.Literal else type(value) is kind:
-        return value
-    raise ValueError(f"{value!r} stands where it needs {getattr(kind, '__name__', kind)}")

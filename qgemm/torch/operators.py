@@ -18,10 +18,10 @@ from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
 from qgemm.frontend.ir import Program, output_name
 from qgemm.frontend.quantizer import Quantizer
+from qgemm.frontend.rebuild import rebuild
 from qgemm.frontend.scales import Geometry
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
-from qgemm.planner.stored import _decode
 from qgemm.runtime.dispatch import execute, is_traced
 from qgemm.version import VERSION
 
@@ -62,7 +62,7 @@ def _to_text(spec: Spec, plan: str | None) -> str:
 def _from_text(text: str) -> tuple[Spec, Plan | None]:
     document = json.loads(text)
     plan = document["plan"] and Plan.from_json(document["plan"])
-    return _decode(Spec, document["spec"]), plan
+    return rebuild(Spec, document["spec"]), plan
 
 
 def decode(spec: str, names: str, tensors: list[Tensor]) -> tuple[Spec, dict[str, Any], Any]:
