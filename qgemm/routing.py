@@ -29,16 +29,17 @@ def route(expert_ids: Tensor, experts: int) -> Routing:
         raise SpecError(f"experts is {experts!r}; it needs a positive integer")
     if expert_ids.numel() >= 2**31:
         raise SpecError(f"expert_ids has {expert_ids.numel()} choices; it needs under 2**31")
-    ids, device = expert_ids.flatten(), expert_ids.device
-    routed = (ids >= 0) & (ids < experts)
-    key_type = torch.int16 if experts < 2**15 else torch.int32  # a radix sort's time follows bits
-    keys, order = torch.where(routed, ids, experts).to(key_type).sort(stable=True)
-    every_expert = torch.arange(experts + 1, dtype=torch.int32, device=device).to(key_type)
+    # The host's time for each operation outweighs the GPU's, so there are as few as will do.
+    device, key_type = expert_ids.device, torch.int16 if experts < 2**15 - 1 else torch.int32
+    ids = expert_ids.clamp(-1, experts).remainder_(experts + 1)  # a dropped id becomes `experts`
+    keys, order = ids.to(key_type).flatten().sort(stable=True)  # a radix sort's time follows bits
+    every_expert = torch.arange(experts + 1, dtype=key_type, device=device)
     cu_seqlens = torch.searchsorted(keys, every_expert, out_int32=True)
-    rows = torch.arange(ids.shape[0], dtype=torch.int32, device=device)
-    positions = torch.where(routed, torch.empty_like(rows).scatter_(0, order, rows), -1)
+    dropped = keys.eq(experts)
+    rows = torch.arange(keys.shape[0], dtype=torch.int32, device=device).masked_fill_(dropped, -1)
+    positions = torch.empty_like(rows).scatter_(0, order, rows)
     order = order.int()
-    a_index = torch.where(keys < experts, order // max(expert_ids.shape[1], 1), -1)
+    a_index = order.floor_divide(max(expert_ids.shape[1], 1)).masked_fill_(dropped, -1)
     return Routing(cu_seqlens, a_index, positions.view(expert_ids.shape), order)
 
 

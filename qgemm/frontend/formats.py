@@ -25,6 +25,7 @@ class Minifloat(NamedTuple):
 
 
 PACKED = {"e2m1": Minifloat(2, 1), "e2m3": Minifloat(2, 3), "e3m2": Minifloat(3, 2)}
+_E4M3 = Minifloat(4, 3)  # apart from its NaN
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 NARROW_FLOATS = (*FP8, *PACKED)
 NARROW = (*NARROW_FLOATS, "int8")
@@ -83,8 +84,11 @@ def decode(stored: Tensor, element: str) -> Tensor:
     """To fp32, with K last."""
     if element not in PACKED:
         return stored.float()
-    positive = torch.tensor(magnitudes(element), device=stored.device)
-    return torch.cat([positive, -positive])[unpack(stored, element).long()]
+    # A code's fields fit in e4m3's, with another bias. A table would need a copy from the host.
+    layout, codes = PACKED[element], unpack(stored, element)
+    sign = codes >> layout.bits - 1 << 7
+    size = (codes & (1 << layout.bits - 1) - 1) << _E4M3.mantissa_bits - layout.mantissa_bits
+    return (sign | size).view(torch.float8_e4m3fn).float() * 2.0 ** (_E4M3.bias - layout.bias)
 
 
 def encode(values: Tensor, element: str) -> Tensor:

@@ -1,6 +1,6 @@
 """The description of a product, apart from its tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -66,7 +66,8 @@ class Spec(metaclass=_Interned):
     b_scale: str | None = None
     scale_layout: str = "plain"
     symmetric: bool = False
-    epilogue: Epilogue | TracedEpilogue = linear
+    # A factory, since Dynamo cannot trace a default that is itself callable.
+    epilogue: Epilogue | TracedEpilogue = field(default_factory=lambda: linear)
     batch_invariant: bool = False
 
     def __post_init__(self) -> None:
@@ -75,6 +76,22 @@ class Spec(metaclass=_Interned):
                 f"epilogue is {self.epilogue!r}; it needs a function decorated with @qgemm.epilogue"
             )
         _check_options(vars(self))
+
+
+_MAX_VARIANTS = 4096
+_variants: dict[tuple[Any, ...], tuple[Spec, Spec, dict[str, Any]]] = {}
+
+
+def variant(spec: Spec, **changes: Any) -> Spec:
+    """`dataclasses.replace`, remembered by identity: hashing a traced epilogue is slow."""
+    key = (id(spec), *changes, *map(id, changes.values()))
+    found = _variants.get(key)
+    if found is None:
+        if len(_variants) >= _MAX_VARIANTS:
+            _variants.clear()
+        # It holds its arguments, so that their ids are not reused.
+        found = _variants[key] = replace(spec, **changes), spec, changes
+    return found[0]
 
 
 def _check_options(options: dict[str, Any]) -> None:

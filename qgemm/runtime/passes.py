@@ -1,6 +1,7 @@
-"""Launches the one-pass kernels."""
+"""Launches the one-pass kernels, and remembers the launches it has prepared."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,20 +12,49 @@ from qgemm.runtime.cache import launcher_for
 from qgemm.runtime.compiler import PassRecipe
 from qgemm.runtime.device import target_of
 
+_MAX_PREPARED = 4096
+_prepared: dict[tuple[Any, ...], tuple[Callable[..., None], list[int]]] = {}
+
 
 def run_pass(
     name: str, option: Hashable, tensors: Mapping[str, Tensor | None], vectors: bool = True
 ) -> None:
     """Every tensor has the same leading dimensions, or none. `vectors` allows 16-byte loads."""
+    given = {key: tensor for key, tensor in tensors.items() if tensor is not None}
+    index = next(iter(given.values())).device.index
+    if torch._C._cuda_getDevice() != index:
+        with torch.cuda.device(index):
+            return run_pass(name, option, given, vectors)
+    gpu, pointers = target_of(index), list(map(Tensor.data_ptr, given.values()))
+    layouts = [(key, tensor.shape, tensor.stride(), tensor.dtype) for key, tensor in given.items()]
+    fingerprint = (name, option, vectors, index, gpu.arch, pointers[0] % ALIGNMENT, *layouts)
+    found = _prepared.get(fingerprint)
+    if found is None:
+        batches = {key: _as_batch(tensor) for key, tensor in given.items()}
+        storages, views = _describe(batches, vectors)
+        found = launcher_for(PassRecipe(gpu.arch, gpu.chip, name, storages, option)), views
+        originals, pointers = pointers, list(map(Tensor.data_ptr, batches.values()))
+        if pointers == originals:  # else a tensor was copied, as it must be at every call
+            if len(_prepared) >= _MAX_PREPARED:
+                _prepared.clear()
+            _prepared[fingerprint] = found
+    launcher, views = found
+    launcher(pointers, views, torch._C._cuda_getCurrentRawStream(index))
+
+
+def _as_batch(tensor: Tensor) -> Tensor:
+    tensor = torch.atleast_2d(tensor.detach())
+    tensor = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    return tensor.flatten(0, -3) if tensor.dim() > 2 else tensor[None]
+
+
+def _describe(
+    batches: Mapping[str, Tensor], vectors: bool
+) -> tuple[tuple[Storage, ...], list[int]]:
+    """Only the first tensor may move in vectors."""
     storages: list[Storage] = []
     views: list[int] = []
-    kept = []
-    for key, given in tensors.items():
-        if given is None:
-            continue
-        tensor = torch.atleast_2d(given.detach())
-        tensor = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-        tensor = tensor.flatten(0, -3) if tensor.dim() > 2 else tensor[None]
+    for key, tensor in batches.items():
         view = view_of(tensor[0], ())
         assert view is not None
         view = view._replace(
@@ -35,11 +65,4 @@ def run_pass(
         aligned = vectors and not storages and whole_vectors and is_aligned(tensor, view, order)
         storages.append(Storage(key, dtypes.name_of(tensor.dtype), order, aligned, "own"))
         views += view
-        kept.append(tensor)
-    device = kept[0].device
-    with torch.cuda.device(device):
-        gpu = target_of(device.index)
-        launcher = launcher_for(PassRecipe(gpu.arch, gpu.chip, name, tuple(storages), option))
-        launcher(
-            [tensor.data_ptr() for tensor in kept], views, torch.cuda.current_stream().cuda_stream
-        )
+    return tuple(storages), views

@@ -1,13 +1,12 @@
 """The FP8 recipe of the modules, after DeepSeek-V3's: 1x128 blocks times 128x128 blocks."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from qgemm.api import matmul
-from qgemm.frontend.spec import Spec
+from qgemm.frontend.spec import Spec, variant
 from qgemm.planner.plan import Plan
+from qgemm.runtime.dispatch import run
 from qgemm.torch.operators import as_tuple, quantize_fp8
 
 
@@ -19,6 +18,6 @@ def multiply(
         out_dtype = spec.out_dtype or tensors["a"].dtype
         a, a_scale = quantize_fp8(tensors["a"], "1x128")
         b, b_scale = quantize_fp8(tensors["b"].mT, "128x128")
-        spec = replace(spec, a_scale="1x128", b_scale="128x128", out_dtype=out_dtype)
+        spec = variant(spec, a_scale="1x128", b_scale="128x128", out_dtype=out_dtype)
         tensors = tensors | {"a": a, "a_scale": a_scale, "b": b.mT, "b_scale": b_scale.mT}
-    return as_tuple(matmul(spec, tensors, plan=plan))
+    return as_tuple(run(spec, tensors, plan))

@@ -49,7 +49,12 @@ def _as_matrices(x: Tensor, width: int) -> Tensor:
         raise SpecError(f"x has shape {tuple(x.shape)}; it needs (..., {width})")
     if x.dim() == 1:
         return x[None]
-    return x if hasattr(x, "device_mesh") else x.flatten(0, -2)
+    return x if x.dim() == 2 or hasattr(x, "device_mesh") else x.flatten(0, -2)
+
+
+def _with_rows_of(x: Tensor, y: Tensor) -> Tensor:
+    """Undoes `_as_matrices`. A needless view would cost the host time in both passes."""
+    return y if x.dim() == 2 else y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 class Linear(nn.Linear):
@@ -70,7 +75,7 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         tensors = {"a": _as_matrices(x, self.in_features), "b": self.weight.mT, "bias": self.bias}
-        return product(_DENSE, tensors, fp8=self.fp8).reshape(*x.shape[:-1], self.out_features)
+        return _with_rows_of(x, product(_DENSE, tensors, fp8=self.fp8))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, fp8={self.fp8}"
@@ -99,7 +104,7 @@ class GatedMLP(nn.Module):
         up, down = self.gate_up_proj, self.down_proj
         first = {"a": _as_matrices(x, up.in_features), "b": up.weight.mT, "bias": up.bias}
         second = {"b": down.weight.mT, "bias": down.bias}
-        return chain(self._spec, first, _DENSE, second, fp8=self.fp8).reshape(x.shape)
+        return _with_rows_of(x, chain(self._spec, first, _DENSE, second, fp8=self.fp8))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Llama keeps the gate and the up projection apart."""
@@ -149,13 +154,15 @@ class Experts(nn.Module):
                 f"{tuple(weights.shape)}; both need x's {tuple(x.shape[:-1])} and then top_k"
             )
         tokens = _as_matrices(x, self.gate_up_proj.shape[-1])
-        routing = route(expert_ids.reshape(tokens.shape[0], expert_ids.shape[-1]), self.num_experts)
+        if expert_ids.dim() != 2:
+            expert_ids = expert_ids.reshape(tokens.shape[0], expert_ids.shape[-1])
+        routing = route(expert_ids, self.num_experts)
         # Weighing rows before the down projection means that its result need not be saved.
         by_row = weights.flatten().index_select(0, routing.order)
         first = {"a": tokens, "b": self.gate_up_proj.mT, "weight": by_row}
         second = {"b": self.down_proj.mT}
         y = chain(self._spec, first, _BY_EXPERT, second, routing=routing, fp8=self.fp8)
-        return y.reshape(x.shape)
+        return _with_rows_of(x, y)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Qwen3-MoE's checkpoints keep each projection of each expert apart."""

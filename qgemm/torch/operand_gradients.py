@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qgemm.api import matmul
-from qgemm.frontend.spec import Layout, Spec
+from qgemm.frontend.spec import Layout, Spec, variant
 from qgemm.reference import gather_rows
 from qgemm.torch.fp8 import multiply
 
@@ -30,7 +29,7 @@ class Like(NamedTuple):
 
     @property
     def sum_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
+        return torch.float64 if self.dtype == torch.float64 else torch.float32
 
     @property
     def transposed(self) -> "Like":
@@ -45,9 +44,16 @@ class Like(NamedTuple):
 
     def fit(self, gradient: Tensor) -> Tensor:
         """Undoes broadcasting."""
-        if gradient.numel() == math.prod(self.shape):
-            return gradient.reshape(self.shape).to(self.dtype)
-        return gradient.sum_to_size(self.shape).to(self.dtype)
+        if gradient.numel() != math.prod(self.shape):
+            gradient = gradient.sum_to_size(self.shape)
+        elif gradient.dim() != len(self.shape) or gradient.shape != self.shape:
+            gradient = gradient.reshape(self.shape)
+        return cast(gradient, self.dtype)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even a `to` that does nothing costs the host a dispatch."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def groups_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,7 +77,7 @@ def gradient_of_a(
     along_k = spec.varlen == "k"
     like = like.transposed if along_k else like
     if spec.gather:
-        (rows,) = multiply(replace(product, out_dtype=like.sum_dtype), tensors, fp8)
+        (rows,) = multiply(variant(product, out_dtype=like.sum_dtype), tensors, fp8)
         gradient = _sum_repeated_rows(rows, arguments["a_index"], like.shape[-2])
     elif spec.varlen:
         (gradient,) = multiply(product, tensors, fp8)
@@ -99,7 +105,8 @@ def gradient_of_b(spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor, like:
         product = Spec(varlen="m", gather=spec.gather)
         if spec.varlen == "m":
             product = Spec(varlen="k", gather=spec.gather, out_layout=like.layout)
-        return matmul(product, groups_of(arguments), a=a.mT, b=d_acc, a_index=index)
+        gathered = {} if index is None else {"a_index": index}
+        return matmul(product, groups_of(arguments) | gathered | {"a": a.mT, "b": d_acc})
     if spec.varlen == "masked":  # the rows past each count may hold anything
         rows = torch.arange(a.shape[-2], device=a.device)
         owned = (rows < arguments["counts"][:, None])[..., None]

@@ -26,14 +26,15 @@ from qgemm.frontend.gradient import (
 )
 from qgemm.frontend.ir import Columns, Output, Program
 from qgemm.frontend.shapes import Shapes
-from qgemm.frontend.spec import Spec
+from qgemm.frontend.spec import Spec, variant
 from qgemm.torch.fp8 import multiply
-from qgemm.torch.operand_gradients import GROUP_KEYS, Like, groups_of
+from qgemm.torch.operand_gradients import GROUP_KEYS, Like, cast, groups_of
 from qgemm.torch.operators import arguments_read, with_program
 
 Gradients = Sequence[Tensor | None]
 Product = tuple[Spec, dict[str, Any]]
 
+_DENSE = Spec()
 _STRAIGHT_THROUGH = "the FP8 modules of qgemm.torch train through quantising"
 
 
@@ -43,7 +44,8 @@ def empty_product(
     """A product with an empty K: one pass of an epilogue over its arguments."""
     a = like.new_empty((*shapes.batch, shapes.m, 0))
     b = like.new_empty((*shapes.groups, 0, shapes.n))
-    return Spec(varlen=None if varlen == "k" else varlen, epilogue=epilogue), {"a": a, "b": b}
+    spec = variant(_DENSE, varlen=None if varlen == "k" else varlen, epilogue=epilogue)
+    return spec, {"a": a, "b": b}
 
 
 @epilogue
@@ -93,6 +95,11 @@ class Step:
             self._keep_a_value(call)
         self.spec = with_program(call.spec, self._name, self.program)
         self._reads = self._names_read()
+        self._value_keys, self._gradient_keys = (
+            [key_for(self.program, kind, i) for i in range(len(self.program.outputs))]
+            for kind in ("value", "gradient")
+        )
+        self._dtypes = {name: dtypes.from_name(dtype) for name, dtype in self._question.wanted}
 
     @property
     def program(self) -> Program:
@@ -173,9 +180,8 @@ class Step:
     def to_save(
         self, tensors: Mapping[str, Tensor], outputs: Sequence[Tensor]
     ) -> dict[str, Tensor]:
-        program = self.program
-        values = {key_for(program, "value", i): output for i, output in enumerate(outputs)}
-        return {name: x for name, x in (*tensors.items(), *values.items()) if name in self._reads}
+        values = zip(self._value_keys, outputs, strict=True)
+        return {name: x for name, x in (*tensors.items(), *values) if name in self._reads}
 
     def through_epilogue(
         self, saved: dict[str, Any], gradients: Gradients, fused: Product | None = None
@@ -189,7 +195,7 @@ class Step:
         seeded = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
         self._refuse_quantized(seeded)
         backward = self._derive(seeded, fused is not None)
-        arguments = saved | {key_for(program, "gradient", i): gradients[i] for i in seeded}
+        arguments = saved | {self._gradient_keys[i]: gradients[i] for i in seeded}
         for position in seeded:
             if program.outputs[position].reduction == "max":
                 self._share_among_maxima(position, arguments)
@@ -239,11 +245,11 @@ class Step:
             return self._pass(backward.epilogue, self._shapes, arguments)
         spec, tensors = fused or self._forward_product(arguments)
         tensors = tensors | {name: arguments[name] for name in backward.epilogue.keys}
-        return multiply(replace(spec, epilogue=backward.epilogue), tensors, self.fp8)
+        return multiply(variant(spec, epilogue=backward.epilogue), tensors, self.fp8)
 
     def _forward_product(self, arguments: Mapping[str, Any]) -> Product:
         tensors = {name: value for name, value in arguments.items() if name in PRODUCT_KEYS}
-        return replace(self.spec, symmetric=False, out_layout="row"), tensors
+        return variant(self.spec, symmetric=False, out_layout="row"), tensors
 
     def _pass(
         self, epilogue: Epilogue | TracedEpilogue, shapes: Shapes, arguments: Mapping[str, Any]
@@ -275,14 +281,14 @@ class Step:
     def _share_among_maxima(self, position: int, arguments: dict[str, Any]) -> None:
         program = self.program
         chosen, ties = self._find_maxima(program.outputs[position], arguments)
-        gradient = key_for(program, "gradient", position)
+        gradient = self._gradient_keys[position]
         arguments[gradient] = arguments[gradient] / ties.clamp(min=1)
         arguments[key_for(program, "chosen", position)] = chosen
 
     def _term(self, part: Part, results: Sequence[Tensor], arguments: Mapping[str, Any]) -> Tensor:
         term = arguments[part.source] if isinstance(part.source, str) else results[part.source]
         if part.name in (ACCUMULATOR, REBUILT):
-            return term.to(dtypes.from_name(dict(self._question.wanted)[part.name]))
+            return cast(term, self._dtypes[part.name])
         like = self.wanted[part.name]
         if part.indices:
             return _sum_into_table(term, [results[i] for i in part.indices], like)
