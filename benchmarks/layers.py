@@ -28,7 +28,7 @@ import qgemm.torch as qt
 WORKLOADS = tomllib.loads((Path(qgemm.__file__).parent / "bench/workloads.toml").read_text())
 ROUNDS, ROUND_SECONDS = 9, 0.06
 OURS, PEER, EAGER = "qgemm", "compiled torch", "eager torch"
-TUNED = "compiled torch without scatters"
+TUNED, OURS_COMPILED = "compiled torch without scatters", "compiled qgemm"
 
 
 @dataclass
@@ -42,8 +42,8 @@ class Case:
 
     @property
     def peers(self) -> list[str]:
-        """Those that are timed."""
-        return [name for name in (PEER, TUNED) if name in self.forwards]
+        """Those that are timed beside eager qgemm."""
+        return [name for name in (OURS_COMPILED, PEER, TUNED) if name in self.forwards]
 
     def step(self, name: str) -> tuple[Tensor, ...]:
         result = self.forwards[name]()
@@ -94,6 +94,7 @@ def experts(name: str, tiny: bool) -> Case:
     parameters = tuple(layer.parameters())
     forwards = {
         OURS: partial(layer, x, ids, weights),
+        OURS_COMPILED: partial(compiled(layer, tiny), x, ids, weights),
         PEER: partial(compiled(torch_experts, tiny), x, ids, weights, *parameters),
         TUNED: partial(compiled(torch_experts, tiny), x, ids, weights, *parameters, by_hand=True),
     }

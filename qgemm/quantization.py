@@ -1,9 +1,12 @@
 """`quantize` and `dequantize`: between wide tensors and narrow elements with their scales."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from qgemm.errors import SpecError
 from qgemm.frontend import dtypes, formats, scales
@@ -13,10 +16,20 @@ from qgemm.frontend.quantizer import (
     dequantize_in_torch,
     global_scale_of,
     largest_overall,
+    moves_scales_as_bits,
     quantize_in_torch,
 )
 from qgemm.frontend.scales import BLOCKS, Geometry
+from qgemm.runtime.dispatch import is_traced
 from qgemm.runtime.passes import run_pass
+
+_QUANTIZE_REFUSAL = (
+    "qgemm.quantize has no gradient; detach its x, or train with the FP8 modules of qgemm.torch"
+)
+_DEQUANTIZE_REFUSAL = (
+    "qgemm.dequantize has no gradient on the GPU, nor for MX, NVFP4 or ragged scales; detach its "
+    "values and scales"
+)
 
 
 def quantize(
@@ -33,27 +46,32 @@ def quantize(
 
     Values round to nearest even and saturate. They come back contiguous along K, as kernels want
     them. With `cu_seqlens`, blocks restart at each group; `index` gathers along K first.
+    A backward pass through the results raises.
     """
+    if is_dynamo_compiling():
+        from qgemm.torch.compiling import quantize_in_graph
+
+        return quantize_in_graph(x, scale, dtype, axis, rounding, cu_seqlens, index)
     quantizer = check_quantizer(scale, dtype, rounding, SpecError)
-    lying = _k_last("x", x, axis).detach()
+    lying = _k_last("x", x, axis)
     if dtypes.name_of(x.dtype) not in dtypes.FLOATS:
         raise SpecError(f"x has dtype {x.dtype}; it needs one of {', '.join(dtypes.FLOATS)}")
     _check_ragged(x, cu_seqlens=cu_seqlens, index=index)
-    k = lying.shape[-1] if index is None else len(index)
+    k = lying.shape[-1] if index is None else index.shape[0]
     if k * formats.bits_of(quantizer.element) % 8:
         raise SpecError(f"x has {k} elements along K; {quantizer.element} needs them to fill bytes")
 
-    whole = global_scale_of(lying) if scale == "nvfp4" else None
-    cu_seqlens = cu_seqlens if scale in BLOCKS else None
-    if scale == "tensor" and index is not None:  # its scale is that of the gathered elements
-        lying, index = scales.take(lying, index.long(), index >= 0), None
-    fused = x.is_cuda and x.numel() > 0 and k > 0
-    compute = _quantize_on_gpu if fused else quantize_in_torch
-    values, factors = compute(lying, quantizer, whole, cu_seqlens, index)
-    if dtypes.name_of(dtype) == formats.FP4_PAIRS:
-        values = values.view(torch.float4_e2m1fn_x2)
+    lying, cu_seqlens = lying.detach(), cu_seqlens if scale in BLOCKS else None
+    if is_traced((x,)):
+        from qgemm.torch.quantizing import quantize_operator
+
+        values, factors, *whole = quantize_operator(lying, *quantizer, cu_seqlens, index)
+    else:
+        values, factors, *whole = launch_quantize(lying, quantizer, cu_seqlens, index)
     factors = factors if scale == "tensor" else _k_last("x", factors, axis)
-    return (_k_last("x", values, axis), factors, *([] if whole is None else [whole]))
+    values, *rest = _tied([_k_last("x", values, axis), factors, *whole], [x], _QUANTIZE_REFUSAL)
+    pairs = dtypes.name_of(dtype) == formats.FP4_PAIRS
+    return (values.view(torch.float4_e2m1fn_x2) if pairs else values, *rest)
 
 
 def dequantize(
@@ -67,6 +85,10 @@ def dequantize(
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
     """Undoes `quantize`, to fp32. `dtype` is needed only for elements packed in uint8."""
+    if is_dynamo_compiling():
+        from qgemm.torch.compiling import dequantize_in_graph
+
+        return dequantize_in_graph(values, scales, scale, dtype, axis, global_scale, cu_seqlens)
     lying = _k_last("values", values, axis)
     element = check_quantizer(scale, dtype or values.dtype, "ceil", SpecError).element
     stored = ("uint8", formats.FP4_PAIRS) if element in formats.PACKED else (element,)
@@ -77,15 +99,62 @@ def dequantize(
             f"whole elements in {' or '.join(stored)}"
         )
     _check_ragged(values, cu_seqlens=cu_seqlens)
-    groups = () if cu_seqlens is None else ("k", len(cu_seqlens) - 1)
+    groups = () if cu_seqlens is None else ("k", cu_seqlens.shape[0] - 1)
     geometry = Geometry(
         tuple(lying.shape[:-2]), lying.shape[-2], lying.shape[-1] * 8 // bits, *groups
     )
     factors = _checked_scales(values, scales, global_scale, scale, axis, geometry)
-    compute = _dequantize_on_gpu if values.is_cuda and values.numel() > 0 else dequantize_in_torch
-    return _k_last(
-        "values", compute(lying, factors, scale, element, global_scale, cu_seqlens), axis
-    )
+    bits_lost = moves_scales_as_bits(scale, bool(groups)) and _is_tracked(scales)
+    given = [x for x in (values, scales, global_scale) if x is not None]
+    if not (values.is_cuda or bits_lost) and any(map(_is_tracked, given)):  # autograd can follow
+        wide = dequantize_in_torch(lying, factors, scale, element, global_scale, cu_seqlens)
+        return _k_last("values", wide, axis)
+    compute: Callable[..., Tensor] = launch_dequantize
+    if is_traced(given):
+        from qgemm.torch.quantizing import dequantize_operator
+
+        compute = dequantize_operator
+    whole = None if global_scale is None else global_scale.detach()
+    wide = compute(lying.detach(), factors.detach(), scale, element, whole, cu_seqlens)
+    return _tied([_k_last("values", wide, axis)], given, _DEQUANTIZE_REFUSAL)[0]
+
+
+def launch_quantize(
+    x: Tensor, quantizer: Quantizer, cu_seqlens: Tensor | None, index: Tensor | None
+) -> list[Tensor]:
+    """`quantize`, on checked tensors with K last."""
+    whole = global_scale_of(x) if quantizer.kind == "nvfp4" else None
+    fused = x.is_cuda and x.numel() > 0 and (index is None or len(index) > 0)
+    if quantizer.kind == "tensor" and index is not None:  # the scale is the gathered elements'
+        x, index = scales.take(x, index.long(), index >= 0), None
+    compute = _quantize_on_gpu if fused else quantize_in_torch
+    return [*compute(x, quantizer, whole, cu_seqlens, index), *([] if whole is None else [whole])]
+
+
+def launch_dequantize(values: Tensor, *rest: Any) -> Tensor:
+    """It takes the arguments of `dequantize_in_torch`."""
+    fused = values.is_cuda and values.numel() > 0
+    return (_dequantize_on_gpu if fused else dequantize_in_torch)(values, *rest)
+
+
+def quantized_geometry(x: Tensor, cu_seqlens: Tensor | None, index: Tensor | None) -> Geometry:
+    k = x.shape[-1] if index is None else index.shape[0]
+    groups = () if cu_seqlens is None else ("k", cu_seqlens.shape[0] - 1)
+    return Geometry(tuple(x.shape[:-2]), x.shape[-2], k, *groups)
+
+
+def _is_tracked(x: Tensor) -> bool:
+    if x.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+
+
+def _tied(results: Sequence[Tensor], sources: Sequence[Tensor], reason: str) -> Sequence[Tensor]:
+    if not (tracked := list(filter(_is_tracked, sources))):
+        return results
+    from qgemm.torch.refusal import without_gradient
+
+    return without_gradient(results, tracked, reason)
 
 
 def _k_last(name: str, tensor: Any, axis: int) -> Tensor:
@@ -132,9 +201,7 @@ def _quantize_on_gpu(
     cu_seqlens: Tensor | None,
     index: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    k = x.shape[-1] if index is None else len(index)
-    groups = () if cu_seqlens is None else ("k", len(cu_seqlens) - 1)
-    geometry = Geometry(tuple(x.shape[:-2]), x.shape[-2], k, *groups)
+    geometry = quantized_geometry(x, cu_seqlens, index)
     values, factors = quantizer.empty_values(geometry, x.device), None
     if quantizer.kind == "tensor":
         whole = quantizer.scales_for(largest_overall(x))

@@ -250,11 +250,10 @@ def test_what_has_no_gradient_raises():
     with pytest.raises(SpecError, match=r"ql\.quantize in narrowed have no gradient"):
         scales.sum().backward()
 
-    tensors["b"], tensors["b_scale"] = qgemm.quantize(tensors["b"], "channel", "e4m3", axis=0)
-    for name in ("b", "b_scale"):
-        result = qgemm.matmul(Spec(b_scale="channel"), leaves(tensors, [name]))
-        with pytest.raises(SpecError, match=f"{name} requires a gradient"):
-            result.sum().backward()
+    tensors["b"], tensors["b_scale"] = qgemm.quantize(tensors["b"], "mx", "e4m3", axis=0)
+    result = qgemm.matmul(Spec(b_scale="mx"), leaves(tensors, ["b_scale"]))
+    with pytest.raises(SpecError, match="b_scale requires a gradient"):
+        result.sum().backward()
 
     out = rand(16, 128).requires_grad_()
     with pytest.raises(SpecError, match="a product with out has none"):

@@ -13,6 +13,23 @@ def test_route_sorts_choices_by_expert_and_drops_bad_ones():
     assert {part.dtype for part in routing} == {torch.int32}
 
 
+@pytest.mark.parametrize("experts", [1, 5, 2**15 - 2, 2**15 - 1, 2**15])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_route_follows_a_plain_sort_at_every_edge(experts, dtype):
+    limits = torch.iinfo(dtype)
+    edges = [limits.min, -experts - 2, -2, -1, 0, experts - 1, experts, 2**16, limits.max]
+    ids = torch.tensor(edges, dtype=dtype)[torch.randint(len(edges), (3, 30))].T
+    keys = [key if 0 <= key < experts else experts for key in ids.flatten().tolist()]
+    order = sorted(range(90), key=keys.__getitem__)
+    routing = qgemm.route(ids, experts)
+    assert routing.order.tolist() == order
+    assert routing.a_index.tolist() == [i // 3 if keys[i] < experts else -1 for i in order]
+    rows = [order.index(i) if keys[i] < experts else -1 for i in range(90)]
+    assert routing.positions.flatten().tolist() == rows
+    counts = torch.tensor(keys).bincount(minlength=experts)[:experts]
+    assert routing.cu_seqlens.tolist() == [0, *counts.cumsum(0).tolist()]
+
+
 def test_combine_sums_each_tokens_weighted_rows():
     ids, x, weights = torch.randint(-1, 5, (40, 3)), torch.randn(40, 6), torch.rand(40, 3)
     routing = qgemm.route(ids, 5)

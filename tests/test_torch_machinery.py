@@ -52,11 +52,13 @@ def test_the_other_operators_pass_opcheck():
     positions = qgemm.route(ints([[0, 2], [2, -1], [1, 0]]), 3).positions
     y, weights = single(6, 5).requires_grad_(), single(3, 2).requires_grad_()
     into = *encode(check_call(Spec(), operands(4, 8, 3) | {"alpha": 0.5})), [rand(4, 8)]
+    narrow, factors = qgemm.quantize(rand(6, 5), "channel", torch.int8, axis=0)
     loss = single(6, 5), single(9, 5), None, ints([1] * 6), single(6), [True, True, False]
     for name, arguments in {
         "combine": (y, positions, weights),
         "matmul_into": into,
-        "quantize_fp8": (rand(2, 130, 200).mT, "128x128"),
+        "quantize": (rand(2, 130, 200).mT, "128x128", "int8", "ceil", None, None),
+        "dequantize": (narrow.mT, factors.mT, "channel", "int8", None, None),
         "cross_entropy_gradients": loss,
     }.items():
         report = torch.library.opcheck(getattr(torch.ops.qgemm, name), arguments)
@@ -77,6 +79,11 @@ def test_a_compiled_product_serves_any_size(mode):
         tensors = product_in(mode, m, 8, 7)[1]
         assert_near(gradients(fast, leaves(tensors)), gradients(function, leaves(tensors)), 1e-12)
     assert backend.frame_count == 1
+
+
+def test_a_spec_with_the_default_epilogue_compiles():
+    a, b = single(4, 3), single(3, 8)
+    torch.testing.assert_close(compiled(lambda: qgemm.matmul(Spec(), a=a, b=b))(), a @ b)
 
 
 def test_compiled_code_notices_another_spec_constant_or_number():
@@ -180,6 +187,18 @@ def test_autocast(wrap):
     assert {call.arguments["a"].dtype for call in calls[:-1]} == {torch.bfloat16}
     exact = torch.autograd.grad(layer(x).sum(), layer.gate_up_proj.weight)[0]
     assert_near({"weight": found}, {"weight": exact}, 2e-2)
+
+
+def test_autocast_casts_only_wide_operands_and_not_with_out_or_a_plan():
+    tensors = operands(4, 8, 16, dtype=torch.float32) | {"bias": single(8)}
+    spec, plan = Spec(out_dtype=torch.float32), qgemm.plan(Spec(), tensors)
+    exact = qgemm.matmul(spec, tensors)
+    rounded = qgemm.matmul(spec, tensors | {name: tensors[name].bfloat16() for name in "ab"})
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(qgemm.matmul(spec, tensors), rounded)
+        assert torch.equal(qgemm.matmul(spec, tensors, out=single(4, 8)), exact)
+        assert torch.equal(qgemm.matmul(Spec(), tensors, plan=plan), exact)
+        assert torch.equal(qgemm.reference(spec, tensors), exact)
 
 
 def keep_products(context, operator, *arguments, **keywords):

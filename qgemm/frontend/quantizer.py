@@ -119,6 +119,11 @@ def quantize_in_torch(
     ), factors
 
 
+def moves_scales_as_bits(kind: str | None, ragged_k: bool) -> bool:
+    """Whether `scales.expand` reinterprets such scales, which autograd cannot follow."""
+    return kind in scales.MICROSCALED or (ragged_k and kind in BLOCKS)
+
+
 def dequantize_in_torch(
     values: Tensor,
     factors: Tensor,

@@ -14,12 +14,14 @@ from qgemm.routing import sum_rows
 from qgemm.torch.fp8 import multiply
 from qgemm.torch.operand_gradients import backward_rows, gradient_of_a, gradient_of_b, groups_of
 from qgemm.torch.operators import decode, matmul_operator
+from qgemm.torch.refusal import refuse_gradient
 from qgemm.torch.step import Gradients, Step
 from qgemm.torch.tape import POSITIONS, Key, Tape, requiring_gradients
 
 Numbers = list[dict[str, Any]]  # each step's arguments that are not tensors
 
 _GATHERED_ROWS = Spec(varlen="m", gather=True)
+_OPERANDS = ((0, "a"), (0, "b"), (1, "b"))
 
 
 def record(tape: Tape, *given: Mapping[str, Any]) -> tuple[Tensor, ...]:
@@ -85,8 +87,13 @@ def _backward(ctx: Any, gradients: Gradients) -> list[Tensor | None]:
     arriving = [
         step.unmirror(list(islice(remaining, len(step.program.outputs)))) for step in tape.steps
     ]
-    edges = zip(tape.inputs, ctx.next_functions, strict=True)
-    asked = {key for key, (node, _) in edges if key[1] in ("a", "b") and _is_asked_for(node)}
+    edges = dict(zip(tape.inputs, ctx.next_functions, strict=True))
+    for position, step in enumerate(tape.steps):
+        given = [name for name in step.quantized_wanted if (position, name) in edges]
+        unasked = [name for name in given if not _is_asked_for(edges[position, name][0])]
+        if reason := step.refusal(arriving[position], unasked):
+            return _refuse(tape, gradients, reason)
+    asked = {key for key in _OPERANDS if key in edges and _is_asked_for(edges[key][0])}
     with torch._C._DisableAutocast():
         if len(tape.steps) == 1:
             found = [tape.steps[0].through_epilogue(saved[0], arriving[0])]
@@ -94,6 +101,15 @@ def _backward(ctx: Any, gradients: Gradients) -> list[Tensor | None]:
             found = _through_second(tape, saved, arriving, asked)
         _through_operands(tape.steps[0], saved[0], found[0], asked)
     return [found[position].get(name) for position, name in tape.inputs]
+
+
+def _refuse(tape: Tape, gradients: Gradients, reason: str) -> list[Tensor | None]:
+    arriving = next((gradient for gradient in gradients if gradient is not None), None)
+    likes = [tape.steps[position].wanted.get(name) for position, name in tape.inputs]
+    return [
+        None if like is None or arriving is None else refuse_gradient(reason, arriving, *like[:2])
+        for like in likes
+    ]
 
 
 def _through_operands(

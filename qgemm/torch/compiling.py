@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from qgemm.frontend.epilogue import Epilogue, constant_key, epilogue_named
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
+from qgemm.quantization import dequantize, quantize
 from qgemm.routing import Routing
 from qgemm.torch.loss import linear_cross_entropy
 from qgemm.torch.products import chain, product
@@ -103,6 +104,20 @@ def loss_in_graph(
     x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, ignored: int, reduction: str
 ) -> Tensor:
     return linear_cross_entropy(x, weight, target, bias, ignore_index=ignored, reduction=reduction)
+
+
+@torch.compiler.allow_in_graph
+def quantize_in_graph(
+    x: Tensor, scale: str, dtype: Any, axis: int, rounding: str, cu_seqlens: Any, index: Any
+) -> tuple[Tensor, ...]:
+    return quantize(x, scale, dtype, axis, rounding=rounding, cu_seqlens=cu_seqlens, index=index)
+
+
+@torch.compiler.allow_in_graph
+def dequantize_in_graph(
+    values: Tensor, scales: Tensor, scale: str, dtype: Any, axis: int, whole: Any, cu_seqlens: Any
+) -> Tensor:
+    return dequantize(values, scales, scale, dtype, axis, global_scale=whole, cu_seqlens=cu_seqlens)
 
 
 _outside_graph = torch.compiler.disable(

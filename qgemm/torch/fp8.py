@@ -6,8 +6,9 @@ import torch
 
 from qgemm.frontend.spec import Spec, variant
 from qgemm.planner.plan import Plan
+from qgemm.quantization import quantize
 from qgemm.runtime.dispatch import run
-from qgemm.torch.operators import as_tuple, quantize_fp8
+from qgemm.torch.operators import as_tuple
 
 
 def multiply(
@@ -16,8 +17,8 @@ def multiply(
     """A product of wide operands, which with `fp8` are quantised on their way in."""
     if fp8 and tensors["a"].shape[-1]:
         out_dtype = spec.out_dtype or tensors["a"].dtype
-        a, a_scale = quantize_fp8(tensors["a"], "1x128")
-        b, b_scale = quantize_fp8(tensors["b"].mT, "128x128")
+        a, a_scale = quantize(tensors["a"].detach(), "1x128", "e4m3")
+        b, b_scale = quantize(tensors["b"].detach(), "128x128", "e4m3", axis=-2)
         spec = variant(spec, a_scale="1x128", b_scale="128x128", out_dtype=out_dtype)
-        tensors = tensors | {"a": a, "a_scale": a_scale, "b": b.mT, "b_scale": b_scale.mT}
+        tensors = tensors | {"a": a, "a_scale": a_scale, "b": b, "b_scale": b_scale}
     return as_tuple(run(spec, tensors, plan))

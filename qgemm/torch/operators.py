@@ -12,20 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgemm import quantization
 from qgemm.frontend import dtypes
 from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
 from qgemm.frontend.ir import Program, output_name
-from qgemm.frontend.quantizer import Quantizer
 from qgemm.frontend.rebuild import rebuild
-from qgemm.frontend.scales import Geometry
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
-from qgemm.runtime.dispatch import execute, is_traced
+from qgemm.runtime.dispatch import execute
 from qgemm.version import VERSION
-
-FP8 = torch.float8_e4m3fn
 
 
 def with_program(spec: Spec, name: str, program: Program) -> Spec:
@@ -104,31 +99,3 @@ def run_as_operator(call: Call, plan: Plan | None) -> Any:
     ]
     matmul_into_operator(*encode(call, plan), out)
     return call.pack(out)
-
-
-def _quantize_fp8(x: Tensor, scale: str) -> tuple[Tensor, Tensor]:
-    values, scales = quantization.quantize(x, scale, FP8)
-    return values, scales
-
-
-def _fp8_results(x: Tensor, scale: str) -> tuple[Tensor, Tensor]:
-    quantizer = Quantizer(scale, dtypes.name_of(FP8))
-    geometry = Geometry(tuple(x.shape[:-2]), *x.shape[-2:])
-    return quantizer.empty_values(geometry, x.device), quantizer.empty_scales(geometry, x.device)
-
-
-@torch.library.custom_op("qgemm::quantize_fp8", mutates_args=())
-def quantize_operator(x: Tensor, scale: str) -> tuple[Tensor, Tensor]:
-    results = _quantize_fp8(x, scale)
-    if x.is_cuda and x.numel():
-        return results
-    values, scales = _fp8_results(x, scale)  # with the kernel's strides, which tracers expect
-    return values.copy_(results[0]), scales.copy_(results[1])
-
-
-quantize_operator.register_fake(_fp8_results)
-
-
-def quantize_fp8(x: Tensor, scale: str) -> tuple[Tensor, Tensor]:
-    """With K last."""
-    return (quantize_operator if is_traced((x,)) else _quantize_fp8)(x.detach(), scale)

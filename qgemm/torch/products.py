@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from qgemm.errors import SpecError
+from qgemm.frontend.call import SCALE_KEYS
+from qgemm.frontend.quantizer import moves_scales_as_bits
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
 from qgemm.routing import Routing, combine
@@ -17,7 +19,9 @@ from qgemm.torch.autograd import record
 from qgemm.torch.fp8 import multiply
 from qgemm.torch.operand_gradients import GROUP_KEYS
 from qgemm.torch.operators import as_tuple, run_as_operator
+from qgemm.torch.refusal import has_gradient, without_gradient
 from qgemm.torch.sharding import is_sharded, sharded_product
+from qgemm.torch.step import quantized_results_refusal
 from qgemm.torch.tape import POSITIONS, chain_tape, product_tape, requiring_gradients
 
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
@@ -55,14 +59,15 @@ def product(
         tensors = _with_autocast(tensors)
     if is_sharded(tensors):
         return sharded_product(spec, tensors, partial(product, plan=plan, fp8=fp8))
-    if writes and (tracked := _tracked(check(spec, tensors, plan).arguments)):
-        raise SpecError(
-            f"{tracked[0]} requires a gradient, but a product with out has none; drop out, or "
-            "call it under torch.no_grad()"
-        )
+    if writes and _tracked(arguments := check(spec, tensors, plan).arguments):
+        _refuse_gradient_with_out(arguments)
+        with torch.no_grad():
+            return product(spec, tensors, plan, fp8)
     if is_transformed(tensors.values()) and not fp8:
         return execute(spec, tensors, plan)
-    if _tracked(tensors):
+    if tracked := _tracked(tensors):
+        if not fp8 and _needs_the_reference(spec, tensors, tracked):
+            return _through_reference(spec, tensors, plan, tracked)
         tape = product_tape(spec, tensors, plan, fp8)
         outputs = record(tape, tensors)
         return outputs if tape.steps[0].returns_tuple else outputs[0]
@@ -72,6 +77,41 @@ def product(
     if is_traced(tensors.values()):
         return run_as_operator(check(spec, tensors, plan), plan)
     return execute(spec, tensors, plan)
+
+
+def _refuse_gradient_with_out(arguments: Mapping[str, Any]) -> None:
+    """What `qgemm.quantize` made of a parameter is tracked, but has no gradient to lose."""
+    for name in _tracked(arguments):
+        if has_gradient(arguments[name]):
+            raise SpecError(
+                f"{name} requires a gradient, but a product with out has none; drop out, or call "
+                "it under torch.no_grad()"
+            )
+
+
+def _needs_the_reference(spec: Spec, tensors: Mapping[str, Any], tracked: list[str]) -> bool:
+    """On the CPU, autograd follows the reference to FP8 elements and to most fp32 scales."""
+    if not tensors[tracked[0]].is_cpu or not isinstance(spec, Spec):
+        return False
+    scales = {"a": spec.a_scale, "b": spec.b_scale}
+    operands = [n for n in scales if n in tracked and (scales[n] or tensors[n].itemsize == 1)]
+    if not operands and not any(name in SCALE_KEYS for name in tracked):
+        return False
+    if spec.varlen and is_traced(tensors.values()):  # the reference reads the offsets
+        return False
+    kinds = [kind for name, kind in scales.items() if f"{name}_scale" in tracked]
+    return not any(moves_scales_as_bits(kind, spec.varlen == "k") for kind in kinds)
+
+
+def _through_reference(
+    spec: Spec, tensors: Mapping[str, Any], plan: Plan | None, tracked: list[str]
+) -> Any:
+    call, results = check(spec, tensors, plan), list(as_tuple(execute(spec, tensors, plan)))
+    sources, reason = [tensors[n] for n in tracked], quantized_results_refusal(call.epilogue.name)
+    for position, output in enumerate(call.program.outputs):
+        if output.quantized:
+            (results[position],) = without_gradient([results[position]], sources, reason)
+    return call.pack(results)
 
 
 def chain(

@@ -87,6 +87,7 @@ class Step:
             for operand in call.operands
             if operand.scale or operand.element in formats.NARROW
         }
+        self.quantized_wanted = [n for n in self.wanted if n in SCALE_KEYS or n in self._quantized]
         narrow = call.operands[0].element in formats.NARROW
         self._dtype = torch.bfloat16 if narrow else arguments["a"].dtype
         self._exact = dtypes.name_of(torch.promote_types(self._dtype, torch.float32))
@@ -107,9 +108,8 @@ class Step:
 
     def _ask(self, call: Call, feeds: bool, rebuilds: bool) -> Question:
         program, last = call.program, self.returned - 1
-        wanted = (
-            {ACCUMULATOR: dtypes.name_of(self._dtype)} if self.wanted.keys() & set("ab") else {}
-        )
+        operands = self.wanted.keys() & set("ab") - self._quantized.keys()
+        wanted = {ACCUMULATOR: dtypes.name_of(self._dtype)} if operands else {}
         for name, node in program.arguments.items():
             if like := self.wanted.get(name):
                 whole = node.op == "tile" and like.shape[:-2] == call.shapes.batch
@@ -164,7 +164,7 @@ class Step:
         if backward.recomputes:
             reads.update(PRODUCT_KEYS)
         for name, other in ("ab", "ba"):
-            if name in self.wanted:
+            if name in self.wanted and name not in self._quantized:
                 reads.update((other, f"{other}_scale", f"{other}_global_scale"))
         return reads
 
@@ -193,7 +193,6 @@ class Step:
         """
         program = self.program
         seeded = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
-        self._refuse_quantized(seeded)
         backward = self._derive(seeded, fused is not None)
         arguments = saved | {self._gradient_keys[i]: gradients[i] for i in seeded}
         for position in seeded:
@@ -223,18 +222,18 @@ class Step:
             self._derived[seeded, fused] = derive(question, self._name)
         return self._derived[seeded, fused]
 
-    def _refuse_quantized(self, seeded: Sequence[int]) -> None:
-        for name in self.wanted:
-            if name in SCALE_KEYS or name in self._quantized:
-                raise SpecError(
+    def refusal(self, gradients: Gradients, unasked: Collection[str]) -> str | None:
+        """Why this backward pass cannot be done, if it cannot."""
+        for name in self.quantized_wanted:
+            if name not in unasked:
+                return (
                     f"{name} requires a gradient, but quantised operands and their scales have "
                     f"none; detach it, or note that {_STRAIGHT_THROUGH}"
                 )
-        if any(self.program.outputs[position].quantized for position in seeded):
-            raise SpecError(
-                f"the results of ql.quantize in {self._name} have no gradient; detach them, or "
-                f"note that {_STRAIGHT_THROUGH}"
-            )
+        for output, gradient in zip(self.program.outputs, gradients, strict=True):
+            if output.quantized and gradient is not None:
+                return quantized_results_refusal(self._name)
+        return None
 
     def _run(
         self, backward: Backward, arguments: dict[str, Any], fused: Product | None
@@ -315,6 +314,13 @@ class Step:
                 values = values * whole.reshape(*(geometry.leading or self._shapes.groups), 1, 1)
             saved = saved | {name: values.to(d_acc.dtype)}
         return saved, d_acc
+
+
+def quantized_results_refusal(epilogue: str) -> str:
+    return (
+        f"the results of ql.quantize in {epilogue} have no gradient; detach them, or note that "
+        f"{_STRAIGHT_THROUGH}"
+    )
 
 
 def _needs_exact_values(call: Call) -> bool:
