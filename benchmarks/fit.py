@@ -20,7 +20,7 @@ from qgemm.planner.traits import Array, Traits
 ABSOLUTE_WEIGHT = 0.3  # the order of a case's plans matters more than their common scale
 PRIOR_WEIGHT = 0.03  # holds a constant that the sweep says little about
 OUTLIER = 0.03
-NUDGE = 1e-3
+NUDGE, ROUNDS = 1e-3, 14
 
 
 class Measured(NamedTuple):
@@ -31,7 +31,7 @@ class Measured(NamedTuple):
     def predict(self, constants: Constants) -> Array:
         problem, target = self.plan.problem, self.plan.target
         made = forecast(
-            problem.form, self.traits, workload(problem), target, target.sms, None, constants
+            problem.form, self.traits, workload(problem), target, target.sms, constants=constants
         )
         return made.us[:, 0]
 
@@ -64,7 +64,7 @@ def residuals(cases: list[Measured], logarithms: Array) -> Array:
 def fit(cases: list[Measured]) -> Constants:
     """Gauss-Newton on the constants' logarithms, with outliers weighted down."""
     logarithms = np.log(CONSTANTS)
-    for _ in range(30):
+    for _ in range(ROUNDS):
         errors = residuals(cases, logarithms)
         nudged = [residuals(cases, logarithms + NUDGE * axis) for axis in np.eye(len(logarithms))]
         weights = 1 / np.sqrt(1 + np.abs(errors) / OUTLIER)

@@ -117,6 +117,7 @@ def scaled_operand(
 
 BF16, FP16, FP32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
 FORMATS = {
+    "bf16": ((BF16, None), (BF16, None)),
     "fp8": ((E4M3, None), (E4M3, None)),
     "fp8 tensor": ((E4M3, "tensor"), (E5M2, "tensor")),
     "fp8 channel": ((E5M2, "channel"), (E4M3, "channel")),

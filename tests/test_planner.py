@@ -10,6 +10,7 @@ from harness import meta
 import qgemm
 import qgemm.language as ql
 from qgemm import Plan, PlanError, Spec, epilogues
+from qgemm.planner.plan import candidates
 from qgemm.planner.target import TARGETS
 
 
@@ -62,7 +63,8 @@ def test_every_plan_fits_its_target(seed):
     blueprint = plan.blueprint
 
     assert plan.arch == target.arch and plan.stages >= 2 and plan.smem_bytes <= target.smem_bytes
-    assert blueprint.tensor_memory_columns <= 512 and plan.workspace_bytes < 64 << 20
+    assert sum(region.nbytes for region in blueprint.tensor_memory) <= 512
+    assert plan.workspace_bytes < 64 << 20
     assert qgemm.plan(spec, tensors, target.name, **plan.decisions).blueprint == blueprint
     for region, following in pairwise(blueprint.regions):
         assert region.offset + region.nbytes == following.offset
@@ -176,7 +178,7 @@ def test_pins_are_honoured():
         ({"cluster": (2, 1), "max_sms": 1}, "max_sms"),
         ({"scheduler": "one_tile", "max_sms": 8}, "max_sms"),
         ({"schedule": "fast"}, "'cooperative', 'pingpong'"),
-        ({"split_k": "all"}, "positive integer, or 'stream'"),
+        ({"split_k": "all"}, "positive integer, or one of .'stream', 'auto'"),
         ({"scheduler": "clc"}, "sm90 has no 'clc' scheduler"),
         ({"schedule": "swapped", "tile": (16, 64)}, "an n among"),
         ({"tiles": (128, 128)}, "did you mean 'tile'"),
@@ -222,6 +224,48 @@ def test_every_token_count_shares_eight_kernels(name):
     spec, make = SWEEPS[name]
     counts = [*range(1, 70), *range(70, 16385, 53), 16384]
     assert len({qgemm.plan(spec, make(m)).blueprint for m in counts}) <= 8
+
+
+def test_the_first_sizes_get_their_best_kernels_and_keep_them():
+    def choose(m):
+        return qgemm.plan(Spec(), dense(m, 2200, 3000))
+
+    first = choose(2304)
+    assert first.predicted_us <= 1.01 * candidates(first, 1)[0].predicted_us
+    counts = range(1, 16385, 397)
+    plans = [choose(m) for m in counts]
+    assert [choose(m) for m in reversed(counts)] == plans[::-1] and choose(2304) == first
+    assert len({plan.blueprint for plan in (first, *plans)}) <= 8
+
+
+@pytest.mark.parametrize("target", ["h100", "b200", "rtx5090"])
+def test_decisions_give_each_candidate_again(target):
+    tensors = dense(2304, 4096, 4096)
+    for plan in candidates(qgemm.plan(Spec(), tensors, target), 12):
+        again = qgemm.plan(Spec(), tensors, target, **plan.decisions)
+        assert (again.blueprint, again.split) == (plan.blueprint, plan.split)
+
+
+def test_few_tiles_split_k_and_few_rows_swap():
+    long_k, decode = (qgemm.plan(Spec(), dense(*s)) for s in [(512, 512, 65536), (1, 14336, 4096)])
+    assert long_k.split_k > 1 and long_k.clusters * long_k.blueprint.cluster_size > 100
+    assert "summed in a fixed order" in long_k.explain() and decode.schedule == "swapped"
+
+
+def test_batch_invariance_never_splits_k():
+    spec, tensors = Spec(batch_invariant=True), dense(512, 512, 65536)
+    assert qgemm.plan(spec, tensors).split_k == 1
+    with pytest.raises(PlanError, match="batch_invariant=True rules out"):
+        qgemm.plan(spec, tensors, split_k=2)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_workspace_does_not_grow_with_the_product(seed):
+    rng = random.Random(seed)
+    total, groups = int(2 ** rng.uniform(8, 24)), rng.choice([1, 8, 1280])
+    ragged_k = {"a": meta(total, 1536).mT, "b": meta(total, 512), "offs": index(groups)}
+    for spec, tensors in [(Spec(), dense(total, 4096, 8192)), (Spec(varlen="k"), ragged_k)]:
+        assert qgemm.plan(spec, tensors).workspace_bytes < 64 << 20
 
 
 def test_a_plan_serves_other_sizes_but_not_another_product():

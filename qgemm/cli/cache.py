@@ -17,7 +17,7 @@ from qgemm.cli.product import (
 from qgemm.cli.values import add_targets, count, table, targets
 from qgemm.environment import cache_directory, tuning_file
 from qgemm.planner.blueprint import Blueprint
-from qgemm.planner.search import contenders
+from qgemm.planner.portfolio import portfolio_for
 from qgemm.runtime import cache, tuned
 
 
@@ -110,7 +110,7 @@ def _described(options: argparse.Namespace, target: str) -> Iterator[Blueprint]:
             made = plan(**dict.fromkeys(axes, tokens))
             yield made.blueprint
             if tokens > 1:
-                yield from contenders(made.problem, made.target, made.pins).blueprints
+                yield from portfolio_for(made.problem, made.target, made.pins).blueprints
 
 
 def _build(options: argparse.Namespace) -> None:

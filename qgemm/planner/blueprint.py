@@ -268,12 +268,6 @@ class Blueprint:
         return self.regions[-1].offset + self.regions[-1].nbytes
 
     @property
-    def tensor_memory_columns(self) -> int:
-        """As allocated: a power of two from 32 up."""
-        used = sum(region.nbytes for region in self.tensor_memory)
-        return used and max(1 << (used - 1).bit_length(), 32)
-
-    @property
     def threads(self) -> int:
         return WARP * sum(role.warps for role in self.roles)
 

@@ -16,37 +16,45 @@ from qgemm.planner.traits import Array, Traits
 class Constants(NamedTuple):
     """Fitted to sweeps on an H100 and an H200 by benchmarks/fit.py."""
 
-    launch_us: float = 0.587  # from launch to the first stage's arrival
-    cluster_us: float = 0.673  # more, to start a cluster
-    load_latency: float = 1450.0  # cycles from releasing a stage to finding it full again
-    miss_latency: float = 2100.0  # the same at the start of a tile, whose lines may be in HBM
-    smem_bytes_per_cycle: float = 209.0  # operand reads and TMA writes together
-    load_line_cycles: float = 1.33  # for one SM to fetch a line from L2
-    l2_bytes_per_us: float = 18.4e6  # to all SMs together, whose requests for one line merge
-    split_line_cost: float = 1.33  # more, when a line straddles two of L2's
-    gather_line_cycles: float = 3.3  # to fetch a line with cp.async
-    zero_line_cycles: float = 4.76  # for TMA to fill a line past the edge with zeros
-    arrival_line_cycles: float = 1.54  # for a line to land in shared memory, multicast or not
-    store_line_cycles: float = 0.308  # for one SM to write a line to L2
-    stage_cycles: float = 187.0  # at least, since each WGMMA of a stage waits for the last
-    tile_cycles: float = 1050.0  # to drain the tensor cores and take the next tile
-    step_cycles: float = 154.0  # to fence and send one sub-tile
-    slot_cycles: float = 181.0  # more, to wait for a single slot
-    issue_cycles: float = 2.16  # for each issue slot that the epilogue counts
-    promotion_cycles: float = 106.0  # from a WGMMA's end to the next one's start, beside the adding
-    promotion_slot_cycles: float = 2.06
-    widening_cycles: float = 573.0  # to wait for a stage's loads, and fence its stores
-    widening_slot_cycles: float = 1.36
-    fragment_cycles: float = 150.0  # to widen in registers: a stage's first loads and last WGMMA
-    fragment_slot_cycles: float = 1.3
-    transposing_cycles: float = 6.0  # for each sum that a thread holds
-    meeting_cycles: float = 2000.0  # for a split tile's parts to publish their sums and be counted
-    part_cycles: float = 300.0  # more, for each part that the last one adds
-    partial_line_cycles: float = 3.0  # for one SM to write or read a line of sums
+    launch_us: float = 0.35  # from launch to the first stage's arrival
+    turnover_us: float = 1.06  # more, if it needs SMs that the last such launch still holds
+    cluster_us: float = 0.469  # more, to start a cluster
+    load_latency: float = 1850.0  # cycles from releasing a stage to finding it full again
+    miss_latency: float = 967.0  # the same at the start of a tile, whose lines may be in HBM
+    smem_bytes_per_cycle: float = 192.0  # operand reads and TMA writes together
+    load_line_cycles: float = 1.52  # for one SM to fetch a line from L2
+    sm_hbm_bytes_per_cycle: float = 40.0  # that one SM can draw from HBM
+    l2_bytes_per_us: float = 17.5e6  # to all SMs together, whose requests for one line merge
+    split_line_cost: float = 0.975  # more, when a line straddles two of L2's
+    gather_line_cycles: float = 2.88  # to fetch a line with cp.async
+    zero_line_cycles: float = 5.06  # for TMA to fill a line past the edge with zeros
+    arrival_line_cycles: float = 1.42  # for a line to land in shared memory, multicast or not
+    store_line_cycles: float = 0.0757  # for one SM to write a line to L2
+    stage_cycles: float = 163.0  # at least, since each WGMMA of a stage waits for the last
+    tile_cycles: float = 1210.0  # to drain the tensor cores and take the next tile
+    step_cycles: float = 206.0  # to fence and send one sub-tile
+    slot_cycles: float = 41.8  # more, to wait for a single slot
+    issue_cycles: float = 1.42  # for each issue slot that the epilogue counts
+    promotion_cycles: float = 110.0  # from a WGMMA's end to the next one's start, beside the adding
+    promotion_slot_cycles: float = 2.07
+    widening_cycles: float = 683.0  # to wait for a stage's loads, and fence its stores
+    widening_slot_cycles: float = 1.63
+    fragment_cycles: float = 104.0  # to widen in registers: a stage's first loads and last WGMMA
+    fragment_slot_cycles: float = 1.79
+    fragment_wait: float = (
+        0.381  # the share of the tensor cores' time that widening does not overlap
+    )
+    transposing_cycles: float = 16.4  # for each sum that a thread holds
+    meeting_cycles: float = 3080.0  # for a split tile's parts to publish their sums and be counted
+    part_cycles: float = 7.81  # more, for each part that the last one adds
+    partial_line_cycles: float = 2.42  # for one SM to write or read a line of sums
+    streaming_cost: float = 0.0096  # more, for streamed tiles, which share less in L2
+    zero_stall_cycles: float = 1.97  # for which a line of zeros holds up a stream from HBM
     # A busy GPU runs at its power limit, so all that it does also slows its clock.
-    tensor_us_per_tflop: float = 290.0
-    l2_us_per_gb: float = 3.94
-    hbm_us_per_gb: float = 56.1
+    tensor_us_per_tflop: float = 210.0
+    promotion_us_per_tslot: float = 11.0
+    l2_us_per_gb: float = 6.66
+    hbm_us_per_gb: float = 40.3
 
 
 CONSTANTS = Constants()
@@ -61,7 +69,7 @@ BOUNDS = (
     "HBM",
 )
 STREAMS = 0  # in place of a number of parts
-_FITTED = TARGETS["h100"]  # the constants that follow a GPU's size are this one's
+_FITTED = TARGETS["h200"]  # the constants that follow a GPU's size are this one's
 
 
 class Workload(NamedTuple):
@@ -117,13 +125,14 @@ def forecast(
 
     past_edge = np.minimum(down * span_m - rows, t.tile_m) / np.maximum(down, 1)
     fetch = _fetch_cycles(form, t, c, work.split_lines, past_edge)
-    l2_rate = c.l2_bytes_per_us / _FITTED.sms * target.sms / target.cycles_per_us
+    l2_scale = min(target.sms / _FITTED.sms, target.l2_bytes / _FITTED.l2_bytes)
+    l2_rate = c.l2_bytes_per_us * l2_scale / target.cycles_per_us
     busy_sms = np.where(t.splits, clusters, np.minimum(tiles, clusters)) * cluster
     rate = _tensor_rate(form, target)
     per_stage = _stage_cycles(t, c, rate, np.maximum(fetch, busy_sms * t.fetched_bytes / l2_rate))
     stage = _soft_maximum(*per_stage)
     times = _tile_cycles(t, c, k_tiles, stage, fetch)
-    cycles, waves, parts = _schedule(form, t, c, times, stage, tiles, clusters, k_tiles, split_k)
+    cycles, adding, waves, parts = _schedule(form, t, c, times, tiles, clusters, k_tiles, split_k)
 
     # Bands of this height make the tiles of a wave cover a square, which reads the least.
     band = np.rint(np.sqrt(clusters * span_n / span_m)) if swizzle is None else swizzle
@@ -132,16 +141,22 @@ def forecast(
     hbm_bytes = groups * _group_traffic(
         form, work, target, rows, depth, band * span_m, clusters * span_n / band
     )
-    hbm_us = hbm_bytes / target.hbm_bytes_per_us
+    ctas = np.minimum(np.where(parts == STREAMS, clusters, tiles * parts), clusters) * cluster
+    drawn = ctas * c.sm_hbm_bytes_per_cycle * target.cycles_per_us
+    hbm_us = hbm_bytes / np.minimum(target.hbm_bytes_per_us, drawn)
     size, power = form.arithmetic.staged_bits / 8, _FITTED.flops_per_cycle * _FITTED.sms
     tflop = size * 1e-12 * groups * rows * work.n * depth / (1 + form.symmetric)
     heat_us = tflop * c.tensor_us_per_tflop * power / (rate * target.sms) + 1e-9 * (
         l2_bytes * c.l2_us_per_gb + hbm_bytes * c.hbm_us_per_gb
     )
     # The last epilogue, with any adding of parts, comes after the last load.
-    tail_us = (times.epilogue + (parts != 1) * _adding(t, c, parts)) / target.cycles_per_us
+    tail_us = (times.epilogue + adding) / target.cycles_per_us
+    heat_us += tiles * cluster * k_tiles * t.promoted_slots * 1e-12 * c.promotion_us_per_tslot
     busy_us = cycles / target.cycles_per_us + heat_us
-    us = c.launch_us + (cluster > 1) * c.cluster_us + tail_us + _soft_maximum(busy_us, hbm_us)
+    launch_us = c.launch_us + (cluster > 1) * c.cluster_us + (2 * ctas > target.sms) * c.turnover_us
+    us = launch_us + _soft_maximum(busy_us, hbm_us) + tail_us
+    zeros_us = waves * k_tiles * past_edge * c.zero_stall_cycles / target.cycles_per_us
+    us += zeros_us * (hbm_us / us) ** 4 * (not form.ragged_rows)
 
     stage_us = waves * k_tiles / target.cycles_per_us
     epilogue_us = waves * times.epilogue / t.teams / target.cycles_per_us
@@ -152,6 +167,7 @@ def forecast(
 
 
 class _TileTimes(NamedTuple):
+    stages: Array  # the mainloop, once it is under way
     mainloop: Array
     epilogue: Array
     period: Array  # from one tile's start to the next's
@@ -162,10 +178,11 @@ def _tensor_rate(form: Form, target: Target) -> int:
     return target.flops_per_cycle * (target.unthrottled_gain if unthrottled else 1)
 
 
-def _adding(t: Traits, c: Constants, parts: Array) -> Array:
-    """For the last part of a split tile: it stores its own sums, then loads them all."""
-    lines, parts = t.tile_m * t.tile_n * SUM_BYTES / LINE_BYTES, np.maximum(parts, 1)
-    return c.meeting_cycles + parts * c.part_cycles + (parts + 1) * lines * c.partial_line_cycles
+class _Schedule(NamedTuple):
+    cycles: Array  # up to the last epilogue
+    adding: Array  # then, to add up the last tile's parts
+    waves: Array
+    parts: Array
 
 
 def _schedule(
@@ -173,45 +190,49 @@ def _schedule(
     t: Traits,
     c: Constants,
     times: _TileTimes,
-    stage: Array,
     tiles: Array,
     clusters: Array,
     k_tiles: Array,
     split_k: int | str | None,
-) -> tuple[Array, Array, Array]:
-    """The cycles up to the last epilogue, the waves, and the parts of a split tile."""
-
-    def cycles(waves: Array) -> Array:
-        whole = np.ceil(waves)
-        return times.mainloop + (whole - 1) * times.period - (whole - waves) * k_tiles * stage
-
-    waves, parts = np.ceil(tiles / clusters), np.ones_like(tiles)
+) -> _Schedule:
+    """The fastest way to split K that the pin allows."""
+    moving = t.tile_m * t.tile_n * (SUM_BYTES / LINE_BYTES * c.partial_line_cycles)
+    meeting, per_part = c.meeting_cycles + moving, c.part_cycles + moving
+    waves, ones = np.ceil(tiles / clusters), np.ones_like(tiles)
+    whole = _Schedule(times.mainloop + (waves - 1) * times.period, 0 * ones, waves, ones)
     if not t.splits.any():
-        return cycles(waves), waves, parts
+        return whole
     if isinstance(split_k, int):
-        parts = np.minimum(split_k, k_tiles) * parts
-        pieces = np.ceil(tiles * parts / clusters)
-        shorter = pieces * (1 - 1 / parts) * k_tiles * stage
-        return cycles(pieces) - shorter + (pieces - 1) * _adding(t, c, parts), pieces / parts, parts
+        parts = np.minimum(split_k, k_tiles) * ones
+        rounds, adding = np.ceil(tiles * parts / clusters), meeting + parts * per_part
+        period = times.period - (1 - 1 / parts) * times.stages + adding
+        return _Schedule(rounds * period - adding, adding, rounds / parts, parts)
 
+    exact = np.maximum(tiles / clusters, 1 / MAX_PARTS)
+    streamed = _Schedule(
+        whole.cycles + (c.streaming_cost * np.minimum(exact, 2) - waves + exact) * times.stages
+        + times.epilogue + meeting,
+        meeting + np.ceil(1 / exact) * per_part,
+        exact,
+        STREAMS * ones,
+    )  # fmt: skip
+    if split_k == STREAM:
+        return streamed
     # Parts shorten the last wave, until adding them costs more than that saves.
-    last_wave = tiles - (waves - 1) * clusters
-    balance = np.sqrt(k_tiles * stage / (_adding(t, c, parts + 1) - _adding(t, c, parts)))
-    most = np.minimum(np.minimum(clusters // last_wave, k_tiles), MAX_PARTS)
-    split = np.clip(np.rint(balance), 1, most)
-    streamed = cycles(np.maximum(tiles / clusters, 1 / MAX_PARTS)) + (waves == 1) * times.epilogue
-    options = [(parts * STREAMS, tiles / clusters, streamed)]
-    if split_k != STREAM:
-        allowed = np.where(t.splits * (waves == 1 if form.ragged_rows else 1), 1, np.inf)
-        dense = np.where((waves > 1) & (form.varlen is None), 1, np.inf)
-        options = [
-            (parts, waves, cycles(waves)),
-            (split, waves - 1 + 1 / split, cycles(waves - 1 + 1 / split) * allowed),
-            (*options[0][:2], (streamed + _adding(t, c, parts * 0)) * allowed * dense),
-        ]
-    best = np.argmin([x + (p != 1) * _adding(t, c, p) for p, _, x in options], axis=0)
-    parts, waves, total = (np.choose(best, values) for values in zip(*options, strict=True))
-    return total, waves, parts
+    most = np.minimum(np.minimum(clusters // (tiles - (waves - 1) * clusters), k_tiles), MAX_PARTS)
+    parts = np.maximum(np.minimum(np.rint(np.sqrt(times.stages / per_part)), most), 1)
+    saved = 1 - 1 / parts
+    split = _Schedule(
+        whole.cycles - saved * times.stages, meeting + parts * per_part, waves - saved, parts
+    )
+
+    def better(best: _Schedule, other: _Schedule, allowed: Array) -> _Schedule:
+        wins = allowed & (other.cycles + other.adding < best.cycles + best.adding)
+        return _Schedule(*np.where(wins, other, best)) if wins.any() else best
+
+    can = t.splits > 0
+    best = better(whole, split, can & (waves == 1) if form.ragged_rows else can)
+    return best if form.varlen else better(best, streamed, can & (waves > 1))
 
 
 def _fetch_cycles(
@@ -229,9 +250,8 @@ def _stage_cycles(t: Traits, c: Constants, rate: int, fetch: Array) -> tuple[Arr
     tensor_cores = t.product_bytes / rate
     promoting = t.promotions * c.promotion_cycles + t.promotion_slots * c.promotion_slot_cycles
     by_warps = c.widening_cycles + t.widening_slots * c.widening_slot_cycles
-    in_registers = t.fragment_slots * c.fragment_slot_cycles
-    # While one warpgroup widens its fragments, the tensor cores work for the other.
-    in_registers = c.fragment_cycles + np.maximum(in_registers, (in_registers + tensor_cores) / 2)
+    in_registers = c.fragment_cycles + t.fragment_slots * c.fragment_slot_cycles
+    in_registers += tensor_cores * c.fragment_wait
     return (
         tensor_cores,
         np.where(t.promotions > 0, tensor_cores * t.waited_share + promoting, 0),
@@ -252,12 +272,15 @@ def _tile_cycles(t: Traits, c: Constants, k_tiles: Array, stage: Array, fetch: A
     # The consumers are busy for both in turn, or with tensor memory for the epilogue alone.
     consumers = np.where(t.overlaps, epilogue, (mainloop + epilogue) / t.teams)
     hidden = _soft_maximum(mainloop, consumers, k_tiles * fetch + stores)
-    return _TileTimes(mainloop, epilogue, np.where(t.teams + t.overlaps == 1, consumers, hidden))
+    return _TileTimes(
+        k_tiles * stage, mainloop, epilogue, np.where(t.teams + t.overlaps == 1, consumers, hidden)
+    )
 
 
 def _soft_maximum(*times: Array | float) -> Array:
     """Two resources that are both nearly saturated get in each other's way."""
-    return np.asarray(reduce(np.add, [time**8 for time in times])) ** (1 / 8)
+    total = reduce(np.add, [np.square(np.square(np.square(time))) for time in times])
+    return np.asarray(np.sqrt(np.sqrt(np.sqrt(total))))
 
 
 def _group_sizes(form: Form, work: Workload) -> tuple[Any, Any, Any]:

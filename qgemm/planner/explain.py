@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from qgemm.backends.sm100.space import COLUMNS
 from qgemm.frontend.ir import output_name
 from qgemm.planner.blueprint import STRIP_ROWS
 from qgemm.planner.cost import BOUNDS
 from qgemm.planner.footprint import footprint
 from qgemm.planner.plan import Estimate, Plan, candidates
-from qgemm.planner.search import kernel_budget
+from qgemm.planner.portfolio import kernel_budget
 
 _RUNNERS_UP = 5
 _ORDERS = {"row": "row-major", "col": "column-major", "strided": "strided"}
@@ -102,7 +103,8 @@ def _shared_memory(plan: Plan) -> list[str]:
 def _tensor_memory(plan: Plan) -> list[str]:
     rows = [(r.name, str(r.offset), str(r.nbytes)) for r in plan.blueprint.tensor_memory]
     lines = _table([("region", "first column", "columns"), *rows], right=[1, 2])
-    return [*lines, f"{plan.blueprint.tensor_memory_columns} columns allocated"] if rows else []
+    used = sum(region.nbytes for region in plan.blueprint.tensor_memory)
+    return [*lines, f"total {used} of {COLUMNS} columns"] if rows else []
 
 
 def _epilogue(plan: Plan) -> list[str]:
@@ -162,7 +164,9 @@ def _fill(estimate: Estimate) -> float:
 
 def _why_it_lost(other: Estimate, chosen: Estimate, budget: int) -> str:
     if other.us < chosen.us:
-        return f"not among the {budget} kernels that serve every token count; pin it to use it"
+        return (
+            f"not worth one of the {budget} kernels that serve every token count; pin it to use it"
+        )
     if other.parts != 1 and chosen.parts == 1:
         return "splitting K costs more than it saves"
     if other.parts == 1 and _fill(other) < (_fill(chosen) if chosen.parts == 1 else 1) - 0.02:

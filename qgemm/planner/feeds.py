@@ -115,7 +115,7 @@ def _scale_feeds(form: Form, m: int, n: int) -> Iterator[ScaleFeed]:
 def _microscale_feeds(
     form: Form, tile: tuple[int, int, int], narrow_b: bool
 ) -> Iterator[MicroscaleFeed]:
-    """Scales move four at a time. TMA loads the tiles of them that the user's tensor holds whole."""
+    """Scales move four at a time. TMA loads the tiles that the user's tensor holds whole."""
     reordered = {"a": form.gather, "b": bool(form.program.accumulator.folds)}
     for operand, extent in zip(form.arithmetic.operands, tile, strict=False):
         if form.arithmetic.block_scaled or (narrow_b and operand.scale in MICROSCALED):

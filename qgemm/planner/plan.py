@@ -1,5 +1,6 @@
 """A plan: a blueprint for a problem on a target, with its launch and its forecast."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,9 +11,12 @@ from qgemm.errors import PlanError
 from qgemm.frontend.problem import Problem
 from qgemm.planner.blueprint import GRID_SCHEDULERS, Blueprint, Role
 from qgemm.planner.cost import BOUNDS, STREAMS, forecast
-from qgemm.planner.search import Field, Pins, contenders, legal_field, needs, usable_sms, workload
-from qgemm.planner.split import STREAM, Split, divide, slot_bytes
+from qgemm.planner.portfolio import Portfolio, portfolio_for
+from qgemm.planner.search import Field, Pins, legal_field, needs, usable_sms, workload
+from qgemm.planner.signature import Sizes
+from qgemm.planner.split import AUTO, STREAM, Split, divide, slot_bytes
 from qgemm.planner.target import Target
+from qgemm.planner.traits import Array
 from qgemm.values import ceil_div
 
 MAX_TILES = 2**31 - 2**16  # work ids are int32, and each cluster draws one past the end
@@ -109,7 +113,7 @@ class Plan:
 
     @cached_property
     def split(self) -> Split:
-        pin, estimate = self.pins.split_k, self.estimate
+        pin, estimate = self.pins.split_k if self.pins.split_k != AUTO else None, self.estimate
         parts = pin or (STREAM if estimate.parts == STREAMS else estimate.parts)
         return divide(
             self.problem, self.blueprint, self.tile_limit, estimate.clusters, parts, bool(pin)
@@ -131,11 +135,18 @@ class Plan:
         return self.work_ids if everything else min(self.work_ids, self.estimate.clusters)
 
     @property
+    def sizes(self) -> Sizes:
+        """As the kernel takes them."""
+        problem = self.problem
+        launch = self.swizzle, self.clusters, self.tile_limit, *self.split
+        return Sizes(problem.m, problem.n, problem.k, problem.batches, *launch)
+
+    @property
     def decisions(self) -> dict[str, Any]:
         """Pins that give this plan again."""
         names = ("tile", "cluster", "schedule", "scheduler", "stages")
         pins = {name: getattr(self.blueprint.choice, name) for name in names}
-        pins["split_k"] = self.pins.split_k if self.blueprint.splits else 1
+        pins["split_k"] = self.pins.split_k or AUTO if self.blueprint.splits else 1
         pins |= {"swizzle": self.swizzle, "max_sms": self.pins.max_sms}
         return {name: value for name, value in pins.items() if value is not None}
 
@@ -169,34 +180,37 @@ class Plan:
         )
 
 
-def rank(
-    problem: Problem, field: Field, target: Target, pins: Pins, count: int
-) -> list[tuple[Blueprint, Estimate]]:
-    """The fastest `count` of a field, in order."""
+def _plans(
+    problem: Problem, field: Field, target: Target, pins: Pins
+) -> tuple[Array, Callable[[int], Plan]]:
+    """The time of each row of a field, and what makes a row's plan."""
     sms = usable_sms(target, pins)
     made = forecast(
         problem.form, field.traits, workload(problem), target, sms, pins.swizzle, pins.split_k
     )
 
-    def estimate(i: int) -> Estimate:
-        return Estimate(
-            us=made.us.item(i),
-            tiles=int(made.tiles.item(i)),
-            clusters=int(made.clusters.item(i)),
-            swizzle=int(made.swizzle.item(i)),
-            parts=int(made.parts.item(i)),
-            l2_bytes=made.l2_bytes.item(i),
-            hbm_bytes=made.hbm_bytes.item(i),
-            limits=tuple(limit.item(i) for limit in made.limits),
+    def plan(row: int) -> Plan:
+        estimate = Estimate(
+            us=made.us.item(row),
+            tiles=int(made.tiles.item(row)),
+            clusters=int(made.clusters.item(row)),
+            swizzle=int(made.swizzle.item(row)),
+            parts=int(made.parts.item(row)),
+            l2_bytes=made.l2_bytes.item(row),
+            hbm_bytes=made.hbm_bytes.item(row),
+            limits=tuple(limit.item(row) for limit in made.limits),
         )
+        return Plan(problem, target, pins, field.blueprints[row], estimate)
 
-    order = np.argsort(made.us[:, 0], kind="stable")
-    return [(field.blueprints[i], estimate(i)) for i in order[:count]]
+    return made.us[:, 0], plan
 
 
-def make_plan(problem: Problem, target: Target, pins: Pins, field: Field | None = None) -> Plan:
-    field = field or contenders(problem, target, pins)
-    plan = Plan(problem, target, pins, *rank(problem, field, target, pins, 1)[0])
+def make_plan(problem: Problem, target: Target, pins: Pins, only: Blueprint | None = None) -> Plan:
+    portfolio = (
+        Portfolio(Field.of([only]), [0], 0) if only else portfolio_for(problem, target, pins)
+    )
+    us, plan_of = _plans(problem, portfolio.field, target, pins)
+    plan = plan_of(portfolio.pick(us))
     pieces = max(plan.work_ids, plan.split.shares * plan.split.share * plan.split.streams)
     if pieces > MAX_TILES:
         raise PlanError(f"the product has {pieces:,} tiles or parts; a launch takes under 2**31")
@@ -207,9 +221,8 @@ def candidates(plan: Plan, count: int) -> list[Plan]:
     """The fastest plans by the model that honour the same pins, whatever the token count."""
     problem, target, pins = plan.problem, plan.target, plan.pins
     field = legal_field(problem.form, target, pins, needs(problem, target, pins))
-    ranked = [
-        Plan(problem, target, pins, *x) for x in rank(problem, field, target, pins, 2 * count)
-    ]
+    us, plan_of = _plans(problem, field, target, pins)
+    ranked = [plan_of(int(row)) for row in np.argsort(us, kind="stable")[: 2 * count]]
     # A kernel that could split K, and does not, is only a copy of one that cannot.
     useful = [x for x in ranked if x.split.shares or not x.blueprint.splits]
     return (useful or ranked)[:count]
@@ -228,7 +241,7 @@ def adapt(plan: Plan, problem: Problem) -> Plan:
             )
     unsplit = problem.spec.batch_invariant and plan.blueprint.splits
     if problem.form == plan.problem.form and not unsplit:
-        return make_plan(problem, plan.target, plan.pins, Field.of([plan.blueprint]))
+        return make_plan(problem, plan.target, plan.pins, plan.blueprint)
     tile, cluster, schedule, scheduler, *_ = plan.blueprint.choice
     pins = replace(plan.pins, tile=tile, cluster=cluster, schedule=schedule, scheduler=scheduler)
     return make_plan(problem, plan.target, pins)

@@ -1,4 +1,4 @@
-"""Enumerates the legal blueprints of a problem, and ranks them."""
+"""Enumerates the legal blueprints of a problem that honour its pins."""
 
 import math
 from collections import Counter
@@ -7,8 +7,6 @@ from dataclasses import dataclass, fields
 from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from qgemm.errors import PlanError
 from qgemm.frontend.problem import Form, Problem
@@ -21,17 +19,12 @@ from qgemm.planner.blueprint import (
     Blueprint,
     Choice,
 )
-from qgemm.planner.cost import Workload, forecast
-from qgemm.planner.split import STREAM
+from qgemm.planner.cost import Workload
+from qgemm.planner.split import WAYS
 from qgemm.planner.target import Target
-from qgemm.planner.traits import Array, Traits
+from qgemm.planner.traits import Traits
 from qgemm.values import suggestion
 
-# The token counts that a portfolio must serve: every size of a decode step, then of a batch.
-_LADDER = np.array([[16, 32, 64, 128, 192, *range(256, 4096, 256), *range(4096, 16385, 1024)]])
-# A symmetric result is as wide as a layer, not as a batch.
-_WIDTHS = np.array([[factor << power for power in range(7, 13) for factor in (2, 3)]])
-_NARROWEST_USEFUL = 64
 _MULTICAST_SIDE = 32  # for each CTA of a cluster; a smaller tile gains nothing from one
 _INVARIANT_TILE = (128, 128)
 _SPLIT_TILE = 192 * 192  # the largest that the planner splits
@@ -74,10 +67,8 @@ def _checked(name: str, value: Any) -> Any:
     if choices := {"schedule": SCHEDULES, "scheduler": SCHEDULERS}.get(name):
         if not isinstance(value, str) or value not in choices:
             raise PlanError(f"{name} is {value!r}; it needs to be one of {choices}")
-    elif not (
-        positive(value) or (name == "split_k" and isinstance(value, str) and value == STREAM)
-    ):
-        other = f", or {STREAM!r}" * (name == "split_k")
+    elif not (positive(value) or (name == "split_k" and isinstance(value, str) and value in WAYS)):
+        other = f", or one of {WAYS}" * (name == "split_k")
         raise PlanError(f"{name} is {value!r}; it needs a positive integer{other}")
     return value
 
@@ -189,58 +180,3 @@ def legal_field(form: Form, target: Target, pins: Pins, needs: Needs) -> Field:
     # A tile whose epilogue would spill registers is a last resort.
     roomy = [b for b in legal if b.registers_needed <= b.role["consumer"].registers]
     return Field.of(roomy or legal)
-
-
-def kernel_budget(form: Form) -> int:
-    """How many kernels serve every token count, so that no sweep compiles more than eight.
-
-    A single row makes a column-major tensor row-major, which is one more kernel. The token count
-    also decides whether a column-major output or `Tile` is aligned, which doubles the rest.
-    """
-    if any(storage.order == "col" for storage in form.storages[2:]):
-        return 3
-    return 7 if form.storage["a"].order == "col" else 8
-
-
-def contenders(problem: Problem, target: Target, pins: Pins) -> Field:
-    """The few blueprints that the planner chooses among, whatever the token count."""
-    form = problem.form
-    along_k = form.varlen == "k"
-    m = problem.m if along_k else None
-    n = None if form.symmetric and not along_k else problem.n
-    k = None if along_k else 1 << max(problem.k - 1, 0).bit_length()
-    fixed = Workload(m, n, k, problem.batches, _has_split_lines(problem))
-    return _portfolio(form, target, pins, needs(problem, target, pins), fixed)
-
-
-@lru_cache(maxsize=4096)
-def _portfolio(form: Form, target: Target, pins: Pins, needs: Needs, fixed: Workload) -> Field:
-    """The blueprints that together come nearest to the best at every size of the ladder."""
-    field = legal_field(form, target, pins, needs)
-    ladder = (_WIDTHS if fixed.n is None else _LADDER).astype(float)
-    if form.varlen in ("m", "k"):  # the ladder then counts the tokens of a whole layer, or a group
-        ladder = np.hstack([ladder[:, ::2], ladder[:, :20] * fixed.batches])
-    m, n, k = (ladder if size is None else size for size in (fixed.m, fixed.n, fixed.k))
-    work = fixed._replace(m=m, n=n, k=k)
-    sms = usable_sms(target, pins)
-    times = np.log(forecast(form, field.traits, work, target, sms, None, pins.split_k).us)
-    # Narrower tiles than the result needs read A more often for nothing: a stage has a least time.
-    narrowest = min(_NARROWEST_USEFUL, fixed.n or _NARROWEST_USEFUL, field.traits.tile_n.max())
-    useful = np.flatnonzero(field.traits.tile_n >= narrowest)
-    chosen = _cover(times[useful] - times[useful].min(axis=0), kernel_budget(form))
-    return Field.of([field.blueprints[i] for i in useful[chosen]])
-
-
-def _cover(regret: Array, budget: int) -> list[int]:
-    """The rows whose best entries leave the least squared regret: greedy picks, then swaps."""
-    loss = regret**2
-
-    def best_addition(rows: list[int]) -> int:
-        return int(np.minimum(loss, loss[rows].min(axis=0, initial=np.inf)).sum(axis=1).argmin())
-
-    chosen: list[int] = []
-    for _ in range(budget):
-        chosen.append(best_addition(chosen))
-    for _ in range(2 * budget):
-        chosen = [*chosen[1:], best_addition(chosen[1:])]
-    return sorted({chosen[i] for i in loss[chosen].argmin(axis=0)})

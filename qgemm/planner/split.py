@@ -14,7 +14,7 @@ from qgemm.frontend.problem import Problem
 from qgemm.planner.blueprint import Blueprint
 from qgemm.values import ceil_div
 
-STREAM = "stream"
+STREAM, AUTO = WAYS = "stream", "auto"  # pins, beside a number of parts
 MAX_PARTS = 32
 MAX_PITCH = 2**20  # so that units are counted in 32 bits
 WORKSPACE_BYTES = 60 << 20  # that the planner allows itself; a pin may take more

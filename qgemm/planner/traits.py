@@ -41,6 +41,7 @@ class Traits(NamedTuple):
     fragment_slots: Array  # that one scheduler issues to widen a stage in registers
     promotions: Array  # of one warp, for one stage
     promotion_slots: Array  # that one thread issues for them all
+    promoted_slots: Array  # that all threads do
     waited_share: Array  # of the tensor cores' time, that a promoting warp waits out
     transposed_sums: Array  # of one thread
     epilogue_cycles: Array  # issue slots of one tile, on one of the SM's four schedulers
@@ -92,6 +93,7 @@ def _multiplying(blueprint: Blueprint) -> dict[str, float]:
         "promotions": promotions,
         "promotion_slots": sums * (2 if each_its_own else 1)
         + promotions * shared_scales * _SCALE_SLOTS,
+        "promoted_slots": sums * warps * WARP * (1 + len(blueprint.scale_feeds)),
         "waited_share": waits * 4 / warps,
         "transposed_sums": blueprint.swapped * blueprint.strips * n / 2,
     }

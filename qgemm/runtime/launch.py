@@ -20,7 +20,6 @@ from qgemm.planner.plan import Plan
 from qgemm.planner.signature import (
     COUNTERS,
     SCHEDULER_COUNTERS,
-    Sizes,
     partials_shape,
     pointer_names,
 )
@@ -70,10 +69,7 @@ class Launch:
         given = any(result.given for result in call.results)
         self._footprints = Footprints(call, self._inputs) if given else None
 
-        sizes = Sizes(
-            problem.m, problem.n, problem.k, problem.batches,
-            plan.swizzle, plan.clusters, plan.tile_limit, *plan.split,
-        )  # fmt: skip
+        sizes = plan.sizes
         self._scratch_sizes = [
             math.prod(partials_shape(plan.blueprint, output, sizes))
             for output in program.outputs

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cutlass import Int32, cute
+from cutlass import cute
 
 from qgemm.backends.common import ptx
 from qgemm.backends.common.context import Context
@@ -12,6 +12,7 @@ from qgemm.backends.common.skeleton import Kernel, run_roles
 from qgemm.backends.sm100 import launch_control, tcgen05
 from qgemm.backends.sm100.issuer import Issuer
 from qgemm.backends.sm100.mainloop import DrainingMainloop
+from qgemm.backends.sm100.space import COLUMNS
 from qgemm.planner.blueprint import Blueprint
 
 
@@ -21,12 +22,13 @@ def build(blueprint: Blueprint) -> Kernel:
 
 def _run(context: Context) -> None:
     blueprint, slot = context.blueprint, context.memory.address("tensor memory address")
-    size = blueprint.tensor_memory_columns, 1 + blueprint.paired
+    # A CTA has its SM to itself. With every column, a pair's addresses are sure to agree.
+    size = COLUMNS, 1 + blueprint.paired
     owns = context.warp_within("issuer") == 0
     with when(owns):  # the cluster has met by now, so a peer is there to allocate too
         tcgen05.allocate(slot, *size)
     _meet(blueprint)
-    tensor_memory = Int32(cute.arch.make_warp_uniform(ptx.load_shared(slot, 4)[0]))
+    (tensor_memory,) = ptx.load_shared(slot, 4)
 
     ids = launch_control.CancelledIds if blueprint.scheduler == "clc" else None
     run_roles(

@@ -21,7 +21,7 @@ CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _SWAPPED_WIDTHS = (128, 256)
-_LARGEST_A_STAGE = 32 << 10  # bytes, where a stage is deepened to give narrow weights long lines
+_LARGEST_STAGE = 2**21  # multiply-adds, where a stage is deepened to give narrow weights long lines
 
 
 def outline(form: Form, choice: Choice, target: Target) -> Outline:
@@ -62,7 +62,7 @@ def _swapped(form: Form, choice: Choice) -> Outline:
         raise PlanError("a swapped tile widens only a 4-bit or 8-bit b")
     narrow, depth = arithmetic.widens("b"), line_depth(form)
     if narrow and not arithmetic.promotes and form.storage["a"].order == "row":
-        deepest = min(8 * LINE_BYTES // arithmetic.b.bits, _LARGEST_A_STAGE // (2 * m))
+        deepest = min(8 * LINE_BYTES // arithmetic.b.bits, _LARGEST_STAGE // (m * n))
         depth = 1 << deepest.bit_length() - 1
     tile, parts, layers = (m, n, depth), n // (2 * WGMMA_ROWS), depth // line_depth(form)
     feeds = plan_feeds(form, tile, choice.cluster, narrow_b=narrow)

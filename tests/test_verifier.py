@@ -1,0 +1,99 @@
+"""The sm100 kernels' real PTX under SentryWard, a static verifier of barriers, races and results.
+
+It models neither fences nor a successful cancellation of a launch.
+"""
+
+import json
+import re
+
+import pytest
+import sentryward
+from harness import meta
+
+import qgemm
+from qgemm import Spec
+from qgemm.backends.common.shared import swizzle_bits
+from qgemm.backends.common.tma import routes
+from qgemm.frontend.call import check_call
+from qgemm.frontend.problem import build_problem
+from qgemm.planner.signature import pointer_names
+
+REFERENCE = "def reference(a, b):\n    return a @ b.T\n"
+
+
+def describe_launch(plan, tensors):
+    """The kernel's parameters: pointers, the table of sizes, and each tensor map with its shape."""
+    blueprint = plan.blueprint
+    placed = build_problem(check_call(plan.problem.spec, tensors), plan.arch)[1]
+    views = {place.storage.name: place.view for place in placed}
+    pointers = pointer_names(blueprint)
+    table = [*plan.sizes, *(entry for view in views.values() for entry in view)]
+    maps = []
+    for number, route in enumerate(routes(blueprint)):
+        length, lines, stride = views[route.tensor].lines(
+            blueprint.form.storage[route.tensor].order
+        )
+        maps.append(
+            {
+                "parameter": len(pointers) + len(table) + 2 * number,
+                "object": route.tensor,
+                "element_type": "bf16",
+                "global_shape": [length, lines],
+                "global_strides_bytes": [2 * stride],
+                "box_shape": [route.box.length, route.box.lines],
+                "element_strides": [1, 1],
+                "swizzle": f"{route.box.pitch}B" if swizzle_bits(route.box) else "none",
+                "interleave": "none",
+                "oob_fill": "zero",
+            }
+        )
+    return {
+        "schema": "spverify.kernel-input/v1",
+        "launch": {
+            "grid_dim": [plan.clusters * blueprint.cluster_size, 1, 1],
+            "block_dim": [blueprint.threads, 1, 1],
+            "cluster_dim": [blueprint.cluster_size, 1, 1],
+            "dynamic_shared_bytes": plan.smem_bytes,
+        },
+        "declarations": [
+            {"parameter": i, "type": "pointer", "object": name} for i, name in enumerate(pointers)
+        ],
+        "arguments": [
+            {"parameter": i, "type": "u64", "value": x} for i, x in enumerate(table, len(pointers))
+        ],
+        "tma_descriptors": maps,
+    }
+
+
+def binding(m, n, k):
+    """Ties the reference's arguments and result to the kernel's tensors."""
+    shapes, strides = {"a": [m, k], "b": [n, k]}, [2 * k, 2]
+    sides, result = {}, {"kind": "dense_tensor", "shape": [m, n], "element_bytes": 2}
+    for side, spell in (("left", str), ("right", lambda name: f"6:global{len(name)}:{name}")):
+        layout = {"source_strides_bytes": strides, "element_bytes": 2}
+        sides[f"{side}_inputs"] = {
+            "allocations": {spell(name): name for name in shapes},
+            "layouts": {spell(name): layout | {"shape": shape} for name, shape in shapes.items()},
+        }
+        result |= {f"{side}_allocation": spell("out[0]"), f"{side}_offset": 0}
+        result[f"{side}_strides_bytes"] = [2 * n, 2]
+    arguments = [{"name": name, "allocation": name, "dtype": "bfloat16"} for name in shapes]
+    return sides | {"outputs": result, "reference": {"arguments": arguments}}
+
+
+def verify(folder, m, n, k, edit=str, compare=False, **pins):
+    tensors = {"a": meta(m, k), "b": meta(n, k).mT}
+    plan = qgemm.plan(Spec(), tensors, "b200", split_k=1, stages=2, **pins)
+    files = {
+        "k.ptx": edit(qgemm.compile(plan).ptx),
+        "input.json": json.dumps(describe_launch(plan, tensors)),
+    }
+    options = {}
+    if compare:
+        files |= {"reference.py": REFERENCE, "reference_binding.json": json.dumps(binding(m, n, k))}
+        options["reference"] = folder / "reference.py"
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    return sentryward.verify(
+        folder / "k.ptx", input=folder / "input.json", timeout_seconds=300, **options
+    )
