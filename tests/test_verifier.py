@@ -97,3 +97,28 @@ def verify(folder, m, n, k, edit=str, compare=False, **pins):
     return sentryward.verify(
         folder / "k.ptx", input=folder / "input.json", timeout_seconds=300, **options
     )
+
+
+def test_one_cta_equals_its_product(tmp_path):
+    found = verify(tmp_path, 128, 32, 128, compare=True, tile=(128, 32), cluster=(1, 1))
+    assert found["result"] == "verified", found["diagnostics"]
+
+
+# Three tiles of three stages take both rings round more than once.
+MANY_TILES = {"m": 128, "n": 96, "k": 192, "tile": (128, 32), "cluster": (1, 1), "max_sms": 1}
+PAIRS = {"m": 256, "tile": (256, 32), "cluster": (2, 1), "max_sms": 2}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [MANY_TILES, MANY_TILES | PAIRS, MANY_TILES | {"n": 32, "max_sms": None, "scheduler": "clc"}],
+    ids=["one CTA", "a pair", "launch control"],
+)
+def test_kernels_are_free_of_races(tmp_path, case):
+    found = verify(tmp_path, **case)
+    assert found["result"] == "race_free", found["diagnostics"]
+
+
+def test_a_load_that_is_not_waited_for_is_found(tmp_path):
+    found = verify(tmp_path, **MANY_TILES, edit=lambda ptx: re.sub(r"tcgen05\.wait::ld.*", "", ptx))
+    assert found["result"] == "potential_race", found["diagnostics"]
