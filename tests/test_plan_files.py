@@ -1,5 +1,6 @@
 """A stored plan with any one part damaged is refused with a `PlanError`, or else is usable."""
 
+import contextlib
 import copy
 import json
 import pickle
@@ -58,15 +59,25 @@ def test_any_damage_is_a_plan_error():
     refused = 0
     for _, _, text in mutations(400):
         try:
-            Plan.from_json(text)
+            plan = Plan.from_json(text)
         except PlanError as error:
             assert "not a usable qgemm plan" in str(error)
             refused += 1
+        else:
+            with contextlib.suppress(PlanError):  # its pins may no longer allow any rival
+                assert repr(plan) and plan.to_json() and plan.explain()
     assert refused > 200
 
 
 def test_foreign_and_cut_files_are_refused():
     text = stored()
-    for foreign in (text[: len(text) // 2], "", "[]", '{"traceEvents": []}', pickle.dumps(print)):
+    for foreign in (
+        text[: len(text) // 2],
+        "",
+        "[]",
+        "[" * 100_000,
+        '{"traceEvents": []}',
+        pickle.dumps(print),
+    ):
         with pytest.raises(PlanError, match="not a usable qgemm plan"):
             Plan.from_json(foreign)

@@ -268,6 +268,17 @@ def test_the_workspace_does_not_grow_with_the_product(seed):
         assert qgemm.plan(spec, tensors).workspace_bytes < 64 << 20
 
 
+def test_an_endless_epilogue_is_refused():
+    @qgemm.epilogue
+    def endless(acc):
+        for _ in range(9000):
+            acc = acc * acc
+        return acc
+
+    with pytest.raises(qgemm.SpecError, match="9,001 operations; a kernel takes at most 8,192"):
+        qgemm.plan(Spec(epilogue=endless), dense(64, 64, 64))
+
+
 def test_a_plan_serves_other_sizes_but_not_another_product():
     plan = qgemm.plan(Spec(), dense(512, 512, 512))
     assert qgemm.matmul(Spec(), dense(3, 5, 7), plan=plan).shape == (3, 5)

@@ -79,7 +79,7 @@ def run_benchmark(
             )
     if not torch.cuda.is_available():
         raise DeviceError(
-            "the benchmark needs a Hopper GPU and a CUDA build of torch; none was found"
+            "the benchmark needs a Hopper or Blackwell GPU and a CUDA build of torch; none was found"
         )
     target_of(torch.cuda.current_device())
     gpu = torch.cuda.get_device_name()

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from qgemm.frontend.problem import MAX_DIMENSION
-from qgemm.planner.explain import _table
+from qgemm.planner.explain import aligned_lines
 from qgemm.planner.target import TARGETS, find_target
 
 TARGET_NAMES = ", ".join(TARGETS)
@@ -46,4 +46,4 @@ def targets(options: argparse.Namespace) -> list[str]:
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
-    return "\n".join(_table(rows, right))
+    return "\n".join(aligned_lines(rows, right))

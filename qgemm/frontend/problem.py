@@ -15,6 +15,7 @@ from qgemm.frontend.storage import Copy, Storage
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
 MAX_GRAIN = 256
+MAX_OPERATIONS = 8192  # of an epilogue; a kernel holds a copy of them for each element of a thread
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,11 @@ def build_problem(call: Call, arch: str) -> tuple[Problem, list[Placed]]:
     for name, size in (*sizes.items(), ("a dimension of a", max(call.arguments["a"].shape))):
         if size > MAX_DIMENSION:
             raise SpecError(f"{name} is {size}; a kernel takes at most 2**30")
+    if len(program.nodes) > MAX_OPERATIONS:
+        raise SpecError(
+            f"the epilogue {call.epilogue.name} has {len(program.nodes):,} operations; a kernel "
+            f"takes at most {MAX_OPERATIONS:,}"
+        )
     arithmetic = Arithmetic(*call.operands, arch)
     if arithmetic.a.element == "float64":
         raise SpecError("a and b have dtype float64, which only the reference takes; use float32")

@@ -128,7 +128,7 @@ def forecast(
     l2_scale = min(target.sms / _FITTED.sms, target.l2_bytes / _FITTED.l2_bytes)
     l2_rate = c.l2_bytes_per_us * l2_scale / target.cycles_per_us
     busy_sms = np.where(t.splits, clusters, np.minimum(tiles, clusters)) * cluster
-    rate = _tensor_rate(form, target)
+    rate = tensor_rate(form, target)
     per_stage = _stage_cycles(t, c, rate, np.maximum(fetch, busy_sms * t.fetched_bytes / l2_rate))
     stage = _soft_maximum(*per_stage)
     times = _tile_cycles(t, c, k_tiles, stage, fetch)
@@ -173,7 +173,7 @@ class _TileTimes(NamedTuple):
     period: Array  # from one tile's start to the next's
 
 
-def _tensor_rate(form: Form, target: Target) -> int:
+def tensor_rate(form: Form, target: Target) -> int:
     unthrottled = form.arithmetic.block_scaled or form.arithmetic.staged("a") == "int8"
     return target.flops_per_cycle * (target.unthrottled_gain if unthrottled else 1)
 

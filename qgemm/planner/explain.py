@@ -32,7 +32,7 @@ def explain(plan: Plan) -> str:
     )  # fmt: skip
 
 
-def _table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+def aligned_lines(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(
@@ -69,7 +69,7 @@ def _choice(plan: Plan) -> list[str]:
         ("split K", _split(plan)),
         ("swizzle", f"serpentine bands of {plan.swizzle}"),
     ]
-    return _table([*rows, ("pinned", str(plan.pins))] if str(plan.pins) else rows)
+    return aligned_lines([*rows, ("pinned", str(plan.pins))] if str(plan.pins) else rows)
 
 
 def _split(plan: Plan) -> str:
@@ -91,18 +91,18 @@ def _roles(plan: Plan) -> list[str]:
         last = role.first_warp + role.warps - 1
         warps = f"{role.first_warp}-{last}" if role.warps > 1 else str(last)
         rows.append((warps, role.name, str(role.registers), role.duty))
-    return _table(rows, right=[2])
+    return aligned_lines(rows, right=[2])
 
 
 def _shared_memory(plan: Plan) -> list[str]:
     rows = [(r.name, f"{r.offset:,}", f"{r.nbytes:,}") for r in plan.blueprint.regions]
-    lines = _table([("region", "offset", "bytes"), *rows], right=[1, 2])
+    lines = aligned_lines([("region", "offset", "bytes"), *rows], right=[1, 2])
     return [*lines, f"total {plan.smem_bytes:,} of {plan.target.smem_bytes:,} bytes"]
 
 
 def _tensor_memory(plan: Plan) -> list[str]:
     rows = [(r.name, str(r.offset), str(r.nbytes)) for r in plan.blueprint.tensor_memory]
-    lines = _table([("region", "first column", "columns"), *rows], right=[1, 2])
+    lines = aligned_lines([("region", "first column", "columns"), *rows], right=[1, 2])
     used = sum(region.nbytes for region in plan.blueprint.tensor_memory)
     return [*lines, f"total {used} of {COLUMNS} columns"] if rows else []
 
@@ -153,7 +153,7 @@ def _forecast(plan: Plan) -> list[str]:
     return [
         f"{estimate.us:.1f} us, bound by {estimate.bound}",
         f"{estimate.tiles:,} tiles on {estimate.clusters} clusters: {estimate.waves:.2f} waves",
-        *_table(limits, right=[1]),
+        *aligned_lines(limits, right=[1]),
         *["from data sheets and Hopper's constants; nothing was timed"] * (plan.arch != "sm90"),
     ]
 
@@ -193,4 +193,4 @@ def _runners_up(plan: Plan) -> list[str]:
         for other in candidates(plan, _RUNNERS_UP + 1)
         if other.blueprint != plan.blueprint
     ]
-    return _table(rows[:_RUNNERS_UP], right=[1]) if rows else []
+    return aligned_lines(rows[:_RUNNERS_UP], right=[1]) if rows else []

@@ -1,6 +1,7 @@
 """What an epilogue program costs a thread: registers and issue slots, counted from its IR."""
 
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from qgemm.frontend.ir import RESHAPES, Program
@@ -27,7 +28,11 @@ def footprint(program: Program) -> Footprint:
     temporary = [
         i for i, node in enumerate(nodes) if i and node.columns and node.op not in RESHAPES
     ]
-    peak = max(sum(i <= at < last_use.get(i, 0) for i in temporary) for at in range(len(nodes)))
+    changes = [0] * (len(nodes) + 1)
+    for i in temporary:
+        changes[i] += 1
+        changes[max(last_use.get(i, 0), i)] -= 1
+    peak = max(accumulate(changes))
     held = sum(_REGISTERS.get(node.op, 0) for node in nodes)
     registers = 4 * peak + held + 4 * len(program.outputs)
 

@@ -6,15 +6,17 @@ from typing import Any
 
 from qgemm.errors import PlanError
 from qgemm.frontend import dtypes
-from qgemm.frontend.problem import Problem
+from qgemm.frontend.problem import MAX_DIMENSION, Problem
 from qgemm.frontend.rebuild import rebuild
 from qgemm.planner.blueprint import Choice
+from qgemm.planner.cost import BOUNDS
 from qgemm.planner.plan import Estimate, Plan
 from qgemm.planner.search import Pins
 from qgemm.planner.spaces import design
 from qgemm.planner.target import TARGETS, Target
 
 FORMAT, VERSION = "qgemm.plan", 2
+_DAMAGE = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
 
 
 def to_json(plan: Plan) -> str:
@@ -57,24 +59,38 @@ def from_json(text: str) -> Plan:
                 f"{VERSION}"
             )
         problem, target = rebuild(Problem, document["problem"]), rebuild(Target, document["target"])
-        builds = {(known.arch, known.chip) for known in TARGETS.values()}
-        if (target.arch, target.chip) not in builds or problem.form.arithmetic.arch != target.arch:
-            raise ValueError(f"it is for an unknown GPU, {target.arch} as {target.chip}")
-        pinned = Choice._fields[:-1]
-        checked = Pins.parse(
-            {name: document[name] for name in pinned} | {"tile": document["tile"][:2]}
+        estimate, pins = rebuild(Estimate, document["estimate"]), Pins.parse(document["pins"])
+        _check_ranges(problem, target, estimate)
+        return Plan(
+            problem, target, pins, design(problem.form, _choice(document), target), estimate
         )
-        choice = Choice._make(
-            [*(getattr(checked, name) for name in pinned), document["splits"] is True]
-        )
-        blueprint = design(problem.form, choice, target)
-        estimate = rebuild(Estimate, document["estimate"])
-        if min(estimate.clusters, estimate.swizzle, estimate.parts + 1) < 1:
-            raise ValueError("its estimate has no clusters, no swizzle or no parts")
-        return Plan(problem, target, Pins.parse(document["pins"]), blueprint, estimate)
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+    except _DAMAGE as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise PlanError(f"text is not a usable qgemm plan: {cause}") from error
+
+
+def _choice(document: dict[str, Any]) -> Choice:
+    names = Choice._fields[:-1]
+    pins = Pins.parse({name: document[name] for name in names} | {"tile": document["tile"][:2]})
+    return Choice._make([*(getattr(pins, name) for name in names), document["splits"] is True])
+
+
+def _check_ranges(problem: Problem, target: Target, estimate: Estimate) -> None:
+    """What has the right type, but would fail once the plan is used."""
+    form, builds = problem.form, {(known.arch, known.chip) for known in TARGETS.values()}
+    sizes = problem.m, problem.n, problem.k, problem.batches, problem.expected_rows or 0
+    figures = [value for value in vars(target).values() if not isinstance(value, str)]
+    counts = estimate.clusters, estimate.swizzle, estimate.tiles + 1, estimate.parts + 1
+    sound = {
+        "target": (target.arch, target.chip) in builds and all(0 < x < 2**31 for x in figures),
+        "sizes": all(0 <= size < 2**63 for size in sizes) and max(sizes[:4]) <= MAX_DIMENSION,
+        "operands": [x.name for x in form.arithmetic.operands] == ["a", "b"]
+        and form.arithmetic.arch == target.arch,
+        "estimate": all(0 < count < 2**63 for count in counts)
+        and len(estimate.limits) == len(BOUNDS),
+    }
+    if unsound := [name for name, holds in sound.items() if not holds]:
+        raise ValueError(f"its {unsound[0]} cannot be right")
 
 
 def _upgrade_first_version(document: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ _H200_MEMORY = 120 << 30
 _PROVEN = ("sm90",)
 
 
-def _driver_version() -> int:
+def driver_version() -> int:
     try:
         from cuda.bindings import driver
 
@@ -76,5 +76,5 @@ def target_of(index: int) -> Target:
     target = describe_gpu(
         gpu.name, (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.total_memory
     )
-    check_driver(_driver_version(), _dsl_cuda_major())
+    check_driver(driver_version(), _dsl_cuda_major())
     return target

@@ -12,7 +12,7 @@ from qgemm.frontend.call import Call
 from qgemm.frontend.ir import output_name
 
 
-def _reach(tensor: Tensor) -> int:
+def reach_of(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     if tensor.numel() == 0:
         return 0
@@ -40,9 +40,9 @@ class Footprints:
 
     def __init__(self, call: Call, inputs: Sequence[str]) -> None:
         given = [position for position, result in enumerate(call.results) if result.given]
-        self._outputs = [(output_name(i), _reach(call.arguments[output_name(i)])) for i in given]
+        self._outputs = [(output_name(i), reach_of(call.arguments[output_name(i)])) for i in given]
         self._pairs = [
-            (i, j, name, _reach(call.arguments[name]), _is_in_place(call, name, position))
+            (i, j, name, reach_of(call.arguments[name]), _is_in_place(call, name, position))
             for j, position in enumerate(given)
             for i, name in enumerate(inputs)
         ]

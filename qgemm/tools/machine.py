@@ -14,5 +14,5 @@ def local_gpu() -> Target:
 
 
 def driver_release() -> str:
-    version = device._driver_version()
+    version = device.driver_version()
     return f"{version // 1000}.{version % 1000 // 10}"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qgemm.runtime.overlap import _reach as reach
+from qgemm.runtime.overlap import reach_of
 
 _KEPT_ALIGNMENT = 64  # bytes; what both of torch's allocators give
 
@@ -32,7 +32,7 @@ def memory_of(tensor: Tensor) -> Tensor:
 def _stretches(tensors: Sequence[Tensor]) -> Iterator[_Stretch]:
     current = None
     for tensor in sorted(tensors, key=Tensor.data_ptr):
-        start, end = tensor.data_ptr(), tensor.data_ptr() + reach(tensor)
+        start, end = tensor.data_ptr(), tensor.data_ptr() + reach_of(tensor)
         if current and start < current.end:
             current = _Stretch([*current.tensors, tensor], current.start, max(current.end, end))
             continue
@@ -62,7 +62,7 @@ def replicate(
         origin = start - start % _KEPT_ALIGNMENT
         memory = torch.empty(end - origin, dtype=torch.uint8, device=device)
         for tensor in members:
-            at, length = tensor.data_ptr() - origin, reach(tensor)
+            at, length = tensor.data_ptr() - origin, reach_of(tensor)
             first = tensor.storage_offset() * tensor.element_size()
             memory[at : at + length].copy_(memory_of(tensor)[first : first + length])
             copies[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device=device).set_(

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from qgemm.planner.cost import _tensor_rate
+from qgemm.planner.cost import tensor_rate
 from qgemm.planner.plan import Plan
 
 WIDTH, HEIGHT = 360, 280  # of the plot, inside its axes
@@ -61,7 +61,7 @@ def roofline(plan: Plan) -> Roofline | None:
     if not flops or not plan.estimate.hbm_bytes:
         return None
     form = plan.problem.form
-    per_cycle = _tensor_rate(form, target) * 16 / form.arithmetic.staged_bits
+    per_cycle = tensor_rate(form, target) * 16 / form.arithmetic.staged_bits
     peak = per_cycle * target.sms * target.cycles_per_us / 1e6
     bandwidth = target.hbm_bytes_per_us / 1e6
     intensity, rate = flops / plan.estimate.hbm_bytes, flops / plan.predicted_us / 1e6
