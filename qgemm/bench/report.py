@@ -78,9 +78,7 @@ def run_benchmark(
                 f"{family!r} is not among {', '.join(FAMILIES)}{suggestion(family, FAMILIES)}"
             )
     if not torch.cuda.is_available():
-        raise DeviceError(
-            "the benchmark needs a Hopper or Blackwell GPU and a CUDA build of torch; none was found"
-        )
+        raise DeviceError("the benchmark needs a GPU and a CUDA build of torch; none was found")
     target_of(torch.cuda.current_device())
     gpu = torch.cuda.get_device_name()
     report: dict[str, Any] = {"format": "qgemm.bench", "version": FORMAT_VERSION, "gpu": gpu}

@@ -14,7 +14,6 @@ from qgemm.checks.layouts import GUARD_BYTES, Layout, Style, lay_out
 from qgemm.frontend.ir import output_name
 from qgemm.planner.blueprint import GRID_SCHEDULERS
 from qgemm.planner.plan import make_plan
-from qgemm.planner.search import Field
 from qgemm.tools.samples import HardSampler
 from qgemm.tools.sketch import Sizes, Sketch, meta_outputs, meta_tensors
 
@@ -153,7 +152,7 @@ class Case:
         if made.blueprint == kernel or made.problem.form != kernel.form:
             return made
         # No pin asks for a kernel that can split K and also leaves the parts to the planner.
-        return make_plan(made.problem, made.target, made.pins, Field.of([kernel]))
+        return make_plan(made.problem, made.target, made.pins, kernel)
 
     def tensors(self) -> dict[str, Any]:
         """On the CPU, so that a seed gives the same data on every machine."""

@@ -41,9 +41,7 @@ class Constants(NamedTuple):
     widening_slot_cycles: float = 1.63
     fragment_cycles: float = 104.0  # to widen in registers: a stage's first loads and last WGMMA
     fragment_slot_cycles: float = 1.79
-    fragment_wait: float = (
-        0.381  # the share of the tensor cores' time that widening does not overlap
-    )
+    fragment_wait: float = 0.381  # the share of tensor-core time that widening does not overlap
     transposing_cycles: float = 16.4  # for each sum that a thread holds
     meeting_cycles: float = 3080.0  # for a split tile's parts to publish their sums and be counted
     part_cycles: float = 7.81  # more, for each part that the last one adds
@@ -228,7 +226,9 @@ def _schedule(
 
     def better(best: _Schedule, other: _Schedule, allowed: Array) -> _Schedule:
         wins = allowed & (other.cycles + other.adding < best.cycles + best.adding)
-        return _Schedule(*np.where(wins, other, best)) if wins.any() else best
+        if not wins.any():
+            return best
+        return _Schedule(*(np.where(wins, x, y) for x, y in zip(other, best, strict=True)))
 
     can = t.splits > 0
     best = better(whole, split, can & (waves == 1) if form.ragged_rows else can)
@@ -247,7 +247,7 @@ def _fetch_cycles(
 
 def _stage_cycles(t: Traits, c: Constants, rate: int, fetch: Array) -> tuple[Array, ...]:
     """What each of the first of BOUNDS would allow."""
-    tensor_cores = t.product_bytes / rate
+    tensor_cores = t.product_bytes / rate + t.copying_slots
     promoting = t.promotions * c.promotion_cycles + t.promotion_slots * c.promotion_slot_cycles
     by_warps = c.widening_cycles + t.widening_slots * c.widening_slot_cycles
     in_registers = c.fragment_cycles + t.fragment_slots * c.fragment_slot_cycles

@@ -10,6 +10,7 @@ from qgemm.planner.feeds import Feeds
 BESIDE_ACCUMULATOR = 26  # the assembler starts an accumulator at R24, and reserves two more
 COPIERS = ("gatherer", "fetcher")
 _REGISTER_FILE = 65_536
+_FEW_SUMS = 128  # registers: a consumer that holds no more can spare some for the producers
 
 Draft = tuple[str, int, int, str]  # a role's name, warps, registers and duty
 
@@ -76,6 +77,7 @@ def _registers(feeds: Feeds, warpgroups: int, held: int) -> tuple[int, int, int]
     if widens:
         return (56, 104, 176) if gathers else (40, 120, 176)
     if gathers:
-        return 56, 0, 224
+        fetches_too = feeds.names("copy") and held <= _FEW_SUMS
+        return (72, 0, 216) if fetches_too else (56, 0, 224)
     roomy = held + BESIDE_ACCUMULATOR <= 232 or feeds.names("copy")
     return (40, 0, 232) if roomy else (24, 0, 240)

@@ -15,6 +15,7 @@ Array = NDArray[Any]
 _WIDENING_SLOTS = {4: 3.2, 6: 5.5, 8: 3.6}  # an element, by its bits
 _SCALE_SLOTS = 12  # to load a scale that many columns share, and multiply it by the rows'
 _THREAD_STORE_CYCLES = 12  # an element, where threads store in place of TMA
+_COPY_SLOTS = 40  # to copy 32 words of scales: unmeasured, so high enough to favour TMA
 _LANES = 4 * WARP  # of an SM's four schedulers
 
 
@@ -33,6 +34,7 @@ class Traits(NamedTuple):
     product_bytes: Array  # a stage's multiply-adds, times the bytes of an element
     smem_bytes: Array  # read and written for one stage
     lines: Array  # that arrive for one stage
+    copying_slots: Array  # that copying a stage's block scales takes from the warps that multiply
     fetched_lines: Array  # those of them that this CTA fetches by TMA
     fetched_bytes: Array  # that it asks of L2 by any route
     stored_lines: Array  # of one tile
@@ -61,6 +63,7 @@ def _loading(blueprint: Blueprint) -> dict[str, float]:
         **dict(zip(("cluster_m", "cluster_n"), blueprint.cluster, strict=True)),
         "stages": blueprint.stages,
         "lines": sum(feed.boxes * feed.box.lines for feed in feeds) + copied_scales / 2,
+        "copying_slots": arithmetic.block_scaled * copied_scales / WARP * _COPY_SLOTS,
         "fetched_lines": sum(f.boxes * f.box.lines / f.sharers for f in feeds if f.by == "tma"),
         "fetched_bytes": sum(feed.loaded_bytes / feed.sharers for feed in feeds),
         "widening_slots": sum(

@@ -20,7 +20,8 @@ from qgemm.backends.sm100 import pair, tcgen05
 from qgemm.backends.sm100.space import PROMOTED_COLUMNS
 from qgemm.planner.blueprint import STRIP_ROWS, WARP
 
-_WIDEST_LOAD = 64  # columns
+# In columns. The assembler cannot always find registers for wide loads whose sums a loop updates.
+_WIDEST_LOAD, _WIDEST_SPLIT_LOAD = 64, 8
 
 
 def _arrive(barrier: Any) -> None:
@@ -75,8 +76,9 @@ class DrainingMainloop(Mainloop):
         context, n = self.context, self.context.blueprint.tile[1]
         if not context.form.arithmetic.promotes:
             sums = Accumulator(1, n, sum_type(context.form))
+            widest = _WIDEST_SPLIT_LOAD if context.blueprint.splits else _WIDEST_LOAD
             with self._accumulator():
-                for first, values in self._load(_WIDEST_LOAD):
+                for first, values in self._load(widest):
                     sums.put(0, first, values)
             return sums
         totals = Accumulator(1, n, Float32).filled()
