@@ -3,7 +3,7 @@
 import pytest
 import torch
 from groups import GROUPINGS, everything, everything_for, ragged_m
-from harness import DEVICE, check, ints, operands, run
+from harness import DEVICE, assert_close, check, ints, operands, run
 from scaled import check_scaled, pack_bits, scaled_product, table
 
 import qgemm
@@ -11,6 +11,7 @@ from qgemm import Spec, epilogues
 
 pytestmark = [pytest.mark.gpu, pytest.mark.own_backend]
 
+BF16 = torch.bfloat16
 SWAPPED = {"schedule": "swapped", "max_sms": 4}
 
 
@@ -63,6 +64,18 @@ def test_formats(formats, mode, tile):
         check_scaled(formats, mode, pins=SWAPPED | {"tile": tile}, k=k)
 
 
+@pytest.mark.parametrize("tile", [(16, 128), (128, 256), (256, 128)], ids=str)
+def test_stages_with_small_scales_among_those_with_large_ones(tile):
+    tensors = operands(40, 520, 1024)
+    tensors["b"][300:330, ::7] *= 4096
+    b, b_scale = qgemm.quantize(tensors["b"], "mx", "e2m1", axis=0)
+    spec = Spec(b_dtype="e2m1", b_scale="mx", out_dtype=torch.float32)
+    result = run(spec, {"a": tensors["a"], "b": b, "b_scale": b_scale}, tile=tile, **SWAPPED)
+    weight = qgemm.dequantize(b, b_scale, "mx", "e2m1", axis=0)
+    for columns in (slice(0, None, 7), slice(1, None, 7)):
+        assert_close(result[:, columns], tensors["a"].double() @ weight[:, columns].double())
+
+
 def test_blocked_scales_halves_and_a_split():
     pins, extra = SWAPPED | {"tile": (16, 128), "split_k": 3}, {"halves": True}
     check_scaled(
@@ -70,13 +83,17 @@ def test_blocked_scales_halves_and_a_split():
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_every_pair_of_codes_is_widened_exactly(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "step", "largest"),
+    [(BF16, 11, 110), (BF16, 6, 0), (BF16, 1, 1), (torch.float16, 1, 10)],
+    ids=["bf16", "bf16, small scales", "bf16, one scale of 2", "fp16"],
+)
+def test_every_pair_of_codes_is_widened_exactly(dtype, step, largest):
     pairs = torch.arange(256, device=DEVICE)
     codes = torch.stack([pairs % 16, pairs // 16], 1).flatten().expand(21, -1)
-    exponents = torch.arange(-10, 11, device=DEVICE) * (11 if dtype == torch.bfloat16 else 1)
+    exponents = largest - step * torch.arange(21, device=DEVICE)
     tensors = {"a": torch.eye(512, dtype=dtype, device=DEVICE), "b": pack_bits(codes, "e2m1").mT}
-    tensors["b_scale"] = (exponents + 127).to(torch.uint8).expand(16, -1)
+    tensors["b_scale"] = (exponents + 127).to(torch.uint8)[:, None].repeat(1, 16).mT
     result = run(Spec(b_dtype="e2m1", b_scale="mx", out_dtype=torch.float32), tensors, **SWAPPED)
     assert torch.equal(result, (table("e2m1")[codes].mT * 2.0 ** exponents.double()).float())
 

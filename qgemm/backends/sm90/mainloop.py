@@ -67,13 +67,11 @@ class AccumulatingMainloop(_WgmmaMainloop):
         return sums
 
     def _one_at_a_time(self, work: Work, wgmma: WideningWgmma, sums: Accumulator) -> Accumulator:
-        """The next stage's fragments take the same registers, so a stage must end first."""
         stages, cursor = self.context.stages, self.cursor
         for _ in loop(0, work.k_tiles(self.context.arguments)):
             wgmma.look_ahead()
             stages.wait_until_full(cursor)
-            wgmma.issue(sums, cursor.index.value, overwrite=False)
-            warpgroup.wait_group(0)
+            wgmma.accumulate(sums, cursor.index.value)
             stages.release(cursor.index.value)
             cursor.advance()
         return sums

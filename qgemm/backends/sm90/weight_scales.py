@@ -1,0 +1,125 @@
+"""The MX or NVFP4 scales of a B that each thread widens in its own registers."""
+
+import operator
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any
+
+from cutlass import Int32, cute
+
+from qgemm.backends.common import codec, ptx
+from qgemm.backends.common.context import Context
+from qgemm.backends.common.flow import Cell
+from qgemm.backends.common.microscales import staged_address
+from qgemm.backends.common.widening import decode_scale, signed
+from qgemm.backends.common.work import Work
+from qgemm.frontend.scales import BLOCKS, TILE_COLUMNS
+from qgemm.frontend.storage import ALIGNMENT
+from qgemm.planner.blueprint import WARP
+
+ScaleAt = Callable[[int, int], Any]  # the top or bottom row's scale at some k, twice in a word
+
+TINY_FP4_EXPONENT = 126  # an FP4 code's bits, in place in a bf16, are too small by this power of 2
+
+
+class StripScales:
+    """One strip's MX or NVFP4 scales. Of a row's four lanes, lane q decodes those of row q % 2 and
+    of every other block.
+
+    Where they cannot travel with the stage, they come straight from global memory, a stage ahead.
+    """
+
+    def __init__(self, context: Context, work: Work, first_line: Any) -> None:
+        arithmetic, lane = context.form.arithmetic, cute.arch.lane_idx()
+        self._context, self._work = context, work
+        self._kind, self._target = str(arithmetic.b.scale), arithmetic.staged("b")
+        self._block = BLOCKS[self._kind][1]
+        self._slots = range(0, context.blueprint.tile[2] // self._block, 2)
+        self._line, self._odd = first_line + (lane >> 2) + 8 * (lane & 1), (lane >> 1) & 1
+        self._feed = next(iter(context.blueprint.microscale_feeds), None)
+        if self._feed is None:
+            self._column = work.source_line(context.arguments, "b", self._line)
+            self._slot = Cell(work.first_k_tile * self._slots.stop + self._odd)
+            self._ahead = [Cell(byte) for byte in self._fetch()]
+
+    def _fetch(self) -> list[Any]:
+        """Padding is never read."""
+        arguments, first = self._context.arguments, self._slot.value
+        self._slot.value += self._slots.stop
+        return [
+            ptx.load_global(
+                arguments.tensors["b_scale"].scale_address(
+                    "b", self._work.batch, self._column, slot
+                ),
+                1,
+                (self._column >= 0) & (slot * self._block < arguments.sizes.k),
+                whole_line=True,
+            )[0]
+            for slot in (first + ahead for ahead in self._slots)
+        ]
+
+    def look_ahead(self) -> None:
+        if self._feed is None:
+            self._fetched = [cell.value for cell in self._ahead]
+            for cell, byte in zip(self._ahead, self._fetch(), strict=True):
+                cell.value = byte
+
+    def of_stage(self, stage: Any) -> ScaleAt:
+        if feed := self._feed:
+            tiles = (
+                staged_address(self._context, feed, stage, self._line, t)
+                for t in range(feed.k_tiles)
+            )
+            codes = [ptx.load_shared(tile + self._odd + i, 1)[0] for tile in tiles for i in (0, 2)]
+        else:
+            codes = self._fetched
+        held = [codec.pack([decode_scale(code, self._kind)] * 2, self._target)[0] for code in codes]
+
+        @cache
+        def shared(half: int, slot: int) -> Any:
+            lane, among_four = slot % 2 * 2 + half, 28 << 8 | 31
+            return cute.arch.shuffle_sync(held[slot // 2], lane, mask_and_clamp=among_four)
+
+        return lambda half, k: shared(half, k // self._block)
+
+
+class SmallScales:
+    """A stage's MX scales, if none is over 1, as with nearly all weights.
+
+    Each then has room in bf16 for TINY_FP4_EXPONENT, so one multiplication does the work of two.
+    """
+
+    def __init__(self, context: Context, stage: Any) -> None:
+        self._context, self._stage = context, stage
+        (self._feed,) = context.blueprint.microscale_feeds
+
+    def all_are_small(self) -> Any:
+        """Every warp reads them all, since a warpgroup must issue the same WGMMA."""
+        first = staged_address(self._context, self._feed, self._stage, 0, 0)
+        first += cute.arch.lane_idx() * ALIGNMENT
+        chunks = range(0, self._feed.stage_bytes, WARP * ALIGNMENT)
+        codes = reduce(
+            operator.or_, (word for at in chunks for word in ptx.load_shared(first + at, ALIGNMENT))
+        )
+        return cute.arch.vote_all_sync(codes & signed(0x80808080) == 0)
+
+    def of_strip(self, first_line: Any) -> ScaleAt:
+        top = first_line + (cute.arch.lane_idx() >> 2)
+
+        @cache
+        def evens_and_odds(half: int, tile: int) -> tuple[Any, Any]:
+            address = staged_address(self._context, self._feed, self._stage, top + 8 * half, tile)
+            exponents = ptx.load_shared(address, TILE_COLUMNS)[0] + TINY_FP4_EXPONENT * 0x01010101
+            return exponents << 7 & 0x7F807F80, exponents >> 1 & 0x7F807F80
+
+        def scale_at(half: int, k: int) -> Any:
+            tile, byte = divmod(k // BLOCKS["mx"][1], TILE_COLUMNS)
+            return _twice(evens_and_odds(half, tile)[byte % 2], byte // 2)
+
+        return scale_at
+
+
+def _twice(pair: Any, half: int) -> Any:
+    """The assembler folds this into the instruction that reads it."""
+    text = f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{half}, h{half}}}; }}"
+    return ptx.assemble(text, [Int32], pair, pure=True)[0]
