@@ -148,11 +148,9 @@ MODES = ["dense", "batched", "m", "gather m", "masked", "k", "gather k"]
 
 def scaled_product(formats, mode, m=331, n=272, k=332, blocked=False):
     """The spec's fields and tensors, and those of the same product on float64 values."""
-    (a, b), gather, bounds = (
-        (FORMATS | MX_PAIRS)[formats],
-        mode.startswith("gather"),
-        [0, 90, 90, 91, 300],
-    )
+    a, b = (FORMATS | MX_PAIRS)[formats]
+    gather = mode.startswith("gather")
+    bounds = [0, 90, 90, 91, 300]
     varlen = None if mode in ("dense", "batched") else mode.split()[-1]
     groups = (4,) if mode in ("batched", "m", "gather m", "masked") else ()
     shared, a_bounds = {}, {}

@@ -118,10 +118,8 @@ def test_a_pairwise_spread(
 @pytest.mark.parametrize("formats", MX_PAIRS)
 def test_every_mx_pair_is_native_on_sm120(formats):
     fields, tensors, *_ = scaled_product(formats, "dense", k=256)
-    plan, names = (
-        qgemm.plan(Spec(**fields), tensors, "rtx5090", tile=(64, 16)),
-        formats.split(" by "),
-    )
+    plan = qgemm.plan(Spec(**fields), tensors, "rtx5090", tile=(64, 16))
+    names = formats.split(" by ")
     kind = (
         "mxf4.block_scale.scale_vec::2X"
         if set(names) == {"e2m1"}

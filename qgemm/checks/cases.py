@@ -145,10 +145,8 @@ class Case:
         return self._assemble({name: layout.meta() for name, layout in self._layouts.items()})
 
     def plan(self, tensors: Mapping[str, Any], target: str | None) -> qgemm.Plan:
-        made, kernel = (
-            qgemm.plan(self.spec, tensors, target, **self.pins),
-            self.subject.plan.blueprint,
-        )
+        made = qgemm.plan(self.spec, tensors, target, **self.pins)
+        kernel = self.subject.plan.blueprint
         if made.blueprint == kernel or made.problem.form != kernel.form:
             return made
         # No pin asks for a kernel that can split K and also leaves the parts to the planner.

@@ -136,10 +136,8 @@ def _choices(form: Form, target: Target, pins: Pins, needs: Needs) -> Iterator[C
         )
     # Only a ragged K makes tiles unequal, and only unequal tiles repay an atomic counter.
     scheduler = pins.scheduler or ("dynamic" if form.varlen == "k" else "static")
-    tile, every = (
-        pins.tile or (_INVARIANT_TILE if needs.fixed_tile else None),
-        spaces.shapes(target),
-    )
+    tile = pins.tile or (_INVARIANT_TILE if needs.fixed_tile else None)
+    every = spaces.shapes(target)
     shapes = [(t, s) for t, s in every if tile in (None, t) and pins.schedule in (None, s)]
     if not shapes:  # let the design say what is wrong with the pins
         schedules = [pins.schedule] if pins.schedule else dict.fromkeys(s for _, s in every)

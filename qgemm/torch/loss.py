@@ -171,11 +171,9 @@ def linear_cross_entropy(
         return loss_in_graph(x, weight, target, bias, ignore_index, reduction)
     x, weight = autocast(x), autocast(weight)
     _check(x, weight, target, bias, reduction)
-    shape, x, target = (
-        target.shape,
-        x.reshape(math.prod(target.shape), x.shape[-1]),
-        target.flatten(),
-    )
+    shape = target.shape
+    x = x.reshape(math.prod(target.shape), x.shape[-1])
+    target = target.flatten()
     counted = target != ignore_index
     exact = torch.promote_types(x.dtype, torch.float32)
     wrong = counted & ((target < 0) | (target >= weight.shape[0]))

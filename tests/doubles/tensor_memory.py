@@ -215,10 +215,8 @@ def multiply(kind, instruction, sums, operands, scales, accumulate, ctas):
 def commit(barrier, receivers, ctas):
     ptx.assemble("fence.acq_rel.gpu;", [])
     cute.arch.sync_warp()
-    lane, mask = (
-        cute.arch.lane_idx(),
-        Int32(1) << _rank() if receivers is None else Int32(receivers),
-    )
+    lane = cute.arch.lane_idx()
+    mask = Int32(1) << _rank() if receivers is None else Int32(receivers)
     with when((mask >> lane) & 1 != 0):
         ptx.assemble("mbarrier.arrive.shared::cluster.b64 _, [$0];", [], in_cta(barrier, lane))
 

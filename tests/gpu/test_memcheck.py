@@ -12,8 +12,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.runtime]
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_is_clean(capsys):
     names = ["mode/", "epilogue/reductions", "fp8-blocks-gather", "nvfp4-ragged-k"]
-    status, text = (
-        main(["stress", "sanitize", "--tool", "memcheck", *names]),
-        capsys.readouterr().out,
-    )
+    status = main(["stress", "sanitize", "--tool", "memcheck", *names])
+    text = capsys.readouterr().out
     assert status == 0 and "memcheck mode/scatter" in text, text

@@ -84,10 +84,8 @@ def test_quantising_in_the_epilogue(kind, dtype, axis, mode):
             else {"counts": ints([0, 300, 77])}
         )
     spec = Spec(varlen=None if mode == "batched" else mode, epilogue=gate)
-    (acc, values, scales), expected = (
-        run(spec, tensors, max_sms=4),
-        qgemm.reference(spec, on_cpu(tensors)),
-    )
+    acc, values, scales = run(spec, tensors, max_sms=4)
+    expected = qgemm.reference(spec, on_cpu(tensors))
     same_bits(acc, expected[0])
     same_bits(scales, expected[2])
     assert values.shape == expected[1].shape and values.stride(axis - 2) == 1
@@ -101,14 +99,10 @@ def test_an_fp8_expert_layer_needs_no_pass_between_its_products():
         gate, up = ql.split_pairs(acc)
         return ql.quantize(ql.silu(gate) * up, "1x128", E4M3)
 
-    routing, scaled = (
-        qgemm.route(torch.randint(4, (200, 2), device=DEVICE), 4),
-        {"a_scale": "1x128", "b_scale": "128x128"},
-    )
-    (x, x_scale), groups = (
-        quantize(rand(200, 256), "1x128", E4M3),
-        {"cu_seqlens": routing.cu_seqlens},
-    )
+    routing = qgemm.route(torch.randint(4, (200, 2), device=DEVICE), 4)
+    scaled = {"a_scale": "1x128", "b_scale": "128x128"}
+    x, x_scale = quantize(rand(200, 256), "1x128", E4M3)
+    groups = {"cu_seqlens": routing.cu_seqlens}
     (w1, s1), (w2, s2) = (
         quantize(rand(4, 256, n, scale=1 / 16), "128x128", E4M3, -2) for n in (512, 256)
     )
@@ -118,10 +112,8 @@ def test_an_fp8_expert_layer_needs_no_pass_between_its_products():
         Spec(varlen="m", gather=True, epilogue=qgemm.epilogues.swiglu, **scaled), up
     ).float()
     assert (dequantize(y, y_scale, "1x128") - exact).norm() < 0.04 * exact.norm()
-    down, spec = (
-        {"a": y, "a_scale": y_scale, "b": w2, "b_scale": s2} | groups,
-        Spec(varlen="m", **scaled),
-    )
+    down = {"a": y, "a_scale": y_scale, "b": w2, "b_scale": s2} | groups
+    spec = Spec(varlen="m", **scaled)
     assert_close(
         run(spec, down), qgemm.reference(spec, down | {"out": torch.empty(400, 256, device=DEVICE)})
     )

@@ -55,10 +55,8 @@ def test_symmetric_batches():
 @pytest.mark.parametrize("gather", [False, True])
 def test_large_groups_along_k_are_split_on_the_device(gather, scheduler):
     sizes = [90, 0, 9000, *[70] * 40, 2500, 1]
-    spec, tensors = (
-        Spec(varlen="k", gather=gather),
-        ragged_k(sizes, before=7, after=39, gather=gather),
-    )
+    spec = Spec(varlen="k", gather=gather)
+    tensors = ragged_k(sizes, before=7, after=39, gather=gather)
     assert qgemm.plan(spec, tensors).split_k > 1
     pins = {"tile": (128, 128), "scheduler": scheduler}
     for more in ({}, {"max_sms": 6}, {"split_k": 3}):

@@ -27,10 +27,8 @@ def load_microscale_tiles(
 ) -> None:
     for feed in context.blueprint.microscale_feeds:
         if feed.by == "tma":
-            tiles, line = (
-                context.maps[f"{feed.name}_scale"],
-                work.row if feed.name == "a" else work.column,
-            )
+            tiles = context.maps[f"{feed.name}_scale"]
+            line = work.row if feed.name == "a" else work.column
             address = staged_address(context, feed, stage, 0, 0)
             tiles.load(work, line // TILE_ROWS, k_tile * tiles.box.length, address, barrier)
 
@@ -47,10 +45,8 @@ class MicroscaleCopier:
     ) -> None:
         arguments, operand = context.arguments, context.form.arithmetic.operand(feed.name)
         self._context, self._feed, self._work = context, feed, work
-        self._tensor, self._block = (
-            arguments.tensors[operand.scale_key],
-            BLOCKS[str(operand.scale)][1],
-        )
+        self._tensor = arguments.tensors[operand.scale_key]
+        self._block = BLOCKS[str(operand.scale)][1]
         self._lines = [
             (
                 first + thread,
@@ -61,12 +57,10 @@ class MicroscaleCopier:
         ]
 
     def copy(self, stage: Any, k_tile: Any) -> None:
-        context, feed, work, shift = (
-            self._context,
-            self._feed,
-            self._work,
-            self._block.bit_length() - 1,
-        )
+        context = self._context
+        feed = self._feed
+        work = self._work
+        shift = self._block.bit_length() - 1
         first = k_tile * feed.k_tiles * TILE_COLUMNS
         left = ceil_div(work.depth(context.arguments), self._block) - first
         first += work.first_k(context.arguments) >> shift

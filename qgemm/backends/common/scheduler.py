@@ -62,11 +62,9 @@ def schedule(context: Context, source: type[StaticIds] | None = None) -> None:
 
 
 def _post_all(context: Context, source: StaticIds) -> None:
-    mailbox, mapping, work_id = (
-        context.mailbox,
-        mapping_for(context.arguments),
-        Cell(source.first()),
-    )
+    mailbox = context.mailbox
+    mapping = mapping_for(context.arguments)
+    work_id = Cell(source.first())
     cursor, batch = mailbox.cursor(producer=True), Cell(Int32(0))
     for _ in repeat_while(lambda: batch.value >= 0):
         work = mapping.locate(work_id.value)

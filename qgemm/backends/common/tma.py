@@ -165,10 +165,8 @@ class UnpackingMap(TensorMap):
 
     @classmethod
     def _stored(cls, route: Route, tensor: GlobalTensor) -> tuple[Any, tuple[Any, ...]]:
-        bits, (length, lines, *strides) = (
-            bits_of(tensor.storage.dtype),
-            super()._stored(route, tensor)[1],
-        )
+        bits = bits_of(tensor.storage.dtype)
+        length, lines, *strides = super()._stored(route, tensor)[1]
         return _PACKED[bits], (length * 8 // bits, lines, *(x * 8 // bits for x in strides))
 
 

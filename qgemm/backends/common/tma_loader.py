@@ -21,10 +21,8 @@ class _Share:
         down, across = cluster_coordinates(context.blueprint)
         height = context.blueprint.cluster[0]
         if feed.name == "a":
-            rank, self._receivers = (
-                across,
-                sum(1 << height * i for i in range(feed.sharers)) << down,
-            )
+            rank = across
+            self._receivers = sum(1 << height * i for i in range(feed.sharers)) << down
         else:
             rank, self._receivers = down, ((1 << height) - 1) << (across * height)
         count = feed.boxes // feed.sharers

@@ -36,10 +36,8 @@ class CancelledIds(StaticIds):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._ring, self._response = (
-            context.rings["launch control"],
-            context.memory.address("launch control"),
-        )
+        self._ring = context.rings["launch control"]
+        self._response = context.memory.address("launch control")
         self._cursor = self._ring.cursor(producer=False)
 
     def after(self, work_id: Any) -> Any:

@@ -25,10 +25,8 @@ class Scale(NamedTuple):
 
 def multiply(elements: Sequence[str], sums: list[Any], a: Words, b: Words) -> list[Any]:
     kind, depth = type(sums[0]), 8 * K_BLOCK_BYTES // bits_of(elements[0])
-    total, names = (
-        "s32" if kind is Int32 else "f32",
-        ".".join(map(TYPE_NAMES.__getitem__, elements)),
-    )
+    total = "s32" if kind is Int32 else "f32"
+    names = ".".join(map(TYPE_NAMES.__getitem__, elements))
     text = f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{names}.{total} {_OPERANDS};"
     return assemble(text, [kind] * 4, *a, *b, updating=sums)
 

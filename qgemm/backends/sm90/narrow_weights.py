@@ -120,11 +120,9 @@ class WideningWgmma:
         self, sums: Accumulator, stage: Any, overwrite: bool, scales: dict[int, ScaleAt], tiny: bool
     ) -> None:
         """Four blocks at a time, so that widening the next overlaps multiplying the last."""
-        feed, count, name = (
-            self._context.blueprint.feeds[0],
-            sums.columns // 2,
-            ptx.TYPE_NAMES[self._target],
-        )
+        feed = self._context.blueprint.feeds[0]
+        count = sums.columns // 2
+        name = ptx.TYPE_NAMES[self._target]
         columns = descriptor(feed, self._context.stage_address(feed, stage))
         for first in range(0, feed.depth // _BLOCK, K_BLOCKS):
             for strip in range(self._rectangle.strips):

@@ -20,10 +20,8 @@ def transposed(context: Context, crew: Crew, sums: Accumulator, first_column: An
     blueprint, lane = context.blueprint, ptx.lane_index()
     strips = Accumulator(blueprint.strips, blueprint.tile[1], sums.dtype)
     takers = min(blueprint.tile[0] // STRIP_ROWS, crew.warps)
-    pitch, buffer = (
-        (strips.columns + TRANSPOSE_PADDING) * 4,
-        context.memory.address("transposition"),
-    )
+    pitch = (strips.columns + TRANSPOSE_PADDING) * 4
+    buffer = context.memory.address("transposition")
     column = first_column + (crew.warp & 3) * STRIP_ROWS + (lane >> 2)
     giving = buffer + 2 * (lane & 3) * pitch + column * 4
     taking = buffer + (smaller(crew.warp, takers - 1) * 8 + (lane >> 2)) * pitch + (lane & 3) * 8

@@ -60,10 +60,8 @@ class QuantizedPair:
     def _values(self, evaluator: Evaluator, segment: int) -> dict[int, list[Any]]:
         """This lane's top and bottom values by column, with zeros for padding."""
         sub, columns = evaluator.sub, self._output.columns
-        left, rows = (
-            sub.columns_left(columns) - 2 * (sub.lane & 3),
-            sub.rows_left() - (sub.lane >> 2),
-        )
+        left = sub.columns_left(columns) - 2 * (sub.lane & 3)
+        rows = sub.rows_left() - (sub.lane >> 2)
         return {
             column: [
                 select((left > column) & (rows > row), codec.convert(value, "float"), 0.0)
@@ -105,20 +103,14 @@ class QuantizedPair:
         """A block lies within the four lanes of a row."""
         for sub, evaluator in zip(subs, evaluators, strict=True):
             with when(sub.is_needed()):
-                values, batch, lane_column = (
-                    self._values(evaluator(), segment),
-                    sub.work.batch,
-                    2 * (sub.lane & 3),
-                )
-                first, left = (
-                    sub.first_column(self._output.columns, segment),
-                    sub.columns_left(self._output.columns),
-                )
+                values = self._values(evaluator(), segment)
+                batch = sub.work.batch
+                lane_column = 2 * (sub.lane & 3)
+                first = sub.first_column(self._output.columns, segment)
+                left = sub.columns_left(self._output.columns)
                 for side, ahead in enumerate(_ROWS):
-                    row, exists = (
-                        sub.tensor_row() + (sub.lane >> 2) + ahead,
-                        sub.rows_left() > (sub.lane >> 2) + ahead,
-                    )
+                    row = sub.tensor_row() + (sub.lane >> 2) + ahead
+                    exists = sub.rows_left() > (sub.lane >> 2) + ahead
                     for start in range(0, max(values) + 1, self._block):
                         held = [
                             column for column in values if start <= column < start + self._block

@@ -37,10 +37,8 @@ def _find_group(
     for _ in repeat_while(lambda: high.value - low.value > 1):
         middle = (low.value + high.value) >> 1
         reached = starts_by(middle, boundary(middle))
-        low.value, high.value = (
-            select(reached, middle, low.value),
-            select(reached, high.value, middle),
-        )
+        low.value = select(reached, middle, low.value)
+        high.value = select(reached, high.value, middle)
     return low.value, boundary(low.value), boundary(low.value + 1)
 
 
@@ -90,13 +88,11 @@ class _Line:
     def __init__(
         self, quantizer: Any, tensors: dict[str, GlobalTensor], depth: Any, batch: Any, row: Any
     ) -> None:
-        self.quantizer, self.tensors, self.depth, self.batch, self.row = (
-            quantizer,
-            tensors,
-            depth,
-            batch,
-            row,
-        )
+        self.quantizer = quantizer
+        self.tensors = tensors
+        self.depth = depth
+        self.batch = batch
+        self.row = row
         self.exists = row < tensors["x"].view.rows
 
     def read(self, k: Any, count: Any) -> list[Any]:
@@ -222,11 +218,9 @@ class Dequantize(Pass):
         values, out, bits = tensors["values"], tensors["out"], bits_of(self.option.element)
         thread, runs = self.thread_in_grid(), ceil_div(out.view.columns, 4)
         line = thread // runs
-        batch, row, k = (
-            line // out.view.rows,
-            Int32(line % out.view.rows),
-            Int32(thread - line * runs) * 4,
-        )
+        batch = line // out.view.rows
+        row = Int32(line % out.view.rows)
+        k = Int32(thread - line * runs) * 4
         exists = batch < out.view.matrices
         word = Int32(0)
         for i in range(bits // 2):
@@ -261,9 +255,7 @@ class Dequantize(Pass):
                 group, start, end = _find_group(
                     offsets, Int32(tensors["out"].view.columns), lambda _, at: at <= k
                 )
-                slot, valid = (
-                    start // block + group + (k - start) // block,
-                    valid & (k >= start) & (k < end),
-                )
+                slot = start // block + group + (k - start) // block
+                valid = valid & (k >= start) & (k < end)
         scale = scales.load(scales.address(batch, row, slot), valid)
         return decode_scale(scale, kind) if kind in MICROSCALED else scale
