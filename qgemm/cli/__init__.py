@@ -22,8 +22,8 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         "families",
         nargs="*",
         metavar="FAMILY",
-        help="dense, skinny, swiglu, fused, symmetric, moe, fp8, narrow, skewed, masked or "
-        "combine; by default all",
+        help="dense, skinny, swiglu, fused, symmetric, moe, fp8, narrow, skewed, masked, "
+        "combine, invariant or scaling; by default all",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     parser.add_argument("--runs", type=count, default=3, help="report the median of this many")

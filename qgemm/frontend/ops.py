@@ -11,7 +11,6 @@ from qgemm.frontend.dtypes import Kind
 
 class Op(NamedTuple):
     meaning: Callable[..., torch.Tensor]
-    arity: int
     least: Kind  # inputs are promoted to at least this kind
     cycles: int  # issue slots per warp; the special-function unit takes eight a call
     result: Kind | None = None  # None: the kind of the promoted inputs
@@ -30,36 +29,36 @@ def _total(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
 
 
 OPS = {
-    "add": Op(torch.add, 2, "int", 1, commutes=True),
-    "sub": Op(torch.sub, 2, "int", 1),
-    "mul": Op(torch.mul, 2, "int", 1, commutes=True),
-    "div": Op(torch.div, 2, "float", 8),
-    "floordiv": Op(_total(partial(torch.div, rounding_mode="floor")), 2, "int", 12),
-    "mod": Op(_total(torch.remainder), 2, "int", 12),
-    "pow": Op(torch.pow, 2, "float", 60),
-    "neg": Op(torch.neg, 1, "int", 1),
-    "abs": Op(torch.abs, 1, "int", 1),
-    "minimum": Op(torch.minimum, 2, "int", 2, commutes=True),
-    "maximum": Op(torch.maximum, 2, "int", 2, commutes=True),
-    "lt": Op(torch.lt, 2, "int", 2, "bool"),
-    "le": Op(torch.le, 2, "int", 2, "bool"),
-    "eq": Op(torch.eq, 2, "int", 2, "bool", commutes=True),
-    "ne": Op(torch.ne, 2, "int", 2, "bool", commutes=True),
-    "and": Op(torch.bitwise_and, 2, "bool", 2, commutes=True),
-    "or": Op(torch.bitwise_or, 2, "bool", 2, commutes=True),
-    "xor": Op(torch.bitwise_xor, 2, "bool", 2, commutes=True),
-    "not": Op(torch.bitwise_not, 1, "bool", 2),
-    "shift_left": Op(torch.bitwise_left_shift, 2, "int", 2),
-    "shift_right": Op(torch.bitwise_right_shift, 2, "int", 2),
-    "where": Op(torch.where, 3, "bool", 2),
-    "exp": Op(torch.exp, 1, "float", 8),
-    "exp2": Op(torch.exp2, 1, "float", 8),
-    "log": Op(torch.log, 1, "float", 8),
-    "sqrt": Op(torch.sqrt, 1, "float", 8),
-    "rsqrt": Op(torch.rsqrt, 1, "float", 8),
-    "tanh": Op(torch.tanh, 1, "float", 18),
-    "erf": Op(torch.erf, 1, "float", 28),
-    "sigmoid": Op(torch.sigmoid, 1, "float", 14),
+    "add": Op(torch.add, "int", 1, commutes=True),
+    "sub": Op(torch.sub, "int", 1),
+    "mul": Op(torch.mul, "int", 1, commutes=True),
+    "div": Op(torch.div, "float", 8),
+    "floordiv": Op(_total(partial(torch.div, rounding_mode="floor")), "int", 12),
+    "mod": Op(_total(torch.remainder), "int", 12),
+    "pow": Op(torch.pow, "float", 60),
+    "neg": Op(torch.neg, "int", 1),
+    "abs": Op(torch.abs, "int", 1),
+    "minimum": Op(torch.minimum, "int", 2, commutes=True),
+    "maximum": Op(torch.maximum, "int", 2, commutes=True),
+    "lt": Op(torch.lt, "int", 2, "bool"),
+    "le": Op(torch.le, "int", 2, "bool"),
+    "eq": Op(torch.eq, "int", 2, "bool", commutes=True),
+    "ne": Op(torch.ne, "int", 2, "bool", commutes=True),
+    "and": Op(torch.bitwise_and, "bool", 2, commutes=True),
+    "or": Op(torch.bitwise_or, "bool", 2, commutes=True),
+    "xor": Op(torch.bitwise_xor, "bool", 2, commutes=True),
+    "not": Op(torch.bitwise_not, "bool", 2),
+    "shift_left": Op(torch.bitwise_left_shift, "int", 2),
+    "shift_right": Op(torch.bitwise_right_shift, "int", 2),
+    "where": Op(torch.where, "bool", 2),
+    "exp": Op(torch.exp, "float", 8),
+    "exp2": Op(torch.exp2, "float", 8),
+    "log": Op(torch.log, "float", 8),
+    "sqrt": Op(torch.sqrt, "float", 8),
+    "rsqrt": Op(torch.rsqrt, "float", 8),
+    "tanh": Op(torch.tanh, "float", 18),
+    "erf": Op(torch.erf, "float", 28),
+    "sigmoid": Op(torch.sigmoid, "float", 14),
 }
 BITWISE = ("and", "or", "xor", "not", "shift_left", "shift_right")
 

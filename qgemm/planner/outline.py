@@ -32,6 +32,7 @@ from qgemm.values import ceil_div, round_up
 TILE_WIDTHS = range(16, 257, 16)
 _STATE_REGISTERS = 20  # the kernel's own, which the epilogue cannot borrow
 _SPLIT_REGISTERS = 40  # to add partial sums as they load
+_SPLIT_MIRROR_REGISTERS = 72  # the addresses that the assembler then hoists, for both triangles
 
 
 class Outline(NamedTuple):
@@ -151,6 +152,9 @@ def _registers_needed(form: Form, choice: Choice, outline: Outline, totals: int)
     )
     in_mainloop = outline.held_registers + held_scales + 5 * choice.splits
     in_epilogue = totals + footprint(form.program).registers + outer_scales
+    if choice.splits and form.symmetric:
+        reads_tiles = any(node.op == "tile" for node in form.program.nodes)
+        in_epilogue += reads_tiles * _SPLIT_MIRROR_REGISTERS
     return _STATE_REGISTERS + max(
         in_mainloop, in_epilogue, totals + _SPLIT_REGISTERS * choice.splits
     )

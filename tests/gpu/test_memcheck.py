@@ -6,7 +6,7 @@ import pytest
 
 from qgemm.cli import main
 
-pytestmark = [pytest.mark.gpu, pytest.mark.runtime]
+pytestmark = [pytest.mark.gpu, pytest.mark.runtime, pytest.mark.own_backend]
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

@@ -16,9 +16,9 @@ def product(tensors):
 
 
 def dynamic_plan(tensors):
-    return qgemm.plan(
-        Spec(), tensors, scheduler="dynamic", tile=(128, 128), cluster=(2, 1), max_sms=32
-    )
+    pins = {"scheduler": "dynamic", "tile": (128, 128), "max_sms": 32}
+    multicasts = qgemm.plan(Spec(), tensors).arch != "sm120"
+    return qgemm.plan(Spec(), tensors, cluster=(1 + multicasts, 1), **pins)
 
 
 def test_each_call_runs_on_the_current_stream():

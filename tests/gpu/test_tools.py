@@ -8,7 +8,7 @@ import qgemm
 from qgemm import Spec
 from qgemm.cli import main
 
-pytestmark = [pytest.mark.gpu, pytest.mark.runtime]
+pytestmark = [pytest.mark.gpu, pytest.mark.runtime, pytest.mark.own_backend]
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ HEIGHTS = {"cooperative": (128, 256), "pingpong": (64, 128)}
 CLUSTERS = ((1, 1),)  # there is no multicast
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _MMA_COLUMNS = 8
+_SPLIT_SCALE_STATE = 24  # registers that the assembler takes to split K under block scales
 
 
 def outline(form: Form, choice: Choice, target: Target) -> Outline:
@@ -21,6 +22,7 @@ def outline(form: Form, choice: Choice, target: Target) -> Outline:
     strips, tile = m // STRIP_ROWS // warps, (m, n, line_depth(form))
     # B's fragments are refilled as they are used, and A's and the scales are held twice.
     fragments = n // 4 + 8 * strips + arithmetic.block_scaled * (2 + n // 16)
+    fragments += _SPLIT_SCALE_STATE * (arithmetic.block_scaled and choice.splits)
     held = strips * n // 2 * (1 + arithmetic.promotes) + fragments
     feeds = plan_feeds(form, tile, choice.cluster)
     sharing = "take tiles in turn" if choice.schedule == "pingpong" else "share each tile"
