@@ -56,16 +56,19 @@ def test_rotary(head_dim, halves):
     check(Spec(epilogue=epilogues.rotary), tensors | {"head_dim": head_dim, "halves": halves})
 
 
-def test_nested_splits_and_joins():
+# Matrices four times as wide as the accumulator outgrow sm120's shared memory.
+@pytest.mark.parametrize("wider", [1, pytest.param(4, marks=pytest.mark.own_backend)])
+def test_nested_splits_and_joins(wider):
     @qgemm.epilogue
     def nested(acc, wide: ql.Tile):
         first, second = ql.split_halves(acc)
         x, y = ql.split_halves(first * second, block=32)
         even, odd = ql.split_pairs(x - y)
         doubled = ql.join_pairs(acc, -acc)
-        return ql.join_pairs(odd, even) + x, ql.join_pairs(doubled, doubled + 1) + wide
+        joined = acc if wider == 1 else ql.join_pairs(doubled, doubled + 1)
+        return ql.join_pairs(odd, even) + x, joined + wide
 
-    check(Spec(epilogue=nested), operands(200, 384, 72) | {"wide": rand(200, 1536)})
+    check(Spec(epilogue=nested), operands(200, 384, 72) | {"wide": rand(200, 384 * wider)})
 
 
 def test_cross_entropy_is_exact_about_padding_and_repeats_its_bits():

@@ -19,11 +19,11 @@ LINES = 16  # rows or columns of one fragment
 
 
 class Fragments:
-    """One operand's: four words for each 16 lines, for one block of K."""
+    """Room for `count` of one operand's, each of 16 lines and one block of K, in four words."""
 
-    def __init__(self, context: Context, feed: Feed, first_line: Any, lines: range) -> None:
-        self._context, self._feed, self._lines = context, feed, lines
-        self._held = [[Cell(Int32(0)) for _ in range(4)] for _ in lines]
+    def __init__(self, context: Context, feed: Feed, first_line: Any, count: int) -> None:
+        self._context, self._feed = context, feed
+        self._held = [[Cell(Int32(0)) for _ in range(4)] for _ in range(count)]
         # A wants its two halves of K last, and B first.
         lane, box = cute.arch.lane_idx(), feed.box
         halves = (lane >> 3) & 1, lane >> 4
@@ -38,8 +38,8 @@ class Fragments:
     def __getitem__(self, index: int) -> list[Any]:
         return [cell.value for cell in self._held[index]]
 
-    def refill(self, index: int, stage: Any, block: int) -> None:
-        feed, box, line = self._feed, self._feed.box, self._lines[index]
+    def refill(self, index: int, stage: Any, line: int, block: int) -> None:
+        feed, box = self._feed, self._feed.box
         if feed.k_major:
             swizzles, beyond = block_offset(feed, block), line * box.pitch
         else:

@@ -3,9 +3,10 @@
 from functools import partial
 
 from qgemm.backends.common.skeleton import Kernel, run_roles
-from qgemm.backends.sm120.mainloop import WarpMainloop
+from qgemm.backends.sm120.mainloop import AccumulatingMainloop, PromotingMainloop
 from qgemm.planner.blueprint import Blueprint
 
 
 def build(blueprint: Blueprint) -> Kernel:
-    return Kernel(blueprint, partial(run_roles, mainloop=WarpMainloop))
+    mainloop = PromotingMainloop if blueprint.form.arithmetic.promotes else AccumulatingMainloop
+    return Kernel(blueprint, partial(run_roles, mainloop=mainloop))

@@ -1,12 +1,14 @@
-"""RTX Blackwell's mainloop. Every fragment is loaded one block of K before it is multiplied."""
+"""RTX Blackwell's mainloops. Each fragment is loaded a step before its use, across stages too."""
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from cutlass import Float32, cute
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
 from qgemm.backends.common.consumer import Mainloop
+from qgemm.backends.common.context import Context, Crew
 from qgemm.backends.common.flow import loop
 from qgemm.backends.common.stage_scales import StageFactors
 from qgemm.backends.common.work import Work
@@ -14,82 +16,133 @@ from qgemm.backends.sm120 import instructions
 from qgemm.backends.sm120.fragments import LINES, Fragments, Scales
 from qgemm.planner.blueprint import K_BLOCKS, STRIP_ROWS
 
-Block = tuple[Any, int]  # a stage, and a block of its K
+NextStage = Callable[[], Any]  # waits for it and gives its index, or None after the last
 
 
-class WarpMainloop(Mainloop):
-    def multiply(self, work: Work, issued: Callable[[], None]) -> Accumulator:
-        context, blueprint, strips = self.context, self.context.blueprint, list(self.strips)
-        (a, b), n = blueprint.feeds, blueprint.tile[1]
-        apart = self.crew.warps * STRIP_ROWS
-        self._a = Fragments(context, a, strips[0], range(0, blueprint.crew_rows, apart))
-        self._b = Fragments(context, b, 0, range(0, n, LINES))
-        self._scales = [Scales(context, feed, strips) for feed in blueprint.microscale_feeds]
-        self._sums = Accumulator(len(strips), n, sum_type(context.form)).filled()
-        promotes = context.form.arithmetic.promotes
-        self._totals = Accumulator(len(strips), n, Float32).filled() if promotes else None
+class _WarpMainloop(Mainloop):
+    def __init__(self, context: Context, crew: Crew) -> None:
+        super().__init__(context, crew)
+        blueprint = context.blueprint
+        self.rows = range(0, blueprint.crew_rows, crew.warps * STRIP_ROWS)  # past the first strip
+        self.columns = range(0, blueprint.tile[1], LINES)
+        self.elements = [context.form.arithmetic.staged(name) for name in "ab"]
 
-        context.stages.wait_until_full(self.cursor)
-        self._refill_a((self.cursor.index.value, 0))
-        for index in range(n // LINES):
-            self._b.refill(index, self.cursor.index.value, 0)
-        for _ in loop(1, work.k_tiles(context.arguments)):
-            self._stage(self._wait_for_next)
-        self._stage(issued)
-        return self._totals or self._sums
+    def make_room(self, of_a: int, of_b: int) -> None:
+        a, b = self.context.blueprint.feeds
+        self.a = Fragments(self.context, a, self.strips[0], of_a)
+        self.b = Fragments(self.context, b, 0, of_b)
 
-    def _wait_for_next(self) -> Block:
+    def run_stages(
+        self, work: Work, multiply: Callable[[NextStage], None], issued: Callable[[], None]
+    ) -> None:
+        for _ in loop(1, work.k_tiles(self.context.arguments)):
+            multiply(self.wait_for_stage)
+        multiply(issued)
+
+    def wait_for_stage(self) -> Any:
         self.context.stages.wait_until_full(self.cursor)
-        return self.cursor.index.value, 0
+        return self.cursor.index.value
 
-    def _stage(self, find_next: Callable[[], Block | None]) -> None:
-        stage = self.cursor.index.value
-        for block in range(K_BLOCKS - 1):
-            self._block(block, (stage, block + 1))
-        factors = [StageFactors(self.context, stage, row) for row in self.strips]
-        if factors[0].all_read:
-            self._release(stage)
-        self.cursor.advance()
-        self._block(K_BLOCKS - 1, find_next())
-        if self._totals:
-            for strip, each in enumerate(factors):
-                self._totals.promote(strip, 0, self._sums.get(strip), each.at)
-            self._sums.filled()
-        if not factors[0].all_read:
-            self._release(stage)
-
-    def _release(self, stage: Any) -> None:
+    def release(self, stage: Any) -> None:
         """TMA overwrites what these threads have read, and one lane speaks for them all."""
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()
         self.context.stages.release(stage)
 
-    def _refill_a(self, following: Block) -> None:
-        for strip in range(self._sums.strips):
-            self._a.refill(strip, *following)
-        for scales in self._scales:
-            scales.refill(*following)
 
-    def _block(self, block: int, following: Block | None) -> None:
-        """B's registers are refilled as soon as they are used, so they are held only once."""
-        arithmetic, sums = self.context.form.arithmetic, self._sums
-        elements = [arithmetic.staged(name) for name in "ab"]
-        rows = [self._a[strip] for strip in range(sums.strips)]
-        scales = [each.of_block(block) for each in self._scales]
-        if following:
-            self._refill_a(following)
-        for index in range(sums.columns // LINES):
-            b = self._b[index]
-            for strip, a in enumerate(rows):
-                for half in (0, 1):
-                    column = index * LINES + 8 * half
-                    operands = sums.get(strip, column, 8), a, b[2 * half : 2 * half + 2]
-                    if scales:
-                        chosen = scales[0][strip], scales[1][column // 8]
-                        kind = str(arithmetic.a.scale)
-                        results = instructions.multiply_scaled(elements, kind, *operands, chosen)
-                    else:
-                        results = instructions.multiply(elements, *operands)
-                    sums.put(strip, column, results)
-            if following:
-                self._b.refill(index, *following)
+class AccumulatingMainloop(_WarpMainloop):
+    """One block of K at a time, across the whole tile."""
+
+    def multiply(self, work: Work, issued: Callable[[], None]) -> Accumulator:
+        context, blueprint = self.context, self.context.blueprint
+        self.make_room(len(self.rows), len(self.columns))
+        self._scales = [Scales(context, f, list(self.strips)) for f in blueprint.microscale_feeds]
+        self._sums = Accumulator(len(self.rows), blueprint.tile[1], sum_type(context.form)).filled()
+        first = self.wait_for_stage()
+        self._refill_a(first, 0)
+        for index, column in enumerate(self.columns):
+            self.b.refill(index, first, column, 0)
+        self.run_stages(work, self._stage, issued)
+        return self._sums
+
+    def _stage(self, find_next: NextStage) -> None:
+        stage = self.cursor.index.value
+        for block in range(K_BLOCKS - 1):
+            self._block(block, stage)
+        self.release(stage)
+        self.cursor.advance()
+        self._block(K_BLOCKS - 1, find_next())
+
+    def _refill_a(self, stage: Any, block: int) -> None:
+        for strip, row in enumerate(self.rows):
+            self.a.refill(strip, stage, row, block)
+        for scales in self._scales:
+            scales.refill(stage, block)
+
+    def _block(self, block: int, source: Any) -> None:
+        """The next block comes from the stage `source`; B's, as its registers fall free."""
+        sums, kind = self._sums, str(self.context.form.arithmetic.a.scale)
+        rows = [self.a[strip] for strip in range(sums.strips)]
+        scales, following = [each.of_block(block) for each in self._scales], (block + 1) % K_BLOCKS
+        if source is not None:
+            self._refill_a(source, following)
+        for index, first in enumerate(self.columns):
+            for (strip, a), (column, b) in product(enumerate(rows), _halves(self.b[index], first)):
+                operands = sums.get(strip, column, 8), a, b
+                if scales:
+                    chosen = scales[0][strip], scales[1][column // 8]
+                    results = instructions.multiply_scaled(self.elements, kind, *operands, chosen)
+                else:
+                    results = instructions.multiply(self.elements, *operands)
+                sums.put(strip, column, results)
+            if source is not None:
+                self.b.refill(index, source, first, following)
+
+
+class PromotingMainloop(_WarpMainloop):
+    """16 columns at a time, through a whole stage, so that few sums wait for their scales."""
+
+    def multiply(self, work: Work, issued: Callable[[], None]) -> Accumulator:
+        self.make_room(K_BLOCKS * len(self.rows), K_BLOCKS)
+        self._totals = Accumulator(len(self.rows), self.context.blueprint.tile[1], Float32).filled()
+        first = self.wait_for_stage()
+        for block in range(K_BLOCKS):
+            self._refill(first, 0, block)
+        self.run_stages(work, self._stage, issued)
+        return self._totals
+
+    def _refill(self, stage: Any, column: int, block: int) -> None:
+        """A's fragments serve all the columns of a stage."""
+        self.b.refill(block, stage, column, block)
+        if column == 0:
+            for strip, row in enumerate(self.rows):
+                self.a.refill(strip * K_BLOCKS + block, stage, row, block)
+
+    def _stage(self, find_next: NextStage) -> None:
+        stage = self.cursor.index.value
+        factors = [StageFactors(self.context, stage, row) for row in self.strips]
+        for first in self.columns[:-1]:
+            self._promote(first, factors, stage)
+        if factors[0].all_read:
+            self.release(stage)
+        self.cursor.advance()
+        self._promote(self.columns[-1], factors, find_next())
+        if not factors[0].all_read:
+            self.release(stage)
+
+    def _promote(self, first: int, factors: list[StageFactors], source: Any) -> None:
+        """The next columns come from the stage `source`."""
+        sums = Accumulator(len(self.rows), LINES, sum_type(self.context.form)).filled()
+        for block in range(K_BLOCKS):
+            for strip, (column, b) in product(range(sums.strips), _halves(self.b[block], 0)):
+                operands = sums.get(strip, column, 8), self.a[strip * K_BLOCKS + block], b
+                sums.put(strip, column, instructions.multiply(self.elements, *operands))
+            if source is not None:
+                self._refill(source, (first + LINES) % self.columns.stop, block)
+        for strip, each in enumerate(factors):
+            self._totals.promote(strip, first, sums.get(strip), each.at)
+
+
+def _halves(fragment: list[Any], first: int) -> list[tuple[int, list[Any]]]:
+    """A fragment of B, as the first column and the words of each instruction."""
+    return [(first, fragment[:2]), (first + 8, fragment[2:])]

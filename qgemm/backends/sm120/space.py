@@ -1,7 +1,7 @@
 """The legal plans on RTX Blackwell, and what each needs of an SM."""
 
 from qgemm.frontend.problem import Form
-from qgemm.planner.blueprint import LINE_BYTES, STRIP_ROWS, Choice
+from qgemm.planner.blueprint import K_BLOCKS, LINE_BYTES, STRIP_ROWS, Choice
 from qgemm.planner.feeds import line_depth, plan_feeds
 from qgemm.planner.outline import Outline, check_choice, check_room
 from qgemm.planner.roles import BESIDE_ACCUMULATOR, register_roles
@@ -14,21 +14,29 @@ _MMA_COLUMNS = 8
 _SPLIT_SCALE_STATE = 24  # registers that the assembler takes to split K under block scales
 
 
+def _fragment_registers(form: Form, choice: Choice, strips: int) -> int:
+    if form.arithmetic.promotes:  # a stage of A and of 16 columns of B, and sums on their way
+        return 4 * K_BLOCKS * (strips + 1) + 16 * strips
+    # B's fragments are refilled as they are used, and A's and the scales are held twice.
+    n = choice.tile[1]
+    scales = 2 + n // 16 + _SPLIT_SCALE_STATE * choice.splits
+    return n // 4 + 8 * strips + form.arithmetic.block_scaled * scales
+
+
 def outline(form: Form, choice: Choice, target: Target) -> Outline:
     """A warp multiplies its strips by the tile's whole width, as the epilogue wants them."""
     check_choice(form, choice, HEIGHTS, CLUSTERS, _SCHEDULERS)
-    (m, n), arithmetic = choice.tile, form.arithmetic
+    m, n = choice.tile
     warps = 4 if choice.schedule == "pingpong" else 8  # to a tile
     strips, tile = m // STRIP_ROWS // warps, (m, n, line_depth(form))
-    # B's fragments are refilled as they are used, and A's and the scales are held twice.
-    fragments = n // 4 + 8 * strips + arithmetic.block_scaled * (2 + n // 16)
-    fragments += _SPLIT_SCALE_STATE * (arithmetic.block_scaled and choice.splits)
-    held = strips * n // 2 * (1 + arithmetic.promotes) + fragments
+    held = strips * n // 2 + _fragment_registers(form, choice, strips)
     feeds = plan_feeds(form, tile, choice.cluster)
     sharing = "take tiles in turn" if choice.schedule == "pingpong" else "share each tile"
     roles = register_roles(
         form, feeds, 2, held, f"warp MMA, then the epilogue; 2 warpgroups {sharing}"
     )
     check_room(choice, held, roles[-1].registers - BESIDE_ACCUMULATOR)
+    # The assembler puts promotions off for as long as it can, so only twice the sums never spill.
+    held += form.arithmetic.promotes * strips * n // 2
     reads = (m + warps * n) * LINE_BYTES
     return Outline(tile, feeds, roles, 4, held, _MMA_COLUMNS, reads, ("consumer",), warps)
