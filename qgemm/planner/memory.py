@@ -22,6 +22,12 @@ def lay_out(sizes: Mapping[str, int]) -> tuple[Region, ...]:
     return tuple(regions)
 
 
+def _without_loads(staging: Staging) -> Staging:
+    """The last resort: threads read the `Tile` inputs, which then take no shared memory."""
+    steps = tuple(step._replace(loads=()) for step in staging.steps)
+    return staging._replace(steps=steps, load_slot_bytes=0)
+
+
 def divide_smem(
     options: list[Staging], sizes: Sizes, choice: Choice, target: Target
 ) -> tuple[int, Staging]:
@@ -42,6 +48,8 @@ def divide_smem(
         room = staging.steps[0].width * staging.slots
         return min(stages, ENOUGH_STAGES), fair, stages, room, staging.slots
 
+    if max(map(capacity, options)) < _MIN_STAGES:
+        options = [_without_loads(staging) for staging in options]
     fitting = [(capacity(staging), staging) for staging in options]
     most = max(stages for stages, _ in fitting)
     wanted = _MIN_STAGES if choice.stages is None else choice.stages

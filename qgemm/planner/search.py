@@ -175,6 +175,7 @@ def legal_field(form: Form, target: Target, pins: Pins, needs: Needs) -> Field:
         why = "; ".join(reason for reason, _ in reasons.most_common(2))
         wanted = f"has {pins}" if str(pins) else "can run this product"
         raise PlanError(f"no plan on {target.name} {wanted}: {why}")
-    # A tile whose epilogue would spill registers is a last resort.
+    # A tile whose epilogue would spill registers, or has no room for its inputs, is a last resort.
+    legal = [b for b in legal if b.staging.load_slot_bytes] or legal
     roomy = [b for b in legal if b.registers_needed <= b.role["consumer"].registers]
     return Field.of(roomy or legal)

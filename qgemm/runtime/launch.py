@@ -13,7 +13,6 @@ from qgemm.environment import log
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.formats import bits_of
-from qgemm.frontend.ops import REDUCTIONS
 from qgemm.frontend.placement import Placed
 from qgemm.frontend.storage import STRICTEST_ALIGNMENT
 from qgemm.planner.plan import Plan
@@ -26,6 +25,7 @@ from qgemm.planner.signature import (
 from qgemm.planner.split import SUM_BYTES, counters_per_slot
 from qgemm.runtime.cache import launcher_for
 from qgemm.runtime.counters import counters
+from qgemm.runtime.empty import EmptyProduct
 from qgemm.runtime.overlap import Footprints
 from qgemm.runtime.rearrange import Rearranger
 
@@ -56,7 +56,7 @@ class Launch:
 
         problem, program = plan.problem, call.program
         self._index = call.device.index
-        self._program, self._results = program, call.results
+        self._program = program
         self._allocators = [_allocator(call, position) for position in range(len(call.results))]
         self._inputs = [place.storage.name for place in placed[: -len(call.results)]]
         self._copies = [(i, place.axes, place.copy) for i, place in enumerate(placed) if place.copy]
@@ -86,6 +86,8 @@ class Launch:
         if problem.m and problem.n and problem.batches:
             with torch.cuda.device(self._index):
                 self._launcher = launcher_for(plan.blueprint)
+        else:
+            self._empty = EmptyProduct(call)
 
     def __call__(self, tensors: Mapping[str, Any]) -> Any:
         if torch._C._cuda_getDevice() != self._index:
@@ -101,7 +103,7 @@ class Launch:
         outputs = [allocate() if allocate else given.pop(0) for allocate in self._allocators]
 
         if self._launcher is None:
-            self._fill_empty(outputs)
+            self._empty.fill(outputs, tensors)
         elif self._copies:
             self._launch_on_copies(inputs + outputs, tensors)
         else:
@@ -169,12 +171,3 @@ class Launch:
         for position, axes, _ in self._copies:
             if position >= len(self._inputs):
                 originals[position][axes].copy_(placed[position])
-
-    def _fill_empty(self, outputs: list[Tensor]) -> None:
-        """There are no tiles: reductions are of nothing, and any rows belong to no group."""
-        pairs = zip(self._program.outputs, self._results, strict=True)
-        for tensor, (output, result) in zip(outputs, pairs, strict=True):
-            if output.reduction:
-                tensor.fill_(REDUCTIONS[output.reduction])
-            elif output.is_matrix and not result.given:
-                tensor.zero_()

@@ -57,7 +57,7 @@ def test_rotary(head_dim, halves):
 
 
 # Matrices four times as wide as the accumulator outgrow sm120's shared memory.
-@pytest.mark.parametrize("wider", [1, pytest.param(4, marks=pytest.mark.own_backend)])
+@pytest.mark.parametrize("wider", [2, pytest.param(4, marks=pytest.mark.own_backend)])
 def test_nested_splits_and_joins(wider):
     @qgemm.epilogue
     def nested(acc, wide: ql.Tile):
@@ -65,7 +65,7 @@ def test_nested_splits_and_joins(wider):
         x, y = ql.split_halves(first * second, block=32)
         even, odd = ql.split_pairs(x - y)
         doubled = ql.join_pairs(acc, -acc)
-        joined = acc if wider == 1 else ql.join_pairs(doubled, doubled + 1)
+        joined = doubled if wider == 2 else ql.join_pairs(doubled, doubled + 1)
         return ql.join_pairs(odd, even) + x, joined + wide
 
     check(Spec(epilogue=nested), operands(200, 384, 72) | {"wide": rand(200, 384 * wider)})
