@@ -30,7 +30,8 @@ def test_a_gate_with_a_bias(mode):
     check(Spec(epilogue=epilogues.swiglu, **fields), tensors | {"bias": rand(N)})
 
 
-@pytest.mark.parametrize("seed", [3, 12])
+# The first trains a table, whose backward epilogue outgrows sm120's shared memory.
+@pytest.mark.parametrize("seed", [pytest.param(3, marks=pytest.mark.own_backend), 12])
 def test_a_random_epilogue(seed):
     # A rounded preactivation puts a few elements on the other side of a kink.
     check(*random_product(seed, "dense", M, N, K, torch.bfloat16), tolerance=0.1)
