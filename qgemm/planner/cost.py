@@ -16,21 +16,24 @@ from qgemm.planner.traits import Array, Traits
 class Constants(NamedTuple):
     """Fitted to sweeps on an H100 and an H200 by benchmarks/fit.py."""
 
-    launch_us: float = 0.35  # from launch to the first stage's arrival
-    turnover_us: float = 1.06  # more, if it needs SMs that the last such launch still holds
-    cluster_us: float = 0.469  # more, to start a cluster
-    load_latency: float = 1850.0  # cycles from releasing a stage to finding it full again
+    launch_us: float = 0.806  # from launch to the first stage's arrival
+    turnover_us: float = 0.585  # more, if it needs SMs that the last such launch still holds
+    cluster_us: float = 0.35  # more, to start a cluster
+    load_latency: float = 1880.0  # cycles from releasing a stage to finding it full again
     miss_latency: float = 967.0  # the same at the start of a tile, whose lines may be in HBM
     smem_bytes_per_cycle: float = 192.0  # operand reads and TMA writes together
-    load_line_cycles: float = 1.52  # for one SM to fetch a line from L2
+    load_line_cycles: float = 1.13  # for one SM to fetch a line from L2
     sm_hbm_bytes_per_cycle: float = 40.0  # that one SM can draw from HBM
     l2_bytes_per_us: float = 17.5e6  # to all SMs together, whose requests for one line merge
-    split_line_cost: float = 0.975  # more, when a line straddles two of L2's
-    gather_line_cycles: float = 2.88  # to fetch a line with cp.async
-    zero_line_cycles: float = 5.06  # for TMA to fill a line past the edge with zeros
+    crowding_cost: float = 0.308  # more for each line, when both SMs of a TPC are fetching
+    rereading_cost: float = 0.239  # more from HBM, when several clusters read each tile of B
+    split_hbm_cost: float = 0.0418  # more from HBM, when lines straddle two of L2's
+    split_line_cost: float = 1.15  # more, when a line straddles two of L2's
+    gather_line_cycles: float = 2.26  # to fetch a line with cp.async
+    zero_line_cycles: float = 3.55  # for TMA to fill a line past the edge with zeros
     arrival_line_cycles: float = 1.42  # for a line to land in shared memory, multicast or not
     store_line_cycles: float = 0.0757  # for one SM to write a line to L2
-    stage_cycles: float = 163.0  # at least, since each WGMMA of a stage waits for the last
+    stage_cycles: float = 158.0  # at least, since each WGMMA of a stage waits for the last
     tile_cycles: float = 1210.0  # to drain the tensor cores and take the next tile
     step_cycles: float = 206.0  # to fence and send one sub-tile
     slot_cycles: float = 41.8  # more, to wait for a single slot
@@ -43,11 +46,11 @@ class Constants(NamedTuple):
     fragment_slot_cycles: float = 1.79
     fragment_wait: float = 0.381  # the share of tensor-core time that widening does not overlap
     transposing_cycles: float = 16.4  # for each sum that a thread holds
-    meeting_cycles: float = 3080.0  # for a split tile's parts to publish their sums and be counted
+    meeting_cycles: float = 2980.0  # for a split tile's parts to publish their sums and be counted
     part_cycles: float = 7.81  # more, for each part that the last one adds
     partial_line_cycles: float = 2.42  # for one SM to write or read a line of sums
     streaming_cost: float = 0.0096  # more, for streamed tiles, which share less in L2
-    zero_stall_cycles: float = 1.97  # for which a line of zeros holds up a stream from HBM
+    zero_stall_cycles: float = 1.75  # for which a line of zeros holds up a stream from HBM
     # A busy GPU runs at its power limit, so all that it does also slows its clock.
     tensor_us_per_tflop: float = 210.0
     promotion_us_per_tslot: float = 11.0
@@ -126,6 +129,7 @@ def forecast(
     l2_scale = min(target.sms / _FITTED.sms, target.l2_bytes / _FITTED.l2_bytes)
     l2_rate = c.l2_bytes_per_us * l2_scale / target.cycles_per_us
     busy_sms = np.where(t.splits, clusters, np.minimum(tiles, clusters)) * cluster
+    fetch = fetch * (1 + c.crowding_cost * (2 * busy_sms > target.sms))
     rate = tensor_rate(form, target)
     per_stage = _stage_cycles(t, c, rate, np.maximum(fetch, busy_sms * t.fetched_bytes / l2_rate))
     stage = _soft_maximum(*per_stage)
@@ -142,6 +146,7 @@ def forecast(
     ctas = np.minimum(np.where(parts == STREAMS, clusters, tiles * parts), clusters) * cluster
     drawn = ctas * c.sm_hbm_bytes_per_cycle * target.cycles_per_us
     hbm_us = hbm_bytes / np.minimum(target.hbm_bytes_per_us, drawn)
+    hbm_us *= 1 + c.rereading_cost * np.clip(down - 1, 0, 1) + c.split_hbm_cost * work.split_lines
     size, power = form.arithmetic.staged_bits / 8, _FITTED.flops_per_cycle * _FITTED.sms
     tflop = size * 1e-12 * groups * rows * work.n * depth / (1 + form.symmetric)
     heat_us = tflop * c.tensor_us_per_tflop * power / (rate * target.sms) + 1e-9 * (
