@@ -295,6 +295,16 @@ class Blueprint:
         return self.tile[0] // self.crews
 
     @property
+    def party_warps(self) -> int:
+        """Those that must finish a split tile in the same CTA, because they trade values."""
+        return self.crew_warps if self.swapped or "block maxima" in self.region else 1
+
+    @property
+    def parties(self) -> int:
+        """Of one team."""
+        return self.crews * self.crew_warps // self.party_warps
+
+    @property
     def strips(self) -> int:
         """How many a warp takes through the epilogue."""
         return ceil_div(self.crew_rows, STRIP_ROWS * self.crew_warps)

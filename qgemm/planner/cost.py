@@ -49,6 +49,7 @@ class Constants(NamedTuple):
     meeting_cycles: float = 2980.0  # for a split tile's parts to publish their sums and be counted
     part_cycles: float = 7.81  # more, for each part that the last one adds
     partial_line_cycles: float = 2.42  # for one SM to write or read a line of sums
+    spread_cost: float = 0.5  # of reading them, where each part's SM takes some of the rows
     streaming_cost: float = 0.0096  # more, for streamed tiles, which share less in L2
     zero_stall_cycles: float = 1.75  # for which a line of zeros holds up a stream from HBM
     # A busy GPU runs at its power limit, so all that it does also slows its clock.
@@ -200,7 +201,8 @@ def _schedule(
 ) -> _Schedule:
     """The fastest way to split K that the pin allows."""
     moving = t.tile_m * t.tile_n * (SUM_BYTES / LINE_BYTES * c.partial_line_cycles)
-    meeting, per_part = c.meeting_cycles + moving, c.part_cycles + moving
+    meeting = c.meeting_cycles + moving
+    per_part = c.part_cycles + moving * np.where(t.parties > 1, c.spread_cost, 1)
     waves, ones = np.ceil(tiles / clusters), np.ones_like(tiles)
     whole = _Schedule(times.mainloop + (waves - 1) * times.period, 0 * ones, waves, ones)
     if not t.splits.any():
@@ -215,7 +217,7 @@ def _schedule(
     streamed = _Schedule(
         whole.cycles + (c.streaming_cost * np.minimum(exact, 2) - waves + exact) * times.stages
         + times.epilogue + meeting,
-        meeting + np.ceil(1 / exact) * per_part,
+        meeting + np.ceil(1 / exact) * (c.part_cycles + moving),
         exact,
         STREAMS * ones,
     )  # fmt: skip

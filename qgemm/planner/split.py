@@ -3,7 +3,7 @@
 The first tiles stay whole. Each of the rest counts as `pitch` units of K, and a cluster takes a
 *share* of consecutive units: split-K where a share is one unit, and stream-K where shares run on
 from one tile into the next. What a share takes of one tile is a *part*. Each part leaves its sums
-in a slot of a workspace, and the last to finish adds them up in order, so none waits for another.
+in a slot of a workspace; `backends.common.partial_sums` adds them up.
 
 Along a ragged K the device decides: a group has a part for every `share` stages, up to `pitch`.
 """
@@ -46,7 +46,7 @@ def slot_bytes(blueprint: Blueprint) -> int:
 
 
 def counters_per_slot(blueprint: Blueprint) -> int:
-    return blueprint.cluster_size * blueprint.crews
+    return blueprint.cluster_size * blueprint.parties
 
 
 def divide(

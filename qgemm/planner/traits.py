@@ -30,6 +30,7 @@ class Traits(NamedTuple):
     teams: Array
     overlaps: Array  # whether the tensor cores go on without the consumers
     splits: Array
+    parties: Array  # that each add up their own rows of a split tile
     stages: Array
     product_bytes: Array  # a stage's multiply-adds, times the bytes of an element
     smem_bytes: Array  # read and written for one stage
@@ -90,6 +91,7 @@ def _multiplying(blueprint: Blueprint) -> dict[str, float]:
         "teams": blueprint.teams,
         "overlaps": bool(blueprint.tensor_memory) and not arithmetic.promotes,
         "splits": blueprint.splits,
+        "parties": blueprint.parties,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,
         "smem_bytes": blueprint.smem_reads + sum(feed.stage_bytes for feed in blueprint.feeds),
         "fragment_slots": in_registers and n * k / _LANES * _WIDENING_SLOTS[arithmetic.b.bits],

@@ -9,6 +9,7 @@ from scaled import E4M3, check_scaled
 import qgemm
 import qgemm.language as ql
 from qgemm import Spec
+from qgemm.checks.repeat import Neighbour, Repeater
 
 pytestmark = pytest.mark.gpu
 
@@ -32,6 +33,27 @@ def test_any_split_gives_the_product_and_repeats_its_bits(schedule, tile, cluste
             tensors = operands(m, n, k) | {"c": rand(m, n), "bias": rand(n)}
             first, again = (check(Spec(out_dtype=torch.float32), tensors, **pins) for _ in range(2))
             assert torch.equal(*first, *again)
+
+
+@pytest.mark.parametrize("parts", [2, 3, 8, 13])
+def test_parts_that_run_abreast_give_the_bits_of_parts_that_run_in_turn(parts):
+    tensors, spec = operands(250, 264, 2056), Spec(out_dtype=torch.float32)
+    pins = {"schedule": "cooperative", "tile": (128, 128), "cluster": (1, 1), "split_k": parts}
+    abreast, in_turn = (check(spec, tensors, max_sms=sms, **pins) for sms in (None, 3))
+    assert torch.equal(*abreast, *in_turn)
+
+
+@pytest.mark.runtime
+@pytest.mark.own_backend
+@pytest.mark.parametrize("schedule", ["cooperative", "pingpong", "swapped"])
+def test_parts_do_not_wait_for_those_that_another_stream_keeps_out(schedule):
+    tensors, neighbour = operands(512, 512, 8192), Neighbour()
+    plan = qgemm.plan(Spec(), tensors, schedule=schedule, tile=(128, 128), split_k=8)
+    repeater = Repeater(lambda: qgemm.matmul(Spec(), tensors, plan=plan), ())
+    assert repeater.changes(500) == 0 and repeater.changes(2000, neighbour.stay_busy) == 0
+    assert_close(
+        qgemm.matmul(Spec(), tensors, plan=plan), tensors["a"].double() @ tensors["b"].double()
+    )
 
 
 @pytest.mark.parametrize("split_k", [3, "stream"])

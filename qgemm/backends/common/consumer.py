@@ -10,7 +10,7 @@ from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context, Crew
 from qgemm.backends.common.epilogue.driver import Epilogue
 from qgemm.backends.common.flow import Cell, either, when
-from qgemm.backends.common.partial_sums import gather_parts
+from qgemm.backends.common.partial_sums import begin_part, gather_parts
 from qgemm.backends.common.pipelines import Turns
 from qgemm.backends.common.work import Work
 from qgemm.planner.blueprint import STRIP_ROWS
@@ -65,6 +65,8 @@ def consume(context: Context, mainloop_type: MainloopType) -> None:
         with when(has_strip & (work.parts == 1)):
             epilogue.prepare(work)
         turns.wait()
+        if blueprint.splits:
+            begin_part(context, crew, work)
         sums = mainloop.multiply(work, turns.hand_over)
         with when(not blueprint.splits or gather_parts(context, crew, work, sums)):
             finish(work, sums)
