@@ -33,6 +33,12 @@ class Cursor:
         self.index.value = select(wraps, 0, self.index.value + 1)
         self.phase.value ^= select(wraps, 1, 0)
 
+    def ahead(self, count: int) -> "Cursor":
+        other = Cursor(self.slots, producer=False)
+        other.index.value, other.phase.value = self.index.value, self.phase.value
+        other.skip(count)
+        return other
+
     def skip(self, count: Any) -> None:
         position = self.index.value + count
         self.index.value = position % self.slots

@@ -5,11 +5,11 @@ from typing import Any
 from cutlass import cute
 
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.flow import loop, select
+from qgemm.backends.common.flow import loop, select, when
 from qgemm.backends.common.microscales import load_microscale_tiles
 from qgemm.backends.common.shared import cluster_coordinates
 from qgemm.backends.common.work import Work
-from qgemm.planner.blueprint import Feed
+from qgemm.planner.blueprint import Blueprint, Feed
 
 
 class _Share:
@@ -56,13 +56,21 @@ class _Share:
             self._map.load(self._work, *at, address, barrier, self._receivers)
 
 
+def _burst(blueprint: Blueprint) -> int:
+    """Stages to load together, in a deep ring: HBM is faster if a row's lines come at once."""
+    return 4 if blueprint.stages >= 12 else 2 if blueprint.stages >= 8 else 1
+
+
 def load_by_tma(context: Context) -> None:
     stages, blueprint = context.stages, context.blueprint
-    cursor = stages.cursor(producer=True)
+    cursor, burst = stages.cursor(producer=True), _burst(blueprint)
     for work in context.mailbox.tiles():
         shares = [_Share(context, feed, work) for feed in blueprint.feeds if feed.by == "tma"]
         cute.arch.griddepcontrol_wait()  # as late as can be; after the first tile it is free
         for k_tile in loop(*work.k_range(context.arguments)):
+            if burst > 1:
+                with when(k_tile & burst - 1 == 0):
+                    stages.wait_until_free(cursor.ahead(burst - 1))
             stages.acquire_for_tma(cursor)
             stage, barrier = cursor.index.value, stages.full_barrier(cursor)
             for share in shares:
