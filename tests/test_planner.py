@@ -1,5 +1,6 @@
 import json
 import random
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -250,6 +251,17 @@ def test_few_tiles_split_k_and_few_rows_swap():
     long_k, decode = (qgemm.plan(Spec(), dense(*s)) for s in [(512, 512, 65536), (1, 14336, 4096)])
     assert long_k.split_k > 1 and long_k.clusters * long_k.blueprint.cluster_size > 100
     assert "summed in a fixed order" in long_k.explain() and decode.schedule == "swapped"
+
+
+def test_stages_leave_room_in_l1_for_scales_that_threads_fetch():
+    weights = {"a": meta(16, 4096), "b": meta(4096, 2048, dtype=torch.uint8).mT}
+    scales = meta(4096, 128, dtype=torch.uint8)
+    spec = Spec(b_dtype="e2m1", b_scale="mx")
+    plain = partial(qgemm.plan, spec, weights | {"b_scale": scales.mT}, tile=(16, 128))
+    blocked = Spec(b_dtype="e2m1", b_scale="mx", scale_layout="blocked")
+    by_tma = qgemm.plan(blocked, weights | {"b_scale": scales.flatten()}, tile=(16, 128))
+    assert plain().smem_bytes < 164 << 10 < by_tma.smem_bytes
+    assert plain(stages=by_tma.stages).stages == by_tma.stages
 
 
 def test_batch_invariance_never_splits_k():

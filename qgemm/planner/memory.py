@@ -29,13 +29,15 @@ def _without_loads(staging: Staging) -> Staging:
 
 
 def divide_smem(
-    options: list[Staging], sizes: Sizes, choice: Choice, target: Target
+    options: list[Staging], sizes: Sizes, choice: Choice, target: Target, useful: int
 ) -> tuple[int, Staging]:
-    """Enough stages come first, then stores of a fair width, then more stages."""
+    """Enough stages come first, then stores of a fair width, then more, up to `useful`."""
+
+    limit = MAX_STAGES if choice.stages else useful
 
     def capacity(staging: Staging) -> int:
         fixed, one = (sum(sizes(stages, staging).values()) for stages in (0, 1))
-        return min((target.smem_bytes - fixed) // (one - fixed), MAX_STAGES)
+        return min((target.smem_bytes - fixed) // (one - fixed), limit)
 
     def narrowest(staging: Staging) -> int:
         return min([_FAIR_PITCH, *(port.box.pitch for port in staging.steps[0].stores)])

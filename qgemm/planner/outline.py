@@ -23,7 +23,7 @@ from qgemm.planner.blueprint import (
 )
 from qgemm.planner.feeds import Feeds
 from qgemm.planner.footprint import footprint
-from qgemm.planner.memory import divide_smem, lay_out
+from qgemm.planner.memory import MAX_STAGES, divide_smem, lay_out
 from qgemm.planner.roles import COPIERS, launch_registers
 from qgemm.planner.staging import quantizing_step, stagings
 from qgemm.planner.target import Target
@@ -48,6 +48,7 @@ class Outline(NamedTuple):
     rings: tuple[Ring, ...] = ()  # beside those of the stages and the mailbox
     regions: tuple[tuple[str, int], ...] = ()
     tensor_memory: tuple[Region, ...] = ()
+    useful_stages: int = MAX_STAGES
 
 
 def check_choice(
@@ -121,7 +122,7 @@ def complete(form: Form, choice: Choice, target: Target, outline: Outline) -> Bl
             "input barriers": slots * BARRIER_BYTES if staging.load_slot_bytes else 0,
         }
 
-    stages, staging = divide_smem(stagings(form, n), sizes, choice, target)
+    stages, staging = divide_smem(stagings(form, n), sizes, choice, target, outline.useful_stages)
     totals = ceil_div(crew_rows, STRIP_ROWS * outline.crew_warps) * n // 2
     return Blueprint(
         arch=target.arch,

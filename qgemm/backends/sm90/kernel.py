@@ -2,11 +2,19 @@
 
 from functools import partial
 
+from qgemm.backends.common.consumer import MainloopType
 from qgemm.backends.common.skeleton import Kernel, run_roles
-from qgemm.backends.sm90.mainloop import AccumulatingMainloop, PromotingMainloop
+from qgemm.backends.sm90.mainloop import AccumulatingMainloop, PromotingMainloop, WideningMainloop
 from qgemm.planner.blueprint import Blueprint
 
 
+def _mainloop(blueprint: Blueprint) -> MainloopType:
+    arithmetic = blueprint.form.arithmetic
+    if arithmetic.promotes:
+        return PromotingMainloop
+    widens = blueprint.swapped and arithmetic.widens("b")
+    return WideningMainloop if widens else AccumulatingMainloop
+
+
 def build(blueprint: Blueprint) -> Kernel:
-    mainloop = PromotingMainloop if blueprint.form.arithmetic.promotes else AccumulatingMainloop
-    return Kernel(blueprint, partial(run_roles, mainloop=mainloop))
+    return Kernel(blueprint, partial(run_roles, mainloop=_mainloop(blueprint)))

@@ -48,8 +48,6 @@ class AccumulatingMainloop(_WgmmaMainloop):
     def multiply(self, work: Work, issued: Callable[[], None]) -> Accumulator:
         stages, cursor, wgmma = self.context.stages, self.cursor, self.wgmma(work, self.whole)
         sums = Accumulator(self.whole.strips, self.whole.columns, sum_type(self.context.form))
-        if isinstance(wgmma, WideningWgmma):
-            return self._one_at_a_time(work, wgmma, sums.filled())
         stages.wait_until_full(cursor)
         wgmma.issue(sums, cursor.index.value, overwrite=True)
         in_flight = Cell(cursor.index.value)
@@ -66,8 +64,14 @@ class AccumulatingMainloop(_WgmmaMainloop):
         stages.release(in_flight.value)
         return sums
 
-    def _one_at_a_time(self, work: Work, wgmma: WideningWgmma, sums: Accumulator) -> Accumulator:
+
+class WideningMainloop(_WgmmaMainloop):
+    """The same for a narrow B, whose fragments' registers allow one stage at a time."""
+
+    def multiply(self, work: Work, issued: Callable[[], None]) -> Accumulator:
         stages, cursor = self.context.stages, self.cursor
+        wgmma = WideningWgmma(self.context, self.whole, work)
+        sums = Accumulator(self.whole.strips, self.whole.columns, Float32).filled()
         for _ in loop(0, work.k_tiles(self.context.arguments)):
             wgmma.look_ahead()
             stages.wait_until_full(cursor)

@@ -1,6 +1,8 @@
 """WGMMA on a narrow B that TMA staged as it is stored: each thread widens its own fragment."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from typing import Any
 
 from cutlass import Float32, Int32, cute
@@ -40,7 +42,7 @@ def _tiny_fp4_pair(word: Any, quad_lane: Any, target: str) -> Any:
 
 class WideningWgmma:
     def __init__(self, context: Context, rectangle: Rectangle, work: Work) -> None:
-        self._context, self._rectangle, self._lane = context, rectangle, cute.arch.lane_idx()
+        self._context, self._lane = context, cute.arch.lane_idx()
         self._operand, self._target = context.form.arithmetic.b, context.form.arithmetic.staged("b")
         first = rectangle.first_row + (context.warp & 3) * STRIP_ROWS
         box = context.blueprint.feeds[1].box
@@ -48,45 +50,44 @@ class WideningWgmma:
         scaled = self._operand.scale in MICROSCALED
         self._first_lines = [first + row for row in range(0, rectangle.rows, WGMMA_ROWS)]
         self._scales = [StripScales(context, work, line) for line in self._first_lines if scaled]
+        first_blocks = range(0, context.blueprint.tile[2] // _BLOCK, K_BLOCKS)
+        self._groups = list(product(first_blocks, range(rectangle.strips)))  # of four blocks each
 
-    def _row(self, stage: Any, row: int, first_block: int) -> list[Sequence[Any]]:
-        """The words of four blocks of one row. Its four lanes all read the whole of it."""
-        feed, size = self._context.blueprint.feeds[1], _BLOCK * self._operand.bits // 8
-        start = self._context.stage_address(feed, stage) + row * feed.box.pitch
-        words = [
+    def _words(self, stage: Any, group: int) -> Sequence[Any]:
+        """Of a group's top row, then its bottom one. Four lanes each read the whole of a row."""
+        feed, (first_block, strip) = self._context.blueprint.feeds[1], self._groups[group]
+        size, start = _BLOCK * self._operand.bits // 8, self._context.stage_address(feed, stage)
+        rows = [start + (strip * WGMMA_ROWS + row) * feed.box.pitch for row in (0, 8)]
+        return [
             word
+            for row in rows
             for chunk in range(first_block * size, (first_block + K_BLOCKS) * size, ALIGNMENT)
-            for word in ptx.load_shared(start + (self._offset ^ chunk), ALIGNMENT)
+            for word in ptx.load_shared(row + (self._offset ^ chunk), ALIGNMENT)
         ]
-        return [words[i : i + size // 4] for i in range(0, len(words), size // 4)]
 
-    def _widen(self, words: Sequence[Any], tiny: bool) -> list[Any]:
+    def _pairs(self, words: Sequence[Any], block: int, half: int) -> list[Any]:
         """Of a block's 16 elements, lane q takes 2q and 2q + 1, and those eight further on."""
-        quad_lane = self._lane & 3
+        quad_lane, count = self._lane & 3, self._operand.bits // 2
+        own = words[(half * K_BLOCKS + block) * count :][:count]
         if self._operand.bits == 4:
-            pairs = [_tiny_fp4_pair(word, quad_lane, self._target) for word in words]
-            factor = Int32(_FP4_FACTORS[self._target])
-            return pairs if tiny else [times(pair, factor, self._target) for pair in pairs]
-        low, high = (permute(words[i], words[i + 1], quad_lane * 0x22 + 0x10) for i in (0, 2))
+            return [_tiny_fp4_pair(word, quad_lane, self._target) for word in own]
+        low, high = (permute(own[i], own[i + 1], quad_lane * 0x22 + 0x10) for i in (0, 2))
         return codec.pack(
             decode_four(permute(low, high, 0x5410), self._operand.element), self._target
         )
 
-    def _fragments(
-        self, stage: Any, strip: int, first_block: int, scale_at: ScaleAt | None, tiny: bool
-    ) -> list[list[Any]]:
-        rows = [self._row(stage, strip * WGMMA_ROWS + 8 * half, first_block) for half in (0, 1)]
-        fragments = []
-        for block, both in enumerate(zip(*rows, strict=True), first_block):
-            top, bottom = (self._widen(words, tiny) for words in both)
-            fragment = [top[0], bottom[0], top[1], bottom[1]]
+    def _fragment(
+        self, words: Sequence[Any], block: int, scale_at: ScaleAt | None, tiny: bool
+    ) -> list[Any]:
+        rows = []
+        for half in (0, 1):
+            pairs = self._pairs(words, block % K_BLOCKS, half)
+            if self._operand.bits == 4 and not tiny:
+                pairs = [times(x, Int32(_FP4_FACTORS[self._target]), self._target) for x in pairs]
             if scale_at:
-                scales = [scale_at(half, block * _BLOCK) for half in (0, 1)] * 2
-                fragment = [
-                    times(*pair, self._target) for pair in zip(fragment, scales, strict=True)
-                ]
-            fragments.append(fragment)
-        return fragments
+                pairs = [times(x, scale_at(half, block * _BLOCK), self._target) for x in pairs]
+            rows.append(pairs)
+        return [pair for both in zip(*rows, strict=True) for pair in both]
 
     def look_ahead(self) -> None:
         """Before the wait for a stage, or the assembler would start these loads near its end."""
@@ -94,53 +95,56 @@ class WideningWgmma:
             scales.look_ahead()
 
     def issue(self, sums: Accumulator, stage: Any, overwrite: bool) -> None:
-        scales = {strip: each.of_stage(stage) for strip, each in enumerate(self._scales)}
-        self._issue(sums, stage, overwrite, scales, tiny=False)
+        self._issue(sums, stage, self._words(stage, 0), overwrite, None)
 
     def accumulate(self, sums: Accumulator, stage: Any) -> None:
         """A whole stage, to its end: the next one's fragments take the same registers."""
+        words = self._words(stage, 0)
 
-        def in_general() -> None:
-            self.issue(sums, stage, overwrite=False)
+        def multiply(small: SmallScales | None = None) -> None:
+            self._issue(sums, stage, words, False, small)
             warpgroup.wait_group(0)
 
         formats = self._operand.element, self._operand.scale, self._target
         if formats != ("e2m1", "mx", "bfloat16") or not self._context.blueprint.microscale_feeds:
-            return in_general()
+            return multiply()
         small = SmallScales(self._context, stage)
-
-        def with_small_scales() -> None:
-            scales = dict(enumerate(map(small.of_strip, self._first_lines)))
-            self._issue(sums, stage, False, scales, tiny=True)
-            warpgroup.wait_group(0)
-
-        return either(small.all_are_small(), with_small_scales, in_general)
+        return either(small.all_are_small(), partial(multiply, small), multiply)
 
     def _issue(
-        self, sums: Accumulator, stage: Any, overwrite: bool, scales: dict[int, ScaleAt], tiny: bool
+        self,
+        sums: Accumulator,
+        stage: Any,
+        words: Sequence[Any],
+        overwrite: bool,
+        small: SmallScales | None,
     ) -> None:
-        """Four blocks at a time, so that widening the next overlaps multiplying the last."""
-        feed = self._context.blueprint.feeds[0]
-        count = sums.columns // 2
+        """While one group is widened, the next one loads and the last one is multiplied."""
+        feed, count = self._context.blueprint.feeds[0], sums.columns // 2
         name = ptx.TYPE_NAMES[self._target]
         columns = descriptor(feed, self._context.stage_address(feed, stage))
-        for first in range(0, feed.depth // _BLOCK, K_BLOCKS):
-            for strip in range(self._rectangle.strips):
-                widened = self._fragments(stage, strip, first, scales.get(strip), tiny)
-                fragments = [_settled(fragment) for fragment in widened]
-                warpgroup.fence()
-                for block, fragment in enumerate(fragments, first):
-                    text = (
-                        f"wgmma.mma_async.sync.aligned.m64n{sums.columns}k16.f32.{name}.{name} "
-                        f"{ptx.registers(0, count)}, {ptx.registers(count, 4)}, ${count + 4}, "
-                        f"{int(block > 0 or not overwrite)}, 1, 1, {int(not feed.k_major)};"
-                    )
-                    operands = *fragment, columns + (block_offset(feed, block) >> 4)
-                    results = ptx.assemble(
-                        text, [Float32] * count, *operands, updating=sums.get(strip)
-                    )
-                    sums.put(strip, 0, results)
-                warpgroup.commit_group()
+        if small:
+            scales = dict(enumerate(map(small.of_strip, self._first_lines)))
+        else:
+            scales = {strip: each.of_stage(stage) for strip, each in enumerate(self._scales)}
+        for group, (first, strip) in enumerate(self._groups, 1):
+            following = self._words(stage, group) if group < len(self._groups) else []
+            fragments = [
+                _settled(self._fragment(words, block, scales.get(strip), tiny=bool(small)))
+                for block in range(first, first + K_BLOCKS)
+            ]
+            words = following
+            warpgroup.fence()
+            for block, fragment in enumerate(fragments, first):
+                text = (
+                    f"wgmma.mma_async.sync.aligned.m64n{sums.columns}k16.f32.{name}.{name} "
+                    f"{ptx.registers(0, count)}, {ptx.registers(count, 4)}, ${count + 4}, "
+                    f"{int(block > 0 or not overwrite)}, 1, 1, {int(not feed.k_major)};"
+                )
+                operands = *fragment, columns + (block_offset(feed, block) >> 4)
+                results = ptx.assemble(text, [Float32] * count, *operands, updating=sums.get(strip))
+                sums.put(strip, 0, results)
+            warpgroup.commit_group()
 
 
 def _settled(words: Sequence[Any]) -> list[Any]:

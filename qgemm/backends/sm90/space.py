@@ -2,8 +2,10 @@
 
 from qgemm.errors import PlanError
 from qgemm.frontend.problem import Form
+from qgemm.frontend.scales import MICROSCALED
 from qgemm.planner.blueprint import LINE_BYTES, STRIP_ROWS, WARP, Choice
-from qgemm.planner.feeds import line_depth, plan_feeds
+from qgemm.planner.feeds import Feeds, line_depth, plan_feeds
+from qgemm.planner.memory import ENOUGH_STAGES, MAX_STAGES
 from qgemm.planner.outline import TILE_WIDTHS, Outline, check_choice, check_room
 from qgemm.planner.roles import BESIDE_ACCUMULATOR, launch_registers, register_roles
 from qgemm.planner.target import Target
@@ -22,6 +24,7 @@ _PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _SWAPPED_WIDTHS = (128, 256)
 _LARGEST_STAGE = 2**21  # multiply-adds, where a stage is deepened to give narrow weights long lines
+_STAGES_BESIDE_L1 = 160 << 10  # bytes: L1 has what shared memory leaves of 256 KiB
 
 
 def outline(form: Form, choice: Choice, target: Target) -> Outline:
@@ -76,5 +79,12 @@ def _swapped(form: Form, choice: Choice) -> Outline:
     releases = 8 * (sum(choice.cluster) - 1)
     return Outline(
         tile, feeds, roles, 8, held, m, reads, ("consumer",), releases,
-        regions=(("transposition", buffer),),
+        regions=(("transposition", buffer),), useful_stages=_useful_stages(form, feeds),
     )  # fmt: skip
+
+
+def _useful_stages(form: Form, feeds: Feeds) -> int:
+    """Threads that fetch B's MX or NVFP4 scales need L1 to keep a line for each column."""
+    if form.arithmetic.b.scale not in MICROSCALED or "scales" in feeds.names("tma"):
+        return MAX_STAGES
+    return min(max(_STAGES_BESIDE_L1 // sum(feeds.stage_bytes.values()), ENOUGH_STAGES), MAX_STAGES)
