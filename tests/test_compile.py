@@ -133,3 +133,14 @@ def test_a_kernel_on_cpu_tensors_runs_the_reference_of_its_own_spec():
     assert [t.unique().item() for t in kernel(tensors)] == [8, 64]
     with pytest.raises(qgemm.SpecError, match="made for keep_preactivation = True"):
         kernel(tensors | {"keep_preactivation": False})
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+@pytest.mark.parametrize("tile", [(256, 128), (128, 256), (192, 128)], ids=str)
+def test_a_promoting_loop_reads_no_special_register(tile, split_k):
+    fields, tensors, *_ = scaled_product("fp8 blocks", "dense")
+    plan = qgemm.plan(Spec(**fields), tensors, "h100", tile=tile, cluster=(1, 2), split_k=split_k)
+    sass = qgemm.compile(plan).sass
+    wait = sass.rindex("SYNCS.PHASECHK", 0, sass.index("QGMMA"))
+    loop = sass[sass.rindex("BRA", 0, wait) : sass.rindex("QGMMA")]
+    assert "FFMA" in sass and " S2R " not in loop and " S2UR " not in loop

@@ -92,7 +92,11 @@ class Stages(Barriers):
         by_tma = sum(feed.loaded_bytes for feed in blueprint.feeds if feed.by == "tma")
         by_tma += sum(feed.stage_bytes for feed in blueprint.microscale_feeds if feed.by == "tma")
         layout = cute.make_layout((1, *blueprint.cluster, 1))
-        super().__init__(blueprint.ring["stage"], memory, tx_count=by_tma, cta_layout_vmnk=layout)
+        # Shuffled, or the assembler would read the slow special register for every release.
+        lane = cute.arch.shuffle_sync(cute.arch.lane_idx(), cute.arch.lane_idx())
+        super().__init__(
+            blueprint.ring["stage"], memory, tx_count=by_tma, cta_layout_vmnk=layout, tidx=lane
+        )
 
     def acquire_for_tma(self, cursor: Cursor) -> None:
         self._pipeline.producer_acquire(cursor.state)

@@ -15,7 +15,7 @@ from qgemm.backends.common.work import Work
 from qgemm.backends.sm90.narrow_weights import WideningWgmma
 from qgemm.backends.sm90.space import WGMMA_ROWS
 from qgemm.backends.sm90.transposition import transposed
-from qgemm.backends.sm90.wgmma import Rectangle, Tf32Wgmma, Wgmma
+from qgemm.backends.sm90.wgmma import InlineWgmma, Rectangle, Wgmma
 from qgemm.planner.blueprint import STRIP_ROWS
 
 
@@ -28,13 +28,12 @@ class _WgmmaMainloop(Mainloop):
         else:
             self.whole = Rectangle(crew.first_row, blueprint.crew_rows, 0, n)
 
-    def wgmma(self, work: Work, rectangle: Rectangle) -> Wgmma | Tf32Wgmma | WideningWgmma:
+    def wgmma(self, work: Work, rectangle: Rectangle) -> Wgmma | InlineWgmma | WideningWgmma:
         arithmetic = self.context.form.arithmetic
         if self.context.blueprint.swapped and arithmetic.widens("b"):
             return WideningWgmma(self.context, rectangle, work)
-        return (Tf32Wgmma if arithmetic.staged("a") == "float32" else Wgmma)(
-            self.context, rectangle
-        )
+        inline = arithmetic.staged("a") in InlineWgmma.TYPES
+        return (InlineWgmma if inline else Wgmma)(self.context, rectangle)
 
     def as_strips(self, sums: Accumulator) -> Accumulator:
         if not self.context.blueprint.swapped:

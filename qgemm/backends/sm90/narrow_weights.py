@@ -17,7 +17,7 @@ from qgemm.backends.common.widening import decode_four, permute, signed, times
 from qgemm.backends.common.work import Work
 from qgemm.backends.sm90.space import WGMMA_ROWS
 from qgemm.backends.sm90.weight_scales import ScaleAt, SmallScales, StripScales
-from qgemm.backends.sm90.wgmma import Rectangle, descriptor
+from qgemm.backends.sm90.wgmma import Rectangle, declare_descriptor, descriptor
 from qgemm.frontend.scales import MICROSCALED
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.blueprint import K_BLOCKS, STRIP_ROWS
@@ -137,9 +137,10 @@ class WideningWgmma:
             warpgroup.fence()
             for block, fragment in enumerate(fragments, first):
                 text = (
+                    f"{{ {declare_descriptor('columns', feed, count + 4)} "
                     f"wgmma.mma_async.sync.aligned.m64n{sums.columns}k16.f32.{name}.{name} "
-                    f"{ptx.registers(0, count)}, {ptx.registers(count, 4)}, ${count + 4}, "
-                    f"{int(block > 0 or not overwrite)}, 1, 1, {int(not feed.k_major)};"
+                    f"{ptx.registers(0, count)}, {ptx.registers(count, 4)}, columns, "
+                    f"{int(block > 0 or not overwrite)}, 1, 1, {int(not feed.k_major)}; }}"
                 )
                 operands = *fragment, columns + (block_offset(feed, block) >> 4)
                 results = ptx.assemble(text, [Float32] * count, *operands, updating=sums.get(strip))

@@ -3,22 +3,26 @@
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Int64, cute
+from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.ptx import assemble, registers
-from qgemm.backends.common.shared import block_offset, matrix_strides, shared_pointer, swizzle_bits
+from qgemm.backends.common.ptx import TYPE_NAMES, assemble, registers
+from qgemm.backends.common.shared import (
+    block_offset,
+    held,
+    matrix_strides,
+    shared_pointer,
+    swizzle_bits,
+)
 from qgemm.backends.sm90.space import WGMMA_ROWS
 from qgemm.planner.blueprint import K_BLOCKS, LINE_BYTES, Feed
 
 _ELEMENTS = {
     "bfloat16": cutlass.BFloat16,
     "float16": cutlass.Float16,
-    "float8_e4m3fn": cutlass.Float8E4M3FN,
-    "float8_e5m2": cutlass.Float8E5M2,
     "int8": cutlass.Int8,
 }
 
@@ -45,11 +49,14 @@ def _first_address(context: Context, feed: Feed, first: Any) -> Any:
 
 
 def descriptor(feed: Feed, address: Any) -> Any:
-    """Of an operand in shared memory, for an instruction in inline PTX."""
-    leading, stride = matrix_strides(feed)
-    swizzle = -swizzle_bits(feed.box) % 4
-    fields = swizzle << 62 | stride >> 4 << 32 | leading >> 4 << 16
-    return Int64((address & 0x3FFFF) >> 4) + (fields - (fields >> 63 << 64))
+    """The lower word of an operand's, which counts 16 bytes. It is for inline PTX."""
+    return Int32(address & 0x3FFFF) >> 4 | matrix_strides(feed)[0] >> 4 << 16
+
+
+def declare_descriptor(name: str, feed: Feed, operand: int) -> str:
+    """PTX that joins an operand of the instruction, the lower word, to the constant upper one."""
+    upper = -swizzle_bits(feed.box) % 4 << 30 | matrix_strides(feed)[1] >> 4
+    return f".reg .b64 {name}; mov.b64 {name}, {{${operand}, {upper}}};"
 
 
 class Wgmma:
@@ -96,28 +103,38 @@ class Wgmma:
         warpgroup.commit_group()
 
 
-class Tf32Wgmma:
-    """The same in inline PTX, since the DSL has no TF32 WGMMA."""
+class InlineWgmma:
+    """The same in inline PTX, for TF32, which the DSL lacks, and FP8. Both are always K-major.
+
+    A promoting loop waits out every instruction before a stage's first WGMMA, so each descriptor is
+    one addition from a value that is held.
+    """
+
+    TYPES = ("float32", "float8_e4m3fn", "float8_e5m2")
 
     def __init__(self, context: Context, rectangle: Rectangle) -> None:
         self._rectangle, self._feeds = rectangle, _sides(context)
         pairs = zip(self._feeds, (rectangle.first_row, rectangle.first_column), strict=True)
-        self._addresses = [_first_address(context, feed, first) for feed, first in pairs]
+        self._descriptors = [
+            held(descriptor(feed, _first_address(context, feed, first))) for feed, first in pairs
+        ]
+        types = ".".join(TYPE_NAMES[context.form.arithmetic.staged(f.name)] for f in self._feeds)
+        depth = context.blueprint.tile[2] // K_BLOCKS
+        self._name = f"wgmma.mma_async.sync.aligned.m64n{rectangle.columns}k{depth}.f32.{types}"
 
     def issue(self, sums: Accumulator, stage: Any, overwrite: bool) -> None:
-        count = self._rectangle.columns // 2
+        count, (rows, columns) = self._rectangle.columns // 2, self._feeds
         a, b = (
-            descriptor(feed, address + stage * feed.stage_bytes)
-            for address, feed in zip(self._addresses, self._feeds, strict=True)
+            first + stage * (feed.stage_bytes >> 4)
+            for first, feed in zip(self._descriptors, self._feeds, strict=True)
         )
+        declared = declare_descriptor("a", rows, count)
+        declared += declare_descriptor("b", columns, count + 1)
         warpgroup.fence()
         for block in range(K_BLOCKS):
-            text = (
-                f"wgmma.mma_async.sync.aligned.m64n{2 * count}k8.f32.tf32.tf32 "
-                f"{registers(0, count)}, ${count}, ${count + 1}, "
-                f"{int(block > 0 or not overwrite)}, 1, 1;"
-            )
-            along_k = block_offset(self._feeds[0], block)
+            adds = int(block > 0 or not overwrite)
+            text = f"{{ {declared} {self._name} {registers(0, count)}, a, b, {adds}, 1, 1; }}"
+            along_k = block_offset(rows, block)
             for strip in range(self._rectangle.strips):
                 down = strip * WGMMA_ROWS * LINE_BYTES
                 operands = a + ((down + along_k) >> 4), b + (along_k >> 4)
