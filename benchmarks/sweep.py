@@ -29,7 +29,7 @@ BURST_SECONDS, PAUSE_SECONDS = 0.1, 0.03
 
 
 def random_cases(family: str) -> Iterator[Case]:
-    rng = random.Random(f"{family} shapes")
+    rng = random.Random(f"{family} sizes")
     for _ in range(RANDOM_CASES):
         m, n, k = (8 * round(2 ** rng.uniform(low, 13.3) / 8) for low in (3, 9.5, 8.5))
         make, peers = partial(operands, [], m, n, k), {"torch": lambda t: t["a"] @ t["b"]}

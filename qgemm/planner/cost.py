@@ -18,12 +18,12 @@ class Constants(NamedTuple):
 
     launch_us: float = 0.806  # from launch to the first stage's arrival
     turnover_us: float = 0.585  # more, if it needs SMs that the last such launch still holds
-    cluster_us: float = 0.35  # more, to start a cluster
+    cluster_us: float = 0.5  # more, to start a cluster
     load_latency: float = 1880.0  # cycles from releasing a stage to finding it full again
     miss_latency: float = 967.0  # the same at the start of a tile, whose lines may be in HBM
     smem_bytes_per_cycle: float = 192.0  # operand reads and TMA writes together
     load_line_cycles: float = 1.13  # for one SM to fetch a line from L2
-    sm_hbm_bytes_per_cycle: float = 40.0  # that one SM can draw from HBM
+    sm_hbm_bytes_per_cycle: float = 30.0  # that one SM can draw from HBM
     l2_bytes_per_us: float = 17.5e6  # to all SMs together, whose requests for one line merge
     crowding_cost: float = 0.308  # more for each line, when both SMs of a TPC are fetching
     rereading_cost: float = 0.239  # more from HBM, when several clusters read each tile of B
@@ -35,11 +35,12 @@ class Constants(NamedTuple):
     store_line_cycles: float = 0.0757  # for one SM to write a line to L2
     stage_cycles: float = 158.0  # at least, since each WGMMA of a stage waits for the last
     tile_cycles: float = 1210.0  # to drain the tensor cores and take the next tile
-    step_cycles: float = 206.0  # to fence and send one sub-tile
+    step_cycles: float = 147.0  # to fence and send one sub-tile
     slot_cycles: float = 41.8  # more, to wait for a single slot
     issue_cycles: float = 1.42  # for each issue slot that the epilogue counts
-    promotion_cycles: float = 110.0  # from a WGMMA's end to the next one's start, beside the adding
+    promotion_cycles: float = 140.0  # from a WGMMA's end to the next one's start, beside the adding
     promotion_slot_cycles: float = 2.07
+    third_promoter_cost: float = 0.15  # more, when three warpgroups apply block scales
     widening_cycles: float = 683.0  # to wait for a stage's loads, and fence its stores
     widening_slot_cycles: float = 1.63
     fragment_cycles: float = 104.0  # to widen in registers: a stage's first loads and last WGMMA
@@ -50,7 +51,7 @@ class Constants(NamedTuple):
     part_cycles: float = 7.81  # more, for each part that the last one adds
     partial_line_cycles: float = 2.42  # for one SM to write or read a line of sums
     spread_cost: float = 0.5  # of reading them, where each part's SM takes some of the rows
-    streaming_cost: float = 0.0096  # more, for streamed tiles, which share less in L2
+    streaming_cost: float = 0.15  # more, for streamed tiles, which share less in L2
     zero_stall_cycles: float = 1.75  # for which a line of zeros holds up a stream from HBM
     # A busy GPU runs at its power limit, so all that it does also slows its clock.
     tensor_us_per_tflop: float = 210.0
@@ -260,7 +261,7 @@ def _stage_cycles(t: Traits, c: Constants, rate: int, fetch: Array) -> tuple[Arr
     in_registers = c.fragment_cycles + t.fragment_slots * c.fragment_slot_cycles
     in_registers += tensor_cores * c.fragment_wait
     return (
-        tensor_cores,
+        tensor_cores * (1 + t.crowded * c.third_promoter_cost),
         np.where(t.promotions > 0, tensor_cores * t.waited_share + promoting, 0),
         np.where(t.widening_slots > 0, by_warps, (t.fragment_slots > 0) * in_registers),
         t.smem_bytes / c.smem_bytes_per_cycle,
