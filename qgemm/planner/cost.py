@@ -14,7 +14,7 @@ from qgemm.planner.traits import Array, Traits
 
 
 class Constants(NamedTuple):
-    """Fitted to sweeps on an H100 and an H200 by benchmarks/fit.py."""
+    """From sweeps on an H100 and an H200: by benchmarks/fit.py, and a few by least regret."""
 
     launch_us: float = 0.806  # from launch to the first stage's arrival
     turnover_us: float = 0.585  # more, if it needs SMs that the last such launch still holds
