@@ -259,6 +259,11 @@ class Blueprint:
         return self.choice.schedule == "swapped"
 
     @property
+    def widens_in_registers(self) -> bool:
+        """Whether B is staged as narrow as it is stored."""
+        return self.swapped and self.form.arithmetic.widens("b")
+
+    @property
     def paired(self) -> bool:
         """Whether two CTAs, one above the other, take part in each instruction."""
         return self.choice.tile[0] > self.tile[0]

@@ -261,7 +261,7 @@ def _stage_cycles(t: Traits, c: Constants, rate: int, fetch: Array) -> tuple[Arr
     in_registers = c.fragment_cycles + t.fragment_slots * c.fragment_slot_cycles
     in_registers += tensor_cores * c.fragment_wait
     return (
-        tensor_cores * (1 + t.crowded * c.third_promoter_cost),
+        tensor_cores * (1 + t.third_promoter * c.third_promoter_cost),
         np.where(t.promotions > 0, tensor_cores * t.waited_share + promoting, 0),
         np.where(t.widening_slots > 0, by_warps, (t.fragment_slots > 0) * in_registers),
         t.smem_bytes / c.smem_bytes_per_cycle,

@@ -27,6 +27,10 @@ class Sizes(NamedTuple):
     shares: Any = 0
     slots: Any = 0
 
+    @property
+    def streams(self) -> Any:
+        return self.slots > self.shares
+
 
 def partials_name(position: int) -> str:
     return f"partials of {output_name(position)}"

@@ -45,7 +45,7 @@ class Traits(NamedTuple):
     promotions: Array  # of one warp, for one stage
     promotion_slots: Array  # that one thread issues for them all
     promoted_slots: Array  # that all threads do
-    crowded: Array  # whether three warpgroups promote while a fourth fetches their scales
+    third_promoter: Array  # whether three warpgroups apply block scales
     waited_share: Array  # of the tensor cores' time, that a promoting warp waits out
     transposed_sums: Array  # of one thread
     epilogue_cycles: Array  # issue slots of one tile, on one of the SM's four schedulers
@@ -87,7 +87,7 @@ def _multiplying(blueprint: Blueprint) -> dict[str, float]:
     promotions = 2 * sums / blueprint.mma_columns if waits else arithmetic.promotes
     each_its_own = blueprint.scale_feeds if blueprint.swapped else arithmetic.b.scale == "1x128"
     shared_scales = sum(feed.entries for feed in blueprint.scale_feeds if feed.run > 1)
-    in_registers = blueprint.swapped and arithmetic.widens("b")
+    in_registers = blueprint.widens_in_registers
     return {
         "teams": blueprint.teams,
         "overlaps": bool(blueprint.tensor_memory) and not arithmetic.promotes,
@@ -100,7 +100,7 @@ def _multiplying(blueprint: Blueprint) -> dict[str, float]:
         "promotion_slots": sums * (2 if each_its_own else 1)
         + promotions * shared_scales * _SCALE_SLOTS,
         "promoted_slots": sums * warps * WARP * (1 + len(blueprint.scale_feeds)),
-        "crowded": warps > 8 and bool(blueprint.scale_feeds),
+        "third_promoter": warps > 8 and bool(blueprint.scale_feeds),
         "waited_share": waits * 4 / warps,
         "transposed_sums": blueprint.swapped * blueprint.strips * n / 2,
     }

@@ -8,7 +8,7 @@ from cutlass import Boolean, Int32, cute
 from qgemm.backends.common import ptx
 from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.pipelines import Barriers, Mailbox, Stages
-from qgemm.backends.common.shared import SharedMemory, cluster_coordinates
+from qgemm.backends.common.shared import SharedMemory, cluster_coordinates, uniform
 from qgemm.backends.common.tma import routes
 from qgemm.planner.blueprint import WARP, Feed
 
@@ -18,7 +18,7 @@ _FIRST_CREW_BARRIER = 3  # after those of the CTA and of the ping-pong turns
 class Context:
     def __init__(self, arguments: Arguments, encoded_maps: Sequence[Any]) -> None:
         self.arguments, self.blueprint, self.form = arguments, arguments.blueprint, arguments.form
-        self.warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
+        self.warp = uniform(cute.arch.warp_idx())
         self.memory = SharedMemory(self.blueprint)
         self.stages = Stages(self.blueprint, self.memory)
         self.mailbox = Mailbox(self.blueprint, self.memory)

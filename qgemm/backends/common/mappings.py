@@ -112,7 +112,7 @@ class Shares(Mapping):
 
         work = self.tiles.locate(smaller(work_id, sizes.whole_tiles) + tile)
         first, last = tile * pitch // share, (tile * pitch + pitch - 1) // share
-        slot = first + select(sizes.slots > sizes.shares, tile, 0)
+        slot = first + select(sizes.streams, tile, 0)
         work = work._replace(slot=slot, part=number - first, parts=last - first + 1)
         return _units(work, work.all_k_tiles(self.arguments), pitch, low, high)
 

@@ -25,17 +25,13 @@ _BESIDE_SUMS = 40  # registers that it cannot load into
 _BEGUN = 1 << 16  # what a part adds to the counter as it begins; it adds 1 once it has stored
 
 
-def _streams(context: Context) -> Any:
-    return context.arguments.sizes.slots > context.arguments.sizes.shares
-
-
 def _runs_abreast(context: Context) -> Any:
     """Whether parts are equal, and each is its cluster's only one, so that none follows a wait."""
     sizes = context.arguments.sizes
     if context.blueprint.scheduler != "static" or context.form.varlen == "k":
         return False
     one_wave = (sizes.shares <= sizes.clusters) & (sizes.pitch <= MAX_PARTS)
-    return one_wave & (_streams(context) ^ True)
+    return one_wave & (sizes.streams ^ True)
 
 
 class _Meeting:
@@ -56,7 +52,7 @@ class _Meeting:
 
         self.abreast, self.host = _runs_abreast(context), 0
         if blueprint.parties > 1:  # in stream-K the first part is computed last, and hosts all
-            self.host = select(_streams(context), 0, party % work.parts)
+            self.host = select(context.arguments.sizes.streams, 0, party % work.parts)
         self._all_begun = select(self.abreast, work.parts * _BEGUN, 0)
         self._all_but_one = self._all_begun + work.parts - 1
 

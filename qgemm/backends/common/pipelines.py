@@ -7,7 +7,7 @@ from cutlass import Int32, cute, pipeline
 
 from qgemm.backends.common import ptx
 from qgemm.backends.common.flow import Cell, loop, repeat_while, select, when
-from qgemm.backends.common.shared import SharedMemory, cluster_coordinates, shared_pointer
+from qgemm.backends.common.shared import SharedMemory, cluster_coordinates, shared_pointer, uniform
 from qgemm.backends.common.work import Work
 from qgemm.planner.blueprint import BARRIER_BYTES, WARP, Arrivals, Blueprint, Ring, work_fields
 from qgemm.values import ceil_div
@@ -158,7 +158,7 @@ class Mailbox(Barriers):
         self._pipeline.consumer_wait(cursor.state)
         words = [word for address in self._slot(cursor) for word in ptx.load_shared(address, 16)]
         pairs = zip(self._fields, words, strict=False)
-        work = Work(**{name: Int32(cute.arch.make_warp_uniform(word)) for name, word in pairs})
+        work = Work(**{name: uniform(word) for name, word in pairs})
         if self.blueprint.cluster_size > 1:  # the next message comes through the async proxy
             cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()

@@ -9,15 +9,15 @@ from qgemm.planner.blueprint import K_BLOCK_BYTES, LINE_BYTES, Blueprint, Box, F
 _SWIZZLE_PERIOD = 1024
 
 
-def held(value: Any) -> Any:
-    """A whole warp's value, which the assembler would otherwise derive again for every stage."""
+def uniform(value: Any) -> Any:
+    """A value that a whole warp shares. The assembler holds it, and cannot derive it again."""
     return Int32(cute.arch.make_warp_uniform(Int32(value)))
 
 
 class SharedMemory:
     def __init__(self, blueprint: Blueprint) -> None:
         self._regions = blueprint.region
-        self._base = held(cute.arch.get_dyn_smem(Uint8, alignment=_SWIZZLE_PERIOD).toint())
+        self._base = uniform(cute.arch.get_dyn_smem(Uint8, alignment=_SWIZZLE_PERIOD).toint())
 
     def address(self, region: str) -> Any:
         return self._base + self._regions[region].offset

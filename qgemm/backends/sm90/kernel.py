@@ -9,11 +9,9 @@ from qgemm.planner.blueprint import Blueprint
 
 
 def _mainloop(blueprint: Blueprint) -> MainloopType:
-    arithmetic = blueprint.form.arithmetic
-    if arithmetic.promotes:
+    if blueprint.form.arithmetic.promotes:
         return PromotingMainloop
-    widens = blueprint.swapped and arithmetic.widens("b")
-    return WideningMainloop if widens else AccumulatingMainloop
+    return WideningMainloop if blueprint.widens_in_registers else AccumulatingMainloop
 
 
 def build(blueprint: Blueprint) -> Kernel:

@@ -29,10 +29,9 @@ class _WgmmaMainloop(Mainloop):
             self.whole = Rectangle(crew.first_row, blueprint.crew_rows, 0, n)
 
     def wgmma(self, work: Work, rectangle: Rectangle) -> Wgmma | InlineWgmma | WideningWgmma:
-        arithmetic = self.context.form.arithmetic
-        if self.context.blueprint.swapped and arithmetic.widens("b"):
+        if self.context.blueprint.widens_in_registers:
             return WideningWgmma(self.context, rectangle, work)
-        inline = arithmetic.staged("a") in InlineWgmma.TYPES
+        inline = self.context.form.arithmetic.staged("a") in InlineWgmma.TYPES
         return (InlineWgmma if inline else Wgmma)(self.context, rectangle)
 
     def as_strips(self, sums: Accumulator) -> Accumulator:

@@ -12,10 +12,10 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.ptx import TYPE_NAMES, assemble, registers
 from qgemm.backends.common.shared import (
     block_offset,
-    held,
     matrix_strides,
     shared_pointer,
     swizzle_bits,
+    uniform,
 )
 from qgemm.backends.sm90.space import WGMMA_ROWS
 from qgemm.planner.blueprint import K_BLOCKS, LINE_BYTES, Feed
@@ -116,7 +116,7 @@ class InlineWgmma:
         self._rectangle, self._feeds = rectangle, _sides(context)
         pairs = zip(self._feeds, (rectangle.first_row, rectangle.first_column), strict=True)
         self._descriptors = [
-            held(descriptor(feed, _first_address(context, feed, first))) for feed, first in pairs
+            uniform(descriptor(feed, _first_address(context, feed, first))) for feed, first in pairs
         ]
         types = ".".join(TYPE_NAMES[context.form.arithmetic.staged(f.name)] for f in self._feeds)
         depth = context.blueprint.tile[2] // K_BLOCKS
