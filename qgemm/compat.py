@@ -1,0 +1,162 @@
+"""Every private name of torch that qgemm uses, and what stands in for one that has gone.
+
+A stand-in is slower, or more cautious, but gives the same results.
+"""
+
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from qgemm.errors import SpecError
+
+_AUTOCAST_DEVICES = ("cuda", "cpu")
+
+
+def _private(name: str, otherwise: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+@contextmanager
+def _autocast_disabled() -> Iterator[None]:
+    enabled = [device for device in _AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
+    for device in enabled:
+        torch.set_autocast_enabled(device, False)
+    try:
+        yield
+    finally:
+        for device in enabled:
+            torch.set_autocast_enabled(device, True)
+
+
+current_device: Callable[[], int] = _private("torch:_C._cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = _private(
+    "torch:_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
+
+# The allocator and the guard of torch.compile's generated code: both far cheaper than Python's.
+empty_cuda: Callable[..., Tensor] = _private(
+    "torch:_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+_TensorGuards = _private("torch:_C._dynamo.guards.TensorGuards")
+
+any_autocast: Callable[[], bool] = _private(
+    "torch:_C._is_any_autocast_enabled",
+    lambda: any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)),
+)
+autocast_disabled: Callable[[], Any] = _private("torch:_C._DisableAutocast", _autocast_disabled)
+
+# Not knowing, assume a mode: every launch is then an operator, which one would see.
+dispatch_modes: Callable[[], int] = _private("torch:_C._len_torch_dispatch_stack", lambda: 1)
+# Not knowing, compute every gradient.
+will_execute_node: Callable[[Any], bool] = _private(
+    "torch:_C._will_engine_execute_node", lambda node: True
+)
+_functorch_active = _private("torch:_C._are_functorch_transforms_active")
+_knows_dual_level = _private("torch.autograd.forward_ad:_current_level") is not None
+
+# What the benchmark compares with.
+torch_grouped_mm = _private("torch:_grouped_mm", torch.nn.functional.grouped_mm)
+torch_scaled_mm = _private("torch:_scaled_mm")
+
+
+def may_have_tangents() -> bool:
+    """Whether forward-mode differentiation may be at work."""
+    return not _knows_dual_level or forward_ad._current_level >= 0
+
+
+def in_functorch(tensors: Iterable[Tensor]) -> bool:
+    """Whether a transform of `torch.func` is at work, on these tensors at least."""
+    if _functorch_active:
+        return _functorch_active()
+    return any(torch.func.debug_unwrap(tensor) is not tensor for tensor in tensors)
+
+
+def tensor_guard(*tensors: Tensor) -> Callable[..., bool] | None:
+    """A check that others have these types, dispatch keys, devices, dtypes, shapes and strides."""
+    static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    return _TensorGuards and _TensorGuards(*tensors, **static).check
+
+
+def identity_guard() -> Callable[[Any], None] | None:
+    """A function that, while Dynamo traces it, has the graph guarded on its argument's identity.
+
+    Asking for it imports Dynamo, which is slow.
+    """
+    comptime = _private("torch._dynamo.comptime:comptime")
+    install = _private("torch._dynamo.guards:install_guard")
+    by_identity = _private("torch._dynamo.guards:GuardBuilder.ID_MATCH")
+    tracker = _private(
+        "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker"
+    )
+    if not (comptime and install and by_identity and tracker):
+        return None
+
+    def install_on_value(context: Any) -> None:
+        source = tracker(context.get_local("value")).source
+        if source is not None:
+            install(source.make_guard(by_identity))
+
+    def guard(value: Any) -> None:
+        comptime(install_on_value)
+
+    return guard
+
+
+def reach_of(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.numel() == 0:
+        return 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (sum((size - 1) * stride for size, stride in steps) + 1) * tensor.element_size()
+
+
+def check_not_freed(tensor: Tensor, name: str) -> None:
+    """Even torch's own operations may crash on a tensor whose storage was taken from under it."""
+    with suppress(RuntimeError):  # a tensor that has no storage at all
+        held = tensor.untyped_storage().nbytes()
+        needed = tensor.storage_offset() * tensor.element_size() + reach_of(tensor)
+        if tensor.numel() and held < needed:
+            raise SpecError(
+                f"{name} needs a storage of {needed:,} bytes, but its own holds {held:,}; it was "
+                "freed, as FSDP frees a parameter between its uses"
+            )
+
+
+def is_materialized(tensor: Tensor) -> bool:
+    """Whether a kernel that reads or writes the tensor's memory reads or writes its value."""
+    if tensor.is_neg() or tensor.is_conj():
+        return False
+    try:
+        return tensor.numel() == 0 or tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:  # a ZeroTensor, a sparse tensor, or a subclass that wraps others
+        return False
+
+
+def materialized(tensor: Tensor, name: str = "a tensor") -> Tensor:
+    """The tensor if its memory is its value, else a copy whose memory is. Gradients pass through.
+
+    It is for real tensors on their way to a kernel, not for those of a tracer.
+    """
+    if tensor.is_meta:
+        return tensor
+    check_not_freed(tensor, name)
+    if is_materialized(tensor):
+        return tensor
+    with suppress(RuntimeError, TypeError):  # a subclass may refuse
+        copy = tensor.clone()  # it negates, writes a ZeroTensor out, or awaits a collective
+        if is_materialized(copy):
+            return copy
+    raise SpecError(
+        f"{name} is a {type(tensor).__name__} with no dense memory of its own; it needs to be a "
+        "plain tensor"
+    )
