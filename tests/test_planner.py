@@ -299,7 +299,7 @@ def test_a_plan_serves_other_sizes_but_not_another_product():
 
 
 def test_a_stored_plan_of_format_one_still_opens():
-    plan = Plan.from_json(Path(__file__).with_name("plan_v1.json").read_text())
+    plan = Plan.from_json((Path(__file__).parent / "golden/plan_v1.json").read_text())
     assert (plan.tile, plan.cluster, plan.stages) == ((128, 256, 64), (1, 1), 3)
     assert plan.problem.spec.varlen == "m" and "swiglu" in plan.explain()
 
