@@ -4,6 +4,9 @@ A ragged tensor needs no map for each group. Its lines are addressed through a w
 is slid to end where the group ends, so TMA's own bounds check clips there. Two more dimensions do
 the sliding: one adds the group's end, and the other takes the 2**30 lines away again by wrapping
 round 2**64. The idea is from Triton's `ragged_tma`.
+
+Each dimension is as short as it can be, so that the map spans exactly the tensor. Given a larger
+span, Blackwell's TMA may read up to 128 KiB past a small tensor's start.
 """
 
 from collections.abc import Sequence
@@ -22,7 +25,6 @@ from qgemm.frontend.scales import TILE_ROWS
 from qgemm.planner.blueprint import SCALE_TILE_BYTES, Blueprint, Box, MicroscaleFeed
 
 _WINDOW = MAX_DIMENSION
-_UNBOUNDED = 2**31 - 1
 _BITS = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32, 8: cutlass.Uint64}
 _PACKED = {4: cutlass.Float4E2M1FN, 6: cutlass.Float6E3M2FN}  # only their widths matter
 
@@ -71,6 +73,12 @@ def _scale_box(feed: MicroscaleFeed) -> Box:
     return Box("row", feed.k_tiles * SCALE_TILE_BYTES // 8, feed.row_tiles, 8)
 
 
+def ragged_dimensions(lines: Any, stride: Any, bits: int) -> list[tuple[Any, Any]]:
+    """The extent and stride of the window, of its shift back, and of a group's end."""
+    wrap = 2**64 // _WINDOW * (4 if bits < 8 else 1) - stride
+    return [(_WINDOW, stride), (_WINDOW + 1, wrap), (lines + 1, stride)]
+
+
 def _box_layout(box: Box) -> Any:
     return cute.make_layout((box.length, box.lines), stride=(1, box.length))
 
@@ -104,8 +112,7 @@ class TensorMap:
         element, (length, lines, stride, matrix_stride) = cls._stored(route, tensor)
         dimensions = [(Int32(length), 1), (Int32(lines), stride)]
         if route.ragged:
-            wrap = 2**64 // _WINDOW * (4 if element.width < 8 else 1) - stride
-            dimensions[1:] = [(_WINDOW, stride), (_UNBOUNDED, wrap), (_UNBOUNDED, stride)]
+            dimensions[1:] = ragged_dimensions(Int32(lines), stride, element.width)
         if tensor.storage.batching != "shared":
             dimensions.append((Int32(tensor.view.matrices), matrix_stride))
         shape, strides = zip(*dimensions, strict=True)
