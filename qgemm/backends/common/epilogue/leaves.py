@@ -72,7 +72,9 @@ class ColumnLeaf:
             return
         self._left = sub.columns_left(node.columns) - lane_column
         if node.op == "per_column":
-            self._lines = [(self._tensor.address(sub.work.batch, 0, self._first), True)]
+            # As in `row_scales`, an empty K reads no scale.
+            valid = node.detail != "b_scale" or sub.work.depth(sub.arguments) > 0
+            self._lines = [(self._tensor.address(sub.work.batch, 0, self._first), valid)]
         else:
             self._lines = [
                 (

@@ -14,16 +14,19 @@ def row_scales(sub: SubTile) -> Pair | None:
     """The product of those that are the same all along a row; None if there are none."""
     arguments, work = sub.arguments, sub.work
     factors: list[Any] = []
+    has_k = work.depth(arguments) > 0  # an empty sum is zero, even under an infinite scale
     for operand in arguments.form.arithmetic.operands:
         key = operand.scale_key if operand.scale == "tensor" else operand.global_key
         if tensor := arguments.tensors.get(key):
-            factors.append(tensor.load(tensor.address(work.batch, 0)))
+            factors.append(tensor.load(tensor.address(work.batch, 0), has_k))
     if arguments.form.arithmetic.a.scale != "channel":
         return (product := reduce(operator.mul, factors), product) if factors else None
     tensor, within_tile = arguments.tensors["a_scale"], sub.row - work.row + (sub.lane >> 2)
     sources = (work.source_line(arguments, "a", within_tile + row) for row in (0, 8))
     top, bottom = (
-        reduce(operator.mul, factors, tensor.load(tensor.address(work.batch, row), row >= 0))
+        reduce(
+            operator.mul, factors, tensor.load(tensor.address(work.batch, row), has_k & (row >= 0))
+        )
         for row in sources
     )
     return top, bottom
