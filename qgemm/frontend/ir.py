@@ -104,6 +104,10 @@ class Program:
     outputs: tuple[Output, ...]
     returns_tuple: bool
 
+    def __hash__(self) -> int:
+        """Of its end alone, since the planner looks a program up for every candidate."""
+        return hash((len(self.nodes), self.nodes[-1], self.outputs))
+
     @property
     def accumulator(self) -> Columns:
         return self.nodes[0].columns or Columns()

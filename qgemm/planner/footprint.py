@@ -4,7 +4,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from qgemm.frontend.ir import RESHAPES, Program
+from qgemm.frontend.ir import RESHAPES, Columns, Program
 from qgemm.frontend.ops import OPS
 
 _CYCLES = {"tile": 2, "table": 10, "per_column": 3, "column_index": 1, "cast": 2}
@@ -17,6 +17,7 @@ _REDUCTION_CYCLES = {"sum": 3, "max": 4, "logsumexp": 12}
 class Footprint(NamedTuple):
     registers: int  # beyond the accumulator and the kernel's own state
     cycles: float  # for each accumulator element of a thread
+    operations: float  # that are traced and compiled for each
 
 
 @lru_cache(maxsize=256)
@@ -48,4 +49,5 @@ def footprint(program: Program) -> Footprint:
             registers += _QUANTIZING_REGISTERS
         each = _REDUCTION_CYCLES[output.reduction] if output.reduction else _STORE_CYCLES
         cycles += 2.0**output.columns.exponent * each * (3 if output.axis == 0 else 1)
-    return Footprint(registers, cycles)
+    operations = sum(2.0 ** (nodes[i].columns or Columns()).exponent for i in temporary)
+    return Footprint(registers, cycles, operations)

@@ -20,6 +20,7 @@ from qgemm.planner.blueprint import (
     Choice,
 )
 from qgemm.planner.cost import Workload
+from qgemm.planner.footprint import footprint
 from qgemm.planner.split import WAYS
 from qgemm.planner.target import Target
 from qgemm.planner.traits import Traits
@@ -27,6 +28,7 @@ from qgemm.values import suggestion
 
 _MULTICAST_SIDE = 32  # for each CTA of a cluster; a smaller tile gains nothing from one
 _INVARIANT_TILE = (128, 128)
+_MAX_UNROLLED_OPERATIONS = 2**14  # about five seconds of compiling
 _SPLIT_TILE = 192 * 192  # the largest that the planner splits
 _FEW_TILES = 2.5  # for each SM, in one group: with more, the largest group needs no splitting
 
@@ -178,4 +180,12 @@ def legal_field(form: Form, target: Target, pins: Pins, needs: Needs) -> Field:
     # A tile whose epilogue would spill registers, or has no room for its inputs, is a last resort.
     legal = [b for b in legal if b.staging.load_slot_bytes] or legal
     roomy = [b for b in legal if b.registers_needed <= b.role["consumer"].registers]
-    return Field.of(roomy or legal)
+    return Field.of(_quick_to_compile(roomy or legal))
+
+
+def _quick_to_compile(blueprints: list[Blueprint]) -> list[Blueprint]:
+    """An epilogue is unrolled over a thread's elements, so a long one gets a small tile."""
+    operations = footprint(blueprints[0].form.program).operations
+    unrolled = [operations * b.strips * b.tile[1] // 2 for b in blueprints]
+    limit = max(_MAX_UNROLLED_OPERATIONS, min(unrolled))
+    return [b for b, count in zip(blueprints, unrolled, strict=True) if count <= limit]

@@ -18,9 +18,11 @@ from qgemm.backends.common.epilogue.leaves import ColumnLeaf, look_up, uniform_l
 from qgemm.backends.common.epilogue.maths import OPERATIONS
 from qgemm.backends.common.epilogue.outer_scales import column_scale, row_scales
 from qgemm.backends.common.epilogue.subtile import SubTile
+from qgemm.backends.common.ptx import assemble
 from qgemm.frontend.ir import Node, Program
 
 _SPREAD_CHANGE = {"split_pairs": -1, "join_pairs": 1}
+_CHAIN = 128  # operations of a long epilogue that the compiler sees at a time
 _ROW_SCALES = -1  # their place among a strip's uniform values
 
 
@@ -53,6 +55,12 @@ def _apply(node: Node, sub: SubTile, inputs: Sequence[Pair]) -> Pair:
     tops, bottoms = zip(*inputs, strict=True)
     top = scalar(tops)
     return top, top if all(x is y for x, y in inputs) else scalar(bottoms)
+
+
+def _opaque(pair: Pair) -> Pair:
+    """Hides where values came from. LLVM's time grows with the square of a chain's length."""
+    top, bottom = assemble("", [type(value) for value in pair], updating=pair)
+    return top, bottom
 
 
 def uniform_values(sub: SubTile) -> dict[int, Pair]:
@@ -150,7 +158,8 @@ class Evaluator:
             for at, pair in enumerate(zip(*rows, strict=True), column & ~1):
                 self._values[index, spread, segment, at] = pair[0], pair[1]
         elif inputs:
-            self._values[index, spread, segment, column] = _apply(node, self.sub, inputs)
+            pair = _apply(node, self.sub, inputs)
+            self._values[index, spread, segment, column] = pair if index % _CHAIN else _opaque(pair)
         else:
             self._values[index, spread, segment, column] = self._leaf(
                 index, spread, segment, column
