@@ -72,6 +72,12 @@ def check_choice(
         raise PlanError(f"a cluster needs to be one of {tuple(clusters)}, not {choice.cluster}")
 
 
+def stage_releases(choice: Choice, feeds: Feeds, warps: int) -> int:
+    """A warp frees a stage once in each CTA that fills it. Where its lanes read scales that
+    `cp.async` wrote, each also arrives for itself, which racecheck can follow."""
+    return warps * (sum(choice.cluster) - 1 + WARP * bool(feeds.names("copy")))
+
+
 def check_room(choice: Choice, held: int, free: int) -> None:
     if held > free:
         raise PlanError(

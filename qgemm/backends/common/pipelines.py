@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cutlass import Int32, cute, pipeline
+from cutlass import Int32, Int64, cute, pipeline
 
 from qgemm.backends.common import ptx
 from qgemm.backends.common.flow import Cell, loop, repeat_while, select, when
@@ -97,11 +97,15 @@ class Stages(Barriers):
         super().__init__(
             blueprint.ring["stage"], memory, tx_count=by_tma, cta_layout_vmnk=layout, tidx=lane
         )
+        copied = (feed.by == "copy" for feed in blueprint.microscale_feeds)
+        self._every_lane_arrives = bool(blueprint.scale_feeds) or any(copied)
 
     def acquire_for_tma(self, cursor: Cursor) -> None:
         self._pipeline.producer_acquire(cursor.state)
 
     def release(self, index: Any) -> None:
+        if self._every_lane_arrives:
+            cute.arch.mbarrier_arrive(shared_pointer(Int64, self.empty_address(index), 8))
         self._pipeline.consumer_release(
             pipeline.PipelineState(self.count, Int32(0), index, Int32(0))
         )
@@ -156,13 +160,14 @@ class Mailbox(Barriers):
 
     def _receive(self, cursor: Cursor) -> Work:
         self._pipeline.consumer_wait(cursor.state)
-        words = [word for address in self._slot(cursor) for word in ptx.load_shared(address, 16)]
+        # One lane both reads the slot and frees it, which racecheck can follow.
+        reads = cute.arch.lane_idx() == 0
+        words = [word for at in self._slot(cursor) for word in ptx.load_shared(at, 16, reads)]
         pairs = zip(self._fields, words, strict=False)
         work = Work(**{name: uniform(word) for name, word in pairs})
         if self.blueprint.cluster_size > 1:  # the next message comes through the async proxy
             cute.arch.fence_proxy("async.shared", space="cta")
-        cute.arch.sync_warp()
-        with cute.arch.elect_one():
+        with when(reads):
             self._pipeline.consumer_release(cursor.state)
         cursor.advance()
         (down, across), tile = cluster_coordinates(self.blueprint), self.blueprint.tile

@@ -80,10 +80,13 @@ def prefetch_global(address: Any, valid: Any = True) -> None:
     assemble("@$1 prefetch.global.L1 [$0];", [], Int64(address), Boolean(valid))
 
 
-def load_shared(address: Any, nbytes: int) -> Words:
+def load_shared(address: Any, nbytes: int, valid: Any = True) -> Words:
+    """Where not `valid`, nothing is accessed and the words are undefined."""
     count = max(nbytes // 4, 1)
     text = f"ld.shared.{_ACCESS[nbytes]} {registers(0, count)}, [${count}];"
-    return assemble(text, [Int32] * count, Int32(address))
+    if valid is True:
+        return assemble(text, [Int32] * count, Int32(address))
+    return assemble(f"@${count + 1} {text}", [Int32] * count, Int32(address), valid)
 
 
 def store_shared(address: Any, nbytes: int, words: Words) -> None:

@@ -3,7 +3,7 @@
 from qgemm.frontend.problem import Form
 from qgemm.planner.blueprint import K_BLOCKS, LINE_BYTES, STRIP_ROWS, Choice
 from qgemm.planner.feeds import line_depth, plan_feeds
-from qgemm.planner.outline import Outline, check_choice, check_room
+from qgemm.planner.outline import Outline, check_choice, check_room, stage_releases
 from qgemm.planner.roles import BESIDE_ACCUMULATOR, register_roles
 from qgemm.planner.target import Target
 
@@ -39,4 +39,5 @@ def outline(form: Form, choice: Choice, target: Target) -> Outline:
     # The assembler puts promotions off for as long as it can, so only twice the sums never spill.
     held += form.arithmetic.promotes * strips * n // 2
     reads = (m + warps * n) * LINE_BYTES
-    return Outline(tile, feeds, roles, 4, held, _MMA_COLUMNS, reads, ("consumer",), warps)
+    releases = stage_releases(choice, feeds, warps)
+    return Outline(tile, feeds, roles, 4, held, _MMA_COLUMNS, reads, ("consumer",), releases)

@@ -6,7 +6,7 @@ from qgemm.frontend.scales import MICROSCALED
 from qgemm.planner.blueprint import LINE_BYTES, STRIP_ROWS, WARP, Choice
 from qgemm.planner.feeds import Feeds, line_depth, plan_feeds
 from qgemm.planner.memory import ENOUGH_STAGES, MAX_STAGES
-from qgemm.planner.outline import TILE_WIDTHS, Outline, check_choice, check_room
+from qgemm.planner.outline import TILE_WIDTHS, Outline, check_choice, check_room, stage_releases
 from qgemm.planner.roles import BESIDE_ACCUMULATOR, launch_registers, register_roles
 from qgemm.planner.target import Target
 
@@ -48,7 +48,7 @@ def _upright(form: Form, choice: Choice) -> Outline:
     registers = roles[-1].registers if fits_at_launch else launch_registers(roles)
     check_room(choice, held, registers - BESIDE_ACCUMULATOR)
     reads = m // WGMMA_ROWS * (n // mma_columns * WGMMA_ROWS + n) * LINE_BYTES
-    releases = 4 * warpgroups // teams * (sum(choice.cluster) - 1)
+    releases = stage_releases(choice, feeds, 4 * warpgroups // teams)
     return Outline(tile, feeds, roles, 4, held, mma_columns, reads, ("consumer",), releases)
 
 
@@ -76,7 +76,7 @@ def _swapped(form: Form, choice: Choice) -> Outline:
     check_room(choice, held, roles[-1].registers - BESIDE_ACCUMULATOR)
     reads = n // WGMMA_ROWS * (WGMMA_ROWS + m) * LINE_BYTES * layers
     buffer = min(m // STRIP_ROWS, 8) * 8 * (n + TRANSPOSE_PADDING) * 4
-    releases = 8 * (sum(choice.cluster) - 1)
+    releases = stage_releases(choice, feeds, 8)
     return Outline(
         tile, feeds, roles, 8, held, m, reads, ("consumer",), releases,
         regions=(("transposition", buffer),), useful_stages=_useful_stages(form, feeds),
