@@ -1,51 +1,184 @@
 """The counters of atomic schedulers and split tiles. Every launch leaves them at zero.
 
-Launches on one stream share them, and so do those that one capture records on one stream. They come
-from the driver, and are never freed: a graph may replay at any time, and `torch.compile` refuses a
-live allocation in the pool of its graphs.
+Launches may share a block of counters only if they never run together. So a stream has a block, and
+so has each stream of a capture, until the graph is destroyed. Streams are known by their ids, since
+handles are reused. Nothing tells when a stream ends, so only the first few get a block of their
+own; the rest take turns at shared ones.
+
+Blocks are cut from slabs of the driver's, since `torch.compile` refuses a live allocation in the
+pool of its graphs.
 """
 
-from typing import Any
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
+from qgemm.compat import is_capturing
 from qgemm.errors import DeviceError
+from qgemm.runtime.graph_lifetime import GraphLifetime
 
-_LEAST = 4096
+LEGACY_STREAM, PER_THREAD_STREAM = 0, 2  # the handles of CUDA's two default streams
 
-_held: dict[tuple[int, int, int], tuple[int, int]] = {}  # the address, and how many
-
-
-def _call(function: str, *arguments: Any) -> list[Any]:
-    from cuda.bindings import driver
-
-    status, *results = getattr(driver, function)(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"{function} failed with {status.name}, while making a launch's counters")
-    return results
+_LEAST = 4096  # counters in a block
+_COUNTER_BYTES = 4
+_SLAB_BYTES = 2 << 20
+_OWN_BLOCKS, _SHARED_BLOCKS = 64, 16
 
 
-def _allocate(device: int, stream: int, count: int) -> int:
-    from cuda.bindings.driver import CUstreamCaptureMode
+def in_place_of_per_thread_stream() -> int:
+    """The stream for a launch that may have temporaries from torch's allocator.
 
-    relaxed = CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    (mode,) = _call("cuThreadExchangeStreamCaptureMode", relaxed)
-    try:  # a new thread has no context yet
-        _call("cuCtxSetCurrent", *_call("cuDevicePrimaryCtxRetain", *_call("cuDeviceGet", device)))
-        (address,) = _call("cuMemAlloc", 4 * count)
-        _call("cuMemsetD32Async", address, 0, count, stream)
-    finally:
-        _call("cuThreadExchangeStreamCaptureMode", mode)
-    return int(address)
+    The allocator takes all per-thread default streams for one, and would hand one thread what
+    another's kernel still uses. The legacy stream is ordered with them all.
+    """
+    return PER_THREAD_STREAM if is_capturing() else LEGACY_STREAM
 
 
-def counters(device: int, stream: int, count: int) -> int:
-    """The address of at least `count`, for a launch on the current stream."""
-    capturing = torch._C._cuda_isCurrentStreamCapturing()
-    key = (device, stream, int(_call("cuStreamGetCaptureInfo", stream)[1]) if capturing else -1)
-    address, available = _held.get(key, (0, 0))
-    if available < count:
-        available = max(count, 2 * available, _LEAST)
-        address = _allocate(device, stream, available)
-        _held[key] = address, available
-    return address
+class _Block(NamedTuple):
+    address: int = 0
+    size: int = 0  # in counters
+
+
+class _Pool:
+    """The blocks of one GPU."""
+
+    def __init__(self, device: int) -> None:
+        from cuda.bindings import driver
+
+        self._device, self._driver, self._lock = device, driver, threading.Lock()
+        self._context: Any = None
+        self._free: defaultdict[int, list[_Block]] = defaultdict(list)  # by size
+        self._own = {-1: _Block()}  # by the stream's id, or -1 for the legacy stream
+        self._shared: dict[int, tuple[_Block, Any]] = {}  # with an event after its last launch
+        self._captured: dict[tuple[int, int, int], _Block] = {}
+        self._loans: list[tuple[GraphLifetime, tuple[int, int, int], _Block]] = []
+
+    def launch(
+        self,
+        launcher: Callable[..., None],
+        size: int,
+        position: int,
+        values: list[Any],
+        table: Any,
+        stream: int,
+    ) -> None:
+        if stream == LEGACY_STREAM:  # it never ends, and cannot be captured
+            key = -1
+        elif is_capturing():
+            values.insert(position, self._block_of_capture(stream, size).address)
+            return launcher(values, table, stream)
+        else:
+            key = self._id_of(stream)
+        block = self._own.get(key)
+        if block is None or block.size < size:
+            with self._working():
+                if key not in self._own and len(self._own) > _OWN_BLOCKS:
+                    with self._turn(key % _SHARED_BLOCKS, stream, size) as block:
+                        values.insert(position, block.address)
+                        return launcher(values, table, stream)
+                block = self._own[key] = self._enough(self._own.get(key), stream, size)
+        values.insert(position, block.address)
+        launcher(values, table, stream)
+
+    def _id_of(self, stream: int) -> int:
+        status, identity = self._driver.cuStreamGetId(stream)
+        if status:
+            with self._working():
+                (identity,) = self._call("cuStreamGetId", stream)
+        return int(identity)
+
+    @contextmanager
+    def _turn(self, seat: int, stream: int, size: int) -> Iterator[_Block]:
+        untimed = 2
+        block, done = self._shared.get(seat) or (None, *self._call("cuEventCreate", untimed))
+        self._call("cuStreamWaitEvent", stream, done, 0)
+        block = self._enough(block, stream, size)
+        self._shared[seat] = block, done
+        try:
+            yield block
+        finally:
+            self._call("cuEventRecord", done, stream)
+
+    def _block_of_capture(self, stream: int, size: int) -> _Block:
+        with self._working():
+            _, capture, graph, *_ = self._call("cuStreamGetCaptureInfo", stream)
+            key = int(capture), stream, threading.get_ident() * (stream == PER_THREAD_STREAM)
+            held = self._captured.get(key)
+            block = self._enough(held, stream, size)
+            if block is not held:
+                self._loans.append((GraphLifetime(self._call, graph), key, block))
+                self._captured[key] = block
+            return block
+
+    def _enough(self, held: _Block | None, stream: int, size: int) -> _Block:
+        """A stream never gives back a block that it outgrows, since a launch may still use it."""
+        if held and held.size >= size:
+            return held
+        size = max(1 << (size - 1).bit_length(), _LEAST)
+        if not self._free[size]:
+            self._reclaim()
+        if not self._free[size]:
+            self._cut_slab(size)
+        block = self._free[size].pop()
+        self._call("cuMemsetD32Async", block.address, 0, size, stream)
+        return block
+
+    def _reclaim(self) -> None:
+        loans, self._loans = self._loans, []
+        for lifetime, key, block in loans:
+            if lifetime.collect():
+                self._captured.pop(key, None)
+                self._free[block.size].append(block)
+            else:
+                self._loans.append((lifetime, key, block))
+
+    def _cut_slab(self, size: int) -> None:
+        step = size * _COUNTER_BYTES
+        nbytes = max(step, _SLAB_BYTES)
+        try:
+            (slab,) = self._call("cuMemAlloc", nbytes)
+        except DeviceError:
+            if is_capturing():  # freeing would end the capture
+                raise
+            torch.cuda.empty_cache()
+            (slab,) = self._call("cuMemAlloc", nbytes)
+        self._free[size] += (_Block(int(slab) + start, size) for start in range(0, nbytes, step))
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Alone, with a context, which a new thread lacks, and free to allocate in a capture."""
+        relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self._lock:
+            (mode,) = self._call("cuThreadExchangeStreamCaptureMode", relaxed)
+            try:
+                if self._context is None:
+                    (device,) = self._call("cuDeviceGet", self._device)
+                    (self._context,) = self._call("cuDevicePrimaryCtxRetain", device)
+                self._call("cuCtxSetCurrent", self._context)
+                yield
+            finally:
+                self._call("cuThreadExchangeStreamCaptureMode", mode)
+
+    def _call(self, function: str, *arguments: Any) -> list[Any]:
+        status, *results = getattr(self._driver, function)(*arguments)
+        if status:
+            raise DeviceError(
+                f"{function} failed with {status.name}, while making a launch's counters"
+            )
+        return results
+
+
+_pools: dict[int, _Pool] = {}
+
+
+def with_counters(
+    launcher: Callable[..., None], device: int, size: int, position: int
+) -> Callable[..., None]:
+    """A launcher that inserts the address of `size` counters at `position` among its values."""
+    pool = _pools.get(device) or _pools.setdefault(device, _Pool(device))
+    return partial(pool.launch, launcher, size, position)

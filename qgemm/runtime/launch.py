@@ -24,7 +24,7 @@ from qgemm.planner.signature import (
 )
 from qgemm.planner.split import SUM_BYTES, counters_per_slot
 from qgemm.runtime.cache import launcher_for
-from qgemm.runtime.counters import counters
+from qgemm.runtime.counters import PER_THREAD_STREAM, in_place_of_per_thread_stream, with_counters
 from qgemm.runtime.empty import EmptyProduct
 from qgemm.runtime.overlap import Footprints
 from qgemm.runtime.rearrange import Rearranger
@@ -86,6 +86,11 @@ class Launch:
         if problem.m and problem.n and problem.batches:
             with torch.cuda.device(self._index):
                 self._launcher = launcher_for(plan.blueprint)
+            if self._counters:
+                position = len(placed) + len(self._scratch_sizes)
+                self._launcher = with_counters(
+                    self._launcher, self._index, self._counters, position
+                )
         else:
             self._empty = EmptyProduct(call)
 
@@ -142,11 +147,11 @@ class Launch:
 
     def _launch(self, placed: list[Tensor], tensors: Mapping[str, Any]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
+        if stream == PER_THREAD_STREAM:
+            stream = in_place_of_per_thread_stream()
         for size in self._scratch_sizes:
             placed.append(_empty((size,), (1,), torch.float32))
         values: list[float] = list(map(Tensor.data_ptr, placed))
-        if self._counters:
-            values.append(counters(self._index, stream, self._counters))
         for name, number_type, default in self._numbers:
             value = tensors.get(name)
             number = number_type(default if value is None else value)
