@@ -7,10 +7,12 @@ import numpy as np
 
 from qgemm.frontend.ir import output_name
 from qgemm.frontend.problem import Form
+from qgemm.frontend.storage import Copy
 from qgemm.planner.blueprint import LINE_BYTES
 from qgemm.planner.split import MAX_PARTS, STREAM, SUM_BYTES
 from qgemm.planner.target import TARGETS, Target
 from qgemm.planner.traits import Array, Traits
+from qgemm.values import ceil_div
 
 
 class Constants(NamedTuple):
@@ -73,6 +75,8 @@ BOUNDS = (
 )
 STREAMS = 0  # in place of a number of parts
 _FITTED = TARGETS["h200"]  # the constants that follow a GPU's size are this one's
+_COPY_LAUNCH_US = 2.0
+_GPC_SMS = 16
 
 
 class Workload(NamedTuple):
@@ -112,8 +116,9 @@ def forecast(
     t, c = traits, constants
     cluster = t.cluster_m * t.cluster_n
     span_m, span_n = t.tile_m * t.cluster_m, t.tile_n * t.cluster_n
-    # A cluster lies within a GPC, and some GPCs have SMs that clusters of four cannot use.
-    clusters = np.maximum(np.where(cluster > 2, min(sms, target.sms - 12), sms) // cluster, 1)
+    # A cluster lies within a GPC, and up to six GPCs have two SMs that clusters of four cannot use.
+    in_fours = target.sms - 2 * min(ceil_div(target.sms, _GPC_SMS), 6)
+    clusters = np.maximum(np.where(cluster > 2, min(sms, in_fours), sms) // cluster, 1)
 
     groups, rows, depth = _group_sizes(form, work)
     down, across = _tiles_down(form, work, rows, span_m), np.ceil(work.n / span_n)
@@ -169,6 +174,13 @@ def forecast(
     return Forecast(
         us * (1 + 0.002 * t.splits), tiles, clusters, band, parts, l2_bytes, hbm_bytes, limits
     )
+
+
+def copy_us(copy: Copy, form: Form, target: Target) -> float:
+    """Each pass reads and writes HBM. An output is copied back, and a rearrangement comes first."""
+    outputs = map(output_name, range(len(form.program.outputs)))
+    passes = 1 + (copy.rearrangement != "none" or copy.name in outputs)
+    return passes * (_COPY_LAUNCH_US + 2 * copy.nbytes / target.hbm_bytes_per_us)
 
 
 class _TileTimes(NamedTuple):

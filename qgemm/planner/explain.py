@@ -1,15 +1,16 @@
 """A plan in words."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from qgemm.backends.sm100.space import COLUMNS
 from qgemm.frontend.ir import output_name
 from qgemm.planner.blueprint import STRIP_ROWS
-from qgemm.planner.cost import BOUNDS
+from qgemm.planner.cost import BOUNDS, copy_us
 from qgemm.planner.footprint import footprint
 from qgemm.planner.plan import Estimate, Plan, candidates
 from qgemm.planner.portfolio import kernel_budget
+from qgemm.planner.remedies import remedy
 
 _RUNNERS_UP = 5
 _ORDERS = {"row": "row-major", "col": "column-major", "strided": "strided"}
@@ -23,7 +24,7 @@ def explain(plan: Plan) -> str:
         "Shared memory": _shared_memory(plan),
         "Tensor memory": _tensor_memory(plan),
         "Epilogue": _epilogue(plan),
-        "Copies": _copies(plan),
+        "Copies": list(_copies(plan)),
         "Predicted time": _forecast(plan),
         "Runners-up": _runners_up(plan),
     }
@@ -138,20 +139,24 @@ def _epilogue(plan: Plan) -> list[str]:
     return lines
 
 
-def _copies(plan: Plan) -> list[str]:
-    return [
-        f"copy of {copy.name} ({copy.nbytes:,} bytes): {copy.reason}"
-        for copy in plan.problem.copies
-    ]
+def _copies(plan: Plan) -> Iterator[str]:
+    for copy in plan.problem.copies:
+        us = copy_us(copy, plan.problem.form, plan.target)
+        yield f"copy of {copy.name} ({copy.nbytes:,} bytes): {copy.reason}"
+        yield f"  at least {us:.1f} us; to avoid it, {remedy(copy)}"
 
 
 def _forecast(plan: Plan) -> list[str]:
-    estimate = plan.estimate
+    estimate, target = plan.estimate, plan.target
     limits = [
         (name, f"{us:.1f} us") for name, us in zip(BOUNDS, estimate.limits, strict=True) if us
     ]
+    parts = f"{estimate.us:.1f} us for the kernel, and {plan.copies_us:.1f} us for copies"
     return [
-        f"{estimate.us:.1f} us, bound by {estimate.bound}",
+        f"{plan.predicted_us:.1f} us, bound by {plan.bound}",
+        *[parts] * bool(plan.problem.copies),
+        f"on {target.sms} SMs at {target.cycles_per_us:.0f} MHz, with {target.l2_bytes >> 20} MiB "
+        f"of L2 and {target.hbm_bytes_per_us / 1e6:.2f} TB/s",
         f"{estimate.tiles:,} tiles on {estimate.clusters} clusters: {estimate.waves:.2f} waves",
         *aligned_lines(limits, right=[1]),
         *["from data sheets and Hopper's constants; nothing was timed"] * (plan.arch != "sm90"),

@@ -10,7 +10,7 @@ import numpy as np
 from qgemm.errors import PlanError
 from qgemm.frontend.problem import Problem
 from qgemm.planner.blueprint import GRID_SCHEDULERS, Blueprint, Role
-from qgemm.planner.cost import BOUNDS, STREAMS, forecast
+from qgemm.planner.cost import BOUNDS, STREAMS, copy_us, forecast
 from qgemm.planner.portfolio import Portfolio, portfolio_for
 from qgemm.planner.search import Field, Pins, legal_field, needs, usable_sms, workload
 from qgemm.planner.signature import Sizes
@@ -23,6 +23,8 @@ MAX_TILES = 2**31 - 2**16  # work ids are int32, and each cluster draws one past
 
 
 class Estimate(NamedTuple):
+    """Of the kernel alone."""
+
     us: float
     tiles: int
     clusters: int
@@ -96,7 +98,16 @@ class Plan:
 
     @property
     def predicted_us(self) -> float:
-        return self.estimate.us
+        return self.estimate.us + self.copies_us
+
+    @property
+    def copies_us(self) -> float:
+        """The same for every plan of a problem, so it has no part in the choice."""
+        return sum(copy_us(copy, self.problem.form, self.target) for copy in self.problem.copies)
+
+    @property
+    def bound(self) -> str:
+        return "copies" if self.copies_us > self.estimate.us else self.estimate.bound
 
     @property
     def tile_limit(self) -> int:
@@ -228,9 +239,10 @@ def candidates(plan: Plan, count: int) -> list[Plan]:
     return (useful or ranked)[:count]
 
 
-def adapt(plan: Plan, problem: Problem) -> Plan:
-    """The same decisions, for other sizes or strides of the same product."""
-    if problem == plan.problem:
+def adapt(plan: Plan, problem: Problem, gpu: Target | None = None) -> Plan:
+    """The same decisions, for other sizes or strides of the same product, or other SM counts."""
+    target = gpu if gpu and gpu.sms != plan.target.sms else plan.target
+    if problem == plan.problem and target == plan.target:
         return plan
     theirs, ours = _meaning(plan.problem), _meaning(problem)
     for name in theirs:
@@ -241,10 +253,10 @@ def adapt(plan: Plan, problem: Problem) -> Plan:
             )
     unsplit = problem.spec.batch_invariant and plan.blueprint.splits
     if problem.form == plan.problem.form and not unsplit:
-        return make_plan(problem, plan.target, plan.pins, plan.blueprint)
+        return make_plan(problem, target, plan.pins, plan.blueprint)
     tile, cluster, schedule, scheduler, *_ = plan.blueprint.choice
     pins = replace(plan.pins, tile=tile, cluster=cluster, schedule=schedule, scheduler=scheduler)
-    return make_plan(problem, plan.target, pins)
+    return make_plan(problem, target, pins)
 
 
 def _meaning(problem: Problem) -> dict[str, object]:

@@ -1,9 +1,10 @@
 """The GPU under a tensor: which target it is, and whether qgemm can run there."""
 
+import re
 import warnings
 from dataclasses import replace
 from functools import cache
-from importlib import metadata
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,20 @@ from qgemm.planner.target import TARGETS, Target
 _OLDEST_DRIVER = {12: (12080, "570"), 13: (13000, "580")}  # by the DSL's CUDA build
 _H200_MEMORY = 120 << 30
 _PROVEN = ("sm90",)
+# Whole cards that keep their target's figures: measured, or in the GB10's case not GDDR or HBM.
+_AS_LISTED = ("NVIDIA H100 80GB HBM3", "NVIDIA H200", "NVIDIA GB10")
+_COPY_EFFICIENCY = 0.9  # of the peak bandwidth
+_H20_FLOPS_PER_CYCLE = 1024  # from its 148 TFLOP/s; no driver reports the tensor cores' rate
+
+
+class Figures(NamedTuple):
+    """As the driver reports them, or 0."""
+
+    smem_bytes: int = 0
+    l2_bytes: int = 0
+    clock_khz: int = 0
+    memory_clock_khz: int = 0
+    bus_bits: int = 0
 
 
 def driver_version() -> int:
@@ -25,12 +40,21 @@ def driver_version() -> int:
     return version if int(status) == 0 else 0
 
 
-def _dsl_cuda_major() -> int:
-    try:
-        metadata.version("nvidia-cutlass-dsl-libs-cu12")
-    except metadata.PackageNotFoundError:
-        return 13
-    return 12
+def _figures(index: int) -> Figures:
+    from cuda.bindings import driver
+
+    def read(name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        status, value = driver.cuDeviceGetAttribute(attribute, driver.cuDeviceGet(index)[1])
+        return value if int(status) == 0 else 0
+
+    return Figures(
+        read("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        read("L2_CACHE_SIZE"),
+        read("CLOCK_RATE"),
+        read("MEMORY_CLOCK_RATE"),
+        read("GLOBAL_MEMORY_BUS_WIDTH"),
+    )
 
 
 def check_driver(version: int, dsl_cuda_major: int) -> None:
@@ -43,7 +67,10 @@ def check_driver(version: int, dsl_cuda_major: int) -> None:
         )
 
 
-def describe_gpu(name: str, capability: tuple[int, int], sms: int, memory: int) -> Target:
+def describe_gpu(
+    name: str, capability: tuple[int, int], sms: int, memory: int, figures: Figures | None = None
+) -> Target:
+    """It has the name of the nearest listed target, under which its tuned plans are filed."""
     known = {
         (9, 0): "h200" if memory > _H200_MEMORY else "h100",
         (10, 0): "b200",
@@ -56,7 +83,21 @@ def describe_gpu(name: str, capability: tuple[int, int], sms: int, memory: int) 
             f"{name} has compute capability {capability[0]}.{capability[1]}; qgemm needs a Hopper "
             "GPU (9.0) or a Blackwell one (10.0, 10.3, 12.0 or 12.1)"
         )
-    return replace(TARGETS[known[capability]], sms=sms)
+    listed = TARGETS[known[capability]]
+    if name in _AS_LISTED and sms == listed.sms:
+        return listed
+    figures = figures or Figures()
+    peak = 2 * figures.memory_clock_khz / 1e3 * figures.bus_bits / 8  # two transfers a clock
+    is_h20 = re.search(r"\bH20\b", name)
+    return replace(
+        listed,
+        sms=sms,
+        smem_bytes=figures.smem_bytes or listed.smem_bytes,
+        l2_bytes=figures.l2_bytes or listed.l2_bytes,
+        hbm_bytes_per_us=_COPY_EFFICIENCY * peak or listed.hbm_bytes_per_us,
+        cycles_per_us=figures.clock_khz / 1e3 or listed.cycles_per_us,
+        flops_per_cycle=_H20_FLOPS_PER_CYCLE if is_h20 else listed.flops_per_cycle,
+    )
 
 
 @cache
@@ -72,9 +113,8 @@ def warn_if_unproven(arch: str) -> None:
 
 @cache
 def target_of(index: int) -> Target:
+    """Planning never loads the DSL, so the needs of its build are checked with the first kernel."""
     gpu = torch.cuda.get_device_properties(index)
-    target = describe_gpu(
-        gpu.name, (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.total_memory
-    )
-    check_driver(driver_version(), _dsl_cuda_major())
-    return target
+    check_driver(driver_version(), min(_OLDEST_DRIVER))
+    capability, sms = (gpu.major, gpu.minor), gpu.multi_processor_count
+    return describe_gpu(gpu.name, capability, sms, gpu.total_memory, _figures(index))

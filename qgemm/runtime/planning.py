@@ -41,5 +41,5 @@ def prepare_launch(call: Call, plan: Plan | None) -> Launch:
         )
     device.warn_if_unproven(target.arch)
     problem, placed = build_problem(call, target.arch)
-    plan = adapt(plan, problem) if plan else choose_plan(problem, target, Pins())
+    plan = adapt(plan, problem, target) if plan else choose_plan(problem, target, Pins())
     return Launch(_logged(plan), call, placed)
