@@ -1,13 +1,15 @@
 """Compiled kernels, kept on disk and in memory.
 
 An entry is a zip file, whose checksums expose damage, and appears by an atomic rename. Its name
-covers the recipe and the code that compiled it, so a stale entry is never found. The cache only
-saves time: when it cannot be read or written, the kernel is compiled.
+covers the recipe, the code that compiled it and the host that it suits, so an entry that is stale
+or would not run is never found. The cache only saves time: when it cannot be read or written, the
+kernel is compiled.
 """
 
 import contextlib
 import hashlib
 import os
+import re
 import time
 import zipfile
 from collections.abc import Callable, Iterator
@@ -18,12 +20,13 @@ from typing import NamedTuple
 
 from qgemm.environment import cache_directory, log
 from qgemm.planner.blueprint import Blueprint
-from qgemm.runtime import compiler
+from qgemm.runtime import compiler, device
 from qgemm.runtime.compiler import Binary, Recipe
 from qgemm.runtime.files import lock_of, replacing, turn
 
 _FOLDER = "kernels-v1"
-_TOOLS = ("nvidia-cutlass-dsl", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
+_TOOLS = ("nvidia-cutlass-dsl", "apache-tvm-ffi")
+_CPU_INFO = Path("/proc/cpuinfo")
 
 _launchers: dict[Recipe, Callable[..., None]] = {}
 _unsaved: dict[Path, Binary] = {}  # entries that their folder could not take
@@ -31,13 +34,20 @@ _unsaved: dict[Path, Binary] = {}  # entries that their folder could not take
 
 @cache
 def _toolchain() -> bytes:
-    digest = hashlib.sha256(os.uname().machine.encode())
+    digest = hashlib.sha256()
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     for tool in _TOOLS:
         with contextlib.suppress(metadata.PackageNotFoundError):
             digest.update(f"{tool} {metadata.version(tool)}".encode())
     return digest.digest()
+
+
+@cache
+def _host() -> bytes:
+    """DSL 4.8 can compile a tvm-ffi launcher only for the CPU at hand, with all its features."""
+    features = re.findall(r"^(?:flags|Features)\s*:(.*)", _CPU_INFO.read_text(), re.MULTILINE)
+    return repr((os.uname().machine, sorted(set(features)), compiler.cuda_build())).encode()
 
 
 def _release() -> str:
@@ -57,7 +67,7 @@ def _describe(recipe: Recipe) -> str:
 
 
 def entry_path(recipe: Recipe) -> Path:
-    key = hashlib.sha256(_toolchain() + repr(recipe).encode()).hexdigest()
+    key = hashlib.sha256(_toolchain() + _host() + repr(recipe).encode()).hexdigest()
     return cache_directory() / _FOLDER / f"{key[:40]}.zip"
 
 
@@ -108,15 +118,18 @@ def binary_for(recipe: Recipe) -> Binary:
 
 def launcher_for(recipe: Recipe) -> Callable[..., None]:
     """A graph may replay a kernel at any time, so the one that is handed out is never unloaded."""
-    found = _launchers.get(recipe)
-    return found or _launchers.setdefault(recipe, compiler.load(binary_for(recipe)))
+    if found := _launchers.get(recipe):
+        return found
+    if driver := device.driver_version():
+        device.check_driver(driver, compiler.cuda_build()[0])
+    return _launchers.setdefault(recipe, compiler.load(binary_for(recipe)))
 
 
 class Entry(NamedTuple):
     path: Path
     nbytes: int
     description: str
-    usable: bool  # it was compiled by this qgemm and this DSL
+    usable: bool  # it was compiled by this qgemm and this DSL, on whichever host
 
 
 def entries() -> Iterator[Entry]:

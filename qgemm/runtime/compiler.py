@@ -1,9 +1,10 @@
 """Runs the DSL's compiler. This is the only way from the rest of qgemm into the DSL."""
 
-import shlex
+import os
 import tempfile
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,16 +49,36 @@ def _traceable(recipe: Recipe) -> tuple[Any, tuple[Any, ...]]:
     )
 
 
-def compile_recipe(recipe: Recipe) -> Binary:
-    with _lock, tempfile.TemporaryDirectory(prefix="qgemm-") as name:
-        from cutlass import cute
+def cuda_build() -> tuple[int, int]:
+    """The CUDA version of the build that the DSL loads, which it picks to suit the driver."""
+    with _lock:
+        from cutlass import CUDA_VERSION
 
-        folder = Path(name)
+    return CUDA_VERSION.major, CUDA_VERSION.minor
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Named by its descriptor, since the DSL pastes paths into option strings without escaping."""
+    with tempfile.TemporaryDirectory(prefix="qgemm-") as name:
+        descriptor = os.open(name, os.O_RDONLY)
+        try:
+            yield Path(f"/proc/self/fd/{descriptor}")
+        finally:
+            os.close(descriptor)
+
+
+def compile_recipe(recipe: Recipe) -> Binary:
+    with _lock, _scratch_folder() as folder:
+        from cutlass import __version__, cute
+
         options = ["--enable-tvm-ffi", "--gpu-arch", recipe.chip]
-        options += ["--keep-ptx", "--keep-cubin", "--dump-dir", name]
+        options += ["--keep-ptx", "--keep-cubin", "--dump-dir", str(folder)]
+        if not __version__.startswith("4.8."):  # the kernels are written for 4.8's signed // and %
+            options.append("--divmod-semantics=legacy")
         function, samples = _traceable(recipe)
         stream = cute.runtime.make_fake_stream()
-        compiled = cute.compile(function, *samples, stream, options=shlex.join(options))
+        compiled = cute.compile(function, *samples, stream, options=" ".join(options))
         compiled.export_to_c(str(folder / "host.o"), _ENTRY)
         files = (next(folder.glob(f"*.{suffix}")) for suffix in ("o", "ptx", "cubin"))
         return Binary(*(file.read_bytes() for file in files))
@@ -65,9 +86,9 @@ def compile_recipe(recipe: Recipe) -> Binary:
 
 def load(binary: Binary) -> Callable[..., None]:
     """The launcher: `launch(values, table, stream)`."""
-    with _lock, tempfile.NamedTemporaryFile(prefix="qgemm-", suffix=".o") as file:
+    with _lock, _scratch_folder() as folder:
         from cutlass import cute
 
-        file.write(binary.host_object)
-        file.flush()
-        return cute.runtime.load_module(file.name, enable_tvm_ffi=True)[_ENTRY]
+        file = folder / "host.o"
+        file.write_bytes(binary.host_object)
+        return cute.runtime.load_module(str(file), enable_tvm_ffi=True)[_ENTRY]
