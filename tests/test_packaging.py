@@ -7,6 +7,9 @@ import tomllib
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+from packaging.requirements import Requirement
+
 ROOT = Path(__file__).parents[1]
 PACKAGE, PROJECT = ROOT / "qgemm", tomllib.loads((ROOT / "pyproject.toml").read_text())
 
@@ -30,6 +33,18 @@ def test_every_import_is_a_dependency():
     owners = metadata.packages_distributions() | {"cutlass": ["nvidia-cutlass-dsl"]}
     for module in imported - sys.stdlib_module_names - {"qgemm"}:
         assert any(name.lower().replace("_", "-") in declared for name in owners[module]), module
+
+
+@pytest.mark.parametrize(
+    ("name", "oldest", "newest"),
+    [("nvidia-cutlass-dsl", "4.8.0", "4.9.0"), ("apache-tvm-ffi", "0.1.11", "0.1.16")],
+)
+def test_the_ranges_hold_the_ends_that_are_tried(name, oldest, newest):
+    project = PROJECT["project"]
+    needs = map(Requirement, project["dependencies"] + project["optional-dependencies"]["cu13"])
+    ranges = [need.specifier for need in needs if need.name == name]
+    assert ranges and all(oldest in allowed and newest in allowed for allowed in ranges)
+    assert f"{name}=={oldest}" in (ROOT / ".ci/package").read_text()
 
 
 def test_the_optional_parts_load_on_first_use():
