@@ -128,10 +128,10 @@ def test_a_folder_that_cannot_be_written_still_serves_this_process(file, monkeyp
         (lambda text: "[" * 100_000, "recursion"),
         (lambda text: qgemm.plan(Spec(), SQUARE).to_json(), 'lacks "format"'),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version is 2"),
-        (lambda text: text.replace('"m": 512', '"m": [512]'), '"m" is'),
+        (lambda text: text.replace('"m": 512', '"m": [512]'), "entries.m is"),
         (lambda text: text.replace('"stages"', '"stage"'), "not a pin"),
         (lambda text: text.replace("[64, 48]", '"__import__"'), "two positive integers"),
-        (lambda text: json.dumps(json.loads(text) | {"entries": [3]}), '"target" is None'),
+        (lambda text: json.dumps(json.loads(text) | {"entries": [3]}), "entries is 3"),
     ],
 )
 def test_a_damaged_or_foreign_file_is_named_and_left_alone(file, damage, cause):

@@ -1,6 +1,5 @@
 """Checks, times and reports the benchmark's families."""
 
-import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +11,10 @@ from qgemm.bench.cases import FAMILIES, Case, Contender
 from qgemm.bench.timing import input_bytes, input_sets, race, relative_error
 from qgemm.errors import DeviceError, Error
 from qgemm.runtime.device import target_of
+from qgemm.serialization.bench import encode
 from qgemm.values import suggestion
 from qgemm.version import VERSION
 
-FORMAT_VERSION = 1
 _TOLERANCE = 1e-2  # two bf16 results, one of them rounded twice
 
 
@@ -81,12 +80,12 @@ def run_benchmark(
         raise DeviceError("the benchmark needs a GPU and a CUDA build of torch; none was found")
     target_of(torch.cuda.current_device())
     gpu = torch.cuda.get_device_name()
-    report: dict[str, Any] = {"format": "qgemm.bench", "version": FORMAT_VERSION, "gpu": gpu}
-    report |= {"qgemm": VERSION, "torch": torch.__version__, "runs": runs, "cases": []}
+    report: dict[str, Any] = {"gpu": gpu, "qgemm": VERSION, "torch": str(torch.__version__)}
+    report |= {"runs": runs, "cases": []}
 
     def save() -> None:
         if output:
-            output.write_text(json.dumps(report, indent=1))
+            output.write_text(encode(report))
 
     save()  # an unwritable path fails now, not after the run
     print(f"{gpu}: the best peer's time over qgemm's, qgemm's rate, and microseconds a call")

@@ -19,6 +19,7 @@ from qgemm.environment import cache_directory, tuning_file
 from qgemm.planner.blueprint import Blueprint
 from qgemm.planner.portfolio import portfolio_for
 from qgemm.runtime import cache, tuned
+from qgemm.serialization.plan import plans_in
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -83,17 +84,6 @@ def _clear(options: argparse.Namespace) -> None:
     print(f"Deleted {_megabytes(entries)}, from {cache_directory()}")
 
 
-def _stored(path: Path) -> Iterator[Blueprint]:
-    """A file holds one plan, or one on each line."""
-    text = path.read_text(errors="replace")
-    lines = [line for line in text.splitlines() if line.strip()]
-    for document in lines if lines and all(line.startswith("{") for line in lines) else [text]:
-        try:
-            yield qgemm.Plan.from_json(document).blueprint
-        except qgemm.PlanError as error:
-            raise qgemm.PlanError(f"{path}: {error}") from None
-
-
 def _described(options: argparse.Namespace, target: str) -> Iterator[Blueprint]:
     sizes, sketch = read_sizes(options), read_sketch(options)
 
@@ -119,7 +109,7 @@ def _build(options: argparse.Namespace) -> None:
     sizes = [options.m, options.n, options.k]
     if None in sizes and (sizes != [None] * 3 or not options.plans):
         raise qgemm.Error("name stored plans, or a product with --m, --n and --k")
-    wanted = [blueprint for path in options.plans for blueprint in _stored(path)]
+    wanted = [plan.blueprint for path in options.plans for plan in plans_in(path)]
     if None not in sizes:
         wanted += [each for target in targets(options) for each in _described(options, target)]
     wanted = list(dict.fromkeys(wanted))

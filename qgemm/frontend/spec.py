@@ -77,6 +77,13 @@ class Spec(metaclass=_Interned):
             )
         _check_options(vars(self))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle holds the public fields. Those that came after it get their defaults."""
+        defaults = vars(Spec())
+        if unknown := state.keys() - defaults.keys():
+            raise SpecError(f"the pickled spec has {min(unknown)}, which needs a later qgemm")
+        vars(self).update(defaults | state)
+
 
 _MAX_VARIANTS = 4096
 _variants: dict[tuple[Any, ...], tuple[Spec, Spec, dict[str, Any]]] = {}

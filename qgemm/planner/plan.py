@@ -168,13 +168,13 @@ class Plan:
         return explain(self)
 
     def to_json(self) -> str:
-        from qgemm.planner.stored import to_json
+        from qgemm.serialization.plan import to_json
 
         return to_json(self)
 
     @staticmethod
     def from_json(text: str) -> "Plan":
-        from qgemm.planner.stored import from_json
+        from qgemm.serialization.plan import from_json
 
         return from_json(text)
 

@@ -5,22 +5,19 @@ in any process.
 """
 
 import json
-from dataclasses import asdict, replace
-from functools import lru_cache
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qgemm.frontend import dtypes
 from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
 from qgemm.frontend.ir import Program, output_name
-from qgemm.frontend.rebuild import rebuild
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
 from qgemm.runtime.dispatch import execute
-from qgemm.version import VERSION
+from qgemm.serialization.operator import from_text, to_text
 
 
 def with_program(spec: Spec, name: str, program: Program) -> Spec:
@@ -43,27 +40,13 @@ def encode(call: Call, plan: Plan | None = None) -> tuple[str, str, list[Tensor]
     numbers = {name: None if isinstance(x, Tensor) else x for name, x in arguments.items()}
     spec = with_program(call.spec, call.epilogue.name, call.program)
     tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
-    return _to_text(spec, plan and plan.to_json()), json.dumps(numbers, default=float), tensors
-
-
-@lru_cache(maxsize=1024)
-def _to_text(spec: Spec, plan: str | None) -> str:
-    # The version keeps torch's caches from serving a backward pass that an older qgemm derived.
-    document = {"qgemm": VERSION, "spec": asdict(spec), "plan": plan}
-    return json.dumps(document, default=dtypes.name_of, separators=(",", ":"))
-
-
-@lru_cache(maxsize=1024)
-def _from_text(text: str) -> tuple[Spec, Plan | None]:
-    document = json.loads(text)
-    plan = document["plan"] and Plan.from_json(document["plan"])
-    return rebuild(Spec, document["spec"]), plan
+    return to_text(spec, plan and plan.to_json()), json.dumps(numbers, default=float), tensors
 
 
 def decode(spec: str, names: str, tensors: list[Tensor]) -> tuple[Spec, dict[str, Any], Any]:
     given = iter(tensors)
     arguments = {name: next(given) if x is None else x for name, x in json.loads(names).items()}
-    product, plan = _from_text(spec)
+    product, plan = from_text(spec)
     return product, arguments, plan
 
 

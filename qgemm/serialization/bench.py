@@ -1,0 +1,29 @@
+"""Format `qgemm.bench`: the figures of `qgemm bench --json`."""
+
+import json
+from typing import Any
+
+from qgemm.errors import Error
+from qgemm.serialization.schema import check_format, conform, parse, refusing
+
+FORMAT, VERSION = "qgemm.bench", 1
+
+_CASE = {
+    "case": str,
+    "flops": int | float,
+    "bytes": int,
+    "error": float,  # relative to torch's result
+    "us": dict,  # for each contender
+    "speedup": float,  # the best peer's time over qgemm's
+}
+BENCH = {"gpu": str, "qgemm": str, "torch": str, "runs": int, "cases": [_CASE]}
+
+
+def encode(report: dict[str, Any]) -> str:
+    return json.dumps({"format": FORMAT, "version": VERSION} | conform(report, BENCH), indent=1)
+
+
+def decode(text: str | bytes) -> dict[str, Any]:
+    with refusing(Error, "text is not a usable qgemm benchmark"):
+        check_format(document := parse(text), FORMAT, VERSION)
+        return conform(document, BENCH)

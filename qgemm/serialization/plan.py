@@ -1,0 +1,172 @@
+"""Format `qgemm.plan`. Loading reads the problem and the decisions, and derives the rest anew."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from qgemm.errors import PlanError
+from qgemm.planner.blueprint import Choice, Region
+from qgemm.planner.plan import Plan, make_plan
+from qgemm.planner.search import Pins
+from qgemm.planner.spaces import design
+from qgemm.planner.target import TARGETS, Target
+from qgemm.serialization.problem import PROBLEM, read_problem, write_problem
+from qgemm.serialization.schema import POSITIVE, Later, check_format, conform, parse, refusing
+from qgemm.serialization.spec import Record
+
+FORMAT, VERSION = "qgemm.plan", 2
+
+PINS = "tile", "cluster", "stages", "schedule", "scheduler", "split_k", "swizzle", "max_sms"
+# Version 1 knew only Hopper, and never split K: these `Later` keys came with version 2.
+TARGET = {
+    "name": str,
+    "arch": str,
+    "chip": Later(str, "sm_90a"),
+    "sms": POSITIVE,
+    "smem_bytes": POSITIVE,
+    "l2_bytes": POSITIVE,
+    "hbm_bytes_per_us": float,
+    "cycles_per_us": float,
+    "flops_per_cycle": POSITIVE,
+    "unthrottled_gain": Later(POSITIVE, 1),
+}
+PLAN = {
+    "tile": (POSITIVE, POSITIVE, POSITIVE),
+    "cluster": (POSITIVE, POSITIVE),
+    "schedule": str,
+    "scheduler": str,
+    "stages": POSITIVE,
+    "splits": Later(bool, False),
+    "swizzle": POSITIVE,
+    "estimate": {"parts": Later(range(2**31), 1)},  # of each split tile; 0 is stream-K
+    "pins": dict,  # checked as a user's are
+    "target": TARGET,
+    "problem": PROBLEM,
+}
+
+
+def to_json(plan: Plan) -> str:
+    """Keys that `PLAN` lacks are reports, for people, their tools and 0.1.0."""
+    blueprint, estimate = plan.blueprint, plan.estimate
+    roles = [
+        {
+            "name": role.name,
+            "first_warp": role.first_warp,
+            "warps": role.warps,
+            "registers": role.registers,
+            "duty": role.duty,
+        }
+        for role in plan.roles
+    ]
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "arch": plan.arch,
+        "tile": plan.tile,
+        "cluster": plan.cluster,
+        "schedule": plan.schedule,
+        "scheduler": plan.scheduler,
+        "stages": plan.stages,
+        "splits": blueprint.splits,
+        "split_k": plan.split_k,
+        "swizzle": plan.swizzle,
+        "predicted_us": plan.predicted_us,
+        "smem_bytes": plan.smem_bytes,
+        "roles": roles,
+        "shared_memory": _write_regions(blueprint.regions),
+        "tensor_memory": _write_regions(blueprint.tensor_memory),
+        "estimate": {
+            "us": estimate.us,
+            "tiles": estimate.tiles,
+            "clusters": estimate.clusters,
+            "swizzle": estimate.swizzle,
+            "parts": estimate.parts,
+            "l2_bytes": estimate.l2_bytes,
+            "hbm_bytes": estimate.hbm_bytes,
+            "limits": estimate.limits,
+        },
+        "pins": write_pins(plan.pins),
+        "target": _write_target(plan.target),
+        "problem": write_problem(plan.problem),
+    }
+    return json.dumps(document)
+
+
+def from_json(text: str | bytes) -> Plan:
+    with refusing(PlanError, "text is not a usable qgemm plan"):
+        return read_plan(parse(text))
+
+
+def plans_in(path: Path) -> Iterator[Plan]:
+    """A file holds one plan or several, each on a line or pretty-printed."""
+    data, decoder = path.read_bytes(), json.JSONDecoder()
+    with refusing(PlanError, f"{path} is not a usable qgemm plan"):
+        text, start = data.decode(json.detect_encoding(data)).rstrip(), 0
+        while not start or start < len(text):
+            _, end = decoder.raw_decode(text, len(text) - len(text[start:].lstrip()))
+            yield read_plan(parse(text[start:end]))
+            start = end
+
+
+def read_plan(document: Record) -> Plan:
+    check_format(document, FORMAT, VERSION)
+    record = conform(document, PLAN)
+    target, pins = _read_target(record["target"]), Pins.parse(record["pins"])
+    problem = read_problem(record["problem"], target.arch)
+    Pins.parse({key: record[key] for key in ("schedule", "scheduler")})  # refuses unknown words
+    choice = Choice(
+        tile=record["tile"][:2],
+        cluster=record["cluster"],
+        schedule=record["schedule"],
+        scheduler=record["scheduler"],
+        stages=record["stages"],
+        splits=record["splits"],
+    )
+    plan = make_plan(problem, target, pins, design(problem.form, choice, target))
+    # The cost model makes these two decisions, and today's may make them otherwise.
+    decided = plan.estimate._replace(swizzle=record["swizzle"], parts=record["estimate"]["parts"])
+    return replace(plan, estimate=decided)
+
+
+def write_pins(pins: Pins) -> Record:
+    return {key: getattr(pins, key) for key in PINS}
+
+
+def _write_regions(regions: Iterable[Region]) -> list[Record]:
+    return [{"name": x.name, "offset": x.offset, "nbytes": x.nbytes} for x in regions]
+
+
+def _write_target(target: Target) -> Record:
+    return {
+        "name": target.name,
+        "arch": target.arch,
+        "chip": target.chip,
+        "sms": target.sms,
+        "smem_bytes": target.smem_bytes,
+        "l2_bytes": target.l2_bytes,
+        "hbm_bytes_per_us": target.hbm_bytes_per_us,
+        "cycles_per_us": target.cycles_per_us,
+        "flops_per_cycle": target.flops_per_cycle,
+        "unthrottled_gain": target.unthrottled_gain,
+    }
+
+
+def _read_target(record: Record) -> Target:
+    """A figure that is not stored is that of the known GPU of this name, or else of this chip."""
+    alike = [x for x in TARGETS.values() if (x.arch, x.chip) == (record["arch"], record["chip"])]
+    if not alike:
+        raise ValueError(f"its target is {record['chip']} ({record['arch']}), which is unknown")
+    if not all(0 < record[key] < 2**31 for key in ("hbm_bytes_per_us", "cycles_per_us")):
+        raise ValueError("its target's bandwidth or clock cannot be right")
+    return replace(
+        next((known for known in alike if known.name == record["name"]), alike[0]),
+        name=record["name"],
+        sms=record["sms"],
+        smem_bytes=record["smem_bytes"],
+        l2_bytes=record["l2_bytes"],
+        hbm_bytes_per_us=record["hbm_bytes_per_us"],
+        cycles_per_us=record["cycles_per_us"],
+        flops_per_cycle=record["flops_per_cycle"],
+        unthrottled_gain=record["unthrottled_gain"],
+    )

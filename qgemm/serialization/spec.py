@@ -1,0 +1,172 @@
+"""A spec with its traced epilogue, as plans, operators and pickles hold it."""
+
+from typing import Any
+
+from qgemm.frontend import dtypes
+from qgemm.frontend.epilogue import TracedEpilogue
+from qgemm.frontend.ir import ARGUMENTS, RESHAPES, Columns, Node, Output, Program, Quantized
+from qgemm.frontend.ops import OPS, REDUCTIONS
+from qgemm.frontend.quantizer import check_quantizer
+from qgemm.frontend.spec import Spec
+from qgemm.serialization.schema import COUNT, Closed, Nullable, without_defaults
+
+Record = dict[str, Any]
+
+_LEAVES = "accumulator", "constant", "row_index", "column_index", "group_index", *ARGUMENTS
+_AXIS = range(2)
+COLUMNS = Closed(exponent=range(-64, 64), folds=[COUNT])
+NODE = Closed(
+    op={*_LEAVES, "cast", *RESHAPES, *OPS},
+    inputs=[COUNT],
+    kind={"float", "int", "bool"},
+    detail=str,
+    columns=Nullable(COLUMNS),
+)
+OUTPUT = Closed(
+    node=COUNT,
+    columns=COLUMNS,
+    dtype=str | None,
+    reduction=Nullable(set(REDUCTIONS)),
+    axis=Nullable(_AXIS),
+    # (kind of scale, element, rounding), the axis, the global scale's node, and which result
+    quantized=Nullable(((str, str, str), _AXIS, COUNT, {"values", "scales"})),
+)
+PROGRAM = Closed(nodes=[NODE], outputs=[OUTPUT], returns_tuple=bool)
+EPILOGUE = Closed(
+    name=str,
+    program=PROGRAM,
+    defaults=[(str, bool | int | float)],
+    fixed=[(str, str)],
+    unread=[str],
+)
+# Its keys are the public fields of `Spec`, which checks their values. A new one is `Later`.
+SPEC = Closed(
+    a_layout=str | None,
+    b_layout=str | None,
+    out_layout=str,
+    a_dtype=str | None,
+    b_dtype=str | None,
+    out_dtype=Nullable(set(dtypes.BYTES)),
+    varlen=str | None,
+    gather=bool,
+    scatter=bool,
+    a_scale=str | None,
+    b_scale=str | None,
+    scale_layout=str,
+    symmetric=bool,
+    epilogue=EPILOGUE,
+    batch_invariant=bool,
+)
+
+
+def write_spec(spec: Spec) -> Record:
+    assert isinstance(spec.epilogue, TracedEpilogue)
+    record = {key: getattr(spec, key) for key in SPEC}
+    record |= {key: bool(record[key]) for key in SPEC if SPEC[key] is bool}  # Spec takes 1 for True
+    record["out_dtype"] = spec.out_dtype and dtypes.name_of(spec.out_dtype)
+    record["epilogue"] = write_epilogue(spec.epilogue)
+    return without_defaults(record, SPEC)
+
+
+def read_spec(record: Record) -> Spec:
+    """Like every reader here, it takes a record that conforms to its schema."""
+    out_dtype = record["out_dtype"] and dtypes.from_name(record["out_dtype"])
+    built: Record = {"out_dtype": out_dtype, "epilogue": read_epilogue(record["epilogue"])}
+    return Spec(**record | built)
+
+
+def write_epilogue(epilogue: TracedEpilogue) -> Record:
+    return {
+        "name": epilogue.name,
+        "program": write_program(epilogue.program),
+        "defaults": epilogue.defaults,
+        "fixed": epilogue.fixed,
+        "unread": epilogue.unread,
+    }
+
+
+def read_epilogue(record: Record) -> TracedEpilogue:
+    return TracedEpilogue(
+        name=record["name"],
+        program=_read_program(record["program"]),
+        defaults=record["defaults"],
+        fixed=record["fixed"],
+        unread=record["unread"],
+    )
+
+
+def write_program(program: Program) -> Record:
+    return {
+        "nodes": [_write_node(node) for node in program.nodes],
+        "outputs": [_write_output(output) for output in program.outputs],
+        "returns_tuple": program.returns_tuple,
+    }
+
+
+def _read_program(record: Record) -> Program:
+    nodes = tuple(map(_read_node, record["nodes"]))
+    outputs = tuple(map(_read_output, record["outputs"]))
+    roots = [x.node for x in outputs] + [x.quantized.global_scale for x in outputs if x.quantized]
+    in_order = all(i < number for number, node in enumerate(nodes) for i in node.inputs)
+    if not (in_order and roots and max(roots) < len(nodes) and nodes[0].op == "accumulator"):
+        raise ValueError("its epilogue lacks a node that it reads, or an output")
+    return Program(nodes=nodes, outputs=outputs, returns_tuple=record["returns_tuple"])
+
+
+def _write_node(node: Node) -> Record:
+    return {
+        "op": node.op,
+        "inputs": node.inputs,
+        "kind": node.kind,
+        "detail": node.detail,
+        "columns": node.columns and _write_columns(node.columns),
+    }
+
+
+def _read_node(record: Record) -> Node:
+    return Node(
+        op=record["op"],
+        inputs=record["inputs"],
+        kind=record["kind"],
+        detail=record["detail"],
+        columns=record["columns"] and _read_columns(record["columns"]),
+    )
+
+
+def _write_output(output: Output) -> Record:
+    quantized = None
+    if how := output.quantized:
+        quantizer = how.quantizer.kind, how.quantizer.element, how.quantizer.rounding
+        quantized = quantizer, how.axis, how.global_scale, how.part
+    return {
+        "node": output.node,
+        "columns": _write_columns(output.columns),
+        "dtype": output.dtype,
+        "reduction": output.reduction,
+        "axis": output.axis,
+        "quantized": quantized,
+    }
+
+
+def _read_output(record: Record) -> Output:
+    quantized = None
+    if record["quantized"]:
+        (kind, element, rounding), axis, global_scale, part = record["quantized"]
+        quantizer = check_quantizer(kind, element, rounding, ValueError)
+        quantized = Quantized(quantizer=quantizer, axis=axis, global_scale=global_scale, part=part)
+    return Output(
+        node=record["node"],
+        columns=_read_columns(record["columns"]),
+        dtype=record["dtype"],
+        reduction=record["reduction"],
+        axis=record["axis"],
+        quantized=quantized,
+    )
+
+
+def _write_columns(columns: Columns) -> Record:
+    return {"exponent": columns.exponent, "folds": columns.folds}
+
+
+def _read_columns(record: Record) -> Columns:
+    return Columns(exponent=record["exponent"], folds=record["folds"])
