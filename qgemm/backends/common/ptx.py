@@ -81,12 +81,13 @@ def prefetch_global(address: Any, valid: Any = True) -> None:
 
 
 def load_shared(address: Any, nbytes: int, valid: Any = True) -> Words:
-    """Where not `valid`, nothing is accessed and the words are undefined."""
+    """Where not `valid`, nothing is accessed and every word is zero."""
     count = max(nbytes // 4, 1)
     text = f"ld.shared.{_ACCESS[nbytes]} {registers(0, count)}, [${count}];"
     if valid is True:
         return assemble(text, [Int32] * count, Int32(address))
-    return assemble(f"@${count + 1} {text}", [Int32] * count, Int32(address), valid)
+    clear = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
+    return assemble(f"{clear}@${count + 1} {text}", [Int32] * count, Int32(address), valid)
 
 
 def store_shared(address: Any, nbytes: int, words: Words) -> None:
