@@ -30,6 +30,7 @@ class Form:
     program: Program
     storages: tuple[Storage, ...]
     grain: int  # a power of two that divides n, where the epilogue halves the whole width
+    epilogue_name: str = "linear"  # for the kernel's name
 
     def __hash__(self) -> int:
         """Of a few telling fields, since the planner looks forms up thousands of times."""
@@ -91,9 +92,8 @@ def build_problem(call: Call, arch: str) -> tuple[Problem, list[Placed]]:
     grain = math.gcd(shapes.n, MAX_GRAIN) if halves_whole else MAX_GRAIN
     placed = place_all(call, arithmetic, grain)
     storages = tuple(place.storage for place in placed)
-    form = Form(
-        spec.varlen, spec.gather, spec.scatter, spec.symmetric, arithmetic, program, storages, grain
-    )
+    modes = spec.varlen, spec.gather, spec.scatter, spec.symmetric
+    form = Form(*modes, arithmetic, program, storages, grain, call.epilogue.name)
     expected = call.arguments.get("expected_rows")
     problem = Problem(
         replace(spec, epilogue=call.epilogue),

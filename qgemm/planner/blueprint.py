@@ -238,6 +238,10 @@ class Blueprint:
         return {region.name: region for region in (*self.regions, *self.tensor_memory)}
 
     @property
+    def kernel_name(self) -> str:
+        return "{} {} {}x{}".format(self.arch, self.form.epilogue_name, *self.choice.tile)
+
+    @property
     def cluster(self) -> tuple[int, int]:
         return self.choice.cluster
 

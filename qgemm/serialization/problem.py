@@ -87,6 +87,7 @@ def read_problem(record: Record, arch: str) -> Problem:
         program=spec.epilogue.program,
         storages=tuple(map(_read_storage, stored["storages"])),
         grain=stored["grain"],
+        epilogue_name=spec.epilogue.name,
     )
     return Problem(
         spec=spec,

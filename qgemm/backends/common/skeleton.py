@@ -18,6 +18,7 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.epilogue.fold import launch_folds
 from qgemm.backends.common.epilogue.inputs import initialise_input_barriers
 from qgemm.backends.common.flow import either, when
+from qgemm.backends.common.naming import name_kernel
 from qgemm.backends.common.scheduler import schedule
 from qgemm.backends.common.tma_loader import load_by_tma
 from qgemm.backends.common.unowned import zero_unowned_rows
@@ -41,6 +42,7 @@ class Kernel:
         blueprint = self.blueprint
         arguments = Arguments(blueprint, values, table)
         maps = [route.kind.encode(route, arguments) for route in tma.routes(blueprint)]
+        name_kernel(Kernel.qgemm, blueprint.kernel_name)
         self.qgemm(values, table, maps).launch(
             grid=(arguments.sizes.clusters * blueprint.cluster_size, 1, 1),
             block=(blueprint.threads, 1, 1),

@@ -14,6 +14,7 @@ from qgemm.backends.common.epilogue.reductions import (
     partial_address,
 )
 from qgemm.backends.common.flow import Cell, loop, select
+from qgemm.backends.common.naming import name_kernel
 from qgemm.backends.common.ragged import group_span, owned_rows
 from qgemm.frontend.ir import output_name
 from qgemm.frontend.ops import REDUCTIONS
@@ -33,6 +34,7 @@ def launch_folds(blueprint: Blueprint, values: Any, table: Any, stream: Any) -> 
         if output.reduction:
             kernel = _Fold(blueprint, position)
             batches, length = kernel.extent(arguments)
+            name_kernel(_Fold.qgemm_fold, f"fold {output.reduction}")
             kernel.qgemm_fold(values, table).launch(
                 grid=(ceil_div(length, _RESULTS) * batches, 1, 1),
                 block=(_THREADS, 1, 1),

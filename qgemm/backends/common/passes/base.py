@@ -5,6 +5,7 @@ from typing import Any
 from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common.arguments import GlobalTensor
+from qgemm.backends.common.naming import name_kernel
 from qgemm.frontend.storage import Storage, View
 
 
@@ -39,6 +40,7 @@ class Pass:
     @cute.jit(preprocess=False)
     def __call__(self, pointers: Any, table: Any, stream: Any) -> None:
         grid = (Int32(self.blocks(self._tensors(pointers, table))), 1, 1)
+        name_kernel(Pass.qgemm_pass, type(self).__name__.lower())
         self.qgemm_pass(pointers, table).launch(
             grid=grid, block=(self.threads, 1, 1), use_pdl=True, stream=stream
         )
