@@ -6,6 +6,7 @@ from typing import Any
 from qgemm.errors import PlanError, SpecError
 from qgemm.frontend.call import check_call
 from qgemm.frontend.spec import Spec
+from qgemm.frontend.vectors import as_matrices
 from qgemm.planner.plan import Plan
 from qgemm.planner.search import Pins
 from qgemm.runtime.dispatch import run
@@ -32,7 +33,7 @@ def matmul(
 
 def plan(spec: Spec, tensors: Mapping[str, Any], target: str | None = None, **pins: Any) -> Plan:
     """Chooses how a product would run. It needs no GPU and no compiler; meta tensors will do."""
-    return plan_call(check_call(spec, tensors), target, Pins.parse(pins))
+    return plan_call(check_call(spec, as_matrices(spec, tensors)), target, Pins.parse(pins))
 
 
 def compile(plan: Plan) -> Kernel:

@@ -3,6 +3,7 @@
 A stand-in is slower, or more cautious, but gives the same results.
 """
 
+import itertools
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ from torch.autograd import forward_ad
 from qgemm.errors import SpecError
 
 _AUTOCAST_DEVICES = ("cuda", "cpu")
+_serials = itertools.count()
 
 
 def _private(name: str, otherwise: Any = None) -> Any:
@@ -63,6 +65,7 @@ will_execute_node: Callable[[Any], bool] = _private(
 )
 _functorch_active = _private("torch:_C._are_functorch_transforms_active")
 _knows_dual_level = _private("torch.autograd.forward_ad:_current_level") is not None
+_knows_versions = _private("torch:Tensor._version") is not None
 
 # What the benchmark compares with.
 torch_grouped_mm = _private("torch:_grouped_mm", torch.nn.functional.grouped_mm)
@@ -79,6 +82,11 @@ def in_functorch(tensors: Iterable[Tensor]) -> bool:
     if _functorch_active:
         return _functorch_active()
     return any(torch.func.debug_unwrap(tensor) is not tensor for tensor in tensors)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It changes when the tensor is written in place. Not knowing, it changes every time."""
+    return tensor._version if _knows_versions and not tensor.is_inference() else next(_serials)
 
 
 def tensor_guard(*tensors: Tensor) -> Callable[..., bool] | None:

@@ -1,13 +1,17 @@
 """The built-in epilogues, written in the public language. See docs/epilogues.md."""
 
 import math
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import qgemm.language as ql
+from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import Epilogue, epilogue
+from qgemm.frontend.trace import current_trace
 from qgemm.language import Value
+from qgemm.values import python_number
 
 __all__ = [
     "clamped_swiglu", "clamped_swiglu_backward", "cross_entropy", "geglu", "geglu_backward",
@@ -36,6 +40,17 @@ def linear(
 
 def _biased(x: Value, bias: Value | None) -> Value:
     return x if bias is None else x + bias
+
+
+def _flag(name: str, value: Any) -> bool:
+    """A string such as "false" would count as true."""
+    if value not in (False, True, None):
+        raise SpecError(f"{name} is {value!r}; it needs to be True or False")
+    return bool(value)
+
+
+def _kept(z: Value, y: Value, keep_preactivation: Any) -> Any:
+    return (z, y) if _flag("keep_preactivation", keep_preactivation) else y
 
 
 def _named(name: str, function: Callable[..., Any]) -> Epilogue:
@@ -68,7 +83,7 @@ def _activation(name: str, function: _Function, slope: _Function) -> tuple[Epilo
     ) -> Any:
         """The activation of acc + bias, after that sum itself if it is kept."""
         z = _biased(acc, bias)
-        return (z, function(z)) if keep_preactivation else function(z)
+        return _kept(z, function(z), keep_preactivation)
 
     def backward(acc: Value, preactivation: ql.Tile) -> Value:
         """The pre-activation's gradient, where acc is the activation's."""
@@ -89,7 +104,7 @@ silu, silu_backward = _activation("silu", ql.silu, _silu_slope)
 
 
 def _split(z: Value, halves: bool) -> tuple[Value, Value]:
-    return ql.split_halves(z) if halves else ql.split_pairs(z)
+    return ql.split_halves(z) if _flag("halves", halves) else ql.split_pairs(z)
 
 
 def _join(gate: Value, up: Value, halves: bool) -> Value:
@@ -106,7 +121,7 @@ def _gated(name: str, function: _Function, slope: _Function) -> tuple[Epilogue, 
         """activation(gate) * up, where gate and up alternate in acc + bias, or are its halves."""
         z = _biased(acc, bias)
         gate, up = _split(z, halves)
-        return (z, function(gate) * up) if keep_preactivation else function(gate) * up
+        return _kept(z, function(gate) * up, keep_preactivation)
 
     def backward(acc: Value, preactivation: ql.Tile, halves: ql.constexpr = False) -> Value:
         """The pre-activation's gradient, twice as wide as acc, the activation's."""
@@ -121,6 +136,13 @@ geglu, geglu_backward = _gated("geglu", ql.gelu, _gelu_slope)
 reglu, reglu_backward = _gated("reglu", ql.relu, _relu_slope)
 
 
+def _check_clamp(limit: Any, alpha: Any) -> None:
+    for name, value, least in (("limit", limit, 0), ("alpha", alpha, -math.inf)):
+        number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (isinstance(value, Value) or (number and value >= least)):
+            raise SpecError(f"{name} is {value!r}; it needs a number{', 0 or more' * (least == 0)}")
+
+
 @epilogue
 def clamped_swiglu(
     acc: Value,
@@ -131,11 +153,12 @@ def clamped_swiglu(
     keep_preactivation: ql.constexpr = False,
 ) -> Any:
     """The gate of gpt-oss: gate * sigmoid(alpha * gate) * (up + 1), after clamping both."""
+    _check_clamp(limit, alpha)
     z = _biased(acc, bias)
     gate, up = _split(z, halves)
     gate, up = ql.minimum(gate, limit), ql.clamp(up, -limit, limit)
     y = gate * ql.sigmoid(alpha * gate) * (up + 1)
-    return (z, y) if keep_preactivation else y
+    return _kept(z, y, keep_preactivation)
 
 
 @epilogue
@@ -147,11 +170,48 @@ def clamped_swiglu_backward(
     halves: ql.constexpr = False,
 ) -> Value:
     """The pre-activation's gradient, twice as wide as acc, the activation's."""
+    _check_clamp(limit, alpha)
     gate, up = _split(preactivation, halves)
     d_gate = acc * (ql.clamp(up, -limit, limit) + 1) * _silu_slope(alpha * gate)
     clamped = ql.minimum(gate, limit)
     d_up = acc * clamped * ql.sigmoid(alpha * clamped)
     return _join(ql.where(gate <= limit, d_gate, 0), ql.where(abs(up) <= limit, d_up, 0), halves)
+
+
+def _require_angles(z: Value, cos: ql.Table, sin: ql.Table, head_dim: int, by_row: bool) -> None:
+    """Past its edge a table reads zeros, which would wipe a head out instead of turning it."""
+    trace = current_trace()
+    width = trace.widths[z.node]
+
+    def check(arguments: Mapping[str, Any], rows: int, columns: int) -> None:
+        shape, other = (tuple(arguments[table.name].shape) for table in (cos, sin))
+        if any(map(_is_known, (shape[0] != other[0], shape[1] != other[1]))):
+            raise SpecError(
+                f"{cos.name} has shape {shape} and {sin.name} has {other}; they need the same"
+            )
+        if _is_known(shape[1] < head_dim // 2):
+            raise SpecError(
+                f"{cos.name} has shape {shape}; head_dim={head_dim} needs {head_dim // 2} columns"
+            )
+        if by_row and _is_known(shape[0] < rows):
+            raise SpecError(
+                f"{cos.name} has shape {shape}; without positions it needs all {rows} rows"
+            )
+        if whole_width and _is_known(columns % head_dim != 0):
+            raise SpecError(f"b has {columns} columns; head_dim={head_dim} needs whole heads")
+
+    whole_width = width is not None and width.relative_to(trace.accumulator) == 0
+    if isinstance(cos, ql.Table) and isinstance(sin, ql.Table):
+        trace.requirements.append(check)
+
+
+def _is_known(condition: Any) -> bool:
+    """A size that depends on data gives no answer while torch compiles."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
 
 
 @epilogue
@@ -168,7 +228,11 @@ def rotary(
 
     Partners are neighbours, or with `halves` the two halves of a head, as in Hugging Face.
     """
+    head_dim, halves = python_number(head_dim), _flag("halves", halves)
+    if type(head_dim) is not int or head_dim < 2 or head_dim % 2:
+        raise SpecError(f"head_dim is {head_dim!r}; it needs a positive, even integer")
     z = _biased(acc, bias)
+    _require_angles(z, cos, sin, head_dim, by_row=positions is None)
     x, y = ql.split_halves(z, block=head_dim) if halves else ql.split_pairs(z)
     at = ql.row_index() if positions is None else positions, ql.column_index() % (head_dim // 2)
     x, y = x * cos[at] - y * sin[at], y * cos[at] + x * sin[at]

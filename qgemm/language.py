@@ -18,6 +18,7 @@ from qgemm.frontend.value import (
     promote_together,
 )
 from qgemm.frontend.widths import Width
+from qgemm.values import python_number
 
 __all__ = [
     "PerColumn", "PerRow", "Scalar", "Table", "Tile", "Value", "abs", "clamp", "column_index",
@@ -139,6 +140,7 @@ def group_index() -> Value:
 
 
 def _reshape(op: str, inputs: list[Value], side: str = "", block: int | None = None) -> Value:
+    block = python_number(block)
     if block is not None and (type(block) is not int or block < 2 or block % 2):
         raise mistake(
             f"block is {block!r}; it needs a positive, even Python integer, such as a ql.constexpr"
@@ -174,9 +176,12 @@ def join_halves(x: Operand, y: Operand, block: int | None = None) -> Value:
     return _reshape("join_halves", promote_together((x, y)), block=block)
 
 
-def _check_axis(function: str, axis: int, choices: str) -> None:
+def _check_axis(function: str, axis: int, choices: str) -> int:
+    """As 0 or 1."""
+    axis = python_number(axis)
     if type(axis) is not int or axis not in (0, 1, -1, -2):
         raise mistake(f"axis is {axis!r}; ql.{function} needs {choices}")
+    return axis % 2
 
 
 def quantize(
@@ -186,13 +191,13 @@ def quantize(
     quantizer = check_quantizer(scale, dtype, "ceil", mistake)
     if scale not in ("1x128", "mx", "nvfp4"):
         raise mistake(f"scale is {scale!r}; ql.quantize needs '1x128', 'mx' or 'nvfp4'")
-    _check_axis("quantize", axis, "axis=1 (blocks along a row) or axis=0 (down a column)")
+    axis = _check_axis("quantize", axis, "axis=1 (blocks along a row) or axis=0 (down a column)")
     value, whole = promote(lift(x), "float"), lift(global_scale)
     if whole.trace.nodes[whole.node].op not in ("constant", "scalar"):
         raise mistake("global_scale needs to be a number or a ql.Scalar")
     if scale != "nvfp4" and (isinstance(global_scale, Value) or global_scale != 1):
         raise mistake(f"{scale!r} scales have no global_scale; only 'nvfp4' does")
-    how = Quantized(quantizer, axis % 2, promote(whole, "float").node, "values")
+    how = Quantized(quantizer, axis, promote(whole, "float").node, "values")
     pairs = FP4_PAIRS if str(dtype).endswith(FP4_PAIRS) else None
     values, scales = (
         Finished(
@@ -206,9 +211,9 @@ def quantize(
 
 
 def _reduce(op: str, x: Operand, axis: int) -> Finished:
-    _check_axis(op, axis, "axis=1 (one value per row) or axis=0 (one per column)")
+    axis = _check_axis(op, axis, "axis=1 (one value per row) or axis=0 (one per column)")
     value = promote(lift(x), "float")
-    return Finished(value, op, Output(value.node, Columns(), "float32", op, axis % 2))
+    return Finished(value, op, Output(value.node, Columns(), "float32", op, axis))
 
 
 def sum(x: Operand, axis: int) -> Finished:

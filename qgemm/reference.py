@@ -2,24 +2,31 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qgemm.compat import check_not_freed, is_materialized
 from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.interpret import interpret
 from qgemm.frontend.ir import Output, Quantized, output_name
+from qgemm.frontend.memory import check_outputs
 from qgemm.frontend.operands import sums_integers
 from qgemm.frontend.ops import REDUCTIONS
 from qgemm.frontend.quantizer import quantize_in_torch
 from qgemm.frontend.scales import boundaries
 from qgemm.frontend.spec import Spec
+from qgemm.frontend.vectors import has_vectors, through_matrices
 
 
 def reference(spec: Spec, tensors: Mapping[str, Any]) -> Any:
     """Computes in fp32, or in float64 for float64 operands. It reads offsets on the host."""
+    if has_vectors(spec, tensors):
+        return through_matrices(partial(reference, spec), spec, tensors)
     return run_reference(check_call(spec, tensors))
 
 
@@ -28,6 +35,7 @@ def run_reference(call: Call) -> Any:
         given = [call.arguments.get(output_name(i)) for i in range(len(call.results))]
         pairs = zip(given, call.results, strict=True)
         return call.pack([result.allocate("meta") if out is None else out for out, result in pairs])
+    call = _readable(call)
     with torch.autocast(call.device.type, enabled=False):
         groups, owned = _ownership(call)
         values = interpret(call.program, _accumulate(call, groups, owned), _leaves(call, groups))
@@ -35,6 +43,24 @@ def run_reference(call: Call) -> Any:
         # Copies, since an output may share memory with an argument that another one returns.
         finished = [_finish(call, output, *value, owned).clone() for output, value in outputs]
     return call.pack([_deliver(call, i, value, owned) for i, value in enumerate(finished)])
+
+
+def _readable(call: Call) -> Call:
+    """Torch's operations know negated views and ZeroTensors, but a view of their bits does not."""
+    tensors = {name: x for name, x in call.arguments.items() if isinstance(x, Tensor)}
+    plain = {name: x for name, x in tensors.items() if _is_plain(x)}
+    for name, tensor in plain.items():
+        check_not_freed(tensor, name)
+    names = map(output_name, range(len(call.results)))
+    check_outputs({name: plain.pop(name) for name in names if name in plain})
+    copies = {name: x.clone() for name, x in plain.items() if not is_materialized(x)}
+    return replace(call, arguments=call.arguments | copies)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Not a tracer's, nor a transform's."""
+    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
+    return ordinary and torch.func.debug_unwrap(tensor) is tensor
 
 
 def _spans(call: Call) -> list[slice]:
@@ -72,14 +98,22 @@ def _accumulate(call: Call, groups: Tensor, owned: Tensor) -> Tensor:
     if sums_integers(call.operands):
         return _multiply(call, a.double(), b.double(), owned).long()
     acc = _multiply(call, a, b, owned)
-    if a_whole is not None:
-        acc = acc * a_whole.reshape(())
+    scales = [] if a_whole is None else [a_whole.reshape(())]
     if b_whole is not None and b_whole.numel() == 1:
-        acc = acc * b_whole.reshape(())
+        scales.append(b_whole.reshape(()))
     elif b_whole is not None and b_whole.numel():
         leading = b.shape[:-2] or call.shapes.groups
-        acc = acc * b_whole.reshape(leading).expand(call.shapes.groups).flatten()[groups]
+        scales.append(b_whole.reshape(leading).expand(call.shapes.groups).flatten()[groups])
+    for scale in scales:  # a sum of nothing is zero, even where its scale is not finite
+        acc = acc * torch.where(_has_terms(call), scale, 0)
     return acc
+
+
+def _has_terms(call: Call) -> Tensor:
+    if call.spec.varlen != "k":
+        return torch.tensor(call.shapes.k > 0, device=call.device)
+    lengths = [span.stop - span.start for span in _spans(call)]
+    return torch.tensor(lengths, device=call.device)[:, None, None] > 0
 
 
 def _multiply(call: Call, a: Tensor, b: Tensor, owned: Tensor) -> Tensor:

@@ -9,13 +9,16 @@ import torch
 
 from qgemm.api import matmul, plan
 from qgemm.errors import DeviceError, Error, PlanError
-from qgemm.frontend.spec import Spec
+from qgemm.frontend.memory import materialize_all, needs_materializing
+from qgemm.frontend.spec import Spec, variant
+from qgemm.frontend.vectors import as_matrices
 from qgemm.planner.plan import Plan, make_plan
 from qgemm.planner.plan import candidates as best_plans
 from qgemm.planner.search import Pins
 from qgemm.runtime import tuned
 from qgemm.runtime.dispatch import forget_launches
 from qgemm.tools.replicas import replicate, spanned_bytes, tensors_in
+from qgemm.values import python_number
 
 Tensors = Mapping[str, Any]
 Race = Callable[[Mapping[str, Any], list[Any]], dict[str, float]]
@@ -41,6 +44,7 @@ def autotune(spec: Spec, tensors: Tensors, *, candidates: int = CANDIDATES) -> P
 def time_candidates(spec: Spec, tensors: Tensors, count: int) -> list[Timing]:
     from qgemm.bench.timing import race
 
+    count, tensors = python_number(count), as_matrices(spec, tensors)
     if type(count) is not int or count < 1:
         raise PlanError(f"candidates is {count!r}; it needs a positive integer")
     current, device = plan(spec, tensors), tensors["a"].device
@@ -49,6 +53,9 @@ def time_candidates(spec: Spec, tensors: Tensors, count: int) -> list[Timing]:
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
             raise DeviceError("autotuning waits for the GPU; call it before capturing the graph")
+        if needs_materializing(tensors):  # `matmul` launches on these copies too
+            spec, tensors = variant(spec, a_layout=None, b_layout=None), materialize_all(tensors)
+            current = plan(spec, tensors)
         return tune(spec, tensors, current, count, race)
 
 

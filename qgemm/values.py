@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 
 def ceil_div(dividend: Any, divisor: Any) -> Any:
     """Works on Python integers, arrays, and non-negative traced integers."""
@@ -12,6 +14,13 @@ def ceil_div(dividend: Any, divisor: Any) -> Any:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+def python_number(value: Any) -> Any:
+    """A numpy scalar as Python's own, and anything else as it is."""
+    if isinstance(value, np.floating):
+        return float(value)
+    return value.item() if isinstance(value, np.integer | np.bool_) else value
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ import os
 import runpy
 import sys
 from collections.abc import Sequence
+from configparser import ConfigParser
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from qgemm.values import suggestion
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"} | {
     name: name for name in dtypes.BYTES if name not in dtypes.FLOATS
 }
+_FLAG_WORDS = ConfigParser.BOOLEAN_STATES  # true, yes, on and 1, and their opposites
 
 
 def read_epilogue(text: str) -> Epilogue:
@@ -70,6 +72,28 @@ def read_arguments(epilogue: Epilogue, texts: Sequence[str], sketch: Sketch) -> 
     return floats
 
 
+def _value(name: str, text: str, default: Any) -> Any:
+    """The parameter's default says how a word such as `false` or `none` is meant."""
+    word = text.strip().lower()
+    if isinstance(default, bool):
+        if word not in _FLAG_WORDS:
+            raise SpecError(f"--arg {name}={text}: {name} needs to be true or false")
+        return _FLAG_WORDS[word]
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text)
+    if isinstance(default, str):
+        return text
+    if word in ("true", "false"):
+        return _FLAG_WORDS[word]
+    if word in ("none", "null") and default is not inspect.Parameter.empty:
+        return None
+    with contextlib.suppress(ValueError):
+        return float(word)  # such as inf
+    if isinstance(default, int | float):
+        raise SpecError(f"--arg {name}={text}: {name} needs to be a number")
+    return text
+
+
 def _argument(epilogue: Epilogue, text: str, usual: Wanted) -> tuple[str, Any]:
     head, has_value, value = text.partition("=")
     name, *traits = head.split(":")
@@ -78,12 +102,14 @@ def _argument(epilogue: Epilogue, text: str, usual: Wanted) -> tuple[str, Any]:
             f"--arg {name}: the epilogue {epilogue.name} takes "
             f"{', '.join(epilogue.keys) or 'no arguments'}{suggestion(name, epilogue.keys)}"
         )
+    default = epilogue.parameters[name].default
+    if has_value and traits:
+        raise SpecError(f"--arg {text}: {head} names a tensor, which takes no value")
     if has_value:
-        try:
-            return name, ast.literal_eval(value)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return name, value
+        return name, _value(name, value, default)
     if name in epilogue.constexprs:
+        if traits or type(default) in (int, float, str):
+            raise SpecError(f"--arg {text}: {name} is a ql.constexpr; write {name}=VALUE")
         return name, True
     wanted = (
         usual._replace(dtype="float32") if epilogue.parameters[name].role == "scalar" else usual

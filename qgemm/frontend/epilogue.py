@@ -5,8 +5,10 @@ import inspect
 import itertools
 import numbers
 import re
+import sys
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -15,11 +17,19 @@ import torch
 
 from qgemm.errors import SpecError
 from qgemm.frontend import dtypes
+from qgemm.frontend.constants import (
+    can_change,
+    constant_key,
+    constant_text,
+    is_constant,
+    is_python_zero,
+)
 from qgemm.frontend.dtypes import Kind
 from qgemm.frontend.ir import Columns, Output, Program
-from qgemm.frontend.trace import Trace, active_trace, user_place
+from qgemm.frontend.trace import Requirement, Trace, active_trace, user_place
 from qgemm.frontend.value import Finished, Table, Value, lift
 from qgemm.frontend.widths import Width
+from qgemm.values import python_number
 
 PRODUCT_KEYS = (
     "a", "b", "out", "batch_order", "cu_seqlens", "offs", "counts", "expected_rows", "a_index",
@@ -39,6 +49,7 @@ _ANNOTATION = re.compile(rf"\b({'|'.join(_ROLES)})\b")
 _REQUIRED = inspect.Parameter.empty
 _serials = itertools.count()
 _by_handle: "WeakValueDictionary[str, Epilogue]" = WeakValueDictionary()
+_built_in: dict[str, "Epilogue"] = {}
 
 
 class Parameter(NamedTuple):
@@ -68,14 +79,29 @@ class TracedEpilogue:
     def gates(self) -> tuple[str, ...]:
         return ()
 
+    @property
+    def changing_defaults(self) -> tuple[tuple[str, Any], ...]:
+        return ()
+
+    def requirements(self, traced: "TracedEpilogue", given: Mapping[str, Any]) -> list[Requirement]:
+        """A plan stores none, but those of a built-in come back when it is traced again."""
+        original = _built_in.get(self.name)
+        if original and self.fixed:
+            with suppress(SpecError):  # it is a user's, of the same name
+                again = original.trace(given, frozenset(given), self.program.nodes[0].kind)
+                if again.program == self.program:
+                    return original.requirements(again, given)
+        return []
+
     def trace(self, given: Mapping[str, Any], keep: frozenset[str], acc: Kind) -> "TracedEpilogue":
         """Checks that `given` is what this program was traced for."""
         if acc != self.program.nodes[0].kind:
             raise SpecError(f"a and b sum to {acc}s, but the plan was made for other dtypes")
         for name, text in self.fixed:
-            if name not in given or _as_text(given[name]) != text:
+            if name not in given or not is_constant(name, given[name], text):
                 raise SpecError(
-                    f"{name} is {given.get(name)!r}, but the plan was made for {name} = {text}"
+                    f"{name} is {given.get(name)!r}, but the plan was made for {name} = {text}; "
+                    "pass that value, in the state that it had then, or make a new plan"
                 )
         for name, node in self.program.arguments.items():
             if name not in given and name not in dict(self.defaults):
@@ -101,9 +127,17 @@ class Epilogue:
         self.parameters = _read_parameters(function, self.name)
         self.constexprs = {n for n, p in self.parameters.items() if p.role == "constexpr"}
         self.gates = dict(gates or {})
+        self.changing_defaults = tuple(
+            (name, default)
+            for name, (role, default) in self.parameters.items()
+            if role == "constexpr" and default is not _REQUIRED and can_change(default)
+        )
         self._traced: dict[tuple[Any, ...], TracedEpilogue] = {}
+        self._requirements: dict[int, list[Requirement]] = {}  # by the id of each of those
         self.handle = f"{self.name}-{next(_serials)}"  # a constant that torch.compile can guard on
         _by_handle[self.handle] = self
+        if self.__module__ == "qgemm.epilogues":
+            _built_in.setdefault(self.name, self)
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -118,7 +152,7 @@ class Epilogue:
         closed = {
             gate: tensor
             for gate, tensor in self.gates.items()
-            if tensor in given and tensor not in keep and _is_python_zero(given.get(gate))
+            if tensor in given and tensor not in keep and is_python_zero(given.get(gate))
         }
         kinds: dict[str, Kind] = {}
         constants: dict[str, Any] = {}
@@ -126,34 +160,50 @@ class Epilogue:
             value = None if name in closed or name in closed.values() else given.get(name, default)
             if value is _REQUIRED:
                 raise SpecError(f"{name} is missing: the epilogue {self.name} needs it")
+            if role == "scalar" and isinstance(value, torch.Tensor) and name not in given:
+                raise SpecError(f"{name} has a tensor for its default; pass it with the call")
             if role == "constexpr" or value is None:
                 constants[name] = value
             else:
                 kinds[name] = _kind_of(name, role, value)
-        fixed = tuple(
-            (name, _as_text(given[name]))
-            for name in self.parameters
-            if name in given and (name in self.constexprs or name in closed)
+        named = [n for n in self.parameters if n in given and (n in self.constexprs or n in closed)]
+        key = (
+            acc,
+            *kinds.items(),
+            *named,
+            *((n, constant_key(n, x)) for n, x in constants.items()),
         )
-        key = (acc, *kinds.items(), fixed, *(constant_key(*item) for item in constants.items()))
-        if key not in self._traced:
-            program = self._run(kinds, constants, acc)
+        traced = self._traced.get(key)
+        if traced is None:
+            requirements: list[Requirement] = []
+            program = self._run(kinds, constants, acc, requirements)
             defaults = tuple(
                 (name, default)
                 for name, (role, default) in self.parameters.items()
                 if role == "scalar" and isinstance(default, int | float)
             )
+            # After the run, which may have filled a cached property.
+            fixed = tuple((n, "0" if n in closed else constant_text(n, given[n])) for n in named)
             unread = [name for name in kinds if name not in program.arguments]
             traced = TracedEpilogue(
                 self.name, program, defaults, fixed, (*unread, *closed.values())
             )
-            self._traced[key] = traced
-        return self._traced[key]
+            self._requirements[id(traced)] = requirements
+            traced = self._traced.setdefault(key, traced)
+        return traced
+
+    def requirements(self, traced: TracedEpilogue, given: Mapping[str, Any]) -> list[Requirement]:
+        """What the built-ins that this trace called ask of a call's shapes."""
+        return self._requirements[id(traced)]
 
     def _run(
-        self, kinds: Mapping[str, Kind], constants: Mapping[str, Any], acc: Kind = "float"
+        self,
+        kinds: Mapping[str, Kind],
+        constants: Mapping[str, Any],
+        acc: Kind = "float",
+        requirements: list[Requirement] | None = None,
     ) -> Program:
-        trace = Trace(acc)
+        trace = Trace(acc, requirements)
         token = active_trace.set(trace)
         try:
             traced = {n: _argument(trace, n, self.parameters[n].role, k) for n, k in kinds.items()}
@@ -187,9 +237,23 @@ class Epilogue:
         source = node.inputs[0] if stored_by_cast else returned.node
         return Output(source, Columns(), returned.stored_as)
 
-    def __reduce__(self) -> str:
-        """Like a function, it is pickled by name and is its own copy."""
-        return getattr(self, "__qualname__", self.name)
+    def constant_state(self) -> Any:
+        """As a constexpr it is its function, whatever it has traced."""
+        return self.function
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """It is pickled by name, or as its function where the name is that of the function."""
+        name = getattr(self, "__qualname__", self.name)
+        with suppress(LookupError, AttributeError):
+            if functools.reduce(getattr, name.split("."), sys.modules[self.__module__]) is self:
+                return name
+        return unpickle_epilogue, (self.function, self.handle)
+
+    def __copy__(self) -> "Epilogue":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Epilogue":
+        return self
 
     def __repr__(self) -> str:
         return f"<epilogue {self.name}>"
@@ -227,15 +291,10 @@ def epilogue_named(handle: str) -> Epilogue:
     return _by_handle[handle]
 
 
-def constant_key(name: str, value: Any) -> tuple[Any, ...]:
-    """Tells constexpr values apart, even those that compare equal, such as 1 and 1.0."""
-    if isinstance(value, tuple | list):
-        return (type(value), *(constant_key(name, item) for item in value))
-    if isinstance(value, torch.Tensor) or type(value).__hash__ is None:
-        raise SpecError(
-            f"{name} is a {type(value).__name__}, but a ql.constexpr needs an immutable value"
-        )
-    return (type(value), repr(value) if isinstance(value, float) else value)
+def unpickle_epilogue(function: Callable[..., Any], handle: str) -> Epilogue:
+    """The original, in the process that pickled it. Pickles name this function: keep it here."""
+    found = _by_handle.get(handle)
+    return found if found and found.function is function else Epilogue(function)
 
 
 def _read_parameters(function: Callable[..., Any], owner: str) -> dict[str, Parameter]:
@@ -252,7 +311,10 @@ def _read_parameters(function: Callable[..., Any], owner: str) -> dict[str, Para
         if role is None:
             choices = ", ".join(f"ql.{annotation}" for annotation in _ROLES)
             raise SpecError(f"{name} of the epilogue {owner} needs an annotation: one of {choices}")
-        parameters[name] = Parameter(_ROLES[role[1]], parameter.default)
+        default = python_number(parameter.default)
+        if role[1] == "Scalar" and isinstance(default, numbers.Real):
+            default = default if isinstance(default, int) else float(default)
+        parameters[name] = Parameter(_ROLES[role[1]], default)
         if role[1] not in ("Scalar", "constexpr") and not (
             parameter.default is None or parameter.default is _REQUIRED
         ):
@@ -268,6 +330,7 @@ def _kind_of(name: str, role: str, value: object) -> Kind:
         return dtypes.kind_of(dtype)
     if role != "scalar":
         raise SpecError(f"{name} is a {type(value).__name__}; it needs to be a tensor")
+    value = python_number(value)
     if not isinstance(value, numbers.Real):
         raise SpecError(
             f"{name} is a {type(value).__name__}; it needs to be a number or a one-element tensor"
@@ -288,11 +351,3 @@ def _flatten(returned: object) -> list[object]:
     if isinstance(returned, tuple | list):
         return [leaf for item in returned for leaf in _flatten(item)]
     return [returned]
-
-
-def _is_python_zero(value: object) -> bool:
-    return isinstance(value, numbers.Real) and value == 0
-
-
-def _as_text(value: object) -> str:
-    return "0" if _is_python_zero(value) else getattr(value, "__qualname__", None) or repr(value)

@@ -2,10 +2,11 @@
 
 import linecache
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from types import FrameType
+from typing import Any
 
 from qgemm.errors import SpecError
 from qgemm.frontend.dtypes import Kind
@@ -14,6 +15,9 @@ from qgemm.frontend.ops import OPS
 from qgemm.frontend.widths import Width, infer_folds
 
 _LIBRARIES = ("qgemm.frontend", "qgemm.language", "torch", "numpy")
+
+# Refuses a call, given its arguments, the rows that groups are sure to own, and its columns.
+Requirement = Callable[[Mapping[str, Any], int, int], None]
 
 active_trace: ContextVar["Trace | None"] = ContextVar("active_trace", default=None)
 
@@ -51,7 +55,8 @@ def current_trace() -> "Trace":
 
 
 class Trace:
-    def __init__(self, accumulator: Kind) -> None:
+    def __init__(self, accumulator: Kind, requirements: list[Requirement] | None = None) -> None:
+        self.requirements = [] if requirements is None else requirements
         self.nodes: list[Node] = []
         self.widths: list[Width | None] = []
         self.blocks: dict[int, int] = {}  # of each split_halves and join_halves

@@ -12,6 +12,7 @@ from qgemm.frontend.dtypes import Kind
 from qgemm.frontend.ir import Output
 from qgemm.frontend.ops import BITWISE, OPS
 from qgemm.frontend.trace import Trace, current_trace, mistake
+from qgemm.values import python_number
 
 Operand: TypeAlias = "Value | float"
 
@@ -67,6 +68,7 @@ class Value:
     __hash__ = object.__hash__
 
     def __pow__(self, power: Operand) -> "Value":
+        power = python_number(power)
         if isinstance(power, Value) or not abs(power) <= _LARGEST_UNROLLED_POWER:
             return apply("pow", self, power)
         if abs(power) == 0.5:
@@ -125,16 +127,16 @@ class Table:
     """A small tensor, read at traced indices: `table[i, j]`. An index out of range reads zero."""
 
     def __init__(self, name: str, kind: Kind) -> None:
-        self._name, self._kind = name, kind
+        self.name, self._kind = name, kind
 
     def __getitem__(self, index: "Operand | tuple[Operand, ...]") -> Value:
         indices = [lift(i) for i in (index if isinstance(index, tuple) else (index,))]
         if any(i.kind != "int" for i in indices):
-            raise mistake(f"{self._name} needs integer indices; convert with .to(torch.int32)")
-        return record("table", indices, self._kind, self._name)
+            raise mistake(f"{self.name} needs integer indices; convert with .to(torch.int32)")
+        return record("table", indices, self._kind, self.name)
 
     def __iter__(self) -> NoReturn:
-        raise mistake(f"{self._name} is a ql.Table; read it at indices, as in {self._name}[i, j]")
+        raise mistake(f"{self.name} is a ql.Table; read it at indices, as in {self.name}[i, j]")
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,7 @@ class Finished:
 
 def lift(operand: object) -> Value:
     """A traced value as it is, or a Python number as a constant."""
-    trace = current_trace()
+    trace, operand = current_trace(), python_number(operand)
     if isinstance(operand, Value):
         if operand.trace is not trace:
             raise mistake("this value was kept from another trace; compute it in this epilogue")

@@ -24,7 +24,7 @@ from qgemm.planner.footprint import footprint
 from qgemm.planner.split import WAYS
 from qgemm.planner.target import Target
 from qgemm.planner.traits import Traits
-from qgemm.values import suggestion
+from qgemm.values import python_number, suggestion
 
 _MULTICAST_SIDE = 32  # for each CTA of a cluster; a smaller tile gains nothing from one
 _INVARIANT_TILE = (128, 128)
@@ -62,10 +62,13 @@ def _checked(name: str, value: Any) -> Any:
     def positive(number: object) -> bool:
         return type(number) is int and 0 < number < 2**31
 
+    value = python_number(value)
     if name in ("tile", "cluster"):
-        if not (isinstance(value, tuple | list) and len(value) == 2 and all(map(positive, value))):
+        if isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1:
+            value = tuple(map(python_number, value))
+        if not (isinstance(value, tuple) and len(value) == 2 and all(map(positive, value))):
             raise PlanError(f"{name} is {value!r}; it needs two positive integers, (m, n)")
-        return tuple(value)
+        return value
     if choices := {"schedule": SCHEDULES, "scheduler": SCHEDULERS}.get(name):
         if not isinstance(value, str) or value not in choices:
             raise PlanError(f"{name} is {value!r}; it needs to be one of {choices}")

@@ -1,6 +1,7 @@
 """Sends a call to the reference or to a kernel, and remembers the launches it has prepared."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +9,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from qgemm.compat import any_autocast, dispatch_modes, in_functorch, may_have_tangents
 from qgemm.environment import checks_indices
 from qgemm.errors import PlanError, SpecError
 from qgemm.frontend.call import INDEX_KEYS, Call, check_call
-from qgemm.frontend.epilogue import constant_key
+from qgemm.frontend.constants import constant_key
 from qgemm.frontend.index_checks import check_index_values
-from qgemm.frontend.spec import Spec
+from qgemm.frontend.memory import MAX_OFFSET, lacks_address, needs_materializing, on_plain_memory
+from qgemm.frontend.spec import Spec, variant
 from qgemm.frontend.storage import STRICTEST_ALIGNMENT
+from qgemm.frontend.vectors import has_vectors, through_matrices
 from qgemm.planner.plan import Plan
 from qgemm.reference import run_reference
 from qgemm.runtime.launch import Launch, Shortcut
@@ -24,7 +28,6 @@ _MAX_LAUNCHES = 32_768
 # What a bad call raises on its way to the checks, which then name the cause.
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 _PLAIN = (Tensor, torch.nn.Parameter)
-_autocasts, _dispatch_modes = torch._C._is_any_autocast_enabled, torch._C._len_torch_dispatch_stack
 
 
 class _Prepared(NamedTuple):
@@ -46,13 +49,15 @@ def fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) ->
     """Adds all that checking and planning depend on. Calls with equal keys share a launch."""
     for name, value in items:
         if isinstance(value, Tensor):
+            address = value.data_ptr()
             key += (
                 name,
                 value.shape,
                 value.stride(),
                 value.dtype,
                 value.get_device(),
-                value.data_ptr() % STRICTEST_ALIGNMENT,
+                address % STRICTEST_ALIGNMENT,
+                value.is_neg() or (address < MAX_OFFSET and lacks_address(value)),
                 value.requires_grad,
             )
         elif name == "out" and isinstance(value, tuple | list):
@@ -61,6 +66,8 @@ def fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) ->
             key += (name, constant_key(name, value))
         else:
             key += (name, type(value), name in spec.epilogue.gates and value == 0)
+    for name, value in spec.epilogue.changing_defaults:
+        key.append(constant_key(name, value))
     return key
 
 
@@ -75,7 +82,7 @@ def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
 
 def involves_torch(tensors: Mapping[Any, Any]) -> bool:
     """Autograd, autocast, a tracer or a tensor subclass. Every plain call pays for this."""
-    if _autocasts() or _dispatch_modes() or forward_ad._current_level >= 0:
+    if any_autocast() or dispatch_modes() or may_have_tangents():
         return True
     try:
         for value in tensors.values():
@@ -94,17 +101,16 @@ def involves_torch(tensors: Mapping[Any, Any]) -> bool:
 def is_traced(values: Iterable[Any]) -> bool:
     """Whether a launch on these must be an operator, for a mode or a tensor subclass to see."""
     subclassed = any(isinstance(value, Tensor) and type(value) not in _PLAIN for value in values)
-    return subclassed or _dispatch_modes() > 0
+    return subclassed or dispatch_modes() > 0
 
 
 def is_transformed(values: Iterable[Any]) -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work, which only torch's own
     operations follow. It raises for CUDA tensors, whose tangents a kernel would drop."""
-    transforms = torch._C._are_functorch_transforms_active()
-    if not transforms and forward_ad._current_level < 0:
-        return False
     tensors = [value for value in values if isinstance(value, Tensor)]
-    if not transforms and all(forward_ad.unpack_dual(x).tangent is None for x in tensors):
+    if not in_functorch(tensors) and not (
+        may_have_tangents() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    ):
         return False
     if any(tensor.is_cuda for tensor in tensors):
         raise SpecError(
@@ -134,9 +140,15 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     if found and not (found.has_indices and checks_indices()):
         return found.launch(tensors)
 
+    if has_vectors(spec, tensors):
+        return through_matrices(partial(execute, spec, plan=plan), spec, tensors)
     call = check(spec, tensors, plan)
+    on_host = call.device.type in ("cpu", "meta")
+    if not on_host and needs_materializing(tensors):  # so no launch is kept for such tensors
+        unstated = variant(spec, a_layout=None, b_layout=None)  # a copy has strides of its own
+        return on_plain_memory(partial(execute, unstated, plan=plan), tensors)
     _check_indices(call)
-    if call.device.type in ("cpu", "meta"):
+    if on_host:
         if plan:
             check_plan_serves(plan, call)
         return run_reference(call)
@@ -147,7 +159,7 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
             forget_launches()
         if key:
             _launches[key] = found
-        if shortcut := found.launch.shortcut(tensors):
+        if not spec.epilogue.changing_defaults and (shortcut := found.launch.shortcut(tensors)):
             _shortcuts[outline] = shortcut, found
     return found.launch(tensors)
 

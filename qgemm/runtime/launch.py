@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qgemm.compat import current_device, current_stream, empty_cuda, tensor_guard
 from qgemm.environment import log
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.formats import bits_of
+from qgemm.frontend.memory import MAX_OFFSET, lacks_address
 from qgemm.frontend.placement import Placed
 from qgemm.frontend.storage import STRICTEST_ALIGNMENT
 from qgemm.planner.plan import Plan
@@ -33,17 +35,13 @@ Shortcut = Callable[[Mapping[str, Any]], Any]
 
 _NUMBER_TYPES = {"float": float, "int": int, "bool": int}
 
-# The allocator and the guard of torch.compile's generated code: both far cheaper than Python's.
-_dynamo: Any = torch._C._dynamo.guards
-_empty = _dynamo._empty_strided_cuda
-
 
 def _allocator(call: Call, position: int) -> Callable[[], Tensor] | None:
     result, how = call.results[position], call.program.outputs[position].quantized
     if result.given:
         return None
     if how is None:
-        return partial(_empty, *result[:3])
+        return partial(empty_cuda, *result[:3])
     # Codes that share a byte with another thread's are merged into zeros.
     merged = how.part == "values" and bits_of(how.quantizer.element) * (1 + how.axis) % 8 != 0
     zeroed = merged or call.spec.varlen in ("m", "masked")
@@ -95,7 +93,7 @@ class Launch:
             self._empty = EmptyProduct(call)
 
     def __call__(self, tensors: Mapping[str, Any]) -> Any:
-        if torch._C._cuda_getDevice() != self._index:
+        if current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self(tensors)
         inputs = [tensors[name] for name in self._inputs]
@@ -124,33 +122,36 @@ class Launch:
         select, packed = operator.itemgetter(*self._inputs), self._program.returns_tuple
         if any(t.data_ptr() % STRICTEST_ALIGNMENT or t.requires_grad for t in select(tensors)):
             return None
-        static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
-        unchanged = _dynamo.TensorGuards(*select(tensors), **static).check
+        unchanged = tensor_guard(*select(tensors))  # it tells negated views and ZeroTensors apart
+        if unchanged is None:
+            return None
         allocators: list[Any] = self._allocators
         needs_scratch = self._scratch_sizes or self._counters
 
         def repeat(tensors: Mapping[str, Any]) -> Any:
             inputs = select(tensors)
-            if not unchanged(*inputs) or torch._C._cuda_getDevice() != index:
+            if not unchanged(*inputs) or current_device() != index:
                 return None
             outputs = tuple(map(operator.call, allocators))
             pointers = tuple(map(Tensor.data_ptr, inputs + outputs))
             if math.gcd(STRICTEST_ALIGNMENT, *pointers) % STRICTEST_ALIGNMENT:
                 return None
+            if min(pointers) < MAX_OFFSET and any(map(lacks_address, inputs)):
+                return None
             if needs_scratch:
                 self._launch([*inputs, *outputs], tensors)
             else:
-                launcher(pointers, table, torch._C._cuda_getCurrentRawStream(index))
+                launcher(pointers, table, current_stream(index))
             return outputs if packed else outputs[0]
 
         return repeat
 
     def _launch(self, placed: list[Tensor], tensors: Mapping[str, Any]) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        stream = current_stream(self._index)
         if stream == PER_THREAD_STREAM:
             stream = in_place_of_per_thread_stream()
         for size in self._scratch_sizes:
-            placed.append(_empty((size,), (1,), torch.float32))
+            placed.append(empty_cuda((size,), (1,), torch.float32))
         values: list[float] = list(map(Tensor.data_ptr, placed))
         for name, number_type, default in self._numbers:
             value = tensors.get(name)

@@ -6,20 +6,13 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from qgemm.compat import reach_of
 from qgemm.environment import log
-from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.ir import output_name
+from qgemm.frontend.memory import check_apart
 
-
-def reach_of(tensor: Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    if tensor.numel() == 0:
-        return 0
-    last = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return (last + 1) * tensor.element_size()
+_MAX_DISTANCES = 1024
 
 
 def _same_elements(x: Tensor, y: Tensor) -> bool:
@@ -41,6 +34,7 @@ class Footprints:
     def __init__(self, call: Call, inputs: Sequence[str]) -> None:
         given = [position for position, result in enumerate(call.results) if result.given]
         self._outputs = [(output_name(i), reach_of(call.arguments[output_name(i)])) for i in given]
+        self._apart: set[tuple[int, int, int]] = set()  # outputs that interleave at a distance
         self._pairs = [
             (i, j, name, reach_of(call.arguments[name]), _is_in_place(call, name, position))
             for j, position in enumerate(given)
@@ -52,8 +46,11 @@ class Footprints:
         starts = list(map(Tensor.data_ptr, outputs))
         for i, j in combinations(range(len(starts)), 2):
             (first, reach), (second, other_reach) = self._outputs[i], self._outputs[j]
-            if starts[i] == starts[j] and reach and other_reach:
-                raise SpecError(f"{first} and {second} are the same memory; each needs its own")
+            distance = starts[j] - starts[i]
+            if -other_reach < distance < reach and (i, j, distance) not in self._apart:
+                check_apart(first, outputs[i], second, outputs[j])
+                if len(self._apart) < _MAX_DISTANCES:
+                    self._apart.add((i, j, distance))
         for i, j, name, reach, in_place in self._pairs:
             distance = inputs[i].data_ptr() - starts[j]
             if -reach < distance < self._outputs[j][1] and (distance or not in_place):

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qgemm.runtime.overlap import reach_of
+from qgemm.compat import reach_of
+from qgemm.frontend.memory import map_outputs
 
 _KEPT_ALIGNMENT = 64  # bytes; what both of torch's allocators give
 
@@ -21,7 +21,10 @@ class _Stretch(NamedTuple):
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+    if isinstance(nest, Mapping | tuple | list):
+        parts = nest.values() if isinstance(nest, Mapping) else nest
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [nest] if isinstance(nest, Tensor) else []
 
 
 def memory_of(tensor: Tensor) -> Tensor:
@@ -68,4 +71,7 @@ def replicate(
             copies[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device=device).set_(
                 memory.untyped_storage(), at // tensor.element_size(), tensor.shape, tensor.stride()
             )
-    return tree_map_only(Tensor, lambda tensor: copies[id(tensor)], dict(tensors))
+    return {
+        name: map_outputs(lambda _, tensor: copies[id(tensor)], x) if tensors_in(x) else x
+        for name, x in tensors.items()
+    }

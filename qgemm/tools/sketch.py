@@ -183,11 +183,15 @@ def _arguments(sketch: Sketch, sizes: Sizes) -> dict[str, Any]:
     for name, node in trace(sketch).arguments.items():
         if isinstance(wanted := sketch.arguments.get(name), Wanted):
             layout = wanted.layout if node.op == "tile" else "row"
-            given[name] = _meta(_shape(node, wanted, sketch.spec, sizes), given[name].dtype, layout)
+            given[name] = _meta(_shape(node, wanted, sketch, sizes), given[name].dtype, layout)
     return given
 
 
-def _shape(node: Node, wanted: Wanted, spec: Spec, sizes: Sizes) -> tuple[int, ...]:
+def _shape(node: Node, wanted: Wanted, sketch: Sketch, sizes: Sizes) -> tuple[int, ...]:
+    spec, head_dim = sketch.spec, sketch.arguments.get("head_dim")
+    if node.op == "table" and len(node.inputs) == 2 and isinstance(head_dim, int):  # for rotary
+        rows = TABLE_SIDE if "positions" in sketch.arguments else max(TABLE_SIDE, sizes.m)
+        return rows, max(TABLE_SIDE, head_dim // 2)
     groups = () if sizes.groups is None else (sizes.groups,)
     batch, width = () if spec.varlen == "m" else groups, (node.columns or Columns()).width(sizes.n)
     return {
