@@ -9,6 +9,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend import dtypes
 from qgemm.runtime.dispatch import is_traced, is_transformed
 from qgemm.runtime.passes import run_pass
+from qgemm.values import python_number
 
 MAX_TOP_K = 64
 
@@ -25,6 +26,7 @@ class Routing(NamedTuple):
 def route(expert_ids: Tensor, experts: int) -> Routing:
     """Groups (tokens, top_k) choices by expert. An id out of range, such as -1, is dropped."""
     _require("expert_ids", expert_ids, dtypes.INDICES, "(tokens, top_k)")
+    experts = python_number(experts)
     if type(experts) is not int or not 0 < experts < 2**31 - 1:
         raise SpecError(f"experts is {experts!r}; it needs a positive integer")
     if expert_ids.numel() >= 2**31:

@@ -17,7 +17,7 @@ from qgemm.frontend.scales import Geometry
 from qgemm.frontend.shapes import Shapes, broadcasts_to, measure
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.widths import check_divisibility
-from qgemm.values import suggestion
+from qgemm.values import python_number, suggestion
 
 INDEX_KEYS = ("batch_order", "cu_seqlens", "offs", "counts", "a_index", "out_index")
 SCALE_KEYS = ("a_scale", "b_scale", "a_global_scale", "b_global_scale")
@@ -91,11 +91,14 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
     outputs = _split_out(out, len(program.outputs))
     _check_placement(outputs, given["a"].device)
     arguments = {**dict(traced.defaults), **given, **outputs}
+    arguments |= {name: python_number(arguments[name]) for name in program.arguments}
     check_divisibility(program.widths, shapes.n)
     if spec.symmetric:
         _check_symmetric(program, shapes)
     for name, node in program.arguments.items():
         _check_argument(name, node, arguments[name], shapes)
+    for require in spec.epilogue.requirements(traced, given):
+        require(arguments, 0 if spec.varlen in ("m", "masked") else shapes.m, shapes.n)
     results = tuple(
         _result(spec, output, output_name(i), arguments, shapes, default_out_dtype(operands))
         for i, output in enumerate(program.outputs)

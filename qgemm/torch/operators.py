@@ -80,5 +80,9 @@ def run_as_operator(call: Call, plan: Plan | None) -> Any:
         call.arguments[output_name(i)] if result.given else result.allocate(call.device).zero_()
         for i, result in enumerate(call.results)
     ]
-    matmul_into_operator(*encode(call, plan), out)
+    written = [tensor.resolve_neg() for tensor in out]  # torch cannot, for a list that is written
+    matmul_into_operator(*encode(call, plan), written)
+    for tensor, copy in zip(out, written, strict=True):
+        if tensor.is_neg():
+            tensor.copy_(copy)
     return call.pack(out)

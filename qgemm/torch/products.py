@@ -12,6 +12,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend.call import SCALE_KEYS
 from qgemm.frontend.quantizer import moves_scales_as_bits
 from qgemm.frontend.spec import Spec
+from qgemm.frontend.vectors import has_vectors, through_matrices
 from qgemm.planner.plan import Plan
 from qgemm.routing import Routing, combine
 from qgemm.runtime.dispatch import check, execute, involves_torch, is_traced, is_transformed
@@ -54,6 +55,8 @@ def product(
         return product_in_graph(spec, tensors, plan, fp8)
     if not isinstance(tensors, Mapping) or not (fp8 or involves_torch(tensors)):
         return execute(spec, tensors, plan)
+    if has_vectors(spec, tensors):
+        return through_matrices(partial(product, spec, plan=plan, fp8=fp8), spec, tensors)
     writes = tensors.get("out") is not None
     if plan is None and not writes:  # both fix the dtypes
         tensors = _with_autocast(tensors)
