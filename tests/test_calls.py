@@ -75,7 +75,7 @@ def test_bad_specs(fields, message):
         ({}, DENSE | {"bais": zeros(6)}, "'bais' is an unknown key.*did you mean 'bias'"),
         ({}, DENSE | {"a_index": index(0)}, "'a_index' is not used by this spec"),
         ({}, DENSE | {"a": [[1.0]]}, "a is a list"),
-        ({}, DENSE | {"a": zeros(8)}, r"a has shape \(8,\)"),
+        ({}, DENSE | {"a": zeros()}, r"a has shape \(\)"),
         ({}, DENSE | {"a": zeros(4, 8).to_sparse()}, "a is sparse"),
         ({}, DENSE | {"b": zeros(7, 6)}, "same K, but give 8 and 7"),
         ({}, DENSE | {"b": zeros(8, 6, dtype=torch.float16)}, "bfloat16 and b has float16"),

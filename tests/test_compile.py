@@ -20,7 +20,7 @@ TRANSPOSED = {
 INDEX, GROUPS = meta(SIZE, dtype=torch.int32), meta(8, dtype=torch.int64)
 EXPERTS = DENSE | {"b": meta(8, SIZE, SIZE).mT, "offs": GROUPS}
 LINEAR = DENSE | {"c": meta(SIZE, SIZE), "bias": meta(SIZE), "alpha": 2.0, "beta": meta(1)}
-ROTARY = DENSE | {"cos": meta(99, 64), "sin": meta(99, 64), "head_dim": 128, "halves": True}
+ROTARY = DENSE | {"cos": meta(SIZE, 64), "sin": meta(SIZE, 64), "head_dim": 128, "halves": True}
 KEEP = {"keep_preactivation": True}
 
 TMA_STORE = "cp.async.bulk.tensor.2d.global.shared::cta"

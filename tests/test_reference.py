@@ -179,3 +179,20 @@ def test_cross_entropy():
         Spec(epilogue=epilogues.cross_entropy), {"a": a, "b": b, "target": target}
     )
     same(total - chosen, F.cross_entropy(a @ b, target, reduction="none"))
+
+
+@pytest.mark.parametrize("kind", ["tensor", "channel"])
+@pytest.mark.parametrize("scale", [-torch.inf, torch.nan])
+def test_an_empty_k_is_zero_whatever_its_scales(kind, scale):
+    def product(k, **more):
+        a, b = (torch.ones(shape).to(torch.float8_e4m3fn) for shape in ((4, k), (k, 4)))
+        shapes = [(), ()] if kind == "tensor" else [(4, 1), (1, 4)]
+        a_scale, b_scale = (torch.full(shape, scale) for shape in shapes)
+        spec = Spec(a_scale=kind, b_scale=kind, varlen="k" if more else None)
+        return reference(spec, {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale} | more)
+
+    assert not product(0).any()
+    if kind == "tensor":
+        groups = product(16, offs=ints([0, 16, 16]))
+        assert not groups[::2].any()
+        assert not groups[1].isfinite().any()
