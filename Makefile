@@ -3,14 +3,20 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 WORKERS ?= auto
 BIN := .venv/bin
+# A test with no cases, as from a glob gone stale, is an error rather than a skip.
+PYTEST := $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 16 -o empty_parameter_set_mark=fail_at_collect
 
-.PHONY: demo test lint bench package
+.PHONY: demo test kernels lint bench package
 
 demo: .venv/ready
 	$(BIN)/qgemm demo
 
 test: .venv/ready
-	$(BIN)/pytest -q -n $(WORKERS) --maxprocesses 16
+	$(PYTEST)
+
+# Compiles two cases of each GPU test. All of them would take two cores about ten minutes.
+kernels: .venv/ready
+	$(PYTEST) --compile-only --cases 2 tests/gpu
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -1,4 +1,6 @@
 import os
+import zlib
+from collections import defaultdict
 from contextlib import nullcontext
 
 import harness
@@ -13,6 +15,12 @@ def pytest_addoption(parser):
         help="without a GPU, compile the kernels of the GPU tests instead of skipping them",
     )
     parser.addoption(
+        "--cases",
+        type=int,
+        metavar="N",
+        help="run at most N cases of each test function, the same ones every time",
+    )
+    parser.addoption(
         "--backend",
         choices=("sm100", "sm120"),
         help="run the GPU tests through a Blackwell backend, on Hopper: see tests/doubles",
@@ -22,7 +30,21 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     harness.COMPILE_ONLY = config.getoption("--compile-only")
     config.addinivalue_line("markers", "own_backend: a GPU test that --backend skips")
+    config.addinivalue_line(
+        "markers", "other_pins(accepted=True): under --backend, the nearest will do"
+    )
     torch.set_num_threads(1)
+
+
+def _keep_spread(config, items, count):
+    """By a hash of the id, since the first cases of a function tend to be its plainest."""
+    functions = defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
+        if not item.get_closest_marker("skip"):
+            functions[item.nodeid.partition("[")[0]].append(item)
+    dropped = {item for cases in functions.values() for item in cases[count:]}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -34,6 +56,21 @@ def pytest_collection_modifyitems(config, items):
         compiles = harness.COMPILE_ONLY and not item.get_closest_marker("runtime")
         if item.get_closest_marker("gpu") and not compiles:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+    if count := config.getoption("--cases"):
+        _keep_spread(config, items, count)
+
+
+def pytest_terminal_summary(terminalreporter):
+    changes = dict.fromkeys(
+        f"{report.nodeid}: {change}"
+        for outcome in ("passed", "failed", "skipped")
+        for report in terminalreporter.getreports(outcome)
+        for name, change in getattr(report, "user_properties", ())
+        if name == "other_pins"
+    )
+    if changes:
+        terminalreporter.section("ran with other pins")
+        terminalreporter.line("\n".join(changes))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,6 +86,11 @@ def backend(request):
     arch = request.config.getoption("--backend")
     with harness.through(arch) if arch else nullcontext():
         yield
+
+
+@pytest.fixture(autouse=True)
+def running_test(request):
+    harness.TEST = request.node
 
 
 @pytest.fixture(autouse=True)

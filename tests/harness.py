@@ -5,6 +5,7 @@ import math
 from contextlib import contextmanager, suppress
 
 import doubles
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -14,6 +15,7 @@ HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9,
 DEVICE = "cuda" if HOPPER else "cpu"
 COMPILE_ONLY = False
 TARGET = None  # while Hopper passes for another GPU
+TEST = None  # the one that is running
 
 GUARD = 4096  # elements before and after an output
 POISON = 77  # for integer outputs; floating ones get NaN
@@ -113,29 +115,38 @@ def through(arch):
     TARGET = None
 
 
-def _nearest_plan(spec, tensors, pins):
-    """For another backend: the pins if it can take them, or else as many of them as it can."""
-    with suppress(qgemm.PlanError):
-        return qgemm.plan(spec, tensors, TARGET, **pins)
+def _other_pins(pins):
+    """Ever fewer of the pins, down to none."""
     if "tile" in pins and doubles.STAND_INS["sm100"] == TARGET:
         paired = pins.get("cluster", (1, 1))[0] == 2 and pins["tile"][1] % 64
         pins = pins | {"tile": (256 if paired else 128, pins["tile"][1]), "schedule": None}
-    for dropped in (
-        (),
-        ("cluster",),
-        ("cluster", "tile"),
-        ("cluster", "tile", "schedule", "stages"),
-    ):
+    shape = "cluster", "tile", "schedule", "stages"
+    for dropped in ((), shape[:1], shape[:2], shape):
+        yield {name: pin for name, pin in pins.items() if name not in dropped and pin is not None}
+    yield {}
+
+
+def _plan_for_backend(spec, tensors, pins):
+    """Pins that --backend cannot take skip the test, unless it is marked `other_pins`."""
+    try:
+        return qgemm.plan(spec, tensors, TARGET, **pins)
+    except qgemm.PlanError as refusal:
+        qgemm.plan(spec, tensors, TARGET)  # a product that no pins can run is a failure
+        marker = TEST.get_closest_marker("other_pins")
+        if not (marker and marker.kwargs.get("accepted", True)):
+            pytest.skip(str(refusal))
+    for others in _other_pins(pins):
         with suppress(qgemm.PlanError):
-            return qgemm.plan(spec, tensors, TARGET, **(pins | dict.fromkeys(dropped)))
-    return qgemm.plan(spec, tensors, TARGET)
+            plan = qgemm.plan(spec, tensors, TARGET, **others)
+            TEST.user_properties.append(("other_pins", f"{others} for {pins}"))
+            return plan
 
 
-def run(spec, tensors, exactly=False, **pins):
-    loose = TARGET and not exactly
-    plan = (
-        _nearest_plan(spec, tensors, pins) if loose else qgemm.plan(spec, tensors, TARGET, **pins)
-    )
+def run(spec, tensors, **pins):
+    if TEST and TEST.config.getoption("--backend"):
+        plan = _plan_for_backend(spec, tensors, pins)
+    else:
+        plan = qgemm.plan(spec, tensors, TARGET, **pins)
     if COMPILE_ONLY:
         qgemm.compile(plan)
     return qgemm.matmul(spec, tensors, plan=plan)

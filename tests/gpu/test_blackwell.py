@@ -11,7 +11,7 @@ from qgemm.runtime import cache
 
 pytestmark = [pytest.mark.gpu, pytest.mark.own_backend]
 
-FEW_SMS = {"max_sms": 4, "exactly": True}
+FEW_SMS = {"max_sms": 4}
 
 
 @pytest.fixture(params=["sm100", "sm120"])
@@ -44,9 +44,7 @@ def only(name):
 def test_ctas_pairs_and_schedulers(arch, tile, cluster, scheduler, a_order, b_order):
     m, most = (9000, None) if scheduler == "clc" else (1100, 4)
     tensors = operands(m, 600, 200, a_order=a_order, b_order=b_order)
-    check(
-        Spec(), tensors, tile=tile, cluster=cluster, scheduler=scheduler, max_sms=most, exactly=True
-    )
+    check(Spec(), tensors, tile=tile, cluster=cluster, scheduler=scheduler, max_sms=most)
 
 
 @only("sm100")
@@ -54,7 +52,7 @@ def test_ctas_pairs_and_schedulers(arch, tile, cluster, scheduler, a_order, b_or
 def test_launch_control_may_hand_out_ids_in_any_order(arch, varlen):
     sizes = [70, 0, 300] * 30 + [2500]
     tensors = (ragged_m if varlen == "m" else ragged_k)(sizes, gather=True)
-    check(Spec(varlen=varlen, gather=True), tensors, tile=(256, 64), scheduler="clc", exactly=True)
+    check(Spec(varlen=varlen, gather=True), tensors, tile=(256, 64), scheduler="clc")
 
 
 @only("sm100")

@@ -7,7 +7,7 @@ from harness import DEVICE, Guarded, assert_close, check, check_allocated, ints,
 from qgemm import Spec
 from qgemm.epilogues import cross_entropy
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.other_pins]
 
 SHAPES = [("cooperative", (128, 256)), ("pingpong", (128, 128))]
 CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2)]
@@ -16,6 +16,7 @@ CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2)]
 @pytest.mark.parametrize("scheduler", ["static", "dynamic", "one_tile"])
 @pytest.mark.parametrize("cluster", CLUSTERS, ids=str)
 @pytest.mark.parametrize(("schedule", "tile"), SHAPES, ids=str)
+@pytest.mark.other_pins(accepted=False)
 def test_every_schedule_cluster_and_scheduler(schedule, tile, cluster, scheduler):
     pins = {"schedule": schedule, "tile": tile, "cluster": cluster, "scheduler": scheduler}
     for m, n, k in [(1100, 1304, 456), (1, 8, 8), (2700, 4104, 72)]:
@@ -39,6 +40,7 @@ def test_every_schedule_cluster_and_scheduler(schedule, tile, cluster, scheduler
     ids=str,
 )
 @pytest.mark.parametrize(("a_order", "b_order"), [("row", "col"), ("col", "row")])
+@pytest.mark.other_pins(accepted=False)
 def test_other_tiles(schedule, tile, cluster, a_order, b_order):
     tensors = operands(904, 1000, 328, a_order=a_order, b_order=b_order)
     check(Spec(), tensors, schedule=schedule, tile=tile, cluster=cluster, max_sms=8)
@@ -64,6 +66,7 @@ def test_outputs(dtype, layout, aligned):
 
 
 @pytest.mark.parametrize("stages", [2, 3])
+@pytest.mark.other_pins(accepted=False)
 def test_few_stages(stages):
     check(Spec(), operands(520, 520, 1000), stages=stages, max_sms=2)
 

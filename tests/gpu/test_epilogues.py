@@ -7,7 +7,7 @@ import qgemm
 import qgemm.language as ql
 from qgemm import Spec, epilogues
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.other_pins]
 
 GATED = ["swiglu", "geglu", "reglu", "clamped_swiglu"]
 PLAIN = ["relu", "squared_relu", "gelu", "gelu_tanh", "silu"]

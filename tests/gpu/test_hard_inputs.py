@@ -8,7 +8,7 @@ import qgemm
 import qgemm.language as ql
 from qgemm import Spec, SpecError
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.other_pins]
 
 
 @pytest.mark.parametrize("varlen", ["m", "k"])

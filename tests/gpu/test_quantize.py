@@ -7,7 +7,7 @@ import qgemm
 import qgemm.language as ql
 from qgemm import Spec, dequantize, quantize
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.other_pins]
 
 KINDS = [
     ("tensor", E5M2),

@@ -19,7 +19,7 @@ from harness import (
 import qgemm
 from qgemm import Spec, epilogues
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.other_pins]
 
 PINS = [
     {"schedule": "cooperative", "tile": (128, 256), "cluster": (2, 1), "scheduler": "static"},
@@ -60,6 +60,7 @@ def test_masked(pins):
 
 
 @pytest.mark.parametrize("varlen", ["m", "k"])
+@pytest.mark.other_pins(accepted=False)
 def test_clusters_along_n(varlen):
     tensors = (ragged_m if varlen == "m" else ragged_k)(GROUPINGS[0], n=600)
     check(Spec(varlen=varlen), tensors, tile=(128, 256), cluster=(1, 2))

@@ -16,7 +16,7 @@ from scaled import (
 import qgemm
 from qgemm import Spec, epilogues
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.other_pins]
 
 
 @pytest.mark.parametrize("formats", FORMATS)
@@ -67,6 +67,7 @@ def test_blocked_scales(mode):
     ],
     ids=str,
 )
+@pytest.mark.other_pins(accepted=False)
 def test_other_tiles(formats, tile, cluster, schedule):
     pins = {"tile": tile, "cluster": cluster, "schedule": schedule, "max_sms": 4}
     check_scaled(formats, "dense", pins=pins, m=600, n=776, k=1100)

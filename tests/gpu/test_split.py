@@ -11,7 +11,7 @@ import qgemm.language as ql
 from qgemm import Spec
 from qgemm.checks.repeat import Neighbour, Repeater
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.other_pins]
 
 
 @pytest.mark.parametrize(
