@@ -60,9 +60,22 @@ def test_a_plan_is_written_as_the_release_wrote_it():
 def test_a_plan_needs_none_of_its_reports(plan):
     document = json.loads(plan.to_json())
     document = {key: document[key] for key in ("format", "version", *plans.PLAN)}
-    document["estimate"] = {"parts": document["estimate"]["parts"]}
+    document["estimate"] = {key: document["estimate"][key] for key in ("swizzle", "parts")}
     del document["problem"]["form"]["program"]
     assert Plan.from_json(json.dumps(document)) == plan
+
+
+def test_every_kind_of_plan_comes_back_equal():
+    for name, (product, tensors, target, pins) in cases.plans().items():
+        made = qgemm.plan(product, tensors, target, **pins)
+        assert Plan.from_json(made.to_json()) == made, name
+
+
+def test_stored_decisions_outrank_the_cost_model():
+    document = json.loads(qgemm.plan(*cases.large(256, 256, 65536)).to_json())
+    document["estimate"] |= {"swizzle": 7, "parts": 3}
+    stored = Plan.from_json(json.dumps(document))
+    assert (stored.swizzle, stored.split_k) == (7, 3)
 
 
 def test_the_digest_does_not_follow_the_printer(plan, monkeypatch):

@@ -101,8 +101,7 @@ def _restore_plan(plan: Plan, state: Record) -> None:
             "scheduler": scheduler,
             "stages": stages,
             "splits": splits,
-            "swizzle": swizzle,
-            "estimate": {"parts": parts},
+            "estimate": {"swizzle": swizzle, "parts": parts},
         } | {key: state[key] for key in ("pins", "target", "problem")}
         text = json.dumps(document, default=_as_json)
     vars(plan).update(vars(load_plan(text)))

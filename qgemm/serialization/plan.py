@@ -38,8 +38,8 @@ PLAN = {
     "scheduler": str,
     "stages": POSITIVE,
     "splits": Later(bool, False),
-    "swizzle": POSITIVE,
-    "estimate": {"parts": Later(range(2**31), 1)},  # of each split tile; 0 is stream-K
+    # The cost model's two decisions, which pins override. Zero parts of a tile means stream-K.
+    "estimate": {"swizzle": POSITIVE, "parts": Later(range(2**31), 1)},
     "pins": dict,  # checked as a user's are
     "target": TARGET,
     "problem": PROBLEM,
@@ -124,9 +124,9 @@ def read_plan(document: Record) -> Plan:
         splits=record["splits"],
     )
     plan = make_plan(problem, target, pins, design(problem.form, choice, target))
-    # The cost model makes these two decisions, and today's may make them otherwise.
-    decided = plan.estimate._replace(swizzle=record["swizzle"], parts=record["estimate"]["parts"])
-    return replace(plan, estimate=decided)
+    decided = record["estimate"]  # today's cost model might decide otherwise
+    estimate = plan.estimate._replace(swizzle=decided["swizzle"], parts=decided["parts"])
+    return replace(plan, estimate=estimate)
 
 
 def write_pins(pins: Pins) -> Record:
