@@ -38,6 +38,10 @@ def _autocast_disabled() -> Iterator[None]:
             torch.set_autocast_enabled(device, True)
 
 
+def _lacks_scaled_mm(*arguments: Any, **keywords: Any) -> Tensor:
+    raise RuntimeError("this torch has no _scaled_mm to compare with")
+
+
 current_device: Callable[[], int] = _private("torch:_C._cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = _private(
     "torch:_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
@@ -68,8 +72,10 @@ _knows_dual_level = _private("torch.autograd.forward_ad:_current_level") is not 
 _knows_versions = _private("torch:Tensor._version") is not None
 
 # What the benchmark compares with.
-torch_grouped_mm = _private("torch:_grouped_mm", torch.nn.functional.grouped_mm)
-torch_scaled_mm = _private("torch:_scaled_mm")
+torch_grouped_mm = _private(
+    "torch:_grouped_mm", lambda a, b, offs: torch.nn.functional.grouped_mm(a, b, offs=offs)
+)
+torch_scaled_mm = _private("torch:_scaled_mm", _lacks_scaled_mm)
 
 
 def may_have_tangents() -> bool:

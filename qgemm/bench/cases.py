@@ -15,6 +15,7 @@ from torch import Tensor
 import qgemm
 import qgemm.language as ql
 from qgemm import Spec, epilogues
+from qgemm.compat import torch_grouped_mm, torch_scaled_mm
 
 Tensors = dict[str, Any]
 Contender = Callable[[Tensors], Tensor]
@@ -181,7 +182,7 @@ def _expert_products(
         Spec(varlen="m", gather=True, epilogue=epilogues.swiglu),
         {
             "torch": lambda t: _compiled(_gate_pairs)(
-                torch._grouped_mm(t["a"].index_select(0, rows), t["b"], offs)
+                torch_grouped_mm(t["a"].index_select(0, rows), t["b"], offs)
             ),
             **_quack(up_by_quack),
         },
@@ -196,7 +197,7 @@ def _expert_products(
         },
         Spec(varlen="m"),
         {
-            "torch": lambda t: torch._grouped_mm(t["a"], t["b"], offs),
+            "torch": lambda t: torch_grouped_mm(t["a"], t["b"], offs),
             **_quack(lambda q, t, tuned: q.gemm(t["a"], t["b"], cu_seqlens_m=cu, tuned=tuned)),
         },
     )
@@ -208,7 +209,7 @@ def _expert_products(
         lambda: {"a": _random(tokens, hidden).mT, "b": _random(total, 2 * inner), **gathered},
         Spec(varlen="k", gather=True),
         {
-            "torch": lambda t: torch._grouped_mm(t["a"].mT.index_select(0, rows).mT, t["b"], offs),
+            "torch": lambda t: torch_grouped_mm(t["a"].mT.index_select(0, rows).mT, t["b"], offs),
             **_quack(
                 lambda q, t, tuned: q.gemm(t["a"], t["b"], cu_seqlens_k=cu, A_idx=rows, tuned=tuned)
             ),
@@ -299,9 +300,7 @@ def _fp8() -> Iterator[Case]:
         return t
 
     def by_torch(t: Tensors) -> Tensor:
-        return torch._scaled_mm(
-            t["a"], t["b"], t["a_scale"], t["b_scale"], out_dtype=torch.bfloat16
-        )
+        return torch_scaled_mm(t["a"], t["b"], t["a_scale"], t["b_scale"], out_dtype=torch.bfloat16)
 
     kinds = {"tensor": ("tensor",) * 2, "channel": ("channel",) * 2, "block": ("1x128", "128x128")}
     for label, (a, b) in kinds.items():

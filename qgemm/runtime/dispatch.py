@@ -27,6 +27,7 @@ from qgemm.runtime.planning import check_plan_serves, prepare_launch
 _MAX_LAUNCHES = 32_768
 # What a bad call raises on its way to the checks, which then name the cause.
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+_SEQUENCES = (tuple, list)  # `tuple | list` would be built at every call
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -60,7 +61,7 @@ def fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) ->
                 value.is_neg() or (address < MAX_OFFSET and lacks_address(value)),
                 value.requires_grad,
             )
-        elif name == "out" and isinstance(value, tuple | list):
+        elif name == "out" and isinstance(value, _SEQUENCES):
             fingerprint(spec, enumerate(value), key).append(len(value))
         elif name == "expected_rows" or name in spec.epilogue.constexprs:
             key += (name, constant_key(name, value))
@@ -90,7 +91,7 @@ def involves_torch(tensors: Mapping[Any, Any]) -> bool:
                 if value.requires_grad and torch.is_grad_enabled():
                     return True
             elif isinstance(value, Tensor) or (
-                isinstance(value, tuple | list) and involves_torch(dict(enumerate(value)))
+                isinstance(value, _SEQUENCES) and involves_torch(dict(enumerate(value)))
             ):
                 return True
     except MALFORMED:
