@@ -92,12 +92,15 @@ def test_a_module_opens_whole_and_from_its_state(release, name):
         assert_same((result, *gradients), torch.load(release / "module_results.pt")[name])
 
 
-@each(lambda release: sorted({x.stem for x in release.glob("programs/*.pt2")} - {"torch-only"}))
+@each(
+    lambda release: [x for x in torch.load(release / "program_results.pt") if "torch-only" not in x]
+)
 def test_an_exported_program_runs(release, name):
+    control = "torch-only-mx" if name == "mx" else "torch-only"  # torch 2.11 cannot read e8m0
     try:
-        torch.export.load(release / "programs" / "torch-only.pt2")
+        torch.export.load(release / "programs" / f"{control}.pt2")
     except Exception as error:
-        pytest.skip(f"torch {torch.__version__} cannot read even a program without qgemm: {error}")
+        pytest.skip(f"torch {torch.__version__} cannot read even {control}.pt2: {error}")
     inputs, expected = torch.load(release / "program_results.pt")[name]
     with torch.no_grad():
         actual = torch.export.load(release / "programs" / f"{name}.pt2").module()(*inputs)

@@ -222,7 +222,7 @@ def programs():
             qgemm.matmul(Spec(out_dtype=FP32), a=a, b=b, c=c, alpha=0.5, beta=2),
             *qgemm.matmul(Spec(epilogue=with_norms), a=a, b=b, residual=c),
             qgemm.matmul(Spec(epilogue=applied), a=a, b=b, function=mish, power=2),
-            *qgemm.matmul(Spec(epilogue=requantized), a=a, b=b, kind="mx", element=E4M3, axis=1),
+            *qgemm.matmul(Spec(epilogue=requantized), a=a, b=b, kind="1x128", element=E4M3, axis=1),
         )
 
     def into(a, b, c):
@@ -232,9 +232,9 @@ def programs():
     def planned(a, b):
         return qgemm.matmul(swiglu, a=a, b=b, halves=True, plan=plan)
 
-    def quantized(a, b):
-        spec, tensors = scaled(None, ("mx", "e2m1"), {"a": a, "b": b})
-        restored = qgemm.dequantize(tensors["b"], tensors["b_scale"], "mx", "e2m1", 0)
+    def quantized(kind, element, a, b):
+        spec, tensors = scaled(None, (kind, element), {"a": a, "b": b})
+        restored = qgemm.dequantize(tensors["b"], tensors["b_scale"], kind, element, 0)
         return qgemm.matmul(spec, tensors), restored
 
     def combined(y, ids, weights):
@@ -246,7 +246,8 @@ def programs():
         "products": (Calls(products), (a, b, c)),
         "out": (Calls(into), (a, b, c)),
         "plan": (Calls(planned), (a, b)),
-        "quantize": (Calls(quantized), (a, b)),
+        "quantize": (Calls(partial(quantized, "channel", E4M3)), (a, b)),
+        "mx": (Calls(partial(quantized, "mx", "e2m1")), (a, b)),
         "combine": (Calls(combined), (wave(10, 8), *layers["experts"][1][1:])),
         "loss": (Calls(qt.linear_cross_entropy), (a.float(), b.float(), torch.arange(8) * 3)),
     } | {

@@ -76,11 +76,15 @@ def write_modules(folder):
 
 
 def write_programs(folder):
-    """`torch-only` has nothing of qgemm, and tells whether a torch can read these files at all."""
+    """The `torch-only` ones have nothing of qgemm, and tell what a torch can read at all."""
     (folder / "programs").mkdir(exist_ok=True)
-    control = cases.filled(torch.nn.Linear(2, 2)), (torch.ones(1, 2),)
+    ones, to_e8m0 = (torch.ones(1, 2),), cases.Calls(lambda x: x.to(torch.float8_e8m0fnu))
+    controls = {
+        "torch-only": (cases.filled(torch.nn.Linear(2, 2)), ones),
+        "torch-only-mx": (to_e8m0, ones),
+    }
     results = {}
-    for name, (module, inputs) in (cases.programs() | {"torch-only": control}).items():
+    for name, (module, inputs) in (cases.programs() | controls).items():
         program = torch.export.export(module, inputs)
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds the writer's paths
