@@ -95,6 +95,53 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version if _knows_versions and not tensor.is_inference() else next(_serials)
 
 
+def state_guard(state_of: Callable[[Any], Any]) -> Callable[[Any], None]:
+    """A function that, while Dynamo traces it, has the graph guarded on `state_of` its argument.
+
+    The stand-in breaks the graph, so that the product runs eagerly. Asking imports Dynamo.
+    """
+    comptime = _private("torch._dynamo.comptime:comptime")
+    install = _private("torch._dynamo.guards:install_guard")
+    helpers = _private("torch._dynamo.guards:_get_closure_vars")
+    add = _private("torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root")
+    tracker = _private(
+        "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker"
+    )
+    if not (comptime and install and helpers and add and tracker):
+        return torch.compiler.disable(lambda value: None, reason="no guard on a ql.constexpr")
+
+    def watch(source: Any, read: Callable[[Any], Any]) -> None:
+        def constexpr_state(builder: Any, guard: Any) -> None:
+            expression = builder.arg_ref(guard)  # Dynamo's own text for it, such as L['fn']
+            state = state_of(read(eval(expression, {**helpers(), **builder.scope})))
+
+            def unchanged(found: Any) -> bool:
+                with suppress(SpecError):
+                    return state_of(read(found)) == state
+                return False
+
+            code = [f"constexpr_unchanged({expression})"]
+            add(builder, code, code, {**helpers(), "constexpr_unchanged": unchanged})
+
+        install(source.make_guard(constexpr_state))
+
+    def install_on_value(context: Any) -> None:
+        variable = tracker(context.get_local("value"))
+        if variable.source is not None:
+            return watch(variable.source, lambda found: found)
+        try:  # it was made in the graph, but may still read globals
+            made = variable.as_python_constant()
+        except NotImplementedError:
+            return context.graph_break("a ql.constexpr that is made in the graph is no constant")
+        watch(tracker(context.get_local("anchor")).source, lambda _: made)
+
+    def guard(value: Any) -> None:
+        anchor = forward_ad  # noqa: F841  (a guard must hang on something from outside the graph)
+        comptime(install_on_value)
+
+    return guard
+
+
 def tensor_guard(*tensors: Tensor) -> Callable[..., bool] | None:
     """A check that others have these types, dispatch keys, devices, dtypes, shapes and strides."""
     static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}

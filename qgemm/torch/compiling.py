@@ -21,6 +21,7 @@ from qgemm.quantization import dequantize, quantize
 from qgemm.routing import Routing
 from qgemm.torch.loss import linear_cross_entropy
 from qgemm.torch.products import chain, product
+from qgemm.torch.watching import watch_constants
 
 _OPTIONS = tuple(field.name for field in fields(Spec) if field.name != "epilogue")
 _SYMBOLIC = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
@@ -89,12 +90,15 @@ def _chain(first: Any, second: Any, routing: tuple[Tensor, ...] | None, fp8: boo
 def product_in_graph(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None, fp8: bool) -> Any:
     if plan is not None or not isinstance(spec.epilogue, Epilogue):
         return _outside_graph(spec, tensors, plan, fp8)
+    watch_constants(spec.epilogue, tensors)
     return _product(*_freeze(spec, tensors), fp8)
 
 
 def chain_in_graph(
     first: Spec, early: Any, second: Spec, late: Any, routing: Routing | None, fp8: bool
 ) -> Any:
+    watch_constants(first.epilogue, early)
+    watch_constants(second.epilogue, late)
     routed = None if routing is None else tuple(routing)
     return _chain(_freeze(first, early), _freeze(second, late), routed, fp8)
 
