@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from qgemm.compat import reach_of
-from qgemm.frontend.memory import map_outputs
 
 _KEPT_ALIGNMENT = 64  # bytes; what both of torch's allocators give
 
@@ -25,6 +24,14 @@ def tensors_in(nest: Any) -> list[Tensor]:
         parts = nest.values() if isinstance(nest, Mapping) else nest
         return [tensor for part in parts for tensor in tensors_in(part)]
     return [nest] if isinstance(nest, Tensor) else []
+
+
+def _replaced(nest: Any, copies: Mapping[int, Tensor]) -> Any:
+    if isinstance(nest, Mapping):
+        return {name: _replaced(part, copies) for name, part in nest.items()}
+    if isinstance(nest, tuple | list) and tensors_in(nest):
+        return tuple(_replaced(part, copies) for part in nest)
+    return copies[id(nest)] if isinstance(nest, Tensor) else nest
 
 
 def memory_of(tensor: Tensor) -> Tensor:
@@ -71,7 +78,4 @@ def replicate(
             copies[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device=device).set_(
                 memory.untyped_storage(), at // tensor.element_size(), tensor.shape, tensor.stride()
             )
-    return {
-        name: map_outputs(lambda _, tensor: copies[id(tensor)], x) if tensors_in(x) else x
-        for name, x in tensors.items()
-    }
+    return _replaced(tensors, copies)
