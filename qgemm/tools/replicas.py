@@ -30,7 +30,8 @@ def _replaced(nest: Any, copies: Mapping[int, Tensor]) -> Any:
     if isinstance(nest, Mapping):
         return {name: _replaced(part, copies) for name, part in nest.items()}
     if isinstance(nest, tuple | list) and tensors_in(nest):
-        return tuple(_replaced(part, copies) for part in nest)
+        make = getattr(nest, "_make", type(nest))  # a named tuple, such as a Routing
+        return make(_replaced(part, copies) for part in nest)
     return copies[id(nest)] if isinstance(nest, Tensor) else nest
 
 
