@@ -71,6 +71,14 @@ _functorch_active = _private("torch:_C._are_functorch_transforms_active")
 _knows_dual_level = _private("torch.autograd.forward_ad:_current_level") is not None
 _knows_versions = _private("torch:Tensor._version") is not None
 
+_knows_hooks = all(
+    hasattr(torch.nn.Module(), f"_{kind}_hooks")
+    and hasattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
+# Without it, the operators still check their sizes as they run.
+check_at_run_time: Callable[[Any], None] = _private("torch:_check", lambda condition: None)
+
 # What the benchmark compares with.
 torch_grouped_mm = _private(
     "torch:_grouped_mm", lambda a, b, offs: torch.nn.functional.grouped_mm(a, b, offs=offs)
@@ -171,6 +179,64 @@ def identity_guard() -> Callable[[Any], None] | None:
         comptime(install_on_value)
 
     return guard
+
+
+def likeness_guard() -> Callable[[Any], str]:
+    """A function that, while Dynamo traces it, gives an epilogue's handle, and guards the graph
+    on `epilogue.likeness[handle]`. The stand-in guards it on the handle.
+
+    Asking for it imports Dynamo, which is slow.
+    """
+    comptime = _private("torch._dynamo.comptime:comptime")
+    install = _private("torch._dynamo.guards:install_guard")
+    by_value = _private("torch._dynamo.guards:GuardBuilder.CONSTANT_MATCH")
+    attribute = _private("torch._dynamo.source:AttrSource")
+    item = _private("torch._dynamo.source:GetItemSource")
+    tracker = _private(
+        "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker"
+    )
+    if not (comptime and install and by_value and attribute and item and tracker):
+        return lambda epilogue: epilogue.handle
+    handles: list[str] = []  # Dynamo compiles one frame at a time
+
+    def install_on_epilogue(context: Any) -> None:
+        variable = tracker(context.get_local("epilogue")).realize()
+        handle = getattr(getattr(variable, "value", None), "handle", "") if variable.source else ""
+        handles[:] = [handle]
+        if handle:
+            install(item(attribute(variable.source, "likeness"), handle).make_guard(by_value))
+
+    @torch.compiler.assume_constant_result
+    def last_handle() -> str:
+        return handles[0]
+
+    def guard(epilogue: Any) -> str:
+        comptime(install_on_epilogue)
+        return last_handle() or epilogue.handle
+
+    return guard
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling a module would run a hook. Not knowing, assume so."""
+    if not _knows_hooks:
+        return True
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
+
+
+def function_of(node: Any) -> type | None:
+    """The `torch.autograd.Function` that made a node of autograd's graph, if that is known."""
+    return getattr(node, "_forward_cls", None)
 
 
 def reach_of(tensor: Tensor) -> int:

@@ -26,6 +26,7 @@ from qgemm.frontend.constants import (
 )
 from qgemm.frontend.dtypes import Kind
 from qgemm.frontend.ir import Columns, Output, Program
+from qgemm.frontend.likeness import Likeness
 from qgemm.frontend.trace import Requirement, Trace, active_trace, user_place
 from qgemm.frontend.value import Finished, Table, Value, lift
 from qgemm.frontend.widths import Width
@@ -138,6 +139,7 @@ class Epilogue:
         _by_handle[self.handle] = self
         if self.__module__ == "qgemm.epilogues":
             _built_in.setdefault(self.name, self)
+        self.likeness = Likeness(self)
 
     @property
     def keys(self) -> tuple[str, ...]:

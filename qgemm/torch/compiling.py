@@ -4,16 +4,16 @@ A node's arguments are tensors and constants, so a spec travels as a key. This f
 which is slow, so only a compilation imports it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from qgemm import compat
+from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import Epilogue, constant_key, epilogue_named
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
@@ -26,6 +26,7 @@ from qgemm.torch.watching import watch_constants
 _OPTIONS = tuple(field.name for field in fields(Spec) if field.name != "epilogue")
 _SYMBOLIC = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
+_guard_identity, _guarded_handle = compat.identity_guard(), compat.likeness_guard()
 _keys: dict[Any, str] = {}
 _frozen: dict[str, tuple[Spec, dict[str, Any]]] = {}
 
@@ -41,16 +42,17 @@ def _key_of(handle: str, options: tuple[Any, ...], names: tuple[str, ...], *cons
     return key
 
 
-def _guard_identity(context: ComptimeContext) -> None:
-    """Dynamo would take two closures of the same code for one function."""
-    variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    if variable.source is not None:
-        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+@torch.compiler.assume_constant_result
+def constant_call(function: Callable[..., Any], *constants: Any) -> Any:
+    """Runs a function that Dynamo need not trace."""
+    return function(*constants)
 
 
 def _constant(value: Any) -> Any:
-    if callable(value):
-        comptime(_guard_identity)
+    if callable(value):  # Dynamo would take two closures of the same code for one function
+        if _guard_identity is None:
+            raise SpecError("this torch cannot compile a function that is passed as a ql.constexpr")
+        _guard_identity(value)
     return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
@@ -60,7 +62,7 @@ def _freeze(spec: Spec, tensors: Mapping[str, Any]) -> tuple[str, dict[str, Any]
     constants = [_constant(tensors[name]) for name in names]
     options = tuple([getattr(spec, name) for name in _OPTIONS])
     rest = {name: value for name, value in tensors.items() if name not in names}
-    return _key_of(epilogue.handle, options, names, *constants), rest
+    return _key_of(_guarded_handle(epilogue), options, names, *constants), rest
 
 
 def _thaw(key: str, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
@@ -73,6 +75,8 @@ def _thaw(key: str, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
             thawed[name] = value
         elif name != "expected_rows":  # only a hint, which is not worth a graph for each value
             thawed[name] = torch.scalar_tensor(value, dtype=dtype, device=device)
+    epilogue: Any = spec.epilogue
+    epilogue.likeness.note(key, thawed)
     return spec, thawed
 
 
