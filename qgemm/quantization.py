@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from qgemm import compat
 from qgemm.errors import SpecError
 from qgemm.frontend import dtypes, formats, scales
 from qgemm.frontend.quantizer import (
@@ -20,8 +21,9 @@ from qgemm.frontend.quantizer import (
     quantize_in_torch,
 )
 from qgemm.frontend.scales import BLOCKS, Geometry
+from qgemm.frontend.sizes import holds
 from qgemm.runtime.dispatch import is_traced
-from qgemm.runtime.passes import run_pass
+from qgemm.runtime.passes import in_memory, run_pass
 
 _QUANTIZE_REFUSAL = (
     "qgemm.quantize has no gradient; detach its x, or train with the FP8 modules of qgemm.torch"
@@ -58,11 +60,11 @@ def quantize(
         raise SpecError(f"x has dtype {x.dtype}; it needs one of {', '.join(dtypes.FLOATS)}")
     _check_ragged(x, cu_seqlens=cu_seqlens, index=index)
     k = lying.shape[-1] if index is None else index.shape[0]
-    if k * formats.bits_of(quantizer.element) % 8:
+    if not holds(k * formats.bits_of(quantizer.element) % 8 == 0):
         raise SpecError(f"x has {k} elements along K; {quantizer.element} needs them to fill bytes")
 
     lying, cu_seqlens = lying.detach(), cu_seqlens if scale in BLOCKS else None
-    if is_traced((x,)):
+    if is_traced((x, cu_seqlens, index)):
         from qgemm.torch.quantizing import quantize_operator
 
         values, factors, *whole = quantize_operator(lying, *quantizer, cu_seqlens, index)
@@ -93,7 +95,7 @@ def dequantize(
     element = check_quantizer(scale, dtype or values.dtype, "ceil", SpecError).element
     stored = ("uint8", formats.FP4_PAIRS) if element in formats.PACKED else (element,)
     bits = formats.bits_of(element)
-    if dtypes.name_of(values.dtype) not in stored or lying.shape[-1] * 8 % bits:
+    if dtypes.name_of(values.dtype) not in stored or not holds(lying.shape[-1] * 8 % bits == 0):
         raise SpecError(
             f"values has shape {tuple(values.shape)} and dtype {values.dtype}; {element} needs "
             f"whole elements in {' or '.join(stored)}"
@@ -110,7 +112,7 @@ def dequantize(
         wide = dequantize_in_torch(lying, factors, scale, element, global_scale, cu_seqlens)
         return _k_last("values", wide, axis)
     compute: Callable[..., Tensor] = launch_dequantize
-    if is_traced(given):
+    if is_traced((*given, cu_seqlens)):
         from qgemm.torch.quantizing import dequantize_operator
 
         compute = dequantize_operator
@@ -123,6 +125,7 @@ def launch_quantize(
     x: Tensor, quantizer: Quantizer, cu_seqlens: Tensor | None, index: Tensor | None
 ) -> list[Tensor]:
     """`quantize`, on checked tensors with K last."""
+    x, cu_seqlens, index = in_memory(x=x, cu_seqlens=cu_seqlens, index=index)
     whole = global_scale_of(x) if quantizer.kind == "nvfp4" else None
     fused = x.is_cuda and x.numel() > 0 and (index is None or len(index) > 0)
     if quantizer.kind == "tensor" and index is not None:  # the scale is the gathered elements'
@@ -131,10 +134,20 @@ def launch_quantize(
     return [*compute(x, quantizer, whole, cu_seqlens, index), *([] if whole is None else [whole])]
 
 
-def launch_dequantize(values: Tensor, *rest: Any) -> Tensor:
-    """It takes the arguments of `dequantize_in_torch`."""
-    fused = values.is_cuda and values.numel() > 0
-    return (_dequantize_on_gpu if fused else dequantize_in_torch)(values, *rest)
+def launch_dequantize(
+    values: Tensor,
+    factors: Tensor,
+    kind: str,
+    element: str,
+    whole: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> Tensor:
+    """`dequantize`, on checked tensors with K last."""
+    values, factors, whole, cu_seqlens = in_memory(
+        values=values, scales=factors, global_scale=whole, cu_seqlens=cu_seqlens
+    )
+    compute = _dequantize_on_gpu if values.is_cuda and values.numel() else dequantize_in_torch
+    return compute(values, factors, kind, element, whole, cu_seqlens)
 
 
 def quantized_geometry(x: Tensor, cu_seqlens: Tensor | None, index: Tensor | None) -> Geometry:
@@ -146,7 +159,7 @@ def quantized_geometry(x: Tensor, cu_seqlens: Tensor | None, index: Tensor | Non
 def _is_tracked(x: Tensor) -> bool:
     if x.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+    return compat.may_have_tangents() and forward_ad.unpack_dual(x).tangent is not None
 
 
 def _tied(results: Sequence[Tensor], sources: Sequence[Tensor], reason: str) -> Sequence[Tensor]:
@@ -171,7 +184,11 @@ def _check_ragged(x: Tensor, **lists: Any) -> None:
         if value is None:
             continue
         indices = isinstance(value, Tensor) and dtypes.name_of(value.dtype) in dtypes.INDICES
-        if not indices or value.dim() != 1 or (name == "cu_seqlens" and len(value) == 0):
+        if (
+            not indices
+            or value.dim() != 1
+            or (name == "cu_seqlens" and not holds(value.shape[0] > 0))
+        ):
             raise SpecError(f"{name} needs to be an int32 or int64 tensor of one dimension")
         if value.device != x.device:
             raise SpecError(f"{name} is on {value.device}; it needs to be on {x.device}")

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend import dtypes
+from qgemm.frontend.sizes import holds, same_shape
 from qgemm.runtime.dispatch import is_traced, is_transformed
-from qgemm.runtime.passes import run_pass
+from qgemm.runtime.passes import in_memory, run_pass
 from qgemm.values import python_number
 
 MAX_TOP_K = 64
@@ -26,10 +27,10 @@ class Routing(NamedTuple):
 def route(expert_ids: Tensor, experts: int) -> Routing:
     """Groups (tokens, top_k) choices by expert. An id out of range, such as -1, is dropped."""
     _require("expert_ids", expert_ids, dtypes.INDICES, "(tokens, top_k)")
-    experts = python_number(experts)
+    experts = experts if type(experts) is int else python_number(experts)
     if type(experts) is not int or not 0 < experts < 2**31 - 1:
         raise SpecError(f"experts is {experts!r}; it needs a positive integer")
-    if expert_ids.numel() >= 2**31:
+    if not holds(expert_ids.numel() < 2**31):
         raise SpecError(f"expert_ids has {expert_ids.numel()} choices; it needs under 2**31")
     # The host's time for each operation outweighs the GPU's, so there are as few as will do.
     device, key_type = expert_ids.device, torch.int16 if experts < 2**15 - 1 else torch.int32
@@ -41,7 +42,7 @@ def route(expert_ids: Tensor, experts: int) -> Routing:
     rows = torch.arange(keys.shape[0], dtype=torch.int32, device=device).masked_fill_(dropped, -1)
     positions = torch.empty_like(rows).scatter_(0, order, rows)
     order = order.int()
-    a_index = order.floor_divide(max(expert_ids.shape[1], 1)).masked_fill_(dropped, -1)
+    a_index = order.floor_divide(torch.sym_max(expert_ids.shape[1], 1)).masked_fill_(dropped, -1)
     return Routing(cu_seqlens, a_index, positions.view(expert_ids.shape), order)
 
 
@@ -52,12 +53,12 @@ def combine(y: Tensor, routing: Routing, weights: Tensor | None = None) -> Tenso
     positions = routing.positions
     _require("y", y, dtypes.FLOATS, "(tokens * top_k, width)")
     _require("routing.positions", positions, dtypes.INDICES, "(tokens, top_k)")
-    if y.shape[0] != positions.numel():
+    if not holds(y.shape[0] == positions.numel()):
         raise SpecError(f"y has shape {tuple(y.shape)}; it needs {positions.numel()} rows")
     inputs = {"y": y, "positions": positions}
     if weights is not None:
         _require("weights", weights, dtypes.FLOATS, "(tokens, top_k)")
-        if weights.shape != positions.shape:
+        if not same_shape(weights.shape, positions.shape):
             raise SpecError(
                 f"weights has shape {tuple(weights.shape)}; it needs {tuple(positions.shape)}"
             )
@@ -75,7 +76,7 @@ def sum_rows(y: Tensor, positions: Tensor, weights: Tensor | None = None) -> Ten
         if is_transformed(floats):
             return _combine_in_torch(y, positions, weights)
         tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats)
-        if not (tracked or is_traced(floats)):
+        if not (tracked or is_traced((*floats, positions))):
             return launch_combine(y, positions, weights)
     from qgemm.torch.combining import combine_operator
 
@@ -83,6 +84,7 @@ def sum_rows(y: Tensor, positions: Tensor, weights: Tensor | None = None) -> Ten
 
 
 def launch_combine(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
+    y, positions, weights = in_memory(y=y, positions=positions, weights=weights)
     return (_combine_on_gpu if y.is_cuda else _combine_in_torch)(y, positions, weights)
 
 

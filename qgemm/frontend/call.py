@@ -15,6 +15,7 @@ from qgemm.frontend.ir import Columns, Node, Output, Program, output_name
 from qgemm.frontend.operands import Operand, default_out_dtype, read_operands, sums_integers
 from qgemm.frontend.scales import Geometry
 from qgemm.frontend.shapes import Shapes, broadcasts_to, measure
+from qgemm.frontend.sizes import holds, same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.widths import check_divisibility
 from qgemm.values import python_number, suggestion
@@ -136,13 +137,13 @@ def _check_keys(spec: Spec, tensors: Mapping[str, Any]) -> None:
     if spec.scatter:
         needed["out_index"] = needed["out"] = "scatter=True"
 
-    known = dict.fromkeys([*needed, *allowed])
+    taken = dict.fromkeys([*needed, *allowed])
     for name, value in tensors.items():
-        if name in known or (value is None and name in PRODUCT_KEYS):
+        if name in taken or (value is None and name in PRODUCT_KEYS):
             continue
         problem = "is not used by this spec" if name in PRODUCT_KEYS else "is an unknown key"
         raise SpecError(
-            f"{name!r} {problem} (it takes {', '.join(known)}){suggestion(name, known)}"
+            f"{name!r} {problem} (it takes {', '.join(taken)}){suggestion(name, taken)}"
         )
     for name, reason in needed.items():
         if tensors.get(name) is None:
@@ -173,7 +174,7 @@ def _check_indices(given: Mapping[str, Any]) -> None:
 
 
 def _check_symmetric(program: Program, shapes: Shapes) -> None:
-    if shapes.m != shapes.n:
+    if not holds(shapes.m == shapes.n):
         raise SpecError(
             f"symmetric=True needs a square result, but a and b give {shapes.m} x {shapes.n}"
         )
@@ -189,7 +190,7 @@ def _check_argument(name: str, node: Node, value: Any, shapes: Shapes) -> None:
         return
     shape = tuple(value.shape)
     if node.op == "scalar":
-        if value.numel() != 1:
+        if not holds(value.numel() == 1):
             raise SpecError(f"{name} has shape {shape}; a ql.Scalar needs one element")
     elif node.op == "table":
         if value.dim() != len(node.inputs) or not 1 <= value.dim() <= MAX_TABLE_RANK:
@@ -201,7 +202,8 @@ def _check_argument(name: str, node: Node, value: Any, shapes: Shapes) -> None:
         width = (node.columns or Columns()).width(shapes.n)
         tail = {"per_row": (shapes.m,), "per_column": (width,), "tile": (shapes.m, width)}[node.op]
         leading = shapes.groups if node.op == "per_column" else shapes.batch
-        if shape[-len(tail) :] != tail or not broadcasts_to(shape[: -len(tail)], leading):
+        fits = same_shape(shape[-len(tail) :], tail)
+        if not (fits and broadcasts_to(shape[: -len(tail)], leading)):
             batched = f" or {(*leading, *tail)}" if leading else ""
             raise SpecError(f"{name} has shape {shape}; it needs {tail}{batched}")
 
@@ -234,7 +236,7 @@ def _result(
 
     if moves and out.dim() == len(shape):  # scatter's destination has any number of rows
         shape = (*shapes.batch, out.shape[len(shapes.batch)], *tail[1:])
-    if tuple(out.shape) != shape:
+    if not same_shape(out.shape, shape):
         raise SpecError(f"{name} has shape {tuple(out.shape)}; it needs {shape}")
     if out.dtype != (stated or out.dtype) or dtypes.name_of(out.dtype) not in dtypes.BYTES:
         needed = stated or f"one of {', '.join(dtypes.BYTES)}"
@@ -255,7 +257,7 @@ def _quantized_result(spec: Spec, output: Output, name: str, shapes: Shapes) -> 
     geometry = Geometry(shapes.batch, extents[0], extents[1])
     if axis == 0 and spec.varlen == "m":
         geometry = geometry._replace(ragged="k", groups=shapes.groups[0])
-    if geometry.k * formats.bits_of(quantizer.element) % 8:
+    if not holds(geometry.k * formats.bits_of(quantizer.element) % 8 == 0):
         raise SpecError(
             f"{name} has {geometry.k} elements along axis {axis}; "
             f"{quantizer.element} needs them to fill bytes"
@@ -274,11 +276,13 @@ def _strides(shape: tuple[int, ...], transposed: bool) -> tuple[int, ...]:
         order[:2] = order[1], order[0]
     strides, step = [0] * len(shape), 1
     for axis in order:
-        strides[axis], step = step, step * max(shape[axis], 1)
+        strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
     return tuple(strides)
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:
+    if not all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride())):
+        return False  # symbols have no order; the operator checks again as it runs
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride <= reach:

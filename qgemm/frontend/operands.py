@@ -10,6 +10,7 @@ from torch import Tensor
 from qgemm.errors import SpecError
 from qgemm.frontend import dtypes, formats, scales
 from qgemm.frontend.scales import MICROSCALED, Geometry, k_last
+from qgemm.frontend.sizes import holds, known
 from qgemm.frontend.spec import Spec
 
 
@@ -108,12 +109,14 @@ def _read(spec: Spec, name: str, tensor: Tensor) -> Operand:
         )
     if tensor.dim() < 2:
         raise SpecError(f"{name} has shape {tuple(tensor.shape)}; it needs at least two dimensions")
-    if formats.bits_of(element) == 6 and k_last(name, tensor).shape[-1] % 3:
+    if formats.bits_of(element) == 6 and not holds(k_last(name, tensor).shape[-1] % 3 == 0):
         raise SpecError(
             f"{name} has shape {tuple(tensor.shape)}; {element} needs a multiple of 3 bytes along K"
         )
     axis = -1 if layout == "row" else -2
-    if layout and tensor.numel() and tensor.shape[axis] > 1 and tensor.stride(axis) != 1:
+    if layout and known(
+        (tensor.numel() > 0) & (tensor.shape[axis] > 1) & (tensor.stride(axis) != 1)
+    ):
         raise SpecError(
             f"{name} has strides {tensor.stride()}, but {name}_layout={layout!r} needs a "
             f"stride of 1 in dimension {axis}"

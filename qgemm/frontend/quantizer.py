@@ -34,7 +34,9 @@ class Quantizer(NamedTuple):
         length = geometry.k * formats.bits_of(self.element) // 8
         dtype = torch.uint8 if self.element in formats.PACKED else dtypes.from_name(self.element)
         shape = (*geometry.leading, geometry.rows, round_up(length, ALIGNMENT))
-        return torch.empty(shape, dtype=dtype, device=device)[..., :length]
+        padded = torch.empty(shape, dtype=dtype, device=device)
+        # A slice would ask whether a symbolic length fits.
+        return padded.as_strided((*shape[:-1], length), padded.stride())
 
     def empty_scales(self, geometry: Geometry, device: torch.device | str) -> Tensor:
         dtype = dtypes.from_name(STORED_AS.get(self.kind, ("float32",))[0])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend import dtypes, formats
+from qgemm.frontend.sizes import holds, known, same_shape
 from qgemm.values import ceil_div, round_up
 
 # A scale's block: its extent across K, and along K.
@@ -55,7 +56,7 @@ def locate(starts: Tensor, lengths: Tensor, count: int) -> tuple[Tensor, Tensor,
 
 def take(source: Tensor, index: Tensor, valid: Tensor) -> Tensor:
     """`source[..., index]` for any dtype; zero where not `valid` or out of range."""
-    if source.shape[-1] == 0:
+    if known(source.shape[-1] == 0):
         return source.new_zeros((*source.shape[:-1], *index.shape))
     bits = source.view(_BITS[source.element_size()])
     valid = valid & (index >= 0) & (index < source.shape[-1])
@@ -165,8 +166,10 @@ def unblock(blocked: Tensor, kind: str, geometry: Geometry, bounds: Tensor | Non
 
 def _tensor_counts(name: str, geometry: Geometry) -> list[int]:
     """b may have one scale for each group."""
-    each = math.prod(geometry.leading) if geometry.leading else geometry.groups or 1
-    return sorted({1, each}) if name[0] == "b" else [1]
+    if name[0] != "b" or (not geometry.leading and known(geometry.groups == 0)):
+        return [1]
+    each = math.prod(geometry.leading) if geometry.leading else geometry.groups
+    return [1] if known(each == 1) else [1, each]
 
 
 def _plain_shape(name: str, kind: str, geometry: Geometry, transposed: bool) -> tuple[int, ...]:
@@ -195,12 +198,16 @@ def check_scale(
     name: str, scale: Tensor, kind: str, blocked: bool, geometry: Geometry, transposed: bool = False
 ) -> None:
     if kind == "tensor":
-        fits = scale.numel() in _tensor_counts(name, geometry)
+        fits = known(scale.numel() == 1) or holds(
+            scale.numel() == _tensor_counts(name, geometry)[-1]
+        )
     elif blocked:
-        sized = geometry.ragged is not None or scale.numel() == _blocked_count(kind, geometry)
+        sized = geometry.ragged is not None or holds(
+            scale.numel() == _blocked_count(kind, geometry)
+        )
         fits = sized and scale.is_contiguous()
     else:
-        fits = scale.shape == _plain_shape(name, kind, geometry, transposed)
+        fits = same_shape(scale.shape, _plain_shape(name, kind, geometry, transposed))
     if not fits or dtypes.name_of(scale.dtype) not in STORED_AS.get(kind, _FP32):
         needed = requirement(name, kind, blocked, geometry, transposed)
         raise SpecError(f"{name} has shape {tuple(scale.shape)} and dtype {scale.dtype}; {needed}")

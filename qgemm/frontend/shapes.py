@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, sym_max
 
 from qgemm.errors import SpecError
 from qgemm.frontend.operands import Operand
+from qgemm.frontend.sizes import holds, known, same_shape
 from qgemm.frontend.spec import Spec
 
 
@@ -21,7 +22,8 @@ class Shapes(NamedTuple):
 
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+    fits = (known(size == 1) or holds(size == wanted) for size, wanted in pairs)
+    return len(shape) <= len(target) and all(fits)
 
 
 def measure(spec: Spec, tensors: Mapping[str, Tensor], operands: tuple[Operand, Operand]) -> Shapes:
@@ -34,7 +36,7 @@ def measure(spec: Spec, tensors: Mapping[str, Tensor], operands: tuple[Operand, 
         if not shape["a_index"]:
             raise SpecError("a_index has shape (); it needs (total,)")
         m, k = (m, shape["a_index"][-1]) if spec.varlen == "k" else (shape["a_index"][-1], k)
-    if k != shape["b"][-2]:
+    if not holds(k == shape["b"][-2]):
         source = "a_index" if spec.gather and spec.varlen == "k" else "a"
         raise SpecError(
             f"{source} has shape {shape[source]} and b has {shape['b']}; they need the same K, "
@@ -45,9 +47,9 @@ def measure(spec: Spec, tensors: Mapping[str, Tensor], operands: tuple[Operand, 
     batch = () if spec.varlen == "m" else groups
     if spec.scatter:
         index = shape["out_index"]
-        if index[-1:] != (m,) or not broadcasts_to(index[:-1], batch):
+        if not same_shape(index[-1:], (m,)) or not broadcasts_to(index[:-1], batch):
             raise SpecError(f"out_index has shape {index}; it needs ({m},), an entry for each row")
-    if shape.get("batch_order", (math.prod(groups),)) != (math.prod(groups),):
+    if "batch_order" in shape and not same_shape(shape["batch_order"], (math.prod(groups),)):
         raise SpecError(
             f"batch_order has shape {shape['batch_order']}; it needs ({math.prod(groups)},), "
             "an entry for each batch or group"
@@ -70,12 +72,12 @@ def _check_ranks(varlen: str, shape: Mapping[str, tuple[int, ...]]) -> None:
 def _count_groups(varlen: str, shape: Mapping[str, tuple[int, ...]]) -> int:
     name = next(name for name in ("counts", "offs", "cu_seqlens") if name in shape)
     extra = int(name == "cu_seqlens")
-    groups = max(shape[name][0] - extra, 0) if varlen == "k" else shape["b"][0]
-    if shape[name] != (groups + extra,):
+    groups = sym_max(shape[name][0] - extra, 0) if varlen == "k" else shape["b"][0]
+    if not same_shape(shape[name], (groups + extra,)):
         raise SpecError(
             f"{name} has shape {shape[name]}; it needs ({groups + extra},) for {groups} groups"
         )
-    if varlen == "masked" and shape["a"][0] != groups:
+    if varlen == "masked" and not holds(shape["a"][0] == groups):
         raise SpecError(f"a has shape {shape['a']}; it needs b's {groups} groups first")
     return groups
 
@@ -86,7 +88,9 @@ def _broadcast_batches(shape: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
         leading["a_index"] = shape["a_index"][:-1]
     rank = max(map(len, leading.values()))
     padded = [(1,) * (rank - len(sizes)) + sizes for sizes in leading.values()]
-    batch = tuple(next((s for s in sizes if s != 1), 1) for sizes in zip(*padded, strict=True))
+    batch = tuple(
+        next((s for s in sizes if not known(s == 1)), 1) for sizes in zip(*padded, strict=True)
+    )
     if not all(broadcasts_to(sizes, batch) for sizes in leading.values()):
         described = " and ".join(f"{name} has shape {shape[name]}" for name in leading)
         raise SpecError(f"{described}; their leading dimensions need to broadcast")

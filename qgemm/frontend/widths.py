@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from qgemm.errors import SpecError
 from qgemm.frontend.ir import RESHAPES, WHOLE, Columns, Node, shift
+from qgemm.frontend.sizes import holds
 
 MAX_FOLDS = 3
 
@@ -87,7 +88,7 @@ def check_divisibility(widths: frozenset[Columns], n: int) -> None:
         for depth, block in enumerate(columns.folds):
             multiples.append(shift(2 if block == WHOLE else block, depth - columns.exponent))
         for multiple in multiples:
-            if multiple > 1 and n % multiple:
+            if multiple > 1 and not holds(n % multiple == 0):
                 raise SpecError(
                     f"b has n = {n} columns, but the epilogue's splits need a multiple of "
                     f"{multiple}"

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qgemm import compat
 from qgemm.frontend import dtypes
 from qgemm.frontend.storage import ALIGNMENT, Order, Storage, is_aligned, view_of
 from qgemm.runtime.cache import launcher_for
@@ -16,13 +17,18 @@ _MAX_PREPARED = 4096
 _prepared: dict[tuple[Any, ...], tuple[Callable[..., None], list[int]]] = {}
 
 
+def in_memory(**tensors: Tensor | None) -> list[Any]:
+    """A pass's inputs, with copies of those whose memory is not their value."""
+    return [None if x is None else compat.materialized(x, name) for name, x in tensors.items()]
+
+
 def run_pass(
     name: str, option: Hashable, tensors: Mapping[str, Tensor | None], vectors: bool = True
 ) -> None:
     """Every tensor has the same leading dimensions, or none. `vectors` allows 16-byte loads."""
     given = {key: tensor for key, tensor in tensors.items() if tensor is not None}
     index = next(iter(given.values())).device.index
-    if torch._C._cuda_getDevice() != index:
+    if compat.current_device() != index:
         with torch.cuda.device(index):
             return run_pass(name, option, given, vectors)
     gpu, pointers = target_of(index), list(map(Tensor.data_ptr, given.values()))
@@ -39,7 +45,7 @@ def run_pass(
                 _prepared.clear()
             _prepared[fingerprint] = found
     launcher, views = found
-    launcher(pointers, views, torch._C._cuda_getCurrentRawStream(index))
+    launcher(pointers, views, compat.current_stream(index))
 
 
 def _as_batch(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qgemm import compat
 from qgemm.frontend.call import check_call
 from qgemm.frontend.gradient import ACCUMULATOR, REBUILT
 from qgemm.frontend.spec import Spec
@@ -76,7 +77,7 @@ class _Products(torch.autograd.Function):
 def _is_asked_for(node: Any) -> bool:
     """`torch.autograd.grad` and `backward(inputs=...)` may want only some of the gradients."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)
+        return node is not None and compat.will_execute_node(node)
     except RuntimeError:  # as it does for a leaf that `torch.autograd.grad` will return
         return True
 
@@ -94,7 +95,7 @@ def _backward(ctx: Any, gradients: Gradients) -> list[Tensor | None]:
         if reason := step.refusal(arriving[position], unasked):
             return _refuse(tape, gradients, reason)
     asked = {key for key in _OPERANDS if key in edges and _is_asked_for(edges[key][0])}
-    with torch._C._DisableAutocast():
+    with compat.autocast_disabled():
         if len(tape.steps) == 1:
             found = [tape.steps[0].through_epilogue(saved[0], arriving[0])]
         else:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import qgemm.language as ql
+from qgemm import compat
 from qgemm.api import matmul
 from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.shapes import Shapes
@@ -42,7 +43,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor |
     places = torch.where((places >= 0) & (places < rows), places, rows)  # a spare row, dropped
     choices = torch.arange(places.shape[0], device=places.device)
     choice = places.new_full((rows + 1,), -1).scatter(0, places, choices)[:rows]
-    token = choice // max(positions.shape[1], 1)
+    token = choice // torch.sym_max(positions.shape[1], 1)
 
     def spread(weight: Tensor | None) -> Tensor:
         """Each row takes its token's gradient: a sum of one term, which combine's kernel does."""
@@ -54,7 +55,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor |
     d_y = d_weights = None
     if y is not None:
         spec, empty = empty_product(_row_products, None, Shapes(rows, y.shape[1], 0, (), ()), y)
-        with torch._C._DisableAutocast():
+        with compat.autocast_disabled():
             by_row = matmul(spec, empty, x=spread(None), y=y)
         d_weights = gather_rows(by_row[:, None], places).view(positions.shape).to(weights.dtype)
     if ctx.needs_input_grad[0]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from qgemm.frontend.sizes import known
 from qgemm.frontend.spec import Spec, variant
 from qgemm.planner.plan import Plan
 from qgemm.quantization import quantize
@@ -15,7 +16,7 @@ def multiply(
     spec: Spec, tensors: dict[str, Any], fp8: bool, plan: Plan | None = None
 ) -> tuple[torch.Tensor, ...]:
     """A product of wide operands, which with `fp8` are quantised on their way in."""
-    if fp8 and tensors["a"].shape[-1]:
+    if fp8 and not known(tensors["a"].shape[-1] == 0):
         out_dtype = spec.out_dtype or tensors["a"].dtype
         a, a_scale = quantize(tensors["a"].detach(), "1x128", "e4m3")
         b, b_scale = quantize(tensors["b"].detach(), "128x128", "e4m3", axis=-2)

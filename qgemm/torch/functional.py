@@ -10,6 +10,7 @@ from torch.nn.functional import ScalingType, SwizzleType
 from qgemm.api import matmul
 from qgemm.epilogues import linear
 from qgemm.errors import SpecError
+from qgemm.frontend.sizes import known
 from qgemm.frontend.spec import Spec
 from qgemm.values import ceil_div
 
@@ -48,7 +49,7 @@ def newton_schulz(
     norm = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True, dtype=exact)
     norm = norm.clamp(min=eps).to(dtype if dtype == torch.bfloat16 else exact)  # to stay narrow
     x = (x / norm).to(exact if exact == torch.float64 else torch.bfloat16)
-    tall = x.shape[-2] > x.shape[-1]
+    tall = not known(x.shape[-2] <= x.shape[-1])  # either way gives the same iteration
     for _ in range(steps):
         wide = x.mT if tall else x
         gram = matmul(_SYMMETRIC, a=wide, b=wide.mT)
@@ -153,11 +154,11 @@ def _with_shapes(
 def _kind_from_shape(scale: Tensor, lines: int, axis: int) -> str:
     if scale.element_size() == 1:
         return "nvfp4" if scale.dtype == torch.float8_e4m3fn else "mx"
-    if scale.numel() == 1:
+    if known(scale.numel() == 1):
         return "tensor"
-    if scale.dim() == 2 and scale.shape[axis] != lines:
+    if scale.dim() == 2 and not known(scale.shape[axis] == lines):
         return "128x128"
-    return "1x128" if scale.dim() == 2 and scale.shape[1 - axis] > 1 else "channel"
+    return "1x128" if scale.dim() == 2 and not known(scale.shape[1 - axis] <= 1) else "channel"
 
 
 def _scaled(fields: dict[str, Any], tensors: dict[str, Any], dtype: torch.dtype) -> Tensor:

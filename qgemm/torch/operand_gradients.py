@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qgemm.api import matmul
+from qgemm.frontend.sizes import known, known_shape
 from qgemm.frontend.spec import Layout, Spec, variant
 from qgemm.reference import gather_rows
 from qgemm.torch.fp8 import multiply
@@ -24,7 +26,11 @@ class Like(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Like":
-        by_columns = tensor.dim() >= 2 and tensor.stride(-2) == 1 and tensor.stride(-1) != 1
+        by_columns = (
+            tensor.dim() >= 2
+            and known(tensor.stride(-2) == 1)
+            and not known(tensor.stride(-1) == 1)
+        )
         return Like(tuple(tensor.shape), tensor.dtype, "col" if by_columns else "row")
 
     @property
@@ -38,16 +44,19 @@ class Like(NamedTuple):
 
     def spec(self, batch: tuple[int, ...], **fields: Any) -> Spec:
         """For a product that gives this gradient, in fp32 if its batches are still to be summed."""
-        whole = math.prod(batch) == math.prod(self.shape[:-2])
+        whole = known(math.prod(batch) == math.prod(self.shape[:-2]))
         dtype = self.dtype if whole else self.sum_dtype
         return Spec(out_layout=self.layout, out_dtype=dtype, **fields)
 
     def fit(self, gradient: Tensor) -> Tensor:
         """Undoes broadcasting."""
-        if gradient.numel() != math.prod(self.shape):
-            gradient = gradient.sum_to_size(self.shape)
-        elif gradient.dim() != len(self.shape) or gradient.shape != self.shape:
-            gradient = gradient.reshape(self.shape)
+        if known_shape(gradient.shape, self.shape):
+            return cast(gradient, self.dtype)
+        if not known(gradient.numel() == math.prod(self.shape)):
+            sizes = zip_longest(reversed(gradient.shape), reversed(self.shape), fillvalue=1)
+            axes = [-1 - i for i, (size, kept) in enumerate(sizes) if not known(size == kept)]
+            gradient = gradient.sum(axes)
+        gradient = gradient.reshape(self.shape)
         return cast(gradient, self.dtype)
 
 
@@ -117,6 +126,6 @@ def gradient_of_b(spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor, like:
         return matmul(one_group, a=a.mT, b=d_acc, a_index=index, offs=end)[0]
     elif index is not None:
         a = gather_rows(a, index)
-    if batch and math.prod(like.shape[:-2]) == 1:  # a shared b sums the batches along K
+    if batch and known(math.prod(like.shape[:-2]) == 1):  # a shared b sums the batches along K
         a, d_acc, batch = a.flatten(0, -2), d_acc.flatten(0, -2), torch.Size()
     return like.fit(matmul(like.spec(batch), a=a.mT, b=d_acc))

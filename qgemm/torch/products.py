@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from qgemm.errors import SpecError
 from qgemm.frontend.call import SCALE_KEYS
 from qgemm.frontend.quantizer import moves_scales_as_bits
+from qgemm.frontend.sizes import same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import has_vectors, through_matrices
 from qgemm.planner.plan import Plan
@@ -185,5 +186,5 @@ def _check_chain(first: Any, early: Any, second: Any, late: Any, routing: Any) -
         if early.get(name) is not None:
             raise SpecError(f"first_tensors has {name}, which comes from routing")
     a, tokens = early.get("a"), routing.positions.shape[0]
-    if isinstance(a, Tensor) and a.shape[:1] != (tokens,):
+    if isinstance(a, Tensor) and not same_shape(a.shape[:1], (tokens,)):
         raise SpecError(f"a has shape {tuple(a.shape)}; it needs routing's {tokens} tokens first")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qgemm import compat
 from qgemm.errors import SpecError
 
 
@@ -65,7 +66,7 @@ def has_gradient(tensor: Tensor) -> bool:
         node = pending.pop()
         if node is None or not node.next_functions:
             return True
-        if node not in seen and getattr(node, "_forward_cls", None) is not _Refusal:
+        if node not in seen and compat.function_of(node) is not _Refusal:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions if earlier is not None]
     return False

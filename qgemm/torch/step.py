@@ -26,6 +26,7 @@ from qgemm.frontend.gradient import (
 )
 from qgemm.frontend.ir import Columns, Output, Program
 from qgemm.frontend.shapes import Shapes
+from qgemm.frontend.sizes import known_shape
 from qgemm.frontend.spec import Spec, variant
 from qgemm.torch.fp8 import multiply
 from qgemm.torch.operand_gradients import GROUP_KEYS, Like, cast, groups_of
@@ -112,7 +113,7 @@ class Step:
         wanted = {ACCUMULATOR: dtypes.name_of(self._dtype)} if operands else {}
         for name, node in program.arguments.items():
             if like := self.wanted.get(name):
-                whole = node.op == "tile" and like.shape[:-2] == call.shapes.batch
+                whole = node.op == "tile" and known_shape(like.shape[:-2], call.shapes.batch)
                 wanted[name] = dtypes.name_of(like.dtype) if whole else self._exact
         if rebuilds:
             wanted[REBUILT] = dtypes.name_of(call.results[last].dtype)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qgemm.frontend.call import Call, check_call
+from qgemm.frontend.sizes import known_shape
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
 from qgemm.runtime.dispatch import MALFORMED, check, fingerprint, is_traced
@@ -81,7 +82,7 @@ def chain_tape(
         if cast and hidden.dtype != early["a"].dtype:
             return None
         following = check_call(second, late | {"a": hidden.allocate(call.device)})
-        if following.shapes.batch != call.shapes.batch:
+        if not known_shape(following.shapes.batch, call.shapes.batch):
             return None
         down = Step(following, ["a", *requiring_gradients(late)], fp8=fp8)
         rebuilds = "b" in down.wanted and not down.repeats_product
