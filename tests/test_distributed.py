@@ -62,6 +62,26 @@ def check_tensor_parallel(mesh):
     assert_near(gradients_of(parallel), gradients_of(model), 1e-10)
 
 
+def check_parallel_children(mesh):
+    x = wide(2, 5, 8)
+    for up, down in [
+        (ColwiseParallel(), RowwiseParallel()),
+        (ColwiseParallel(use_local_output=False), RowwiseParallel()),
+        (ColwiseParallel(output_layouts=Replicate()), RowwiseParallel(input_layouts=Replicate())),
+        (None, None),
+    ]:
+        model = qt.GatedMLP(8, 6, bias=True).double()
+        parallel = copy.deepcopy(model)
+        if up is None:
+            for module in (*parallel.children(), parallel):
+                fully_shard(module, mesh=mesh)
+        else:
+            parallelize_module(parallel, mesh, {"gate_up_proj": up, "down_proj": down})
+        for version in (model, parallel):
+            version(x).square().sum().backward()
+        assert_near(gradients_of(parallel), gradients_of(model), 1e-10)
+
+
 @qgemm.epilogue
 def with_sums(acc, bias: ql.PerColumn, scale: ql.PerRow):
     y = ql.tanh(acc * scale + bias)
@@ -109,6 +129,9 @@ def check_sharded_products(mesh):
         qgemm.matmul(Spec(), a=wide(4, 6), b=distribute_tensor(wide(6, 8), mesh))
 
 
+CHECKS = check_sharded_products, check_tensor_parallel, check_parallel_children, check_data_parallel
+
+
 def worker(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -116,7 +139,7 @@ def worker(rank, folder):
     patience = timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/store", patience, world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
-    for check in (check_sharded_products, check_tensor_parallel, check_data_parallel):
+    for check in CHECKS:
         check(mesh)
         (folder / f"{check.__name__}.{rank}").touch()
     dist.destroy_process_group()
@@ -124,4 +147,4 @@ def worker(rank, folder):
 
 def test_two_processes_agree_with_one(tmp_path):
     torch.multiprocessing.spawn(worker, (tmp_path,), nprocs=2)
-    assert len(list(tmp_path.glob("check_*"))) == 6
+    assert len(list(tmp_path.glob("check_*"))) == 2 * len(CHECKS)

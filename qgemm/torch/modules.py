@@ -1,51 +1,44 @@
 """A linear layer, a gated MLP and a layer of experts. Their weights lie as Hugging Face's do."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import qgemm.language as ql
+from qgemm import compat
 from qgemm.errors import SpecError
-from qgemm.frontend.epilogue import Epilogue
+from qgemm.frontend.sizes import holds, same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.routing import route
+from qgemm.torch.gate import Activation, Gate, apply_gate, gated
 from qgemm.torch.products import chain, product
 
-Activation = Callable[[ql.Value], ql.Value]
-
 _DENSE, _BY_EXPERT = Spec(), Spec(varlen="m")
+_Gate = Gate  # modules that were saved whole may hold this name
 
 
-class _Gate(Epilogue):
-    """`activation(gate) * up` over the two halves. An epilogue takes both halves itself."""
+def redefines_operations(kind: type) -> bool:
+    """Whether a tensor subclass, such as a quantised weight, gives `F.linear` its own meaning."""
+    bases = [base for base in kind.__mro__ if base not in nn.Parameter.__mro__]
+    if any(base.__name__ in ("DTensor", "FakeTensor", "FunctionalTensor") for base in bases):
+        return False
+    return any(vars(base).keys() & {"__torch_function__", "__torch_dispatch__"} for base in bases)
 
-    def __init__(self, activation: Activation) -> None:
-        if not callable(activation):
-            raise SpecError(f"activation is {activation!r}; it needs a function, such as ql.silu")
 
-        def gate(
-            acc: ql.Value, bias: ql.PerColumn | None = None, weight: ql.PerRow | None = None
-        ) -> Any:
-            z = acc if bias is None else acc + bias
-            if not isinstance(activation, Epilogue):
-                first, second = ql.split_halves(z)
-                y = activation(first) * second
-            else:
-                y = activation(z, halves=True) if "halves" in activation.keys else activation(z)
-            return y if weight is None else y * weight
+def _is_ordinary(tensor: Tensor | None) -> bool:
+    if tensor is None or type(tensor) is nn.Parameter or type(tensor) is Tensor:
+        return True
+    if torch.compiler.is_dynamo_compiling():
+        from qgemm.torch.compiling import constant_call
 
-        super().__init__(gate)
-        self._activation = activation
-
-    def __reduce__(self) -> Any:
-        return _Gate, (self._activation,)
+        return not constant_call(redefines_operations, type(tensor))
+    return not redefines_operations(type(tensor))
 
 
 def _as_matrices(x: Tensor, width: int) -> Tensor:
     """A DTensor keeps its leading dimensions, since any of them may be sharded."""
-    if x.dim() == 0 or x.shape[-1] != width:
+    if x.dim() == 0 or not holds(x.shape[-1] == width):
         raise SpecError(f"x has shape {tuple(x.shape)}; it needs (..., {width})")
     if x.dim() == 1:
         return x[None]
@@ -74,7 +67,10 @@ class Linear(nn.Linear):
         self.fp8 = fp8
 
     def forward(self, x: Tensor) -> Tensor:
-        tensors = {"a": _as_matrices(x, self.in_features), "b": self.weight.mT, "bias": self.bias}
+        weight, bias = self.weight, self.bias  # a parametrisation runs at each reading
+        if not (_is_ordinary(weight) and _is_ordinary(bias)):
+            return nn.functional.linear(x, weight, bias)
+        tensors = {"a": _as_matrices(x, weight.shape[-1]), "b": weight.mT, "bias": bias}
         return _with_rows_of(x, product(_DENSE, tensors, fp8=self.fp8))
 
     def extra_repr(self) -> str:
@@ -82,7 +78,10 @@ class Linear(nn.Linear):
 
 
 class GatedMLP(nn.Module):
-    """`down(activation(gate(x)) * up(x))`, with `activation` written in `qgemm.language`."""
+    """`down(activation(gate(x)) * up(x))`, with `activation` written in `qgemm.language`.
+
+    It fuses its children while they are plain, and otherwise calls them.
+    """
 
     def __init__(
         self,
@@ -96,15 +95,43 @@ class GatedMLP(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.gate_up_proj = nn.Linear(hidden_size, 2 * intermediate_size, bias, device, dtype)
-        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
-        self.fp8, self._spec = fp8, Spec(epilogue=_Gate(activation))
+        self.gate_up_proj = Linear(hidden_size, 2 * intermediate_size, bias, device, dtype)
+        self.down_proj = Linear(intermediate_size, hidden_size, bias, device, dtype)
+        self.fp8, self._spec = fp8, Spec(epilogue=Gate(activation))
+
+    @property
+    def fp8(self) -> bool:
+        return self._fp8
+
+    @fp8.setter
+    def fp8(self, fp8: bool) -> None:
+        self._fp8 = fp8
+        for module in self.modules():
+            if isinstance(module, Linear):
+                module.fp8 = fp8
 
     def forward(self, x: Tensor) -> Tensor:
         up, down = self.gate_up_proj, self.down_proj
-        first = {"a": _as_matrices(x, up.in_features), "b": up.weight.mT, "bias": up.bias}
+        if not (self._can_fuse(up) and self._can_fuse(down)):
+            return down(apply_gate(self._spec, up(x), next(up.parameters(), None)))
+        first = gated(self._spec, _as_matrices(x, up.weight.shape[-1]), up.weight.mT, bias=up.bias)
         second = {"b": down.weight.mT, "bias": down.bias}
-        return _with_rows_of(x, chain(self._spec, first, _DENSE, second, fp8=self.fp8))
+        return _with_rows_of(x, chain(*first, _DENSE, second, fp8=self._fp8))
+
+    def _can_fuse(self, child: Any) -> bool:
+        """Whether calling a child would do nothing but multiply by its weight."""
+        plain = type(child) is nn.Linear or (type(child) is Linear and child.fp8 == self._fp8)
+        if not plain or "forward" in child.__dict__ or compat.has_hooks(child):
+            return False
+        return _is_ordinary(child.weight) and _is_ordinary(child.bias)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "fp8" in state:  # saved with children of torch's class, which know nothing of FP8
+            for child in self.children():
+                if type(child) is nn.Linear:
+                    child.__class__ = Linear
+            self.fp8 = self.__dict__.pop("fp8")
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Llama keeps the gate and the up projection apart."""
@@ -137,7 +164,7 @@ class Experts(nn.Module):
         self.gate_up_proj = weights(2 * intermediate_size, hidden_size)
         self.down_proj = weights(hidden_size, intermediate_size)
         self.num_experts, self.fp8 = num_experts, fp8
-        self._spec = Spec(varlen="m", gather=True, epilogue=_Gate(activation))
+        self._spec = Spec(varlen="m", gather=True, epilogue=Gate(activation))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -148,20 +175,21 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """x is (..., hidden_size), and the others (..., top_k). An id out of range is dropped."""
-        if expert_ids.shape[:-1] != x.shape[:-1] or weights.shape != expert_ids.shape:
+        by_token = same_shape(expert_ids.shape[:-1], x.shape[:-1])
+        if not (by_token and same_shape(weights.shape, expert_ids.shape)):
             raise SpecError(
                 f"expert_ids has shape {tuple(expert_ids.shape)} and weights has "
                 f"{tuple(weights.shape)}; both need x's {tuple(x.shape[:-1])} and then top_k"
             )
-        tokens = _as_matrices(x, self.gate_up_proj.shape[-1])
+        up, down = self.gate_up_proj, self.down_proj  # a parametrisation runs at each reading
+        tokens = _as_matrices(x, up.shape[-1])
         if expert_ids.dim() != 2:
             expert_ids = expert_ids.reshape(tokens.shape[0], expert_ids.shape[-1])
         routing = route(expert_ids, self.num_experts)
         # Weighing rows before the down projection means that its result need not be saved.
         by_row = weights.flatten().index_select(0, routing.order)
-        first = {"a": tokens, "b": self.gate_up_proj.mT, "weight": by_row}
-        second = {"b": self.down_proj.mT}
-        y = chain(self._spec, first, _BY_EXPERT, second, routing=routing, fp8=self.fp8)
+        first = gated(self._spec, tokens, up.mT, weight=by_row)
+        y = chain(*first, _BY_EXPERT, {"b": down.mT}, routing=routing, fp8=self.fp8)
         return _with_rows_of(x, y)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
