@@ -127,8 +127,8 @@ def test_linear_cross_entropy_takes_three_products_a_chunk_and_copies_nothing():
     target, share = (meta(16384, dtype=dtype) for dtype in (torch.int64, torch.float32))
     with launches() as calls:
         sweep(meta(16384, 4096), meta(50257, 4096), None, target, share, [True, True, False])
-    assert [call.shapes.k for call in calls] == [4096, 0, 50257, 4096] * 4
-    assert not any(plan_of(call).problem.copies for call in calls[:8] if call.shapes.k)
+    assert [call.shapes.k for call in calls] == ([4096, 0] * 4 + [50257, 4096]) * 4
+    assert not any(plan_of(call).problem.copies for call in calls[:20] if call.shapes.k)
 
 
 def test_linear_cross_entropy_at_its_edges():

@@ -3,6 +3,9 @@
 Computing the logits again in the backward pass would cost a fourth product. So where the loss is
 one number, the forward pass finds the gradients too, a chunk of tokens at a time, and the backward
 pass only scales them. The idea is Liger Kernel's.
+
+Logits and gradients stay in fp32 until that scaling. Only the probabilities are rounded, to be
+operands, and the target's term, which is each row's largest, is added apart from them.
 """
 
 import math
@@ -18,6 +21,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend import dtypes
 from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.shapes import Shapes
+from qgemm.frontend.sizes import same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.torch.products import autocast
@@ -25,7 +29,8 @@ from qgemm.torch.step import empty_product
 from qgemm.values import ceil_div, round_up
 
 _LEAST_CHUNK = 1024  # tokens; fewer would leave the products bound by the weight's bytes
-_MOST_CHUNKS = 16  # each rounds the weight's gradient once more
+_MOST_CHUNKS = 16  # each reads and writes the weight's gradient once more
+_PIECES, _LEAST_PIECE = 4, 512  # of a chunk, whose fp32 logits are held one piece at a time
 _REDUCTIONS = ("mean", "sum", "none")
 
 
@@ -35,17 +40,11 @@ def _logits(acc: ql.Value, target: ql.PerRow, bias: ql.PerColumn | None = None) 
 
 
 @epilogue
-def _logit_gradient(
-    acc: ql.Value,
-    logits: ql.Tile,
-    logsumexp: ql.PerRow,
-    target: ql.PerRow,
-    target_logit: ql.PerRow,
-    share: ql.PerRow,
+def _other_classes(
+    acc: ql.Value, logits: ql.Tile, logsumexp: ql.PerRow, target: ql.PerRow, share: ql.PerRow
 ) -> ql.Value:
-    # The target's term cancels as the model grows sure, so it takes the unrounded logit.
-    at_target = ql.exp(target_logit - logsumexp) - 1.0
-    return share * ql.where(ql.column_index() == target, at_target, ql.exp(logits - logsumexp))
+    """The gradient of every logit but the target's."""
+    return share * ql.where(ql.column_index() == target, 0.0, ql.exp(logits - logsumexp))
 
 
 _LOSS, _LOGITS, _PLAIN = Spec(epilogue=epilogues.cross_entropy), Spec(epilogue=_logits), Spec()
@@ -59,45 +58,65 @@ def _allocate(
     d_x, d_weight, d_bias = (
         shape if need else (0,) for shape, need in zip(shapes, needs, strict=True)
     )
-    return [
-        share.new_empty(share.shape),
-        x.new_empty(d_x),
-        x.new_empty(d_weight),
-        share.new_zeros(d_bias),
-    ]
+    return [share.new_empty(shape) for shape in (share.shape, d_x, d_weight, d_bias)]
+
+
+def _stretches(total: int, most: int, least: int) -> list[slice]:
+    """At most `most` stretches of rows, and no more than it takes at `least` rows each."""
+    size = round_up(ceil_div(total, min(ceil_div(total, least), most)), 128)
+    return [slice(start, min(start + size, total)) for start in range(0, total, size)]
+
+
+def _buffer(like: Tensor, rows: int, classes: int) -> Tensor:
+    return like.new_empty((rows, round_up(classes, ALIGNMENT)))[:, :classes]
 
 
 def sweep(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, share: Tensor, needs: list[bool]
 ) -> list[Tensor]:
-    """`share` is the gradient of each token's loss."""
-    losses, d_x, d_weight, d_bias = _allocate(x, weight, bias, target, share, needs)
+    """`share` is the gradient of each token's loss. The results have its dtype."""
+    losses, d_x, d_weight, d_bias = results = _allocate(x, weight, bias, target, share, needs)
     (tokens, width), classes = x.shape, len(weight)
-    if tokens == 0:
-        return [losses, d_x, d_weight.zero_(), d_bias]
-    # A chunk's logits take about the memory of the weight.
-    chunks = min(ceil_div(tokens, max(width, _LEAST_CHUNK)), _MOST_CHUNKS)
-    size = min(round_up(ceil_div(tokens, chunks), 128), tokens)
-    buffer = x.new_empty((size, round_up(classes, ALIGNMENT)))[:, :classes]
-    for start in range(0, tokens, size):
-        rows = slice(start, start + size)
-        logits, chunk = buffer[: tokens - start], {"target": target[rows]}
-        _, logsumexp, target_logit = matmul(
-            _LOGITS, chunk, a=x[rows], b=weight.mT, bias=bias, out=(logits, None, None)
-        )
-        torch.sub(logsumexp, target_logit, out=losses[rows])
-        chunk |= {"logsumexp": logsumexp, "target_logit": target_logit, "share": share[rows]}
-        spec, empty = empty_product(
-            _logit_gradient, None, Shapes(len(logits), classes, 0, (), ()), x
-        )
-        d_logits = matmul(spec, empty | chunk, logits=logits, out=logits)
+    if tokens == 0 or classes == 0:
+        return [result.zero_() for result in results]
+    d_bias.zero_()
+    chunks = _stretches(tokens, _MOST_CHUNKS, max(width, _LEAST_CHUNK))  # about the weight's memory
+    buffer = _buffer(x, chunks[0].stop, classes)
+    for rows in chunks:
+        chunk, d_logits = x[rows], buffer[: rows.stop - rows.start]
+        losses[rows] = _differentiate(chunk, weight, bias, target[rows], share[rows], d_logits)
+        chosen = target[rows].clamp(0, classes - 1).long()
+        at_target = share[rows] * torch.where(chosen == target[rows], losses[rows], 0).neg().expm1()
         if needs[0]:
             matmul(_PLAIN, a=d_logits, b=weight, out=d_x[rows])
+            d_x[rows].addcmul_(weight[chosen], at_target[:, None])
+        # On a GPU, index_put_ gives the same bits on every run, and index_add_ does not.
         if needs[1]:
-            matmul(_PLAIN, a=d_logits.mT, b=x[rows], c=d_weight if start else None, out=d_weight)
+            matmul(_PLAIN, a=d_logits.mT, b=chunk, c=d_weight if rows.start else None, out=d_weight)
+            d_weight.index_put_((chosen,), chunk * at_target[:, None], accumulate=True)
         if needs[2]:
             d_bias += d_logits.sum(0, dtype=d_bias.dtype)
-    return [losses, d_x, d_weight, d_bias]
+            d_bias.index_put_((chosen,), at_target, accumulate=True)
+    return results
+
+
+def _differentiate(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, share: Tensor, d_logits: Tensor
+) -> Tensor:
+    """Fills a chunk's `d_logits`, with zeros at the targets, and returns its losses."""
+    pieces, classes = _stretches(len(x), _PIECES, _LEAST_PIECE), len(weight)
+    buffer, losses = _buffer(share, pieces[0].stop, classes), torch.empty_like(share)
+    for rows in pieces:
+        logits, piece = buffer[: rows.stop - rows.start], {"target": target[rows]}
+        _, logsumexp, target_logit = matmul(
+            _LOGITS, piece, a=x[rows], b=weight.mT, bias=bias, out=(logits, None, None)
+        )
+        torch.sub(logsumexp, target_logit, out=losses[rows])
+        piece |= {"logits": logits, "logsumexp": logsumexp, "share": share[rows]}
+        shapes = Shapes(len(logits), classes, 0, (), ())
+        spec, empty = empty_product(_other_classes, None, shapes, x)
+        matmul(spec, empty | piece, out=d_logits[rows])
+    return losses
 
 
 _sweep_operator = torch.library.custom_op("qgemm::cross_entropy_gradients", sweep, mutates_args=())
@@ -119,13 +138,19 @@ class _WeighedLoss(torch.autograd.Function):
         needs = list(ctx.needs_input_grad[:3])
         losses, *gradients = _sweep_operator(x, weight, bias, target, share, needs)
         ctx.save_for_backward(*gradients)
+        ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         return torch.where(share == 0, 0, losses * share).sum()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         _refuse_second_derivative()
-        pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-        return *(saved * gradient if need else None for saved, need in pairs), None, None
+        scaled = [
+            torch.mul(saved, gradient, out=torch.empty_like(saved, dtype=dtype)) if need else None
+            for saved, dtype, need in zip(
+                ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad, strict=False
+            )
+        ]
+        return *scaled, None, None
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -163,7 +188,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`F.cross_entropy(F.linear(x, weight, bias), target)`, in fp32, with any leading dimensions.
 
-    A target that is neither a class nor `ignore_index` makes its loss NaN.
+    A target that is neither a class nor `ignore_index` makes its loss and the gradients NaN.
     """
     if torch.compiler.is_dynamo_compiling():
         from qgemm.torch.compiling import loss_in_graph
@@ -177,7 +202,7 @@ def linear_cross_entropy(
     counted = target != ignore_index
     exact = torch.promote_types(x.dtype, torch.float32)
     wrong = counted & ((target < 0) | (target >= weight.shape[0]))
-    poison = torch.where(wrong, math.nan, 0.0).to(exact)
+    poison = torch.where(wrong, math.nan, 1.0).to(exact)  # a factor, so gradients take it too
     share = counted.to(exact) / (counted.sum().clamp(min=1) if reduction == "mean" else 1)
 
     tracked = torch.is_grad_enabled() and any(
@@ -185,9 +210,9 @@ def linear_cross_entropy(
     )
     # In fp16 the gradients would underflow before a loss scale could reach them.
     if tracked and reduction != "none" and x.dtype != torch.float16:
-        loss = _WeighedLoss.apply(x, weight, bias, target, share) + poison.sum()
+        loss = _WeighedLoss.apply(x, weight, bias, target, share * poison)
     else:
-        losses = torch.where(counted, _TokenLosses.apply(x, weight, bias, target), 0) + poison
+        losses = torch.where(counted, _TokenLosses.apply(x, weight, bias, target), 0) * poison
         if reduction == "none":
             return losses.reshape(shape)
         loss = (losses * share).sum()
@@ -197,17 +222,22 @@ def linear_cross_entropy(
 def _check(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, reduction: str) -> None:
     if reduction not in _REDUCTIONS:
         raise SpecError(f"reduction is {reduction!r}; it needs to be one of {_REDUCTIONS}")
-    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or x.dtype != weight.dtype:
+    if (
+        weight.dim() != 2
+        or x.dtype != weight.dtype
+        or not same_shape(x.shape[-1:], weight.shape[1:])
+    ):
         raise SpecError(
             f"x is {x.dtype} {tuple(x.shape)} and weight is {weight.dtype} {tuple(weight.shape)}; "
             "they need one dtype, and shapes (..., width) and (classes, width)"
         )
-    if target.shape != x.shape[:-1] or dtypes.name_of(target.dtype) not in dtypes.INDICES:
+    indices = dtypes.name_of(target.dtype) in dtypes.INDICES
+    if not (indices and same_shape(target.shape, x.shape[:-1])):
         raise SpecError(
             f"target is {target.dtype} {tuple(target.shape)}; it needs int32 or int64, and shape "
             f"{tuple(x.shape[:-1])}"
         )
-    if bias is not None and bias.shape != weight.shape[:1]:
+    if bias is not None and not same_shape(bias.shape, weight.shape[:1]):
         raise SpecError(f"bias has shape {tuple(bias.shape)}; it needs ({weight.shape[0]},)")
     for name, tensor in {"weight": weight, "target": target, "bias": bias}.items():
         if tensor is not None and tensor.device != x.device:
