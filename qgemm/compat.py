@@ -1,6 +1,6 @@
 """Every private name of torch that qgemm uses, and what stands in for one that has gone.
 
-A stand-in is slower, or more cautious, but gives the same results.
+A stand-in is slower, or more cautious, and gives the same results or a refusal.
 """
 
 import itertools
@@ -106,7 +106,7 @@ def version_of(tensor: Tensor) -> int:
 def state_guard(state_of: Callable[[Any], Any]) -> Callable[[Any], None]:
     """A function that, while Dynamo traces it, has the graph guarded on `state_of` its argument.
 
-    The stand-in breaks the graph, so that the product runs eagerly. Asking imports Dynamo.
+    The stand-in refuses. Asking for it imports Dynamo, which is slow.
     """
     comptime = _private("torch._dynamo.comptime:comptime")
     install = _private("torch._dynamo.guards:install_guard")
@@ -115,8 +115,12 @@ def state_guard(state_of: Callable[[Any], Any]) -> Callable[[Any], None]:
     tracker = _private(
         "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker"
     )
+
+    def refuse(value: Any) -> None:
+        raise SpecError("this torch cannot compile a function, object or 0.0 as a ql.constexpr")
+
     if not (comptime and install and helpers and add and tracker):
-        return torch.compiler.disable(lambda value: None, reason="no guard on a ql.constexpr")
+        return refuse
 
     def watch(source: Any, read: Callable[[Any], Any]) -> None:
         def constexpr_state(builder: Any, guard: Any) -> None:
