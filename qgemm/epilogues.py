@@ -9,6 +9,7 @@ from typing import Any
 import qgemm.language as ql
 from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import Epilogue, epilogue
+from qgemm.frontend.sizes import known
 from qgemm.frontend.trace import current_trace
 from qgemm.language import Value
 from qgemm.values import python_number
@@ -185,33 +186,24 @@ def _require_angles(z: Value, cos: ql.Table, sin: ql.Table, head_dim: int, by_ro
 
     def check(arguments: Mapping[str, Any], rows: int, columns: int) -> None:
         shape, other = (tuple(arguments[table.name].shape) for table in (cos, sin))
-        if any(map(_is_known, (shape[0] != other[0], shape[1] != other[1]))):
+        if any(map(known, (shape[0] != other[0], shape[1] != other[1]))):
             raise SpecError(
                 f"{cos.name} has shape {shape} and {sin.name} has {other}; they need the same"
             )
-        if _is_known(shape[1] < head_dim // 2):
+        if known(shape[1] < head_dim // 2):
             raise SpecError(
                 f"{cos.name} has shape {shape}; head_dim={head_dim} needs {head_dim // 2} columns"
             )
-        if by_row and _is_known(shape[0] < rows):
+        if by_row and known(shape[0] < rows):
             raise SpecError(
                 f"{cos.name} has shape {shape}; without positions it needs all {rows} rows"
             )
-        if whole_width and _is_known(columns % head_dim != 0):
+        if whole_width and known(columns % head_dim != 0):
             raise SpecError(f"b has {columns} columns; head_dim={head_dim} needs whole heads")
 
     whole_width = width is not None and width.relative_to(trace.accumulator) == 0
     if isinstance(cos, ql.Table) and isinstance(sin, ql.Table):
         trace.requirements.append(check)
-
-
-def _is_known(condition: Any) -> bool:
-    """A size that depends on data gives no answer while torch compiles."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-    return guard_or_false(condition)
 
 
 @epilogue
