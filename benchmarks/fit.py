@@ -14,8 +14,8 @@ import numpy as np
 
 import qgemm
 from qgemm.planner.cost import CONSTANTS, Constants, forecast
+from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.search import workload
-from qgemm.planner.traits import Array, Traits
 
 ABSOLUTE_WEIGHT = 0.3  # the order of a case's plans matters more than their common scale
 PRIOR_WEIGHT = 0.03  # holds a constant that the sweep says little about
@@ -25,13 +25,13 @@ NUDGE, ROUNDS = 1e-3, 14
 
 class Measured(NamedTuple):
     plan: qgemm.Plan
-    traits: Traits
+    features: CostFeatures
     us: Array
 
     def predict(self, constants: Constants) -> Array:
         problem, target = self.plan.problem, self.plan.target
         made = forecast(
-            problem.form, self.traits, workload(problem), target, target.sms, constants=constants
+            problem.desc, self.features, workload(problem), target, target.sms, constants=constants
         )
         return made.us[:, 0]
 
@@ -45,7 +45,9 @@ def read(paths: list[str]) -> dict[str, Measured]:
             )
     return {
         name: Measured(
-            runs[0][0], Traits.of([p.blueprint for p, _ in runs]), np.array([us for _, us in runs])
+            runs[0][0],
+            CostFeatures.of([p.config for p, _ in runs]),
+            np.array([us for _, us in runs]),
         )
         for name, runs in rows.items()
     }

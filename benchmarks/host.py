@@ -58,7 +58,7 @@ def main() -> None:
     start = time.perf_counter()
     plans = [qgemm.plan(spec, {"a": x[:m], "b": w.mT}) for m in range(1, 16385, 8)]
     each = (time.perf_counter() - start) / len(plans) * 1e3
-    print(f"a new m: {each:.2f} ms of planning; {len({p.blueprint for p in plans})} kernels in all")
+    print(f"a new m: {each:.2f} ms of planning; {len({p.config for p in plans})} kernels in all")
 
 
 if __name__ == "__main__":

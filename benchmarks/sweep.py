@@ -90,12 +90,12 @@ def main() -> None:
     plans = [plans_of(case, options.best) for case in cases]
 
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        blueprints = dict.fromkeys(plan.blueprint for group in plans for plan in group)
-        building = {blueprint: pool.submit(binary_for, blueprint) for blueprint in blueprints}
+        configs = dict.fromkeys(plan.config for group in plans for plan in group)
+        building = {config: pool.submit(binary_for, config) for config in configs}
         regrets, errors = [], []
         for case, group in zip(cases, plans, strict=True):
             for plan in group:
-                building[plan.blueprint].result()
+                building[plan.config].result()
             times = time_plans(case, group, options.rounds)
             torch.cuda.empty_cache()
             with options.output.open("a") as file:
@@ -103,9 +103,9 @@ def main() -> None:
                     print(
                         json.dumps({"case": case.name, "us": us, "plan": plan.to_json()}), file=file
                     )
-            fastest = group[times.index(min(times))].blueprint.choice
+            fastest = group[times.index(min(times))].config.tiling
             print(
-                f"{case.name}: {group[0].blueprint.choice} takes {times[0]:.1f} us "
+                f"{case.name}: {group[0].config.tiling} takes {times[0]:.1f} us "
                 f"(predicted {group[0].predicted_us:.1f}); {fastest} takes {min(times):.1f}",
                 flush=True,
             )

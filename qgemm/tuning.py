@@ -93,10 +93,10 @@ def _contenders(current: Plan, count: int) -> list[Plan]:
 def _compiled(plans: list[Plan]) -> list[Plan]:
     from qgemm.runtime.prebuild import prebuild
 
-    failures = prebuild(each.blueprint for each in plans)
-    if built := [each for each in plans if each.blueprint not in failures]:
+    failures = prebuild(each.config for each in plans)
+    if built := [each for each in plans if each.config not in failures]:
         return built
-    raise Error(f"no candidate could be compiled: {failures[plans[0].blueprint].reason}")
+    raise Error(f"no candidate could be compiled: {failures[plans[0].config].reason}")
 
 
 def _rehearsals(tensors: Tensors, current: Plan) -> list[Tensors]:

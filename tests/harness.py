@@ -162,7 +162,7 @@ def check(spec, tensors, *, out_rows=None, gap=16, slack=1.0, **pins):
     shapes = {n: _as_meta(v) if torch.is_tensor(v) else v for n, v in tensors.items()}
     shapes.pop("out_index", None)
     results = as_tuple(qgemm.matmul(plain, shapes))
-    stated = qgemm.plan(plain, shapes).problem.form.program.outputs
+    stated = qgemm.plan(plain, shapes).problem.desc.program.outputs
 
     guards, wide = [], []
     for result, output in zip(results, stated, strict=True):

@@ -47,7 +47,7 @@ def flip_a_byte(data):
 
 def test_damaged_entries_are_replaced(compiles):
     plan = qgemm.plan(qgemm.Spec(), OPERANDS)
-    cubin, path = qgemm.compile(plan).cubin, cache.entry_path(plan.blueprint)
+    cubin, path = qgemm.compile(plan).cubin, cache.entry_path(plan.config)
     for count, damage in enumerate([lambda data: data[:-100], flip_a_byte, lambda data: b""], 2):
         path.write_bytes(damage(path.read_bytes()))
         assert qgemm.compile(plan).cubin == qgemm.compile(plan).cubin == cubin
@@ -64,7 +64,7 @@ def test_a_folder_that_cannot_be_written(compiles, tmp_path, monkeypatch):
 def test_the_key_follows_what_the_epilogue_computes_and_the_toolchain(monkeypatch):
     def entry(factor, helper=abs):
         spec = qgemm.Spec(epilogue=qgemm.epilogue(lambda acc: helper(acc) * factor))
-        return cache.entry_path(qgemm.plan(spec, OPERANDS).blueprint)
+        return cache.entry_path(qgemm.plan(spec, OPERANDS).config)
 
     first = entry(2.0)
     assert first == entry(2.0)
@@ -79,10 +79,10 @@ def test_the_key_follows_qgemms_own_code(tmp_path, monkeypatch):
     source.parent.mkdir()
     monkeypatch.setattr(cache, "__file__", str(tmp_path / "runtime" / "cache.py"))
     monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
-    blueprint, entries = qgemm.plan(qgemm.Spec(), OPERANDS).blueprint, set()
+    config, entries = qgemm.plan(qgemm.Spec(), OPERANDS).config, set()
     for text in ("stages = 4", "stages = 5", "stages = 4"):
         source.write_text(text)
-        entries.add(cache.entry_path(blueprint))
+        entries.add(cache.entry_path(config))
     assert len(entries) == 2
 
 

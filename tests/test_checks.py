@@ -49,7 +49,7 @@ def test_the_families_cover_what_the_target_offers_and_each_has_cases(target):
     assert {spec.b_scale for spec in specs} == {None, *KINDS}
     for subject in subjects:
         case = subject.case(0)
-        assert case.plan(case.metas(), target).blueprint == subject.plan.blueprint
+        assert case.plan(case.metas(), target).config == subject.plan.config
 
 
 def test_every_family_accepts_the_reference():

@@ -102,9 +102,9 @@ def test_a_users_epilogue_gets_the_tensors_that_it_needs(name, tmp_path, monkeyp
     )
     monkeypatch.chdir(tmp_path)
     assert main([*SIZES, "--epilogue", name, "--json"]) == 0
-    form = qgemm.Plan.from_json(capsys.readouterr().out).problem.form
-    assert form.storage["label"].dtype == "int64"
-    assert form.program.arguments["residual"].columns.width(4096) == 2048
+    desc = qgemm.Plan.from_json(capsys.readouterr().out).problem.desc
+    assert desc.storage["label"].dtype == "int64"
+    assert desc.program.arguments["residual"].columns.width(4096) == 2048
 
 
 def test_targets_side_by_side(capsys):
@@ -149,8 +149,7 @@ def test_a_cache_built_for_any_tokens_serves_every_count(monkeypatch):
     weight = torch.empty(4096, 1024, dtype=torch.bfloat16, device="meta").mT
     for m in (1, 2, 17, 100, 333, 1000, 2500, 7001, 16384):
         assert (
-            qgemm.plan(qgemm.Spec(), {"a": weight.new_empty(m, 1024), "b": weight}).blueprint
-            in built
+            qgemm.plan(qgemm.Spec(), {"a": weight.new_empty(m, 1024), "b": weight}).config in built
         )
     assert len(built) <= 9
 

@@ -53,7 +53,7 @@ CASES = {
         Spec(epilogue=epilogues.cross_entropy),
         DENSE | {"target": INDEX},
         {},
-        ["qgemm_fold"],
+        ["qgemm_finalize"],
     ),
     "symmetric": (Spec(symmetric=True), LINEAR, {}, [".x4.trans"]),
     "ragged m": (Spec(varlen="m"), EXPERTS, {}, ["tensor.4d"]),
@@ -91,7 +91,7 @@ def test_kernels_match_their_plans(name):
     kernel = qgemm.compile(plan)
     for instruction in ("wgmma.mma_async", "cp.async.bulk.tensor", *instructions):
         assert instruction in kernel.ptx
-    assert kernel.resources == (plan.blueprint.launch_registers, 0, plan.smem_bytes)
+    assert kernel.resources == (plan.config.launch_registers, 0, plan.smem_bytes)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_scaled_kernels_match_their_plans(formats, mode, instruction):
     plan = qgemm.plan(Spec(**fields), tensors)
     kernel = qgemm.compile(plan)
     assert instruction in kernel.ptx
-    assert kernel.resources == (plan.blueprint.launch_registers, 0, plan.smem_bytes)
+    assert kernel.resources == (plan.config.launch_registers, 0, plan.smem_bytes)
 
 
 @pytest.mark.parametrize("seed", range(100, 110))
@@ -118,7 +118,7 @@ def test_random_epilogues_compile(seed):
     tensors = {"a": rand(40, 64), "b": rand(64, 352)}
     epilogue, arguments, _ = random_case(seed, tensors["a"].double() @ tensors["b"].double())
     plan = qgemm.plan(Spec(epilogue=epilogue), tensors | arguments)
-    assert qgemm.compile(plan).resources == (plan.blueprint.launch_registers, 0, plan.smem_bytes)
+    assert qgemm.compile(plan).resources == (plan.config.launch_registers, 0, plan.smem_bytes)
 
 
 def test_every_operation_has_device_code():

@@ -86,7 +86,7 @@ def assert_matches_plan(plan, *instructions):
     kernel = qgemm.compile(plan)
     for instruction in (f".target {plan.target.chip}", "cp.async.bulk.tensor", *instructions):
         assert instruction in kernel.ptx
-    assert kernel.resources == (plan.blueprint.launch_registers, 0, plan.smem_bytes)
+    assert kernel.resources == (plan.config.launch_registers, 0, plan.smem_bytes)
     return kernel
 
 
@@ -110,7 +110,7 @@ def test_a_pairwise_spread(
         group = f"cta_group::{plan.tile[0] // 128}"
         expected += [f"tcgen05.{name}.{group}" for name in ("alloc", "mma", "commit", "dealloc")]
         expected += ["tcgen05.ld", *["try_cancel"] * (scheduler == "clc")]
-        expected += ["tcgen05.cp"] * plan.blueprint.form.arithmetic.block_scaled
+        expected += ["tcgen05.cp"] * plan.config.desc.arithmetic.block_scaled
         expected += ["f32x2"] * (function in (residual, reduced))
     assert "wgmma" not in assert_matches_plan(plan, *expected).ptx
 
@@ -163,8 +163,8 @@ def large(element, kind, block):
 )
 def test_the_planners_own_choice_for_a_large_product(product, target):
     plan = qgemm.plan(*product, target)
-    assert all(feed.by == "tma" for feed in plan.blueprint.microscale_feeds)
-    assert ("Tensor memory" in plan.explain()) == plan.blueprint.paired == (target == "b200")
+    assert all(feed.by == "tma" for feed in plan.config.microscale_loads)
+    assert ("Tensor memory" in plan.explain()) == plan.config.paired == (target == "b200")
     assert_matches_plan(plan)
 
 

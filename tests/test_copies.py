@@ -13,7 +13,7 @@ def test_the_time_includes_a_copy_that_the_remedy_removes():
     m, n, k = 8192, 768, 50257
     copied = qgemm.plan(Spec(), {"a": meta(m, k), "b": meta(k, n)})
     padded = qgemm.plan(Spec(), {"a": meta(m, k + 7)[:, :k], "b": meta(k, n)})
-    assert "copy" not in padded.explain() and copied.blueprint == padded.blueprint
+    assert "copy" not in padded.explain() and copied.config == padded.config
     extra = copied.predicted_us - padded.predicted_us
     assert extra == pytest.approx(2 * 2 * m * k / 3e6, rel=0.01)
     assert candidates(copied, 1)[0].predicted_us > candidates(padded, 1)[0].predicted_us + 500

@@ -61,7 +61,7 @@ def test_a_plan_keeps_its_decisions_and_serves_its_product(release, name):
     assert_serves(plan, spec, tensors)
     assert Plan.from_json(plan.to_json()) == plan
     again = qgemm.plan(spec, tensors, target, **plan.decisions)
-    assert again.blueprint == plan.blueprint  # so it is the kernel that this call would get today
+    assert again.config == plan.config  # so it is the kernel that this call would get today
 
 
 @pytest.mark.parametrize("name", ["rotary/h100", "nvfp4/b300", "swiglu/rtx5090"])

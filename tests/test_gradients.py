@@ -220,9 +220,9 @@ def test_a_plan_and_a_kernels_spec_are_differentiable():
     spec, tensors = Spec(epilogue=epilogues.gelu), operands(16, 32, 24, dtype=torch.float32)
     plan = qgemm.plan(spec, tensors)
     expected = gradients(partial(qgemm.reference, spec), leaves(tensors))
-    for form in (spec, plan.problem.spec):
+    for desc in (spec, plan.problem.spec):
         assert_near(
-            gradients(partial(qgemm.matmul, form, plan=plan), leaves(tensors)), expected, 1e-5
+            gradients(partial(qgemm.matmul, desc, plan=plan), leaves(tensors)), expected, 1e-5
         )
 
 

@@ -24,7 +24,7 @@ def entries(ptx):
 def test_a_kernel_is_named_for_its_architecture_epilogue_and_tile(target, arch):
     plan = qgemm.plan(Spec(epilogue=epilogues.swiglu), SQUARE, target, tile=(128, 64))
     assert entries(qgemm.compile(plan).ptx) == [f"qgemm_{arch}_swiglu_128x64"]
-    assert qgemm.Plan.from_json(plan.to_json()).blueprint == plan.blueprint
+    assert qgemm.Plan.from_json(plan.to_json()).config == plan.config
 
 
 def test_any_name_of_an_epilogue_makes_a_symbol():
@@ -33,7 +33,7 @@ def test_any_name_of_an_epilogue_makes_a_symbol():
 
     odd.__name__ = '<größe"; x>'
     plan = qgemm.plan(Spec(epilogue=qgemm.epilogue(odd)), SQUARE, tile=(64, 16))
-    assert entries(qgemm.compile(plan).ptx) == ["qgemm_sm90_gr_e_x_64x16", "qgemm_fold_sum"]
+    assert entries(qgemm.compile(plan).ptx) == ["qgemm_sm90_gr_e_x_64x16", "qgemm_finalize_sum"]
 
 
 def test_a_pass_is_named_for_its_function():
@@ -67,7 +67,7 @@ def chain_of(length):
 @pytest.mark.parametrize("length", [200, 1000, 2000, 8000])
 def test_a_long_epilogue_gets_a_tile_that_keeps_its_code_short(length):
     plan = qgemm.plan(chain_of(length), SQUARE)
-    elements_of_a_thread = plan.blueprint.strips * plan.tile[1] // 2
+    elements_of_a_thread = plan.config.strips * plan.tile[1] // 2
     assert elements_of_a_thread * length <= max(2**14, 8 * length)
 
 

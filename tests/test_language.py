@@ -22,7 +22,7 @@ def plan(function, **arguments):
 
 
 def ops(function, **arguments):
-    return [node.op for node in plan(function, **arguments).problem.form.program.nodes]
+    return [node.op for node in plan(function, **arguments).problem.desc.program.nodes]
 
 
 def test_printing_shows_the_ir():
@@ -78,7 +78,7 @@ def test_a_function_is_traced_once_and_scalars_share_a_kernel():
 
     plans = [plan(scaled, scale=value) for value in (0.5, 0.0, None)]
     assert len(traces) == 1
-    assert len({p.blueprint for p in (*plans, plan(scaled, scale=3))}) == 1
+    assert len({p.config for p in (*plans, plan(scaled, scale=3))}) == 1
 
 
 def test_a_python_beta_of_zero_leaves_c_unread():
@@ -100,7 +100,7 @@ def test_halves_cost_no_copy_and_reductions_store_no_matrix():
     assert (
         plan(
             epilogues.cross_entropy, target=meta(64, dtype=torch.int64)
-        ).blueprint.staging.store_slot_bytes
+        ).config.staging.store_buffer_bytes
         == 0
     )
 
@@ -111,7 +111,7 @@ def test_the_planner_counts_the_epilogue():
 
     light, loaded = plan(lambda acc: acc), plan(heavy, x=meta(64, 128))
     assert loaded.predicted_us > light.predicted_us
-    assert "input slots" in loaded.blueprint.region and "input slots" not in light.blueprint.region
+    assert "input slots" in loaded.config.region and "input slots" not in light.config.region
 
 
 MISTAKES = {

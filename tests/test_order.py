@@ -2,7 +2,7 @@
 
 import pytest
 
-from qgemm.backends.common.order import lower_triangle, serpentine, triangular
+from qgemm.backends.common.scheduler.raster import lower_triangle, serpentine, triangular
 
 
 @pytest.mark.parametrize("band", [1, 3, 8, 1000])

@@ -63,19 +63,19 @@ def test_a_stored_plan_is_refitted_to_the_device(sms, pins, monkeypatch):
     monkeypatch.setattr(device, "target_of", lambda _: replace(TARGETS["h200"], sms=sms))
     fitted = planning.prepare_launch(SimpleNamespace(device=torch.device("cuda", 0)), plan)
     usable = min(sms, pins.get("max_sms", sms))
-    assert 0.7 * usable <= fitted.clusters * fitted.blueprint.cluster_size <= usable
-    assert fitted.blueprint == plan.blueprint and (fitted is plan) == (sms == 132)
+    assert 0.7 * usable <= fitted.clusters * fitted.config.cluster_size <= usable
+    assert fitted.config == plan.config and (fitted is plan) == (sms == 132)
 
 
 def test_the_key_follows_the_cpu_and_the_cuda_build(tmp_path, monkeypatch):
-    blueprint, release = qgemm.plan(qgemm.Spec(), SQUARE).blueprint, cache._release()
+    config, release = qgemm.plan(qgemm.Spec(), SQUARE).config, cache._release()
     monkeypatch.setattr(cache, "_host", cache._host.__wrapped__)
     monkeypatch.setattr(cache, "_CPU_INFO", tmp_path / "cpuinfo")
 
     def entry(flags, build=(13, 0), cores=2):
         cache._CPU_INFO.write_text(f"cpu MHz\t: {cores}000\nflags\t\t: {flags}\n" * cores)
         monkeypatch.setattr(compiler, "cuda_build", lambda: build)
-        return cache.entry_path(blueprint)
+        return cache.entry_path(config)
 
     assert entry("avx2") == entry("avx2", cores=4)
     assert len({entry("avx2"), entry("avx2 avx512f"), entry("avx2", (12, 9))}) == 3
@@ -90,7 +90,7 @@ def test_the_driver_is_checked_against_the_build_in_use(monkeypatch):
     monkeypatch.setattr(compiler, "cuda_build", lambda: (13, 0))
     monkeypatch.setattr(cache, "_launchers", {})
     with pytest.raises(qgemm.DeviceError, match=r"CUDA 13\.0 or later.*one for CUDA 12\.9"):
-        cache.launcher_for(qgemm.plan(qgemm.Spec(), SQUARE).blueprint)
+        cache.launcher_for(qgemm.plan(qgemm.Spec(), SQUARE).config)
 
 
 def test_odd_characters_in_the_temporary_folder_and_the_cache(tmp_path):

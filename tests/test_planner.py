@@ -61,20 +61,18 @@ def test_every_plan_fits_its_target(seed):
     max_sms = rng.choice([None, 1, 7, 100])
     target = TARGETS[rng.choice(["h100", "h100", *TARGETS])]
     plan = qgemm.plan(spec, tensors, target.name, max_sms=max_sms)
-    blueprint = plan.blueprint
+    config = plan.config
 
     assert plan.arch == target.arch and plan.stages >= 2 and plan.smem_bytes <= target.smem_bytes
-    assert sum(region.nbytes for region in blueprint.tensor_memory) <= 512
+    assert sum(region.nbytes for region in config.tmem) <= 512
     assert plan.workspace_bytes < 64 << 20
-    assert qgemm.plan(spec, tensors, target.name, **plan.decisions).blueprint == blueprint
-    for region, following in pairwise(blueprint.regions):
+    assert qgemm.plan(spec, tensors, target.name, **plan.decisions).config == config
+    for region, following in pairwise(config.regions):
         assert region.offset + region.nbytes == following.offset
-    assert all(
-        r.offset % 1024 == 0 for r in blueprint.regions if r.name.endswith(("stages", "slots"))
-    )
+    assert all(r.offset % 1024 == 0 for r in config.regions if r.name.endswith(("stages", "slots")))
     registers = sum(role.warps * 32 * role.registers for role in plan.roles)
-    assert registers <= blueprint.threads * blueprint.launch_registers <= 65_536
-    assert 1 <= plan.clusters * blueprint.cluster_size <= (max_sms or target.sms)
+    assert registers <= config.threads * config.launch_registers <= 65_536
+    assert 1 <= plan.clusters * config.cluster_size <= (max_sms or target.sms)
     assert 0 < plan.predicted_us < float("inf")
     assert "Warp roles" in plan.explain()
     restored = Plan.from_json(plan.to_json())
@@ -197,7 +195,7 @@ def test_pins_are_refused_with_the_reason(pins, reason):
 
 def test_gather_has_its_own_warps_and_no_cluster_along_n():
     tensors = dense(512, 512, 512) | {"a_index": index(4096)}
-    assert qgemm.plan(Spec(gather=True), tensors).blueprint.role["gatherer"].warps == 2
+    assert qgemm.plan(Spec(gather=True), tensors).config.role["gatherer"].warps == 2
     with pytest.raises(PlanError, match="cluster of 1 along N"):
         qgemm.plan(Spec(gather=True), tensors, cluster=(1, 2))
 
@@ -224,7 +222,7 @@ SWEEPS = {
 def test_every_token_count_shares_eight_kernels(name):
     spec, make = SWEEPS[name]
     counts = [*range(1, 70), *range(70, 16385, 53), 16384]
-    assert len({qgemm.plan(spec, make(m)).blueprint for m in counts}) <= 8
+    assert len({qgemm.plan(spec, make(m)).config for m in counts}) <= 8
 
 
 def test_the_first_sizes_get_their_best_kernels_and_keep_them():
@@ -236,7 +234,7 @@ def test_the_first_sizes_get_their_best_kernels_and_keep_them():
     counts = range(1, 16385, 397)
     plans = [choose(m) for m in counts]
     assert [choose(m) for m in reversed(counts)] == plans[::-1] and choose(2304) == first
-    assert len({plan.blueprint for plan in (first, *plans)}) <= 8
+    assert len({plan.config for plan in (first, *plans)}) <= 8
 
 
 @pytest.mark.parametrize("target", ["h100", "b200", "rtx5090"])
@@ -244,12 +242,12 @@ def test_decisions_give_each_candidate_again(target):
     tensors = dense(2304, 4096, 4096)
     for plan in candidates(qgemm.plan(Spec(), tensors, target), 12):
         again = qgemm.plan(Spec(), tensors, target, **plan.decisions)
-        assert (again.blueprint, again.split) == (plan.blueprint, plan.split)
+        assert (again.config, again.split) == (plan.config, plan.split)
 
 
 def test_few_tiles_split_k_and_few_rows_swap():
     long_k, decode = (qgemm.plan(Spec(), dense(*s)) for s in [(512, 512, 65536), (1, 14336, 4096)])
-    assert long_k.split_k > 1 and long_k.clusters * long_k.blueprint.cluster_size > 100
+    assert long_k.split_k > 1 and long_k.clusters * long_k.config.cluster_size > 100
     assert "summed in a fixed order" in long_k.explain() and decode.schedule == "swapped"
 
 

@@ -39,7 +39,7 @@ def test_every_field_has_a_key(plan):
         (traced.program.nodes[0], spec.NODE),
         (traced.program.outputs[0], spec.OUTPUT),
         (copied, problem.PROBLEM),
-        (copied.form.storages[0], problem.STORAGE),
+        (copied.desc.storages[0], problem.STORAGE),
         (copied.copies[0], problem.COPY),
         (plan.pins, plans.PINS),
     ):
@@ -175,7 +175,7 @@ def test_files_open_as_editors_save_them(tmp_path, monkeypatch, encoding, indent
     monkeypatch.setattr(prebuild, "prebuild", lambda wanted, jobs: built.extend(wanted) or {})
     path.write_text("".join(resaved(x, indent) for x in TEXTS[:2]), encoding, newline=newline)
     main(["cache", "build", str(path)])
-    assert built == [Plan.from_json(text).blueprint for text in TEXTS[:2]]
+    assert built == [Plan.from_json(text).config for text in TEXTS[:2]]
 
     path.write_text(resaved(TEXTS[0], indent), encoding, newline=newline)
     assert Plan.from_json(path.read_bytes()) == Plan.from_json(TEXTS[0])

@@ -53,7 +53,7 @@ def test_the_fastest_wins_and_no_tensor_changes(monkeypatch):
 
     default = qgemm.plan(Spec(), tensors)
     timings = tuning.tune(Spec(), tensors, default, 4, race)
-    assert raced[0].blueprint == default.blueprint and len({plan.pins for plan in raced}) == 4
+    assert raced[0].config == default.config and len({plan.pins for plan in raced}) == 4
     assert [timing.us for timing in timings] == [2, 3, 4, 5]
     assert timings[0].plan == raced[2] == qgemm.plan(Spec(), tensors)
     assert torch.equal(fused, before) and fused._version == 0 and b.grad is None

@@ -12,27 +12,25 @@ from harness import meta
 
 import qgemm
 from qgemm import Spec
-from qgemm.backends.common.shared import swizzle_bits
-from qgemm.backends.common.tma import routes
+from qgemm.backends.common.smem import swizzle_bits
+from qgemm.backends.common.tma import tensor_map_configs
 from qgemm.frontend.call import check_call
 from qgemm.frontend.problem import build_problem
-from qgemm.planner.signature import pointer_names
+from qgemm.planner.config.signature import pointer_names
 
 REFERENCE = "def reference(a, b):\n    return a @ b.T\n"
 
 
 def describe_launch(plan, tensors):
     """The kernel's parameters: pointers, the table of sizes, and each tensor map with its shape."""
-    blueprint = plan.blueprint
+    config = plan.config
     placed = build_problem(check_call(plan.problem.spec, tensors), plan.arch)[1]
     views = {place.storage.name: place.view for place in placed}
-    pointers = pointer_names(blueprint)
+    pointers = pointer_names(config)
     table = [*plan.sizes, *(entry for view in views.values() for entry in view)]
     maps = []
-    for number, route in enumerate(routes(blueprint)):
-        length, lines, stride = views[route.tensor].lines(
-            blueprint.form.storage[route.tensor].order
-        )
+    for number, route in enumerate(tensor_map_configs(config)):
+        length, lines, stride = views[route.tensor].lines(config.desc.storage[route.tensor].order)
         maps.append(
             {
                 "parameter": len(pointers) + len(table) + 2 * number,
@@ -50,9 +48,9 @@ def describe_launch(plan, tensors):
     return {
         "schema": "spverify.kernel-input/v1",
         "launch": {
-            "grid_dim": [plan.clusters * blueprint.cluster_size, 1, 1],
-            "block_dim": [blueprint.threads, 1, 1],
-            "cluster_dim": [blueprint.cluster_size, 1, 1],
+            "grid_dim": [plan.clusters * config.cluster_size, 1, 1],
+            "block_dim": [config.threads, 1, 1],
+            "cluster_dim": [config.cluster_size, 1, 1],
             "dynamic_shared_bytes": plan.smem_bytes,
         },
         "declarations": [

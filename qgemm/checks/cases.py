@@ -12,7 +12,7 @@ from torch import Tensor
 import qgemm
 from qgemm.checks.layouts import GUARD_BYTES, Layout, Style, lay_out
 from qgemm.frontend.ir import output_name
-from qgemm.planner.blueprint import GRID_SCHEDULERS
+from qgemm.planner.config.kernel import GRID_SCHEDULERS
 from qgemm.planner.plan import make_plan
 from qgemm.tools.samples import HardSampler
 from qgemm.tools.sketch import Sizes, Sketch, meta_outputs, meta_tensors
@@ -55,7 +55,7 @@ class Subject:
     def case(self, number: int, reach: Reach = USUAL) -> "Case":
         """Case 0 is near the largest sizes, and has many tiles for each CTA."""
         rng = random.Random(f"{self.name} {number}")
-        splits = self.plan.blueprint.splits
+        splits = self.plan.config.splits
         if splits:  # only a long K is worth splitting, and only a small result keeps that quick
             reach = reach._replace(m=reach.m * 2 // 3, n=reach.n * 2 // 3, k=reach.k * 6)
         for _ in range(_TRIES):
@@ -67,7 +67,7 @@ class Subject:
                 pins["max_sms"] = rng.choice([4, 8] if number == 0 else [4, 6, 16, None])
             case = Case(self, rng.getrandbits(32), sizes, {**self.pins, **pins}, reach.guard_bytes)
             with contextlib.suppress(qgemm.SpecError, qgemm.PlanError):
-                if case.plan(case.metas(), self.target).blueprint == self.plan.blueprint:
+                if case.plan(case.metas(), self.target).config == self.plan.config:
                     return case
         raise qgemm.PlanError(f"no sizes up to {reach[:3]} were found that use this kernel")
 
@@ -146,8 +146,8 @@ class Case:
 
     def plan(self, tensors: Mapping[str, Any], target: str | None) -> qgemm.Plan:
         made = qgemm.plan(self.spec, tensors, target, **self.pins)
-        kernel = self.subject.plan.blueprint
-        if made.blueprint == kernel or made.problem.form != kernel.form:
+        kernel = self.subject.plan.config
+        if made.config == kernel or made.problem.desc != kernel.desc:
             return made
         # No pin asks for a kernel that can split K and also leaves the parts to the planner.
         return make_plan(made.problem, made.target, made.pins, kernel)

@@ -17,7 +17,7 @@ from qgemm.checks.layouts import Style
 from qgemm.frontend import formats
 from qgemm.frontend.call import INDEX_KEYS
 from qgemm.frontend.ir import output_name
-from qgemm.planner.blueprint import SCHEDULERS
+from qgemm.planner.config.kernel import SCHEDULERS
 from qgemm.planner.plan import candidates
 from qgemm.tools.sketch import Sizes, Sketch, Wanted
 

@@ -14,7 +14,7 @@ from qgemm import epilogues
 from qgemm.checks.cases import Subject
 from qgemm.checks.epilogues import requantized, with_norms
 from qgemm.checks.passes import PASSES, Pass
-from qgemm.planner.blueprint import SCHEDULERS, SCHEDULES
+from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES
 from qgemm.planner.plan import candidates
 from qgemm.tools.sketch import Sizes, Sketch, Wanted
 

@@ -31,13 +31,13 @@ class Judged(NamedTuple):
 def describe(subject: Subject) -> str:
     sketch, plain = subject.sketch, qgemm.Spec()
     fields = [f"{n}={v!r}" for n, v in vars(sketch.spec).items() if v != getattr(plain, n)]
-    form = subject.plan.problem.form
+    desc = subject.plan.problem.desc
     arguments = [
         f"{name}: {value.dtype} {value.layout}" if isinstance(value, Wanted) else f"{name}={value}"
         for name, value in sketch.arguments.items()
-        if name in form.storage or not isinstance(value, Wanted)
+        if name in desc.storage or not isinstance(value, Wanted)
     ]
-    styles = [f"{n} {s}" for n, s in subject.styles.items() if s != "padded" and n in form.storage]
+    styles = [f"{n} {s}" for n, s in subject.styles.items() if s != "padded" and n in desc.storage]
     rest = ", ".join([f"outputs {subject.outputs}", *arguments, *sorted(sketch.extras), *styles])
     return f"{sketch.a} by {sketch.b}, Spec({', '.join(fields)})\n{rest}\npins {dict(subject.pins)}"
 
@@ -54,7 +54,7 @@ def fuzz_kernel(
         case = subject.case(number)
         yield Begun(number, f"{description}\n{case}")
         trial = Trial(case, device)
-        yield Judged(entry_path(trial.plan.blueprint).stem, trial.fault())
+        yield Judged(entry_path(trial.plan.config).stem, trial.fault())
 
 
 def run_fuzzer(

@@ -67,7 +67,7 @@ class Trial:
                 yield f"{int((before != after).sum())} bytes were written {where}"
 
     def _mismatches(self, actual: list[Tensor]) -> Iterator[str]:
-        program, sketch = self.plan.problem.form.program, self.case.subject.sketch
+        program, sketch = self.plan.problem.desc.program, self.case.subject.sketch
         expected = _expected(self.case.spec, program, self.originals)
         narrow = {sketch.a, sketch.b} <= set(formats.NARROW_FLOATS)
         for i, output in enumerate(program.outputs):

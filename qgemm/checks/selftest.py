@@ -8,7 +8,7 @@ from qgemm.checks.cases import USUAL, Reach, Subject
 from qgemm.checks.families import Family
 from qgemm.checks.judge import Trial
 from qgemm.checks.session import Report, Session, build_families
-from qgemm.planner.blueprint import GRID_SCHEDULERS
+from qgemm.planner.config.kernel import GRID_SCHEDULERS
 from qgemm.runtime.workers import Failure, run_jobs
 
 _CASES = 4
@@ -31,7 +31,7 @@ def _check(device: str, family: Family) -> Iterator[Failure | None]:
 
 
 def _kernel(family: Family) -> str:
-    return str(family.plan.blueprint.choice) if isinstance(family, Subject) else ""
+    return str(family.plan.config.tiling) if isinstance(family, Subject) else ""
 
 
 def run_checks(built: Sequence[Family], device: str, seconds: float, report: Report) -> None:

@@ -96,9 +96,9 @@ def build_families(
             planned.append(settled(subject))
         except (qgemm.PlanError, qgemm.SpecError) as refusal:
             report.add("refused", subject.name, str(refusal))
-    failures = prebuild((subject.plan.blueprint for subject in planned), processes)
+    failures = prebuild((subject.plan.config for subject in planned), processes)
     for subject in planned:
-        if failure := failures.get(subject.plan.blueprint):
+        if failure := failures.get(subject.plan.config):
             reason = f"did not compile: {failure.reason}"
             report.fail(subject.name, failure._replace(reason=reason), repr(subject.plan))
-    return [*(subject for subject in planned if subject.plan.blueprint not in failures), *passes]
+    return [*(subject for subject in planned if subject.plan.config not in failures), *passes]

@@ -16,7 +16,7 @@ from qgemm.cli.product import (
 )
 from qgemm.cli.values import add_targets, count, table, targets
 from qgemm.environment import cache_directory, tuning_file
-from qgemm.planner.blueprint import Blueprint
+from qgemm.planner.config.kernel import KernelConfig
 from qgemm.planner.portfolio import portfolio_for
 from qgemm.runtime import cache, tuned
 from qgemm.serialization.plan import plans_in
@@ -84,23 +84,23 @@ def _clear(options: argparse.Namespace) -> None:
     print(f"Deleted {_megabytes(entries)}, from {cache_directory()}")
 
 
-def _described(options: argparse.Namespace, target: str) -> Iterator[Blueprint]:
+def _described(options: argparse.Namespace, target: str) -> Iterator[KernelConfig]:
     sizes, sketch = read_sizes(options), read_sketch(options)
 
     def plan(**changes: int) -> qgemm.Plan:
         tensors = read_tensors(options, sketch, sizes._replace(**changes))
         return qgemm.plan(sketch.spec, tensors, target, **read_pins(options))
 
-    yield plan().blueprint
+    yield plan().config
     if not options.any_tokens:
         return
     axes = "k" if options.varlen == "k" else "mn" if options.symmetric else "m"
     for tokens in (1, 4097, 4096):  # a single row, or an odd number, can change a layout
         with contextlib.suppress(qgemm.SpecError):
             made = plan(**dict.fromkeys(axes, tokens))
-            yield made.blueprint
+            yield made.config
             if tokens > 1:
-                yield from portfolio_for(made.problem, made.target, made.pins).blueprints
+                yield from portfolio_for(made.problem, made.target, made.pins).configs
 
 
 def _build(options: argparse.Namespace) -> None:
@@ -109,13 +109,13 @@ def _build(options: argparse.Namespace) -> None:
     sizes = [options.m, options.n, options.k]
     if None in sizes and (sizes != [None] * 3 or not options.plans):
         raise qgemm.Error("name stored plans, or a product with --m, --n and --k")
-    wanted = [plan.blueprint for path in options.plans for plan in plans_in(path)]
+    wanted = [plan.config for path in options.plans for plan in plans_in(path)]
     if None not in sizes:
         wanted += [each for target in targets(options) for each in _described(options, target)]
     wanted = list(dict.fromkeys(wanted))
     before = sum(map(cache.holds, wanted))
-    for blueprint, failure in prebuild(wanted, options.jobs).items():
-        raise qgemm.Error(f"{blueprint.choice} did not compile: {failure.reason}")
+    for config, failure in prebuild(wanted, options.jobs).items():
+        raise qgemm.Error(f"{config.tiling} did not compile: {failure.reason}")
     if not all(map(cache.is_saved, wanted)):
         raise qgemm.Error(f"{cache_directory()} cannot be written; set QGEMM_CACHE_DIR")
     print(f"{cache_directory()}: built {len(wanted) - before} kernel(s); {before} were there")

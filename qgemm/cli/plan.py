@@ -61,7 +61,7 @@ def _run(options: argparse.Namespace) -> None:
     if not plans:
         raise next(iter(refusals.values()))
     if options.html:
-        from qgemm.planner.page import render
+        from qgemm.planner.report.page import render
 
         options.html.write_text(render(*plans), encoding="utf-8")
     if options.json:
@@ -90,9 +90,9 @@ def _side_by_side(plans: list[Plan]) -> str:
 def _candidates(plan: Plan, count: int) -> str:
     facts = {name: fact for name, fact in _FACTS.items() if name != "architecture"}
     best = candidates(plan, count)
-    listed = any(each.blueprint == plan.blueprint for each in best)
+    listed = any(each.config == plan.config for each in best)
     rows = [
-        ["*" * (each.blueprint == plan.blueprint), *(str(fact(each)) for fact in facts.values())]
+        ["*" * (each.config == plan.config), *(str(fact(each)) for fact in facts.values())]
         for each in (best if listed else [*best, plan])
     ]
     return f"Candidates for {plan.target.name}; * marks the plan\n" + table([["", *facts], *rows])

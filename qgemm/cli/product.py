@@ -10,7 +10,7 @@ from qgemm.cli.epilogue import DTYPES, read_arguments, read_epilogue
 from qgemm.cli.values import count, pair, size
 from qgemm.frontend import dtypes, formats
 from qgemm.frontend.scales import KINDS
-from qgemm.planner.blueprint import SCHEDULERS, SCHEDULES
+from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES
 from qgemm.planner.search import Pins
 from qgemm.tools.sketch import Sizes, Sketch, meta_outputs, meta_tensors
 

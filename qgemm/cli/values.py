@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from qgemm.frontend.problem import MAX_DIMENSION
-from qgemm.planner.explain import aligned_lines
+from qgemm.planner.report.explain import aligned_lines
 from qgemm.planner.target import TARGETS, find_target
 
 TARGET_NAMES = ", ".join(TARGETS)

@@ -38,13 +38,13 @@ class Arithmetic:
         foreign = any(x.bits < 8 or x.scale in MICROSCALED for x in self.operands)
         return (foreign or self.a.bits == 16) and not self.block_scaled
 
-    def widens(self, name: str) -> bool:
+    def dequantizes(self, name: str) -> bool:
         """Whether threads unpack an operand to 16 bits, with its MX or NVFP4 scales."""
         return self._multiplies_in_16_bits and self.operand(name).element in formats.NARROW
 
     def staged(self, name: str) -> str:
         """The type in which the tensor cores read an operand."""
-        if not self.widens(name):
+        if not self.dequantizes(name):
             return self.operand(name).element
         return self.a.element if self.a.element in dtypes.HALVES else "bfloat16"
 
@@ -77,6 +77,6 @@ class Arithmetic:
             text = f"the tensor cores multiply {self.staged('a')} by {self.staged('b')}"
         if self.block_scaled:
             text += f", and apply the {self.a.scale} scales"
-        if widened := [name for name in "ab" if self.widens(name)]:
+        if widened := [name for name in "ab" if self.dequantizes(name)]:
             text += f"; {' and '.join(widened)} widened in the kernel"
         return text + "; each stage's sum is promoted to fp32" * self.promotes

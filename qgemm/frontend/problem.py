@@ -19,7 +19,7 @@ MAX_OPERATIONS = 8192  # of an epilogue; a kernel holds a copy of them for each 
 
 
 @dataclass(frozen=True)
-class Form:
+class GemmDesc:
     """Everything about a product that a kernel is specialised for. It holds no sizes."""
 
     varlen: Varlen | None
@@ -52,7 +52,7 @@ class Form:
     @property
     def gathers_by_copy(self) -> bool:
         """Whether `cp.async` fetches A. Threads that widen A look its rows up themselves."""
-        return self.gather and not self.spreads_groups and not self.arithmetic.widens("a")
+        return self.gather and not self.spreads_groups and not self.arithmetic.dequantizes("a")
 
     @property
     def ragged_rows(self) -> bool:
@@ -62,7 +62,7 @@ class Form:
 @dataclass(frozen=True)
 class Problem:
     spec: Spec  # with its epilogue traced
-    form: Form
+    desc: GemmDesc
     m: int
     n: int
     k: int
@@ -93,11 +93,11 @@ def build_problem(call: Call, arch: str) -> tuple[Problem, list[Placed]]:
     placed = place_all(call, arithmetic, grain)
     storages = tuple(place.storage for place in placed)
     modes = spec.varlen, spec.gather, spec.scatter, spec.symmetric
-    form = Form(*modes, arithmetic, program, storages, grain, call.epilogue.name)
+    desc = GemmDesc(*modes, arithmetic, program, storages, grain, call.epilogue.name)
     expected = call.arguments.get("expected_rows")
     problem = Problem(
         replace(spec, epilogue=call.epilogue),
-        form,
+        desc,
         shapes.m,
         shapes.n,
         shapes.k,

@@ -1,4 +1,4 @@
-"""The cost model: predicted times for many blueprints at many sizes, as one array computation."""
+"""The cost model: predicted times for many configs at many sizes, as one array computation."""
 
 from functools import reduce
 from typing import Any, NamedTuple
@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qgemm.frontend.ir import output_name
-from qgemm.frontend.problem import Form
+from qgemm.frontend.problem import GemmDesc
 from qgemm.frontend.storage import Copy
-from qgemm.planner.blueprint import LINE_BYTES
-from qgemm.planner.split import MAX_PARTS, STREAM, SUM_BYTES
+from qgemm.planner.config.kernel import LINE_BYTES
+from qgemm.planner.config.split_k import MAX_PARTS, STREAM, SUM_BYTES
+from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.target import TARGETS, Target
-from qgemm.planner.traits import Array, Traits
 from qgemm.values import ceil_div
 
 
@@ -43,13 +43,15 @@ class Constants(NamedTuple):
     promotion_cycles: float = 140.0  # from a WGMMA's end to the next one's start, beside the adding
     promotion_slot_cycles: float = 2.07
     third_promoter_cost: float = 0.15  # more, when three warpgroups apply block scales
-    widening_cycles: float = 683.0  # to wait for a stage's loads, and fence its stores
-    widening_slot_cycles: float = 1.63
-    fragment_cycles: float = 104.0  # to widen in registers: a stage's first loads and last WGMMA
+    dequant_cycles: float = 683.0  # to wait for a stage's loads, and fence its stores
+    dequant_slot_cycles: float = 1.63
+    fragment_cycles: float = (
+        104.0  # to dequantise in registers: a stage's first loads and last WGMMA
+    )
     fragment_slot_cycles: float = 1.79
-    fragment_wait: float = 0.381  # the share of tensor-core time that widening does not overlap
+    fragment_wait: float = 0.381  # the share of tensor-core time that dequantising does not overlap
     transposing_cycles: float = 16.4  # for each sum that a thread holds
-    meeting_cycles: float = 2980.0  # for a split tile's parts to publish their sums and be counted
+    fixup_cycles: float = 2980.0  # for a split tile's parts to publish their sums and be counted
     part_cycles: float = 7.81  # more, for each part that the last one adds
     partial_line_cycles: float = 2.42  # for one SM to write or read a line of sums
     spread_cost: float = 0.5  # of reading them, where each part's SM takes some of the rows
@@ -91,7 +93,7 @@ class Workload(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """A row for each blueprint, and a column for each alternative size."""
+    """A row for each config, and a column for each alternative size."""
 
     us: Array
     tiles: Array  # of a cluster's size
@@ -104,8 +106,8 @@ class Forecast(NamedTuple):
 
 
 def forecast(
-    form: Form,
-    traits: Traits,
+    desc: GemmDesc,
+    features: CostFeatures,
     work: Workload,
     target: Target,
     sms: int,
@@ -113,49 +115,49 @@ def forecast(
     split_k: int | str | None = None,
     constants: Constants = CONSTANTS,
 ) -> Forecast:
-    t, c = traits, constants
+    t, c = features, constants
     cluster = t.cluster_m * t.cluster_n
     span_m, span_n = t.tile_m * t.cluster_m, t.tile_n * t.cluster_n
     # A cluster lies within a GPC, and up to six GPCs have two SMs that clusters of four cannot use.
     in_fours = target.sms - 2 * min(ceil_div(target.sms, _GPC_SMS), 6)
     clusters = np.maximum(np.where(cluster > 2, min(sms, in_fours), sms) // cluster, 1)
 
-    groups, rows, depth = _group_sizes(form, work)
-    down, across = _tiles_down(form, work, rows, span_m), np.ceil(work.n / span_n)
+    groups, rows, depth = _group_sizes(desc, work)
+    down, across = _tiles_down(desc, work, rows, span_m), np.ceil(work.n / span_n)
     tiles = groups * down * across
-    if form.symmetric:
+    if desc.symmetric:
         side = np.maximum(span_m, span_n)
         squares = np.ceil(work.m / side)
         tiles = groups * squares * (squares + 1) / 2 * side**2 / (span_m * span_n)
     tiles = np.maximum(np.ceil(tiles), 1)
-    k_tiles = depth / t.tile_k + 0.5 if form.varlen == "k" else np.ceil(depth / t.tile_k)
+    k_tiles = depth / t.tile_k + 0.5 if desc.varlen == "k" else np.ceil(depth / t.tile_k)
     k_tiles = np.maximum(k_tiles, 1)
 
     past_edge = np.minimum(down * span_m - rows, t.tile_m) / np.maximum(down, 1)
-    fetch = _fetch_cycles(form, t, c, work.split_lines, past_edge)
+    fetch = _fetch_cycles(desc, t, c, work.split_lines, past_edge)
     l2_scale = min(target.sms / _FITTED.sms, target.l2_bytes / _FITTED.l2_bytes)
     l2_rate = c.l2_bytes_per_us * l2_scale / target.cycles_per_us
     busy_sms = np.where(t.splits, clusters, np.minimum(tiles, clusters)) * cluster
     fetch = fetch * (1 + c.crowding_cost * (2 * busy_sms > target.sms))
-    rate = tensor_rate(form, target)
+    rate = tensor_rate(desc, target)
     per_stage = _stage_cycles(t, c, rate, np.maximum(fetch, busy_sms * t.fetched_bytes / l2_rate))
     stage = _soft_maximum(*per_stage)
     times = _tile_cycles(t, c, k_tiles, stage, fetch)
-    cycles, adding, waves, parts = _schedule(form, t, c, times, tiles, clusters, k_tiles, split_k)
+    cycles, adding, waves, parts = _schedule(desc, t, c, times, tiles, clusters, k_tiles, split_k)
 
     # Bands of this height make the tiles of a wave cover a square, which reads the least.
     band = np.rint(np.sqrt(clusters * span_n / span_m)) if swizzle is None else swizzle
     band = np.maximum(np.minimum(band, np.ceil(down)), 1)
     l2_bytes = tiles * cluster * k_tiles * t.fetched_bytes
     hbm_bytes = groups * _group_traffic(
-        form, work, target, rows, depth, band * span_m, clusters * span_n / band
+        desc, work, target, rows, depth, band * span_m, clusters * span_n / band
     )
     ctas = np.minimum(np.where(parts == STREAMS, clusters, tiles * parts), clusters) * cluster
     drawn = ctas * c.sm_hbm_bytes_per_cycle * target.cycles_per_us
     hbm_us = hbm_bytes / np.minimum(target.hbm_bytes_per_us, drawn)
     hbm_us *= 1 + c.rereading_cost * np.clip(down - 1, 0, 1) + c.split_hbm_cost * work.split_lines
-    size, power = form.arithmetic.staged_bits / 8, _FITTED.flops_per_cycle * _FITTED.sms
-    tflop = size * 1e-12 * groups * rows * work.n * depth / (1 + form.symmetric)
+    size, power = desc.arithmetic.staged_bits / 8, _FITTED.flops_per_cycle * _FITTED.sms
+    tflop = size * 1e-12 * groups * rows * work.n * depth / (1 + desc.symmetric)
     heat_us = tflop * c.tensor_us_per_tflop * power / (rate * target.sms) + 1e-9 * (
         l2_bytes * c.l2_us_per_gb + hbm_bytes * c.hbm_us_per_gb
     )
@@ -166,19 +168,19 @@ def forecast(
     launch_us = c.launch_us + (cluster > 1) * c.cluster_us + (2 * ctas > target.sms) * c.turnover_us
     us = launch_us + _soft_maximum(busy_us, hbm_us) + tail_us
     zeros_us = waves * k_tiles * past_edge * c.zero_stall_cycles / target.cycles_per_us
-    us += zeros_us * (hbm_us / us) ** 4 * (not form.ragged_rows)
+    us += zeros_us * (hbm_us / us) ** 4 * (not desc.ragged_rows)
 
     stage_us = waves * k_tiles / target.cycles_per_us
-    epilogue_us = waves * times.epilogue / t.teams / target.cycles_per_us
+    epilogue_us = waves * times.epilogue / t.pingpong_groups / target.cycles_per_us
     limits = (*(cycles * stage_us for cycles in per_stage), epilogue_us, hbm_us)
     return Forecast(
         us * (1 + 0.002 * t.splits), tiles, clusters, band, parts, l2_bytes, hbm_bytes, limits
     )
 
 
-def copy_us(copy: Copy, form: Form, target: Target) -> float:
+def copy_us(copy: Copy, desc: GemmDesc, target: Target) -> float:
     """Each pass reads and writes HBM. An output is copied back, and a rearrangement comes first."""
-    outputs = map(output_name, range(len(form.program.outputs)))
+    outputs = map(output_name, range(len(desc.program.outputs)))
     passes = 1 + (copy.rearrangement != "none" or copy.name in outputs)
     return passes * (_COPY_LAUNCH_US + 2 * copy.nbytes / target.hbm_bytes_per_us)
 
@@ -190,8 +192,8 @@ class _TileTimes(NamedTuple):
     period: Array  # from one tile's start to the next's
 
 
-def tensor_rate(form: Form, target: Target) -> int:
-    unthrottled = form.arithmetic.block_scaled or form.arithmetic.staged("a") == "int8"
+def tensor_rate(desc: GemmDesc, target: Target) -> int:
+    unthrottled = desc.arithmetic.block_scaled or desc.arithmetic.staged("a") == "int8"
     return target.flops_per_cycle * (target.unthrottled_gain if unthrottled else 1)
 
 
@@ -203,8 +205,8 @@ class _Schedule(NamedTuple):
 
 
 def _schedule(
-    form: Form,
-    t: Traits,
+    desc: GemmDesc,
+    t: CostFeatures,
     c: Constants,
     times: _TileTimes,
     tiles: Array,
@@ -214,23 +216,23 @@ def _schedule(
 ) -> _Schedule:
     """The fastest way to split K that the pin allows."""
     moving = t.tile_m * t.tile_n * (SUM_BYTES / LINE_BYTES * c.partial_line_cycles)
-    meeting = c.meeting_cycles + moving
-    per_part = c.part_cycles + moving * np.where(t.parties > 1, c.spread_cost, 1)
+    fixup = c.fixup_cycles + moving
+    per_part = c.part_cycles + moving * np.where(t.reduce_groups > 1, c.spread_cost, 1)
     waves, ones = np.ceil(tiles / clusters), np.ones_like(tiles)
     whole = _Schedule(times.mainloop + (waves - 1) * times.period, 0 * ones, waves, ones)
     if not t.splits.any():
         return whole
     if isinstance(split_k, int):
         parts = np.minimum(split_k, k_tiles) * ones
-        rounds, adding = np.ceil(tiles * parts / clusters), meeting + parts * per_part
+        rounds, adding = np.ceil(tiles * parts / clusters), fixup + parts * per_part
         period = times.period - (1 - 1 / parts) * times.stages + adding
         return _Schedule(rounds * period - adding, adding, rounds / parts, parts)
 
     exact = np.maximum(tiles / clusters, 1 / MAX_PARTS)
     streamed = _Schedule(
         whole.cycles + (c.streaming_cost * np.minimum(exact, 2) - waves + exact) * times.stages
-        + times.epilogue + meeting,
-        meeting + np.ceil(1 / exact) * (c.part_cycles + moving),
+        + times.epilogue + fixup,
+        fixup + np.ceil(1 / exact) * (c.part_cycles + moving),
         exact,
         STREAMS * ones,
     )  # fmt: skip
@@ -241,7 +243,7 @@ def _schedule(
     parts = np.maximum(np.minimum(np.rint(np.sqrt(times.stages / per_part)), most), 1)
     saved = 1 - 1 / parts
     split = _Schedule(
-        whole.cycles - saved * times.stages, meeting + parts * per_part, waves - saved, parts
+        whole.cycles - saved * times.stages, fixup + parts * per_part, waves - saved, parts
     )
 
     def better(best: _Schedule, other: _Schedule, allowed: Array) -> _Schedule:
@@ -251,49 +253,54 @@ def _schedule(
         return _Schedule(*(np.where(wins, x, y) for x, y in zip(other, best, strict=True)))
 
     can = t.splits > 0
-    best = better(whole, split, can & (waves == 1) if form.ragged_rows else can)
-    return best if form.varlen else better(best, streamed, can & (waves > 1))
+    best = better(whole, split, can & (waves == 1) if desc.ragged_rows else can)
+    return best if desc.varlen else better(best, streamed, can & (waves > 1))
 
 
 def _fetch_cycles(
-    form: Form, t: Traits, c: Constants, split_lines: bool, past_edge: Array
+    desc: GemmDesc, t: CostFeatures, c: Constants, split_lines: bool, past_edge: Array
 ) -> Array:
     """For one SM to ask for one stage, of which `past_edge` rows do not exist."""
     cycles = t.fetched_lines * c.load_line_cycles * (1 + split_lines * c.split_line_cost)
-    if form.gathers_by_copy:
+    if desc.gathers_by_copy:
         return cycles + t.tile_m * c.gather_line_cycles
     return cycles + past_edge / t.cluster_n * (c.zero_line_cycles - c.load_line_cycles)
 
 
-def _stage_cycles(t: Traits, c: Constants, rate: int, fetch: Array) -> tuple[Array, ...]:
+def _stage_cycles(t: CostFeatures, c: Constants, rate: int, fetch: Array) -> tuple[Array, ...]:
     """What each of the first of BOUNDS would allow."""
     tensor_cores = t.product_bytes / rate + t.copying_slots
     promoting = t.promotions * c.promotion_cycles + t.promotion_slots * c.promotion_slot_cycles
-    by_warps = c.widening_cycles + t.widening_slots * c.widening_slot_cycles
+    by_warps = c.dequant_cycles + t.dequant_slots * c.dequant_slot_cycles
     in_registers = c.fragment_cycles + t.fragment_slots * c.fragment_slot_cycles
     in_registers += tensor_cores * c.fragment_wait
     return (
         tensor_cores * (1 + t.third_promoter * c.third_promoter_cost),
         np.where(t.promotions > 0, tensor_cores * t.waited_share + promoting, 0),
-        np.where(t.widening_slots > 0, by_warps, (t.fragment_slots > 0) * in_registers),
+        np.where(t.dequant_slots > 0, by_warps, (t.fragment_slots > 0) * in_registers),
         t.smem_bytes / c.smem_bytes_per_cycle,
         np.maximum(fetch, t.lines * c.arrival_line_cycles),
         np.maximum(c.load_latency / (t.stages - 1), c.stage_cycles),
     )
 
 
-def _tile_cycles(t: Traits, c: Constants, k_tiles: Array, stage: Array, fetch: Array) -> _TileTimes:
+def _tile_cycles(
+    t: CostFeatures, c: Constants, k_tiles: Array, stage: Array, fetch: Array
+) -> _TileTimes:
     buffered = (t.stages - 1) * stage
     mainloop = k_tiles * stage + _soft_maximum(buffered, c.miss_latency) - buffered
-    steps = t.steps * (c.step_cycles + (t.slots == 1) * c.slot_cycles)
+    steps = t.epi_tiles * (c.step_cycles + (t.epi_buffers == 1) * c.slot_cycles)
     stores = t.stored_lines * c.store_line_cycles
     epilogue = _soft_maximum(t.epilogue_cycles * c.issue_cycles + steps, stores) + c.tile_cycles
     epilogue += t.transposed_sums * c.transposing_cycles
-    # The consumers are busy for both in turn, or with tensor memory for the epilogue alone.
-    consumers = np.where(t.overlaps, epilogue, (mainloop + epilogue) / t.teams)
+    # The consumers are busy for both in turn, or with TMEM for the epilogue alone.
+    consumers = np.where(t.overlaps, epilogue, (mainloop + epilogue) / t.pingpong_groups)
     hidden = _soft_maximum(mainloop, consumers, k_tiles * fetch + stores)
     return _TileTimes(
-        k_tiles * stage, mainloop, epilogue, np.where(t.teams + t.overlaps == 1, consumers, hidden)
+        k_tiles * stage,
+        mainloop,
+        epilogue,
+        np.where(t.pingpong_groups + t.overlaps == 1, consumers, hidden),
     )
 
 
@@ -303,25 +310,25 @@ def _soft_maximum(*times: Array | float) -> Array:
     return np.asarray(np.sqrt(np.sqrt(np.sqrt(total))))
 
 
-def _group_sizes(form: Form, work: Workload) -> tuple[Any, Any, Any]:
+def _group_sizes(desc: GemmDesc, work: Workload) -> tuple[Any, Any, Any]:
     """The groups that have work, and the rows and the K of an average one."""
-    if form.varlen == "m":
+    if desc.varlen == "m":
         groups = np.minimum(work.batches, work.m)
         return groups, work.m / np.maximum(groups, 1), work.k
-    if form.varlen == "k":
+    if desc.varlen == "k":
         return work.batches, work.m, work.k / max(work.batches, 1)
     rows = work.m if work.expected_rows is None else np.minimum(work.m, work.expected_rows)
     return work.batches, rows, work.k
 
 
-def _tiles_down(form: Form, work: Workload, rows: Any, span_m: Array) -> Array:
+def _tiles_down(desc: GemmDesc, work: Workload, rows: Any, span_m: Array) -> Array:
     """A ragged group wastes half a tile on average."""
     most = np.ceil(work.m / span_m)
-    return np.minimum(np.maximum(rows / span_m + 0.5, 1), most) if form.ragged_rows else most
+    return np.minimum(np.maximum(rows / span_m + 0.5, 1), most) if desc.ragged_rows else most
 
 
 def _group_traffic(
-    form: Form,
+    desc: GemmDesc,
     work: Workload,
     target: Target,
     rows: Any,
@@ -330,17 +337,17 @@ def _group_traffic(
     wave_columns: Array,
 ) -> Array:
     """HBM bytes. Each band reads B and each wave reads its band of A, unless L2 still has them."""
-    a_line, b_line = (depth * operand.bits / 8 for operand in form.arithmetic.operands)
+    a_line, b_line = (depth * operand.bits / 8 for operand in desc.arithmetic.operands)
     kept = target.l2_bytes / 2  # each of L2's two partitions holds its own copy
-    share = 0.5 if form.symmetric else 1.0
+    share = 0.5 if desc.symmetric else 1.0
     a_passes = np.where(band_rows * a_line <= kept, 1, np.maximum(share * work.n / wave_columns, 1))
     b_passes = np.where(
         work.n * b_line <= kept, 1, np.maximum(share * np.ceil(rows / band_rows), 1)
     )
-    program = form.program
+    program = desc.program
     matrices = [(output_name(i), o.columns) for i, o in enumerate(program.outputs) if o.is_matrix]
     matrices += [
         (n, x.columns) for n, x in program.arguments.items() if x.op == "tile" and x.columns
     ]
-    per_element = sum(form.storage[name].element_bytes * 2.0**c.exponent for name, c in matrices)
+    per_element = sum(desc.storage[name].element_bytes * 2.0**c.exponent for name, c in matrices)
     return rows * a_line * a_passes + work.n * b_line * b_passes + rows * work.n * per_element

@@ -1,4 +1,4 @@
-"""A plan: a blueprint for a problem on a target, with its launch and its forecast."""
+"""A plan: a config for a problem on a target, with its launch and its forecast."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,14 +9,14 @@ import numpy as np
 
 from qgemm.errors import PlanError
 from qgemm.frontend.problem import Problem
-from qgemm.planner.blueprint import GRID_SCHEDULERS, Blueprint, Role
+from qgemm.planner.config.kernel import GRID_SCHEDULERS, KernelConfig, Role
+from qgemm.planner.config.signature import LaunchSizes
+from qgemm.planner.config.split_k import AUTO, STREAM, Split, divide, slot_bytes
 from qgemm.planner.cost import BOUNDS, STREAMS, copy_us, forecast
+from qgemm.planner.features import Array
 from qgemm.planner.portfolio import Portfolio, portfolio_for
-from qgemm.planner.search import Field, Pins, legal_field, needs, usable_sms, workload
-from qgemm.planner.signature import Sizes
-from qgemm.planner.split import AUTO, STREAM, Split, divide, slot_bytes
+from qgemm.planner.search import Candidates, Pins, legal_candidates, needs, usable_sms, workload
 from qgemm.planner.target import Target
-from qgemm.planner.traits import Array
 from qgemm.values import ceil_div
 
 MAX_TILES = 2**31 - 2**16  # work ids are int32, and each cluster draws one past the end
@@ -48,32 +48,32 @@ class Plan:
     problem: Problem
     target: Target
     pins: Pins
-    blueprint: Blueprint
+    config: KernelConfig
     estimate: Estimate
 
     @property
     def arch(self) -> str:
-        return self.blueprint.arch
+        return self.config.arch
 
     @property
     def tile(self) -> tuple[int, int, int]:
-        return (*self.blueprint.choice.tile, self.blueprint.tile[2])
+        return (*self.config.tiling.tile, self.config.tile[2])
 
     @property
     def cluster(self) -> tuple[int, int]:
-        return self.blueprint.cluster
+        return self.config.cluster
 
     @property
     def stages(self) -> int:
-        return self.blueprint.stages
+        return self.config.stages
 
     @property
     def schedule(self) -> str:
-        return self.blueprint.choice.schedule
+        return self.config.tiling.schedule
 
     @property
     def scheduler(self) -> str:
-        return self.blueprint.scheduler
+        return self.config.scheduler
 
     @property
     def split_k(self) -> int:
@@ -90,11 +90,11 @@ class Plan:
 
     @property
     def roles(self) -> tuple[Role, ...]:
-        return self.blueprint.roles
+        return self.config.roles
 
     @property
     def smem_bytes(self) -> int:
-        return self.blueprint.smem_bytes
+        return self.config.smem_bytes
 
     @property
     def predicted_us(self) -> float:
@@ -103,7 +103,7 @@ class Plan:
     @property
     def copies_us(self) -> float:
         """The same for every plan of a problem, so it has no part in the choice."""
-        return sum(copy_us(copy, self.problem.form, self.target) for copy in self.problem.copies)
+        return sum(copy_us(copy, self.problem.desc, self.target) for copy in self.problem.copies)
 
     @property
     def bound(self) -> str:
@@ -112,13 +112,13 @@ class Plan:
     @property
     def tile_limit(self) -> int:
         """The number of tiles; for ragged rows, the most that any valid offsets can give."""
-        problem, (span_m, span_n) = self.problem, self.blueprint.span
+        problem, (span_m, span_n) = self.problem, self.config.span
         down, across = ceil_div(problem.m, span_m), ceil_div(problem.n, span_n)
-        if problem.form.symmetric:
+        if problem.desc.symmetric:
             side = max(span_m, span_n)
             squares = ceil_div(problem.m, side)
             return problem.batches * squares * (squares + 1) // 2 * (side // min(span_m, span_n))
-        if problem.form.varlen == "m":
+        if problem.desc.varlen == "m":
             return (down + min(problem.batches, problem.m)) * across
         return problem.batches * down * across
 
@@ -127,13 +127,13 @@ class Plan:
         pin, estimate = self.pins.split_k if self.pins.split_k != AUTO else None, self.estimate
         parts = pin or (STREAM if estimate.parts == STREAMS else estimate.parts)
         return divide(
-            self.problem, self.blueprint, self.tile_limit, estimate.clusters, parts, bool(pin)
+            self.problem, self.config, self.tile_limit, estimate.clusters, parts, bool(pin)
         )
 
     @property
     def workspace_bytes(self) -> int:
         """For the sums of split tiles."""
-        return self.split.slots * slot_bytes(self.blueprint)
+        return self.split.slots * slot_bytes(self.config)
 
     @property
     def work_ids(self) -> int:
@@ -146,24 +146,24 @@ class Plan:
         return self.work_ids if everything else min(self.work_ids, self.estimate.clusters)
 
     @property
-    def sizes(self) -> Sizes:
+    def sizes(self) -> LaunchSizes:
         """As the kernel takes them."""
         problem = self.problem
         launch = self.swizzle, self.clusters, self.tile_limit, *self.split
-        return Sizes(problem.m, problem.n, problem.k, problem.batches, *launch)
+        return LaunchSizes(problem.m, problem.n, problem.k, problem.batches, *launch)
 
     @property
     def decisions(self) -> dict[str, Any]:
         """Pins that give this plan again."""
         names = ("tile", "cluster", "schedule", "scheduler", "stages")
-        pins = {name: getattr(self.blueprint.choice, name) for name in names}
-        pins["split_k"] = self.pins.split_k or AUTO if self.blueprint.splits else 1
+        pins = {name: getattr(self.config.tiling, name) for name in names}
+        pins["split_k"] = self.pins.split_k or AUTO if self.config.splits else 1
         pins |= {"swizzle": self.swizzle, "max_sms": self.pins.max_sms}
         return {name: value for name, value in pins.items() if value is not None}
 
     def explain(self) -> str:
         """The choice, its resources, its forecast, and why the others lost."""
-        from qgemm.planner.explain import explain
+        from qgemm.planner.report.explain import explain
 
         return explain(self)
 
@@ -179,7 +179,7 @@ class Plan:
         return from_json(text)
 
     def _repr_html_(self) -> str:
-        from qgemm.planner.page import render
+        from qgemm.planner.report.page import render
 
         return render(self)
 
@@ -187,17 +187,17 @@ class Plan:
         problem = self.problem
         return (
             f"<Plan {problem.m}x{problem.n}x{problem.k} on {self.target.name}: "
-            f"{self.blueprint.choice}, {self.predicted_us:.1f} us>"
+            f"{self.config.tiling}, {self.predicted_us:.1f} us>"
         )
 
 
 def _plans(
-    problem: Problem, field: Field, target: Target, pins: Pins
+    problem: Problem, pool: Candidates, target: Target, pins: Pins
 ) -> tuple[Array, Callable[[int], Plan]]:
-    """The time of each row of a field, and what makes a row's plan."""
+    """The time of each candidate, and what makes a row's plan."""
     sms = usable_sms(target, pins)
     made = forecast(
-        problem.form, field.traits, workload(problem), target, sms, pins.swizzle, pins.split_k
+        problem.desc, pool.features, workload(problem), target, sms, pins.swizzle, pins.split_k
     )
 
     def plan(row: int) -> Plan:
@@ -211,16 +211,18 @@ def _plans(
             hbm_bytes=made.hbm_bytes.item(row),
             limits=tuple(limit.item(row) for limit in made.limits),
         )
-        return Plan(problem, target, pins, field.blueprints[row], estimate)
+        return Plan(problem, target, pins, pool.configs[row], estimate)
 
     return made.us[:, 0], plan
 
 
-def make_plan(problem: Problem, target: Target, pins: Pins, only: Blueprint | None = None) -> Plan:
+def make_plan(
+    problem: Problem, target: Target, pins: Pins, only: KernelConfig | None = None
+) -> Plan:
     portfolio = (
-        Portfolio(Field.of([only]), [0], 0) if only else portfolio_for(problem, target, pins)
+        Portfolio(Candidates.of([only]), [0], 0) if only else portfolio_for(problem, target, pins)
     )
-    us, plan_of = _plans(problem, portfolio.field, target, pins)
+    us, plan_of = _plans(problem, portfolio.pool, target, pins)
     plan = plan_of(portfolio.pick(us))
     pieces = max(plan.work_ids, plan.split.shares * plan.split.share * plan.split.streams)
     if pieces > MAX_TILES:
@@ -231,11 +233,11 @@ def make_plan(problem: Problem, target: Target, pins: Pins, only: Blueprint | No
 def candidates(plan: Plan, count: int) -> list[Plan]:
     """The fastest plans by the model that honour the same pins, whatever the token count."""
     problem, target, pins = plan.problem, plan.target, plan.pins
-    field = legal_field(problem.form, target, pins, needs(problem, target, pins))
-    us, plan_of = _plans(problem, field, target, pins)
+    pool = legal_candidates(problem.desc, target, pins, needs(problem, target, pins))
+    us, plan_of = _plans(problem, pool, target, pins)
     ranked = [plan_of(int(row)) for row in np.argsort(us, kind="stable")[: 2 * count]]
     # A kernel that could split K, and does not, is only a copy of one that cannot.
-    useful = [x for x in ranked if x.split.shares or not x.blueprint.splits]
+    useful = [x for x in ranked if x.split.shares or not x.config.splits]
     return (useful or ranked)[:count]
 
 
@@ -251,21 +253,21 @@ def adapt(plan: Plan, problem: Problem, gpu: Target | None = None) -> Plan:
                 f"plan was made for another product: its {name} is {theirs[name]}, and this "
                 f"call's is {ours[name]}; make a plan for this spec and these tensors"
             )
-    unsplit = problem.spec.batch_invariant and plan.blueprint.splits
-    if problem.form == plan.problem.form and not unsplit:
-        return make_plan(problem, target, plan.pins, plan.blueprint)
-    tile, cluster, schedule, scheduler, *_ = plan.blueprint.choice
+    unsplit = problem.spec.batch_invariant and plan.config.splits
+    if problem.desc == plan.problem.desc and not unsplit:
+        return make_plan(problem, target, plan.pins, plan.config)
+    tile, cluster, schedule, scheduler, *_ = plan.config.tiling
     pins = replace(plan.pins, tile=tile, cluster=cluster, schedule=schedule, scheduler=scheduler)
     return make_plan(problem, target, pins)
 
 
 def _meaning(problem: Problem) -> dict[str, object]:
-    form = problem.form
+    desc = problem.desc
     meaning: dict[str, object] = {
-        name: getattr(form, name) for name in ("varlen", "gather", "scatter", "symmetric")
+        name: getattr(desc, name) for name in ("varlen", "gather", "scatter", "symmetric")
     }
-    for operand in form.arithmetic.operands:
+    for operand in desc.arithmetic.operands:
         meaning[f"{operand.name} dtype"] = operand.element
         meaning[operand.scale_key] = operand.scale
-    meaning["epilogue"] = "{" + str(form.program).replace("\n", "; ") + "}"
+    meaning["epilogue"] = "{" + str(desc.program).replace("\n", "; ") + "}"
     return meaning

@@ -1,4 +1,4 @@
-"""Enumerates the legal blueprints of a problem that honour its pins."""
+"""Enumerates the legal configs of a problem that honour its pins."""
 
 import math
 from collections import Counter
@@ -9,21 +9,21 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from qgemm.errors import PlanError
-from qgemm.frontend.problem import Form, Problem
-from qgemm.planner import spaces
-from qgemm.planner.blueprint import (
+from qgemm.frontend.problem import GemmDesc, Problem
+from qgemm.planner.arch import registry
+from qgemm.planner.config.footprint import footprint
+from qgemm.planner.config.kernel import (
     GRID_SCHEDULERS,
     LINE_BYTES,
     SCHEDULERS,
     SCHEDULES,
-    Blueprint,
-    Choice,
+    KernelConfig,
+    TileConfig,
 )
+from qgemm.planner.config.split_k import WAYS
 from qgemm.planner.cost import Workload
-from qgemm.planner.footprint import footprint
-from qgemm.planner.split import WAYS
+from qgemm.planner.features import CostFeatures
 from qgemm.planner.target import Target
-from qgemm.planner.traits import Traits
 from qgemm.values import python_number, suggestion
 
 _MULTICAST_SIDE = 32  # for each CTA of a cluster; a smaller tile gains nothing from one
@@ -78,15 +78,15 @@ def _checked(name: str, value: Any) -> Any:
     return value
 
 
-class Field(NamedTuple):
-    """Blueprints that compete, with what the cost model needs of them."""
+class Candidates(NamedTuple):
+    """Configs that compete, with what the cost model needs of them."""
 
-    blueprints: tuple[Blueprint, ...]
-    traits: Traits
+    configs: tuple[KernelConfig, ...]
+    features: CostFeatures
 
     @staticmethod
-    def of(blueprints: list[Blueprint]) -> "Field":
-        return Field(tuple(blueprints), Traits.of(blueprints))
+    def of(configs: list[KernelConfig]) -> "Candidates":
+        return Candidates(tuple(configs), CostFeatures.of(configs))
 
 
 def usable_sms(target: Target, pins: Pins) -> int:
@@ -95,9 +95,9 @@ def usable_sms(target: Target, pins: Pins) -> int:
 
 def _has_split_lines(problem: Problem) -> bool:
     """Whether K-major rows, taken to be compact, start in the middle of L2's lines."""
-    a, b = problem.form.storages[:2]
+    a, b = problem.desc.storages[:2]
     k_major = a.order == "row" or b.order == "col"
-    return k_major and problem.k * problem.form.arithmetic.staged_bits % (8 * LINE_BYTES) != 0
+    return k_major and problem.k * problem.desc.arithmetic.staged_bits % (8 * LINE_BYTES) != 0
 
 
 def workload(problem: Problem) -> Workload:
@@ -106,7 +106,7 @@ def workload(problem: Problem) -> Workload:
 
 
 class Needs(NamedTuple):
-    """What a problem asks of a blueprint, beyond its form."""
+    """What a problem asks of a config, beyond its GemmDesc."""
 
     fixed_tile: bool
     splits: bool | None  # None: either will do
@@ -120,7 +120,7 @@ def _suits_splitting(tile: tuple[int, int], target: Target) -> bool:
 def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
     splits = None if pins.split_k is None else pins.split_k != 1
     if not problem.spec.batch_invariant:
-        if splits is None and problem.form.varlen == "k":  # one group may hold most of the work
+        if splits is None and problem.desc.varlen == "k":  # one group may hold most of the work
             splits = problem.m * problem.n < _FEW_TILES * _SPLIT_TILE * usable_sms(target, pins)
             splits &= pins.tile is None or _suits_splitting(pins.tile, target)
         return Needs(False, splits)
@@ -130,50 +130,50 @@ def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
             "number of tiles, which batch_invariant=True rules out"
         )
     # A row reduction's order of summation follows the tile, which must then not follow m.
-    return Needs(any(out.axis == 1 for out in problem.form.program.outputs), False)
+    return Needs(any(out.axis == 1 for out in problem.desc.program.outputs), False)
 
 
-def _choices(form: Form, target: Target, pins: Pins, needs: Needs) -> Iterator[Choice]:
+def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterator[TileConfig]:
     if pins.max_sms and pins.scheduler in GRID_SCHEDULERS:
         raise PlanError(
             f"max_sms cannot hold scheduler={pins.scheduler!r}, which launches a CTA for every "
             "tile; use 'static' or 'dynamic'"
         )
     # Only a ragged K makes tiles unequal, and only unequal tiles repay an atomic counter.
-    scheduler = pins.scheduler or ("dynamic" if form.varlen == "k" else "static")
+    scheduler = pins.scheduler or ("dynamic" if desc.varlen == "k" else "static")
     tile = pins.tile or (_INVARIANT_TILE if needs.fixed_tile else None)
-    every = spaces.shapes(target)
+    every = registry.shapes(target)
     shapes = [(t, s) for t, s in every if tile in (None, t) and pins.schedule in (None, s)]
     if not shapes:  # let the design say what is wrong with the pins
         schedules = [pins.schedule] if pins.schedule else dict.fromkeys(s for _, s in every)
         shapes = [(tile or _INVARIANT_TILE, schedule) for schedule in schedules]
-    clusters = [pins.cluster] if pins.cluster else spaces.clusters(target)
+    clusters = [pins.cluster] if pins.cluster else registry.clusters(target)
     for (tile, schedule), cluster in product(shapes, clusters):
         size = math.prod(cluster)
         if size > 1 and size * _MULTICAST_SIDE > min(tile) and not (pins.cluster or pins.tile):
             continue
-        choice = Choice(tile, cluster, schedule, scheduler, pins.stages)
+        tiling = TileConfig(tile, cluster, schedule, scheduler, pins.stages)
         if not needs.splits:
-            yield choice
+            yield tiling
         insists = needs.splits and pins.tile
         offered = _suits_splitting(tile, target) and (
             needs.splits or pins.tile or tile[1] % 64 == 0
         )
         if insists or (needs.splits is not False and offered):
-            yield choice._replace(splits=True)
+            yield tiling._replace(splits=True)
 
 
 @lru_cache(maxsize=256)
-def legal_field(form: Form, target: Target, pins: Pins, needs: Needs) -> Field:
-    """Every blueprint that honours the pins."""
-    legal: list[Blueprint] = []
+def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Candidates:
+    """Every config that honours the pins."""
+    legal: list[KernelConfig] = []
     reasons: Counter[str] = Counter()
-    for choice in _choices(form, target, pins, needs):
+    for tiling in _tilings(desc, target, pins, needs):
         try:
-            if math.prod(choice.cluster) > usable_sms(target, pins):
-                raise PlanError(f"a cluster of {choice.cluster} needs more SMs than max_sms allows")
-            blueprint = spaces.design(form, choice, target)
-            legal += [blueprint] if pins.stages else spaces.variants(blueprint, target)
+            if math.prod(tiling.cluster) > usable_sms(target, pins):
+                raise PlanError(f"a cluster of {tiling.cluster} needs more SMs than max_sms allows")
+            config = registry.design(desc, tiling, target)
+            legal += [config] if pins.stages else registry.variants(config, target)
         except PlanError as refusal:
             reasons[str(refusal)] += 1
     if not legal:
@@ -181,14 +181,14 @@ def legal_field(form: Form, target: Target, pins: Pins, needs: Needs) -> Field:
         wanted = f"has {pins}" if str(pins) else "can run this product"
         raise PlanError(f"no plan on {target.name} {wanted}: {why}")
     # A tile whose epilogue would spill registers, or has no room for its inputs, is a last resort.
-    legal = [b for b in legal if b.staging.load_slot_bytes] or legal
+    legal = [b for b in legal if b.staging.load_buffer_bytes] or legal
     roomy = [b for b in legal if b.registers_needed <= b.role["consumer"].registers]
-    return Field.of(_quick_to_compile(roomy or legal))
+    return Candidates.of(_quick_to_compile(roomy or legal))
 
 
-def _quick_to_compile(blueprints: list[Blueprint]) -> list[Blueprint]:
+def _quick_to_compile(configs: list[KernelConfig]) -> list[KernelConfig]:
     """An epilogue is unrolled over a thread's elements, so a long one gets a small tile."""
-    operations = footprint(blueprints[0].form.program).operations
-    unrolled = [operations * b.strips * b.tile[1] // 2 for b in blueprints]
+    operations = footprint(configs[0].desc.program).operations
+    unrolled = [operations * b.strips * b.tile[1] // 2 for b in configs]
     limit = max(_MAX_UNROLLED_OPERATIONS, min(unrolled))
-    return [b for b, count in zip(blueprints, unrolled, strict=True) if count <= limit]
+    return [b for b, count in zip(configs, unrolled, strict=True) if count <= limit]

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qgemm.environment import cache_directory, log
-from qgemm.planner.blueprint import Blueprint
+from qgemm.planner.config.kernel import KernelConfig
 from qgemm.runtime import compiler, device
 from qgemm.runtime.compiler import Binary, Recipe
 from qgemm.runtime.files import lock_of, replacing, turn
@@ -55,15 +55,15 @@ def _release() -> str:
 
 
 def _describe(recipe: Recipe) -> str:
-    if not isinstance(recipe, Blueprint):
+    if not isinstance(recipe, KernelConfig):
         return f"{recipe.name} for {recipe.chip}"
-    form = recipe.form
+    desc = recipe.desc
     operands = " by ".join(
-        x.element + f" ({x.scale})" * bool(x.scale) for x in form.arithmetic.operands
+        x.element + f" ({x.scale})" * bool(x.scale) for x in desc.arithmetic.operands
     )
-    modes = [f"varlen {form.varlen}"] * bool(form.varlen)
-    modes += [flag for flag in ("gather", "scatter", "symmetric") if getattr(form, flag)]
-    return f"{recipe.choice} for {recipe.chip}; {', '.join([operands, *modes])}"
+    modes = [f"varlen {desc.varlen}"] * bool(desc.varlen)
+    modes += [flag for flag in ("gather", "scatter", "symmetric") if getattr(desc, flag)]
+    return f"{recipe.tiling} for {recipe.chip}; {', '.join([operands, *modes])}"
 
 
 def entry_path(recipe: Recipe) -> Path:

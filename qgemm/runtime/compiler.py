@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qgemm.frontend.storage import Storage
-from qgemm.planner.blueprint import Blueprint
+from qgemm.planner.config.kernel import KernelConfig
 
 _ENTRY = "qgemm_launch"
 _lock = threading.RLock()  # the DSL is not thread-safe
@@ -30,7 +30,7 @@ class PassRecipe(NamedTuple):
     option: Hashable
 
 
-Recipe = Blueprint | PassRecipe
+Recipe = KernelConfig | PassRecipe
 
 
 def _traceable(recipe: Recipe) -> tuple[Any, tuple[Any, ...]]:

@@ -168,7 +168,7 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
 def check(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Call:
     if not isinstance(plan, Plan | None):
         raise PlanError(f"plan is a {type(plan).__name__}; it needs to come from qgemm.plan")
-    return check_call(spec, tensors, frozenset(plan.problem.form.program.arguments if plan else ()))
+    return check_call(spec, tensors, frozenset(plan.problem.desc.program.arguments if plan else ()))
 
 
 def _check_indices(call: Call) -> None:

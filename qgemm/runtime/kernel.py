@@ -13,7 +13,7 @@ from qgemm.runtime.resources import Resources, read_resources, read_sass
 class Kernel:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self._binary = binary_for(plan.blueprint)
+        self._binary = binary_for(plan.config)
 
     def __call__(self, tensors: Mapping[str, Any]) -> Any:
         """As `matmul` with this plan and its spec. The tensors may have other sizes."""
@@ -36,4 +36,4 @@ class Kernel:
         return read_resources(self.cubin, self.plan.smem_bytes)
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.plan.blueprint.choice} for {self.plan.arch}>"
+        return f"<Kernel {self.plan.config.tiling} for {self.plan.arch}>"

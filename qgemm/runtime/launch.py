@@ -17,14 +17,14 @@ from qgemm.frontend.formats import bits_of
 from qgemm.frontend.memory import MAX_OFFSET, lacks_address
 from qgemm.frontend.placement import Placed
 from qgemm.frontend.storage import STRICTEST_ALIGNMENT
-from qgemm.planner.plan import Plan
-from qgemm.planner.signature import (
+from qgemm.planner.config.signature import (
     COUNTERS,
     SCHEDULER_COUNTERS,
     partials_shape,
     pointer_names,
 )
-from qgemm.planner.split import SUM_BYTES, counters_per_slot
+from qgemm.planner.config.split_k import SUM_BYTES, counters_per_slot
+from qgemm.planner.plan import Plan
 from qgemm.runtime.cache import launcher_for
 from qgemm.runtime.counters import PER_THREAD_STREAM, in_place_of_per_thread_stream, with_counters
 from qgemm.runtime.empty import EmptyProduct
@@ -62,28 +62,26 @@ class Launch:
         defaults = dict(call.epilogue.defaults)
         self._numbers = [
             (name, _NUMBER_TYPES[program.arguments[name].kind], defaults.get(name))
-            for name in problem.form.numbers
+            for name in problem.desc.numbers
         ]
         given = any(result.given for result in call.results)
         self._footprints = Footprints(call, self._inputs) if given else None
 
         sizes = plan.sizes
         self._scratch_sizes = [
-            math.prod(partials_shape(plan.blueprint, output, sizes))
+            math.prod(partials_shape(plan.config, output, sizes))
             for output in program.outputs
             if output.reduction
         ]
-        self._scratch_sizes += [plan.workspace_bytes // SUM_BYTES] * plan.blueprint.splits
+        self._scratch_sizes += [plan.workspace_bytes // SUM_BYTES] * plan.config.splits
         self._counters = 0
-        if COUNTERS in pointer_names(plan.blueprint):
-            self._counters = SCHEDULER_COUNTERS + plan.split.slots * counters_per_slot(
-                plan.blueprint
-            )
+        if COUNTERS in pointer_names(plan.config):
+            self._counters = SCHEDULER_COUNTERS + plan.split.slots * counters_per_slot(plan.config)
         self._table = tvm_ffi.Array([*sizes, *(entry for place in placed for entry in place.view)])
         self._launcher: Callable[..., None] | None = None
         if problem.m and problem.n and problem.batches:
             with torch.cuda.device(self._index):
-                self._launcher = launcher_for(plan.blueprint)
+                self._launcher = launcher_for(plan.config)
             if self._counters:
                 position = len(placed) + len(self._scratch_sizes)
                 self._launcher = with_counters(

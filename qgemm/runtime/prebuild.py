@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from qgemm.planner.blueprint import Blueprint
+from qgemm.planner.config.kernel import KernelConfig
 from qgemm.runtime import cache
 from qgemm.runtime.compiler import Binary
 from qgemm.runtime.workers import Failure, run_jobs, usable_cores
@@ -10,24 +10,24 @@ from qgemm.runtime.workers import Failure, run_jobs, usable_cores
 _COMPILE_SECONDS = 600
 
 
-def _compile(blueprint: Blueprint) -> Iterator[Binary]:
-    yield cache.binary_for(blueprint)
+def _compile(config: KernelConfig) -> Iterator[Binary]:
+    yield cache.binary_for(config)
 
 
 def prebuild(
-    blueprints: Iterable[Blueprint], processes: int | None = None
-) -> dict[Blueprint, Failure]:
+    configs: Iterable[KernelConfig], processes: int | None = None
+) -> dict[KernelConfig, Failure]:
     """Compiles those that the cache lacks, with a progress bar. Returns those that failed."""
     from tqdm import tqdm
 
-    missing = [blueprint for blueprint in dict.fromkeys(blueprints) if not cache.holds(blueprint)]
+    missing = [config for config in dict.fromkeys(configs) if not cache.holds(config)]
     failures = {}
     built = run_jobs(_compile, missing, processes or usable_cores(), _COMPILE_SECONDS)
-    for blueprint, outcome in tqdm(
+    for config, outcome in tqdm(
         built, "compiling", len(missing), leave=False, unit="kernel", disable=not missing
     ):
         if isinstance(outcome, Failure):
-            failures[blueprint] = outcome
-        elif not cache.holds(blueprint):  # the folder cannot be written
-            cache.keep(blueprint, outcome)
+            failures[config] = outcome
+        elif not cache.holds(config):  # the folder cannot be written
+            cache.keep(config, outcome)
     return failures

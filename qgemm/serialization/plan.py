@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from qgemm.errors import PlanError
-from qgemm.planner.blueprint import Choice, Region
+from qgemm.planner.arch.registry import design
+from qgemm.planner.config.kernel import Region, TileConfig
 from qgemm.planner.plan import Plan, make_plan
 from qgemm.planner.search import Pins
-from qgemm.planner.spaces import design
 from qgemm.planner.target import TARGETS, Target
 from qgemm.serialization.problem import PROBLEM, read_problem, write_problem
 from qgemm.serialization.schema import POSITIVE, Later, check_format, conform, parse, refusing
@@ -48,7 +48,7 @@ PLAN = {
 
 def to_json(plan: Plan) -> str:
     """Keys that `PLAN` lacks are reports, for people, their tools and 0.1.0."""
-    blueprint, estimate = plan.blueprint, plan.estimate
+    config, estimate = plan.config, plan.estimate
     roles = [
         {
             "name": role.name,
@@ -68,14 +68,14 @@ def to_json(plan: Plan) -> str:
         "schedule": plan.schedule,
         "scheduler": plan.scheduler,
         "stages": plan.stages,
-        "splits": blueprint.splits,
+        "splits": config.splits,
         "split_k": plan.split_k,
         "swizzle": plan.swizzle,
         "predicted_us": plan.predicted_us,
         "smem_bytes": plan.smem_bytes,
         "roles": roles,
-        "shared_memory": _write_regions(blueprint.regions),
-        "tensor_memory": _write_regions(blueprint.tensor_memory),
+        "shared_memory": _write_regions(config.regions),
+        "tensor_memory": _write_regions(config.tmem),
         "estimate": {
             "us": estimate.us,
             "tiles": estimate.tiles,
@@ -115,7 +115,7 @@ def read_plan(document: Record) -> Plan:
     target, pins = _read_target(record["target"]), Pins.parse(record["pins"])
     problem = read_problem(record["problem"], target.arch)
     Pins.parse({key: record[key] for key in ("schedule", "scheduler")})  # refuses unknown words
-    choice = Choice(
+    choice = TileConfig(
         tile=record["tile"][:2],
         cluster=record["cluster"],
         schedule=record["schedule"],
@@ -123,7 +123,7 @@ def read_plan(document: Record) -> Plan:
         stages=record["stages"],
         splits=record["splits"],
     )
-    plan = make_plan(problem, target, pins, design(problem.form, choice, target))
+    plan = make_plan(problem, target, pins, design(problem.desc, choice, target))
     decided = record["estimate"]  # today's cost model might decide otherwise
     estimate = plan.estimate._replace(swizzle=decided["swizzle"], parts=decided["parts"])
     return replace(plan, estimate=estimate)

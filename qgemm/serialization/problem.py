@@ -4,7 +4,7 @@ from qgemm.frontend import dtypes, formats
 from qgemm.frontend.arithmetic import Arithmetic
 from qgemm.frontend.epilogue import TracedEpilogue
 from qgemm.frontend.operands import Operand
-from qgemm.frontend.problem import MAX_DIMENSION, Form, Problem
+from qgemm.frontend.problem import MAX_DIMENSION, GemmDesc, Problem
 from qgemm.frontend.storage import Copy, Storage
 from qgemm.serialization.schema import COUNT, POSITIVE, Nullable
 from qgemm.serialization.spec import SPEC, Record, read_spec, write_program, write_spec
@@ -46,7 +46,7 @@ PROBLEM = {
 
 
 def write_problem(problem: Problem) -> Record:
-    form, arithmetic = problem.form, problem.form.arithmetic
+    desc, arithmetic = problem.desc, problem.desc.arithmetic
     operands = {
         x.name: {"name": x.name, "element": x.element, "scale": x.scale, "blocked": x.blocked}
         for x in arithmetic.operands
@@ -57,9 +57,9 @@ def write_problem(problem: Problem) -> Record:
         "form": {
             **{key: spec[key] for key in ("varlen", "gather", "scatter", "symmetric")},
             "arithmetic": operands | {"arch": arithmetic.arch},
-            "program": write_program(form.program),
-            "storages": [write_storage(storage) for storage in form.storages],
-            "grain": form.grain,
+            "program": write_program(desc.program),
+            "storages": [write_storage(storage) for storage in desc.storages],
+            "grain": desc.grain,
         },
         "m": problem.m,
         "n": problem.n,
@@ -78,7 +78,7 @@ def read_problem(record: Record, arch: str) -> Problem:
         for name, scale in (("a", spec.a_scale), ("b", spec.b_scale))
         for x in [stored["arithmetic"][name]]
     )
-    form = Form(
+    desc = GemmDesc(
         varlen=spec.varlen,
         gather=spec.gather,
         scatter=spec.scatter,
@@ -91,7 +91,7 @@ def read_problem(record: Record, arch: str) -> Problem:
     )
     return Problem(
         spec=spec,
-        form=form,
+        desc=desc,
         m=record["m"],
         n=record["n"],
         k=record["k"],

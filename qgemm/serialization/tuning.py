@@ -27,7 +27,7 @@ class Product(NamedTuple):
     n: int
     k: int
     batches: int
-    form: str  # the digest
+    desc: str  # the digest
 
 
 class Winner(NamedTuple):
@@ -68,7 +68,7 @@ def canonical_text(problem: Problem) -> str:
     It is a Python literal of words and numbers. A later field of the spec joins it where it is not
     at its default, so the text of older products stays.
     """
-    spec, storages = write_spec(problem.spec), map(write_storage, problem.form.storages)
+    spec, storages = write_spec(problem.spec), map(write_storage, problem.desc.storages)
     modes = "varlen", "gather", "scatter", "symmetric", "batch_invariant"
     facts = (
         tuple(getattr(problem.spec, key) for key in modes),  # as given: 1 was never filed as True

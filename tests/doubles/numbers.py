@@ -2,8 +2,8 @@
 
 from cutlass import Float32, Int32
 
-from qgemm.backends.common.flow import select, when
-from qgemm.backends.common.ptx import assemble
+from qgemm.backends.common.dsl.flow import select, when
+from qgemm.backends.common.dsl.ptx import assemble
 
 # Exponent bits, mantissa bits, and the least magnitude code that is not a finite number.
 FIELDS = {

@@ -12,9 +12,10 @@ from cutlass import Float32, Int32, Int64, cute
 
 from doubles import numbers
 from doubles.numbers import in_cta, require
-from qgemm.backends.common import arguments, ptx
+from qgemm.backends.common import arguments
+from qgemm.backends.common.dsl import ptx
+from qgemm.backends.common.dsl.flow import Cell, loop, repeat_while, select, when
 from qgemm.backends.common.epilogue import maths
-from qgemm.backends.common.flow import Cell, loop, repeat_while, select, when
 from qgemm.backends.sm100 import kernel, launch_control, tcgen05
 from qgemm.runtime import launch
 
@@ -277,19 +278,19 @@ def install(patch):
 
     def run_with_scratch(context):
         traced.scratch = context.arguments.pointers["scratch"]
-        traced.cluster_size = context.blueprint.cluster_size
+        traced.cluster_size = context.config.cluster_size
         run(context)
 
-    def launcher_with_scratch(blueprint):
-        launcher, memory = launcher_for(blueprint), scratch()
+    def launcher_with_scratch(config):
+        launcher, memory = launcher_for(config), scratch()
 
         def call(values, table, stream):
-            if blueprint.scheduler == "clc":
+            if config.scheduler == "clc":
                 memory.claims.zero_()
             launcher([memory.all.data_ptr(), *values], table, stream)
 
         return call
 
-    patch.setattr(arguments, "pointer_names", lambda blueprint: ["scratch", *names(blueprint)])
+    patch.setattr(arguments, "pointer_names", lambda config: ["scratch", *names(config)])
     patch.setattr(kernel, "_run", run_with_scratch)
     patch.setattr(launch, "launcher_for", launcher_with_scratch)

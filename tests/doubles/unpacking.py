@@ -3,8 +3,9 @@
 from cutlass import Int32, Int64, cute
 
 from doubles.numbers import complete_bytes, in_cta, require
-from qgemm.backends.common import ptx, tma
-from qgemm.backends.common.flow import loop, when
+from qgemm.backends.common import tma
+from qgemm.backends.common.dsl import ptx
+from qgemm.backends.common.dsl.flow import loop, when
 from qgemm.backends.sm120 import instructions
 from qgemm.frontend.formats import bits_of
 
@@ -14,28 +15,28 @@ GARBAGE = -1  # the manual leaves the padding uninitialised
 class PaddingByThreads:
     """`.b4x16_p64` and `.b6x16_p32`: runs of 16 elements go to 16 bytes, in a 128-byte swizzle."""
 
-    def __init__(self, route, encoded, arguments):
-        self.route, self.tensor = route, arguments.tensors[route.tensor]
-        self.ranks = range(arguments.blueprint.cluster_size)
+    def __init__(self, setup, encoded, arguments):
+        self.setup, self.tensor = setup, arguments.tensors[setup.tensor]
+        self.ranks = range(arguments.config.cluster_size)
 
     @staticmethod
-    def encode(route, arguments):
-        assert route.box.length == 128
+    def encode(setup, arguments):
+        assert setup.box.length == 128
         return Int32(0)
 
     def prefetch_descriptor(self):
         pass
 
     def load(self, work, row, column, address, barrier, receivers):
-        tensor, box, run = self.tensor, self.route.box, 2 * bits_of(self.tensor.storage.dtype)
+        tensor, box, run = self.tensor, self.setup.box, 2 * bits_of(self.tensor.storage.dtype)
         first, first_line = (row, column) if tensor.storage.order == "col" else (column, row)
         length, lines, stride = tensor.view.lines(tensor.storage.order)
         matrix = tensor.address(work.batch, 0)
         require((matrix % 32 == 0) & (stride % 32 == 0) & (stride % (run // 4) == 0))
         require((length % (8 * run) == 0) & (first % 128 == 0))
-        if self.route.ragged:
+        if self.setup.ragged:
             matrix, lines = matrix + Int64(work.start) * stride, work.length
-        if not self.route.multicast:
+        if not self.setup.multicast:
             receivers = Int32(1) << cute.arch.block_idx_in_cluster()
 
         for index in loop(cute.arch.lane_idx(), 8 * box.lines, 32):

@@ -3,7 +3,7 @@
 from cutlass import cute
 
 from doubles import numbers
-from qgemm.backends.common.ptx import TYPE_NAMES
+from qgemm.backends.common.dsl.ptx import TYPE_NAMES
 from qgemm.backends.sm120 import instructions
 
 _decoded = {}  # a fragment serves many instructions, and tracing it once saves minutes

@@ -129,4 +129,4 @@ def test_a_plan_for_a_larger_card_fits_this_one(monkeypatch):
     monkeypatch.setattr(planning, "Launch", lambda *x: launched.append(x[0]) or real(*x))
     result = qgemm.matmul(Spec(), tensors, plan=larger)
     assert_close(result, tensors["a"].double() @ tensors["b"].double())
-    assert launched[0].clusters * larger.blueprint.cluster_size <= here.target.sms
+    assert launched[0].clusters * larger.config.cluster_size <= here.target.sms

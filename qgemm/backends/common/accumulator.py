@@ -5,14 +5,14 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
+from qgemm.backends.common.dsl.ptx import assemble
 from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, Pair, held_columns
-from qgemm.backends.common.ptx import assemble
-from qgemm.frontend.problem import Form
+from qgemm.frontend.problem import GemmDesc
 
 
-def sum_type(form: Form) -> Any:
+def sum_type(desc: GemmDesc) -> Any:
     """What the tensor cores sum in."""
-    return Int32 if form.arithmetic.staged("a") == "int8" else Float32
+    return Int32 if desc.arithmetic.staged("a") == "int8" else Float32
 
 
 def _top(column: int) -> int:

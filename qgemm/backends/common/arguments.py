@@ -5,12 +5,12 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
-from qgemm.backends.common import codec, ptx
-from qgemm.backends.common.flow import select
+from qgemm.backends.common.dsl import codec, ptx
+from qgemm.backends.common.dsl.flow import select
 from qgemm.frontend.scales import TILE_ROWS, blocked_offset
 from qgemm.frontend.storage import Storage, View
-from qgemm.planner.blueprint import Blueprint
-from qgemm.planner.signature import Sizes, pointer_names
+from qgemm.planner.config.kernel import KernelConfig
+from qgemm.planner.config.signature import LaunchSizes, pointer_names
 
 
 class GlobalTensor:
@@ -67,26 +67,26 @@ def _is_zero(value: Any) -> bool:
 
 
 class Arguments:
-    def __init__(self, blueprint: Blueprint, values: Sequence[Any], table: Sequence[Any]) -> None:
-        form, names = blueprint.form, pointer_names(blueprint)
-        self.blueprint, self.form = blueprint, form
+    def __init__(self, config: KernelConfig, values: Sequence[Any], table: Sequence[Any]) -> None:
+        desc, names = config.desc, pointer_names(config)
+        self.config, self.desc = config, desc
         self.pointers = dict(zip(names, values, strict=False))
-        self.numbers = dict(zip(form.numbers, values[len(names) :], strict=True))
+        self.numbers = dict(zip(desc.numbers, values[len(names) :], strict=True))
         entries = iter(table)
-        self.sizes = Sizes(*(Int32(next(entries)) for _ in Sizes._fields))
+        self.sizes = LaunchSizes(*(Int32(next(entries)) for _ in LaunchSizes._fields))
         self.tensors = {
             name: GlobalTensor(
                 storage, self.pointers[name], View(*(next(entries) for _ in View._fields))
             )
-            for name, storage in form.storage.items()
+            for name, storage in desc.storage.items()
         }
 
     @staticmethod
-    def samples(blueprint: Blueprint) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def samples(config: KernelConfig) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Values and a table of the right types, to compile against."""
-        form = blueprint.form
-        kinds = [form.program.arguments[name].kind for name in form.numbers]
-        values = [Int64(0) for _ in pointer_names(blueprint)]
+        desc = config.desc
+        kinds = [desc.program.arguments[name].kind for name in desc.numbers]
+        values = [Int64(0) for _ in pointer_names(config)]
         values += [Float32(0) if kind == "float" else Int64(0) for kind in kinds]
-        entries = len(Sizes._fields) + len(View._fields) * len(form.storages)
+        entries = len(LaunchSizes._fields) + len(View._fields) * len(desc.storages)
         return tuple(values), tuple(Int64(0) for _ in range(entries))

@@ -1,67 +1,77 @@
-"""The rings that connect the warp roles: operand stages, the scheduler's mailbox, and turns."""
+"""The pipelines that connect the warp roles: operand stages, the scheduler's mailbox, and turns."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from cutlass import Int32, Int64, cute, pipeline
+from cutlass import Int32, Int64, cute
+from cutlass import pipeline as dsl_pipeline
 
-from qgemm.backends.common import ptx
-from qgemm.backends.common.flow import Cell, loop, repeat_while, select, when
-from qgemm.backends.common.shared import SharedMemory, cluster_coordinates, shared_pointer, uniform
-from qgemm.backends.common.work import Work
-from qgemm.planner.blueprint import BARRIER_BYTES, WARP, Arrivals, Blueprint, Ring, work_fields
+from qgemm.backends.common.dsl import ptx
+from qgemm.backends.common.dsl.flow import Cell, loop, repeat_while, select, when
+from qgemm.backends.common.smem import SharedMemory, cluster_coordinates, shared_pointer, uniform
+from qgemm.backends.common.work import WorkTile
+from qgemm.planner.config.kernel import (
+    BARRIER_BYTES,
+    WARP,
+    Arrivals,
+    KernelConfig,
+    PipelineConfig,
+    work_fields,
+)
 from qgemm.values import ceil_div
 
 
 def _groups(arrivals: Arrivals) -> dict[str, Any]:
-    full, empty = (pipeline.CooperativeGroup(pipeline.Agent.Thread, count) for count in arrivals)
+    full, empty = (
+        dsl_pipeline.CooperativeGroup(dsl_pipeline.Agent.Thread, count) for count in arrivals
+    )
     return {"producer_group": full, "consumer_group": empty}
 
 
-class Cursor:
-    """One role's position in a ring. A producer starts a lap ahead, since every slot is free."""
+class PipelineState:
+    """One role's position in a pipeline. A producer starts a lap ahead, since every slot is free."""
 
-    def __init__(self, slots: int, producer: bool) -> None:
-        self.slots, self.index, self.phase = slots, Cell(Int32(0)), Cell(Int32(int(producer)))
+    def __init__(self, stages: int, producer: bool) -> None:
+        self.stages, self.index, self.phase = stages, Cell(Int32(0)), Cell(Int32(int(producer)))
 
     @property
-    def state(self) -> Any:
-        return pipeline.PipelineState(self.slots, Int32(0), self.index.value, self.phase.value)
+    def for_dsl(self) -> Any:
+        return dsl_pipeline.PipelineState(self.stages, Int32(0), self.index.value, self.phase.value)
 
     def advance(self) -> None:
-        wraps = self.index.value == self.slots - 1
+        wraps = self.index.value == self.stages - 1
         self.index.value = select(wraps, 0, self.index.value + 1)
         self.phase.value ^= select(wraps, 1, 0)
 
-    def ahead(self, count: int) -> "Cursor":
-        other = Cursor(self.slots, producer=False)
+    def ahead(self, count: int) -> "PipelineState":
+        other = PipelineState(self.stages, producer=False)
         other.index.value, other.phase.value = self.index.value, self.phase.value
         other.skip(count)
         return other
 
     def skip(self, count: Any) -> None:
         position = self.index.value + count
-        self.index.value = position % self.slots
-        self.phase.value ^= (position // self.slots) & 1
+        self.index.value = position % self.stages
+        self.phase.value ^= (position // self.stages) & 1
 
 
-class Barriers:
-    """A ring's barriers by address, for roles that signal them in ways of their own."""
+class Pipeline:
+    """A pipeline's barriers by address, for roles that signal them in ways of their own."""
 
-    _kind: Any = pipeline.PipelineAsync
+    _kind: Any = dsl_pipeline.PipelineAsync
 
-    def __init__(self, ring: Ring, memory: SharedMemory, **options: Any) -> None:
-        self.count, self._address = ring.slots, memory.address(f"{ring.name} barriers")
+    def __init__(self, pipeline: PipelineConfig, memory: SharedMemory, **options: Any) -> None:
+        self.count, self._address = pipeline.stages, memory.address(f"{pipeline.name} barriers")
         self._pipeline = self._kind.create(
-            num_stages=ring.slots,
-            barrier_storage=memory.barriers(f"{ring.name} barriers"),
+            num_stages=pipeline.stages,
+            barrier_storage=memory.barriers(f"{pipeline.name} barriers"),
             defer_sync=True,
-            **_groups(ring.arrivals),
+            **_groups(pipeline.arrivals),
             **options,
         )
 
-    def cursor(self, producer: bool) -> Cursor:
-        return Cursor(self.count, producer)
+    def state(self, producer: bool) -> PipelineState:
+        return PipelineState(self.count, producer)
 
     def full_address(self, index: Any) -> Any:
         return self._address + index * BARRIER_BYTES
@@ -69,76 +79,76 @@ class Barriers:
     def empty_address(self, index: Any) -> Any:
         return self.full_address(index + self.count)
 
-    def full_barrier(self, cursor: Cursor) -> Any:
-        return self._pipeline.producer_get_barrier(cursor.state)
+    def full_barrier(self, state: PipelineState) -> Any:
+        return self._pipeline.producer_get_barrier(state.for_dsl)
 
-    def wait_until_free(self, cursor: Cursor) -> None:
-        self._pipeline.sync_object_empty.wait(cursor.index.value, cursor.phase.value)
+    def wait_until_free(self, state: PipelineState) -> None:
+        self._pipeline.sync_object_empty.wait(state.index.value, state.phase.value)
 
-    def wait_until_full(self, cursor: Cursor) -> None:
-        self._pipeline.consumer_wait(cursor.state)
+    def wait_until_full(self, state: PipelineState) -> None:
+        self._pipeline.consumer_wait(state.for_dsl)
 
-    def drain(self, cursor: Cursor) -> None:
+    def drain(self, state: PipelineState) -> None:
         """A CTA must outlive the releases that its cluster still sends to it."""
-        self._pipeline.producer_tail(cursor.state)
+        self._pipeline.producer_tail(state.for_dsl)
 
 
-class Stages(Barriers):
-    """The ring of A and B tiles. A stage is free once every CTA that shares it has released it."""
+class MainloopPipeline(Pipeline):
+    """The pipeline of A and B tiles. A stage is free once every CTA that shares it has released it."""
 
-    _kind = pipeline.PipelineTmaAsync
+    _kind = dsl_pipeline.PipelineTmaAsync
 
-    def __init__(self, blueprint: Blueprint, memory: SharedMemory) -> None:
-        by_tma = sum(feed.loaded_bytes for feed in blueprint.feeds if feed.by == "tma")
-        by_tma += sum(feed.stage_bytes for feed in blueprint.microscale_feeds if feed.by == "tma")
-        layout = cute.make_layout((1, *blueprint.cluster, 1))
-        # Shuffled, or the assembler would read the slow special register for every release.
+    def __init__(self, config: KernelConfig, memory: SharedMemory) -> None:
+        by_tma = sum(load.loaded_bytes for load in config.loads if load.by == "tma")
+        by_tma += sum(load.stage_bytes for load in config.microscale_loads if load.by == "tma")
+        layout = cute.make_layout((1, *config.cluster, 1))
+        # Shuffled, or ptxas would read the slow special register for every release.
         lane = cute.arch.shuffle_sync(cute.arch.lane_idx(), cute.arch.lane_idx())
         super().__init__(
-            blueprint.ring["stage"], memory, tx_count=by_tma, cta_layout_vmnk=layout, tidx=lane
+            config.pipeline["stage"], memory, tx_count=by_tma, cta_layout_vmnk=layout, tidx=lane
         )
-        copied = (feed.by == "copy" for feed in blueprint.microscale_feeds)
-        self._every_lane_arrives = bool(blueprint.scale_feeds) or any(copied)
+        copied = (load.by == "copy" for load in config.microscale_loads)
+        self._every_lane_arrives = bool(config.scale_loads) or any(copied)
 
-    def acquire_for_tma(self, cursor: Cursor) -> None:
-        self._pipeline.producer_acquire(cursor.state)
+    def acquire_for_tma(self, state: PipelineState) -> None:
+        self._pipeline.producer_acquire(state.for_dsl)
 
     def release(self, index: Any) -> None:
         if self._every_lane_arrives:
             cute.arch.mbarrier_arrive(shared_pointer(Int64, self.empty_address(index), 8))
         self._pipeline.consumer_release(
-            pipeline.PipelineState(self.count, Int32(0), index, Int32(0))
+            dsl_pipeline.PipelineState(self.count, Int32(0), index, Int32(0))
         )
 
-    def pass_over(self, cursor: Cursor, count: Any) -> None:
+    def pass_over(self, state: PipelineState, count: Any) -> None:
         """Releases stages without reading them."""
         for _ in loop(0, count):
-            self.wait_until_full(cursor)
+            self.wait_until_full(state)
             cute.arch.sync_warp()
-            self.release(cursor.index.value)
-            cursor.advance()
+            self.release(state.index.value)
+            state.advance()
 
 
-class Mailbox(Barriers):
+class SchedulerPipeline(Pipeline):
     """Carries work from the cluster's one scheduler warp to every other warp of the cluster."""
 
-    def __init__(self, blueprint: Blueprint, memory: SharedMemory) -> None:
-        scheduler_rank = Int32(0) if blueprint.cluster_size > 1 else None
-        super().__init__(blueprint.ring["mailbox"], memory, consumer_mask=scheduler_rank)
-        self.blueprint, self._messages = blueprint, memory.address("mailbox")
-        self._fields = work_fields(blueprint.form, blueprint.splits)
+    def __init__(self, config: KernelConfig, memory: SharedMemory) -> None:
+        scheduler_rank = Int32(0) if config.cluster_size > 1 else None
+        super().__init__(config.pipeline["mailbox"], memory, consumer_mask=scheduler_rank)
+        self.config, self._messages = config, memory.address("mailbox")
+        self._fields = work_fields(config.desc, config.splits)
 
-    def _slot(self, cursor: Cursor) -> list[Any]:
+    def _slot(self, state: PipelineState) -> list[Any]:
         vectors = ceil_div(len(self._fields), 4)
-        return [self._messages + 16 * (cursor.index.value * vectors + i) for i in range(vectors)]
+        return [self._messages + 16 * (state.index.value * vectors + i) for i in range(vectors)]
 
-    def post(self, cursor: Cursor, work: Work) -> None:
+    def post(self, state: PipelineState, work: WorkTile) -> None:
         words = (*(Int32(getattr(work, name)) for name in self._fields), *[Int32(0)] * 3)
-        parts = [(at, words[4 * i : 4 * i + 4]) for i, at in enumerate(self._slot(cursor))]
-        barrier, rank = self.full_barrier(cursor), cute.arch.lane_idx()
+        parts = [(at, words[4 * i : 4 * i + 4]) for i, at in enumerate(self._slot(state))]
+        barrier, rank = self.full_barrier(state), cute.arch.lane_idx()
         cute.arch.sync_warp()
-        with when(rank < self.blueprint.cluster_size):
-            if self.blueprint.cluster_size == 1:
+        with when(rank < self.config.cluster_size):
+            if self.config.cluster_size == 1:
                 for address, part in parts:
                     ptx.store_shared(address, 16, part)
                 cute.arch.mbarrier_arrive(barrier)
@@ -147,47 +157,49 @@ class Mailbox(Barriers):
                 for address, part in parts:
                     pointer = shared_pointer(Int32, address, 16)
                     cute.arch.store_async_dsmem(pointer, part, barrier, rank)
-        cursor.advance()
+        state.advance()
 
-    def tiles(self) -> Iterator[Work]:
+    def tiles(self) -> Iterator[WorkTile]:
         """Loops over this CTA's tiles."""
-        cursor, batch = self.cursor(producer=False), Cell(Int32(0))
+        state, batch = self.state(producer=False), Cell(Int32(0))
         for _ in repeat_while(lambda: batch.value >= 0):
-            work = self._receive(cursor)
+            work = self._receive(state)
             batch.value = work.batch
             with when(work.batch >= 0):
                 yield work
 
-    def _receive(self, cursor: Cursor) -> Work:
-        self._pipeline.consumer_wait(cursor.state)
+    def _receive(self, state: PipelineState) -> WorkTile:
+        self._pipeline.consumer_wait(state.for_dsl)
         # One lane both reads the slot and frees it, which racecheck can follow.
         reads = cute.arch.lane_idx() == 0
-        words = [word for at in self._slot(cursor) for word in ptx.load_shared(at, 16, reads)]
+        words = [word for at in self._slot(state) for word in ptx.load_shared(at, 16, reads)]
         pairs = zip(self._fields, words, strict=False)
-        work = Work(**{name: uniform(word) for name, word in pairs})
-        if self.blueprint.cluster_size > 1:  # the next message comes through the async proxy
+        work = WorkTile(**{name: uniform(word) for name, word in pairs})
+        if self.config.cluster_size > 1:  # the next message comes through the async proxy
             cute.arch.fence_proxy("async.shared", space="cta")
         with when(reads):
-            self._pipeline.consumer_release(cursor.state)
-        cursor.advance()
-        (down, across), tile = cluster_coordinates(self.blueprint), self.blueprint.tile
+            self._pipeline.consumer_release(state.for_dsl)
+        state.advance()
+        (down, across), tile = cluster_coordinates(self.config), self.config.tile
         return work._replace(row=work.row + down * tile[0], column=work.column + across * tile[1])
 
 
-class Turns:
-    """Hands the tensor cores from one ping-pong team to the other. One team needs none."""
+class OrderBarrier:
+    """Hands the tensor cores from one ping-pong group to the other. One ping-pong group needs none."""
 
-    def __init__(self, blueprint: Blueprint, team: Any) -> None:
-        self._team, self._alone = team, blueprint.teams == 1
-        self._threads = blueprint.role["consumer"].warps * WARP
+    def __init__(self, config: KernelConfig, pingpong_group: Any) -> None:
+        self._pingpong_group, self._alone = pingpong_group, config.pingpong_groups == 1
+        self._threads = config.role["consumer"].warps * WARP
         if not self._alone:
-            with when(team == 1):
+            with when(pingpong_group == 1):
                 self.hand_over()
 
     def wait(self) -> None:
         if not self._alone:
-            cute.arch.barrier(barrier_id=1 + self._team, number_of_threads=self._threads)
+            cute.arch.barrier(barrier_id=1 + self._pingpong_group, number_of_threads=self._threads)
 
     def hand_over(self) -> None:
         if not self._alone:
-            cute.arch.barrier_arrive(barrier_id=2 - self._team, number_of_threads=self._threads)
+            cute.arch.barrier_arrive(
+                barrier_id=2 - self._pingpong_group, number_of_threads=self._threads
+            )

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from cutlass import Int32, cute
 
 from qgemm.backends.common.arguments import Arguments
-from qgemm.backends.common.flow import Cell, clamp, larger, repeat_while, select, smaller, when
-from qgemm.planner.blueprint import WARP
+from qgemm.backends.common.dsl.flow import Cell, clamp, larger, repeat_while, select, smaller, when
+from qgemm.planner.config.kernel import WARP
 
 
 def _entry(arguments: Arguments, name: str, position: Any, valid: Any, most: Any) -> Any:
@@ -17,7 +17,7 @@ def _entry(arguments: Arguments, name: str, position: Any, valid: Any, most: Any
 
 def boundary(arguments: Arguments, group: Any, valid: Any = True) -> Any:
     """Where a group starts, and the one before it ends."""
-    total = arguments.sizes.k if arguments.form.varlen == "k" else arguments.sizes.m
+    total = arguments.sizes.k if arguments.desc.varlen == "k" else arguments.sizes.m
     if "offs" in arguments.tensors:
         return _entry(arguments, "offs", group - 1, (group > 0) & valid, total)
     return _entry(arguments, "cu_seqlens", group, valid, total)
@@ -25,7 +25,7 @@ def boundary(arguments: Arguments, group: Any, valid: Any = True) -> Any:
 
 def group_span(arguments: Arguments, group: Any, valid: Any = True) -> tuple[Any, Any]:
     """A group's start and length along the ragged axis; an empty one where not `valid`."""
-    if arguments.form.varlen == "masked":
+    if arguments.desc.varlen == "masked":
         return Int32(0), _entry(arguments, "counts", group, valid, arguments.sizes.m)
     start, end = boundary(arguments, group, valid), boundary(arguments, group + 1, valid)
     return start, larger(end - start, 0)
@@ -33,10 +33,10 @@ def group_span(arguments: Arguments, group: Any, valid: Any = True) -> tuple[Any
 
 def owned_rows(arguments: Arguments, batch: Any, valid: Any = True) -> tuple[Any, Any]:
     """The first row of a result matrix that a group owns, and the end of those rows."""
-    if arguments.form.varlen == "m":
+    if arguments.desc.varlen == "m":
         first = boundary(arguments, Int32(0))
         return first, larger(boundary(arguments, arguments.sizes.batches), first)
-    if arguments.form.varlen == "masked":
+    if arguments.desc.varlen == "masked":
         return group_span(arguments, batch, valid)
     return Int32(0), arguments.sizes.m
 
@@ -84,7 +84,7 @@ class GroupWindow:
 
     def find(self, position: Any, possible: Any) -> Found:
         held, groups = self._held, self._arguments.sizes.batches
-        if self._arguments.blueprint.scheduler == "clc":  # the others' ids only grow
+        if self._arguments.config.scheduler == "clc":  # the others' ids only grow
             with when(position < cute.arch.shuffle_sync(held.before.value, 0)):
                 self._turns_seen.value = self._items_seen.value = 0
 

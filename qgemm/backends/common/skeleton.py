@@ -8,55 +8,56 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from cutlass import cute, pipeline
+from cutlass import cute
+from cutlass import pipeline as dsl_pipeline
 
 from qgemm.backends.common import tma
 from qgemm.backends.common.arguments import Arguments
-from qgemm.backends.common.async_loader import load_asynchronously
-from qgemm.backends.common.consumer import MainloopType, consume
+from qgemm.backends.common.consumer.warps import MainloopType, consume
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.epilogue.fold import launch_folds
+from qgemm.backends.common.dsl.flow import either, when
+from qgemm.backends.common.dsl.naming import name_kernel
+from qgemm.backends.common.epilogue.finalize import launch_finalizers
 from qgemm.backends.common.epilogue.inputs import initialise_input_barriers
-from qgemm.backends.common.flow import either, when
-from qgemm.backends.common.naming import name_kernel
-from qgemm.backends.common.scheduler import schedule
-from qgemm.backends.common.tma_loader import load_by_tma
-from qgemm.backends.common.unowned import zero_unowned_rows
-from qgemm.backends.common.widening_loader import load_and_widen
-from qgemm.planner.blueprint import Blueprint, Role
-from qgemm.planner.roles import COPIERS
+from qgemm.backends.common.producer.async_loader import load_asynchronously
+from qgemm.backends.common.producer.dequant_loader import load_and_dequantize
+from qgemm.backends.common.producer.tma_loader import load_by_tma
+from qgemm.backends.common.producer.unowned import zero_unowned_rows
+from qgemm.backends.common.scheduler.warp import schedule
+from qgemm.planner.config.kernel import KernelConfig, Role
+from qgemm.planner.config.roles import COPIERS
 
 Duty = Callable[[Context], None]
 
 
-class Kernel:
-    def __init__(self, blueprint: Blueprint, body: Duty) -> None:
+class PersistentKernel:
+    def __init__(self, config: KernelConfig, body: Duty) -> None:
         """Every warp runs `body`, once the barriers are ready."""
-        self.blueprint, self.body = blueprint, body
+        self.config, self.body = config, body
 
     @cute.jit(preprocess=False)
     def __call__(self, values: Any, table: Any, stream: Any) -> None:
         self._launch(values, table, stream)
 
     def _launch(self, values: Any, table: Any, stream: Any) -> None:
-        blueprint = self.blueprint
-        arguments = Arguments(blueprint, values, table)
-        maps = [route.kind.encode(route, arguments) for route in tma.routes(blueprint)]
-        name_kernel(Kernel.qgemm, blueprint.kernel_name)
+        config = self.config
+        arguments = Arguments(config, values, table)
+        maps = [setup.kind.encode(setup, arguments) for setup in tma.tensor_map_configs(config)]
+        name_kernel(PersistentKernel.qgemm, config.kernel_name)
         self.qgemm(values, table, maps).launch(
-            grid=(arguments.sizes.clusters * blueprint.cluster_size, 1, 1),
-            block=(blueprint.threads, 1, 1),
-            cluster=(blueprint.cluster_size, 1, 1) if blueprint.cluster_size > 1 else None,
-            smem=blueprint.smem_bytes,
+            grid=(arguments.sizes.clusters * config.cluster_size, 1, 1),
+            block=(config.threads, 1, 1),
+            cluster=(config.cluster_size, 1, 1) if config.cluster_size > 1 else None,
+            smem=config.smem_bytes,
             min_blocks_per_mp=1,
             use_pdl=True,
             stream=stream,
         )
-        launch_folds(blueprint, values, table, stream)
+        launch_finalizers(config, values, table, stream)
 
     @cute.kernel(preprocess=False)
     def qgemm(self, values: Any, table: Any, maps: Any) -> None:
-        context = Context(Arguments(self.blueprint, values, table), maps)
+        context = Context(Arguments(self.config, values, table), maps)
         _start(context)
         self.body(context)
 
@@ -68,18 +69,18 @@ def _start(context: Context) -> None:
         for tensor_map in context.maps.values():
             tensor_map.prefetch_descriptor()
     initialise_input_barriers(context)
-    pipeline.pipeline_init_arrive(context.blueprint.cluster, is_relaxed=True)
-    pipeline.pipeline_init_wait(context.blueprint.cluster)
+    dsl_pipeline.pipeline_init_arrive(context.config.cluster, is_relaxed=True)
+    dsl_pipeline.pipeline_init_wait(context.config.cluster)
 
 
 def run_roles(context: Context, mainloop: MainloopType, **own_duties: Duty) -> None:
-    roles = context.blueprint.role
+    roles = context.config.role
     helper = next(roles[name] for name in (*COPIERS, "spare") if name in roles)
     duties: dict[str, Duty] = {
         "loader": load_by_tma,
         "scheduler": schedule,
         helper.name: partial(_help, role=helper),
-        "widener": load_and_widen,
+        "widener": load_and_dequantize,
         "consumer": partial(consume, mainloop_type=mainloop),
         **own_duties,
     }
@@ -100,7 +101,7 @@ def _branch(context: Context, groups: Sequence[list[Role]], duties: Mapping[str,
 
 def _run_warpgroups(context: Context, roles: list[Role], duties: Mapping[str, Duty]) -> None:
     # Every warp of a warpgroup must do this, or the kernel hangs.
-    if roles[0].registers > context.blueprint.launch_registers:
+    if roles[0].registers > context.config.launch_registers:
         cute.arch.setmaxregister_increase(roles[0].registers)
     else:
         cute.arch.setmaxregister_decrease(roles[0].registers)

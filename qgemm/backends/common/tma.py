@@ -17,19 +17,19 @@ from cutlass import Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from qgemm.backends.common.arguments import Arguments, GlobalTensor
-from qgemm.backends.common.shared import shared_pointer, swizzle_bits
-from qgemm.backends.common.work import Work
+from qgemm.backends.common.smem import shared_pointer, swizzle_bits
+from qgemm.backends.common.work import WorkTile
 from qgemm.frontend.formats import bits_of
 from qgemm.frontend.problem import MAX_DIMENSION
 from qgemm.frontend.scales import TILE_ROWS
-from qgemm.planner.blueprint import SCALE_TILE_BYTES, Blueprint, Box, MicroscaleFeed
+from qgemm.planner.config.kernel import SCALE_TILE_BYTES, Box, KernelConfig, MicroscaleLoad
 
 _WINDOW = MAX_DIMENSION
 _BITS = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32, 8: cutlass.Uint64}
 _PACKED = {4: cutlass.Float4E2M1FN, 6: cutlass.Float6E3M2FN}  # only their widths matter
 
 
-class Route(NamedTuple):
+class TensorMapConfig(NamedTuple):
     """The static half of a tensor map."""
 
     kind: type["TensorMap"]
@@ -41,36 +41,45 @@ class Route(NamedTuple):
     multicast: bool = False
 
 
-def routes(blueprint: Blueprint) -> list[Route]:
-    form, staging = blueprint.form, blueprint.staging
-    along_k = form.varlen == "k" and not form.spreads_groups
-    ragged = {"a": form.ragged_rows or along_k, "b": along_k}
+def tensor_map_configs(config: KernelConfig) -> list[TensorMapConfig]:
+    desc, staging = config.desc, config.staging
+    along_k = desc.varlen == "k" and not desc.spreads_groups
+    ragged = {"a": desc.ragged_rows or along_k, "b": along_k}
     operands = [
-        Route(
-            UnpackingMap if feed.padded_bits else TensorMap,
-            *(feed.name, feed.name, feed.box, ragged[feed.name]),
-            multicast=feed.sharers > 1,
+        TensorMapConfig(
+            UnpackingMap if load.padded_bits else TensorMap,
+            *(load.name, load.name, load.box, ragged[load.name]),
+            multicast=load.sharers > 1,
         )
-        for feed in blueprint.feeds
-        if feed.by == "tma"
+        for load in config.loads
+        if load.by == "tma"
     ]
     operands += [
-        Route(ScaleTileMap, f"{feed.name}_scale", f"{feed.name}_scale", _scale_box(feed), False)
-        for feed in blueprint.microscale_feeds
-        if feed.by == "tma"
+        TensorMapConfig(
+            ScaleTileMap, f"{load.name}_scale", f"{load.name}_scale", _scale_box(load), False
+        )
+        for load in config.microscale_loads
+        if load.by == "tma"
     ]
-    ports = [
-        Route(TensorMap, port.key, port.name, port.box, form.ragged_rows, store=port in step.stores)
-        for step in staging.steps
-        for port in (*step.loads, *step.stores)
-        if port.transport == "tma"
+    transfers = [
+        TensorMapConfig(
+            TensorMap,
+            transfer.key,
+            transfer.name,
+            transfer.box,
+            desc.ragged_rows,
+            store=transfer in epi_tile.stores,
+        )
+        for epi_tile in staging.epi_tiles
+        for transfer in (*epi_tile.loads, *epi_tile.stores)
+        if transfer.transport == "tma"
     ]
-    return list(dict.fromkeys(operands + ports))
+    return list(dict.fromkeys(operands + transfers))
 
 
-def _scale_box(feed: MicroscaleFeed) -> Box:
+def _scale_box(load: MicroscaleLoad) -> Box:
     """In elements of eight bytes, since a box's side is at most 256."""
-    return Box("row", feed.k_tiles * SCALE_TILE_BYTES // 8, feed.row_tiles, 8)
+    return Box("row", load.k_tiles * SCALE_TILE_BYTES // 8, load.row_tiles, 8)
 
 
 def ragged_dimensions(lines: Any, stride: Any, bits: int) -> list[tuple[Any, Any]]:
@@ -90,36 +99,38 @@ def _swizzle(box: Box) -> Any:
 class TensorMap:
     """A whole warp calls each method; one of its threads issues the instruction."""
 
-    def __init__(self, route: Route, encoded: Sequence[Any], arguments: Arguments) -> None:
-        self._route, self._tensor = route, arguments.tensors[route.tensor]
-        self.box, (self._atom, self._coordinates) = route.box, encoded
+    def __init__(
+        self, setup: TensorMapConfig, encoded: Sequence[Any], arguments: Arguments
+    ) -> None:
+        self._setup, self._tensor = setup, arguments.tensors[setup.tensor]
+        self.box, (self._atom, self._coordinates) = setup.box, encoded
 
     @staticmethod
-    def _staged(route: Route) -> Any:
+    def _staged(setup: TensorMapConfig) -> Any:
         """TMA moves bits, except that it rounds fp32 operands to TF32, which MMA would truncate."""
-        size = route.box.element_bytes
-        return cutlass.TFloat32 if size == 4 and route.tensor in ("a", "b") else _BITS[size]
+        size = setup.box.element_bytes
+        return cutlass.TFloat32 if size == 4 and setup.tensor in ("a", "b") else _BITS[size]
 
     @classmethod
-    def _stored(cls, route: Route, tensor: GlobalTensor) -> tuple[Any, tuple[Any, ...]]:
+    def _stored(cls, setup: TensorMapConfig, tensor: GlobalTensor) -> tuple[Any, tuple[Any, ...]]:
         """The map's element; and in those a line's length, the lines, their stride, a matrix's."""
         view = tensor.view
-        return cls._staged(route), (*view.lines(tensor.storage.order), view.matrix_stride)
+        return cls._staged(setup), (*view.lines(tensor.storage.order), view.matrix_stride)
 
     @classmethod
-    def encode(cls, route: Route, arguments: Arguments) -> Any:
-        tensor, box = arguments.tensors[route.tensor], route.box
-        element, (length, lines, stride, matrix_stride) = cls._stored(route, tensor)
+    def encode(cls, setup: TensorMapConfig, arguments: Arguments) -> Any:
+        tensor, box = arguments.tensors[setup.tensor], setup.box
+        element, (length, lines, stride, matrix_stride) = cls._stored(setup, tensor)
         dimensions = [(Int32(length), 1), (Int32(lines), stride)]
-        if route.ragged:
+        if setup.ragged:
             dimensions[1:] = ragged_dimensions(Int32(lines), stride, element.width)
         if tensor.storage.batching != "shared":
             dimensions.append((Int32(tensor.view.matrices), matrix_stride))
         shape, strides = zip(*dimensions, strict=True)
         base = cute.make_ptr(element, Int64(tensor.base), cute.AddressSpace.gmem, assumed_align=16)
-        if route.store:
+        if setup.store:
             operation = cpasync.CopyBulkTensorTileS2GOp()
-        elif route.multicast:
+        elif setup.multicast:
             operation = cpasync.CopyBulkTensorTileG2SMulticastOp()
         else:
             operation = cpasync.CopyBulkTensorTileG2SOp()
@@ -128,41 +139,47 @@ class TensorMap:
             cute.make_tensor(base, cute.make_layout(shape, stride=strides)),
             cute.make_composed_layout(_swizzle(box), 0, _box_layout(box)),
             (box.length, box.lines),
-            internal_type=cls._staged(route) if element.width < 8 else None,
+            internal_type=cls._staged(setup) if element.width < 8 else None,
         )
         return atom, coordinates
 
     def prefetch_descriptor(self) -> None:
         cpasync.prefetch_descriptor(self._atom)
 
-    def _ends(self, work: Work, row: Any, column: Any, address: Any) -> tuple[Any, Any]:
+    def _ends(self, work: WorkTile, row: Any, column: Any, address: Any) -> tuple[Any, Any]:
         """A box in shared memory, and the box at (row, column) of the work's group."""
         box, storage = self.box, self._tensor.storage
         position, line = (row, column) if storage.order == "col" else (column, row)
         origin = [position, line]
-        if self._route.ragged:
+        if self._setup.ragged:
             origin[1:] = [_WINDOW - work.length + line, _WINDOW, work.start + work.length]
         if storage.batching != "shared":
             origin.append(self._tensor.matrix(work.batch))
         moved = cute.domain_offset(tuple(map(Int32, origin)), self._coordinates)
         matrix = moved[(None, None, *[0] * (len(origin) - 2))]
         source = cute.local_tile(matrix, (box.length, box.lines), (0, 0))
-        pointer = shared_pointer(self._staged(self._route), address, 128 << swizzle_bits(box))
+        pointer = shared_pointer(self._staged(self._setup), address, 128 << swizzle_bits(box))
         shared = cute.make_tensor(cute.recast_ptr(pointer, _swizzle(box)), _box_layout(box))
         flat = (cute.group_modes(tensor, 0, 2) for tensor in (shared, source))
         return cpasync.tma_partition(self._atom, 0, cute.make_layout(1), *flat)
 
     def load(
-        self, work: Work, row: Any, column: Any, address: Any, barrier: Any, receivers: Any = None
+        self,
+        work: WorkTile,
+        row: Any,
+        column: Any,
+        address: Any,
+        barrier: Any,
+        receivers: Any = None,
     ) -> None:
         shared, source = self._ends(work, row, column, address)
-        multicast = {"mcast_mask": Int16(receivers)} if self._route.multicast else {}
+        multicast = {"mcast_mask": Int16(receivers)} if self._setup.multicast else {}
         cute.copy(self._atom, source, shared, tma_bar_ptr=barrier, **multicast)
 
-    def store(self, work: Work, row: Any, column: Any, address: Any) -> None:
+    def store(self, work: WorkTile, row: Any, column: Any, address: Any) -> None:
         cute.copy(self._atom, *self._ends(work, row, column, address))
 
-    def prefetch(self, work: Work, row: Any, column: Any) -> None:
+    def prefetch(self, work: WorkTile, row: Any, column: Any) -> None:
         """Starts a box on its way to L2."""
         cute.prefetch(self._atom, self._ends(work, row, column, 0)[1])
 
@@ -171,9 +188,9 @@ class UnpackingMap(TensorMap):
     """Counts in packed elements, and pads each run of 16 to 16 bytes. Only Blackwell has it."""
 
     @classmethod
-    def _stored(cls, route: Route, tensor: GlobalTensor) -> tuple[Any, tuple[Any, ...]]:
+    def _stored(cls, setup: TensorMapConfig, tensor: GlobalTensor) -> tuple[Any, tuple[Any, ...]]:
         bits = bits_of(tensor.storage.dtype)
-        length, lines, *strides = super()._stored(route, tensor)[1]
+        length, lines, *strides = super()._stored(setup, tensor)[1]
         return _PACKED[bits], (length * 8 // bits, lines, *(x * 8 // bits for x in strides))
 
 
@@ -181,7 +198,7 @@ class ScaleTileMap(TensorMap):
     """Scales in the blocked layout. A line holds all the tiles of 128 rows."""
 
     @classmethod
-    def _stored(cls, route: Route, tensor: GlobalTensor) -> tuple[Any, tuple[Any, ...]]:
-        view, size = tensor.view, route.box.element_bytes
+    def _stored(cls, setup: TensorMapConfig, tensor: GlobalTensor) -> tuple[Any, tuple[Any, ...]]:
+        view, size = tensor.view, setup.box.element_bytes
         length = view.columns * (TILE_ROWS // size)
         return _BITS[size], (length, view.rows // TILE_ROWS, length, view.matrix_stride // size)

@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 from qgemm.backends.common.arguments import Arguments
-from qgemm.backends.common.flow import larger, select
+from qgemm.backends.common.dsl.flow import larger, select
 from qgemm.frontend.arithmetic import GROUP_ALIGNMENT
 from qgemm.values import ceil_div
 
 
-class Work(NamedTuple):
+class WorkTile(NamedTuple):
     batch: Any  # or group; negative once there is no more work
     row: Any  # the tile's first, counted within its group
     column: Any  # the tile's first, in accumulator columns
@@ -22,40 +22,40 @@ class Work(NamedTuple):
 
     def rows(self, arguments: Arguments) -> Any:
         """How many the group has."""
-        return self.length if arguments.form.ragged_rows else arguments.sizes.m
+        return self.length if arguments.desc.ragged_rows else arguments.sizes.m
 
     def first_row(self, arguments: Arguments) -> Any:
         """Where the group's rows begin in the tensors."""
-        return self.start if arguments.form.varlen == "m" else 0
+        return self.start if arguments.desc.varlen == "m" else 0
 
     def depth(self, arguments: Arguments) -> Any:
         """The length of its K."""
-        return self.length if arguments.form.varlen == "k" else arguments.sizes.k
+        return self.length if arguments.desc.varlen == "k" else arguments.sizes.k
 
     def all_k_tiles(self, arguments: Arguments) -> Any:
         """At least one: an empty K multiplies a stage of zeros."""
-        return larger(ceil_div(self.depth(arguments), arguments.blueprint.tile[2]), 1)
+        return larger(ceil_div(self.depth(arguments), arguments.config.tile[2]), 1)
 
     def k_tiles(self, arguments: Arguments) -> Any:
         """The stages that this work takes."""
-        return self.part_k_tiles if arguments.blueprint.splits else self.all_k_tiles(arguments)
+        return self.part_k_tiles if arguments.config.splits else self.all_k_tiles(arguments)
 
     def k_range(self, arguments: Arguments) -> tuple[Any, Any]:
         return self.first_k_tile, self.first_k_tile + self.k_tiles(arguments)
 
     def first_slot(self, arguments: Arguments, block: int) -> Any:
         """Along a ragged K, blocks restart at each group."""
-        return self.start // block + self.batch if arguments.form.varlen == "k" else 0
+        return self.start // block + self.batch if arguments.desc.varlen == "k" else 0
 
     def first_k(self, arguments: Arguments) -> Any:
         """Where its K begins in operands whose groups were copied apart."""
-        spread = arguments.form.spreads_groups
+        spread = arguments.desc.spreads_groups
         return self.first_slot(arguments, GROUP_ALIGNMENT) * GROUP_ALIGNMENT if spread else 0
 
     def source_column(self, arguments: Arguments, within_tile: Any) -> Any:
         """The column of B. A folded tile holds a stretch of each half, one after the other."""
-        columns = arguments.form.program.accumulator
-        width = columns.per_segment(arguments.blueprint.tile[1])
+        columns = arguments.desc.program.accumulator
+        width = columns.per_segment(arguments.config.tile[1])
         offset = columns.per_segment(self.column) + within_tile % width
         return columns.column(within_tile // width, offset, arguments.sizes.n)
 
@@ -66,7 +66,7 @@ class Work(NamedTuple):
             return select(column < arguments.sizes.n, column, -1)
         exists = self.row + within_tile < self.rows(arguments)
         row = self.first_row(arguments) + self.row + within_tile
-        if arguments.form.gather and arguments.form.varlen != "k":
+        if arguments.desc.gather and arguments.desc.varlen != "k":
             tokens = arguments.tensors["a"].view.rows
             return arguments.tensors["a_index"].load_index(self.batch, row, exists, tokens)
         return select(exists, row, -1)

@@ -4,9 +4,9 @@ from typing import Any
 
 from cutlass import Int64
 
-from qgemm.backends.common.shared import matrix_strides, swizzle_bits
+from qgemm.backends.common.smem import matrix_strides, swizzle_bits
 from qgemm.frontend.arithmetic import Arithmetic
-from qgemm.planner.blueprint import Blueprint, Feed
+from qgemm.planner.config.kernel import KernelConfig, OperandLoad
 
 _TYPES = {
     "float16": 0, "bfloat16": 1, "float32": 2, "int8": 1,
@@ -25,8 +25,8 @@ def kind(arithmetic: Arithmetic) -> str:
     return f"{'mxf4' if arithmetic.staged_bits == 4 else 'mxf8f6f4'}.block_scale.block32"
 
 
-def instruction(blueprint: Blueprint, scale_byte: int = 0) -> int:
-    arithmetic, (m, n), (a, b) = blueprint.form.arithmetic, blueprint.choice.tile, blueprint.feeds
+def instruction(config: KernelConfig, scale_byte: int = 0) -> int:
+    arithmetic, (m, n), (a, b) = config.desc.arithmetic, config.tiling.tile, config.loads
     a_type, b_type = (
         _PACKED_FP4 if arithmetic.staged_bits == 4 else _TYPES[arithmetic.staged(name)]
         for name in "ab"
@@ -44,8 +44,8 @@ def _matrix(address: Any, leading: int, stride: int, swizzle: int) -> Any:
     return Int64((address & 0x3FFFF) >> 4) + (fields - (fields >> 63 << 64))
 
 
-def operand(feed: Feed, address: Any) -> Any:
-    return _matrix(address, *matrix_strides(feed), _SWIZZLES[swizzle_bits(feed.box)])
+def operand(load: OperandLoad, address: Any) -> Any:
+    return _matrix(address, *matrix_strides(load), _SWIZZLES[swizzle_bits(load.box)])
 
 
 def scale_tile(address: Any) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 from cutlass import Int32, cute
 
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.flow import select
-from qgemm.backends.common.ptx import assemble
-from qgemm.backends.common.scheduler import StaticIds
+from qgemm.backends.common.dsl.flow import select
+from qgemm.backends.common.dsl.ptx import assemble
+from qgemm.backends.common.scheduler.warp import StaticIds
 
 _RESPONSE_BYTES = 16
 
@@ -36,17 +36,17 @@ class CancelledIds(StaticIds):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._ring = context.rings["launch control"]
+        self._pipeline = context.pipelines["launch control"]
         self._response = context.memory.address("launch control")
-        self._cursor = self._ring.cursor(producer=False)
+        self._state = self._pipeline.state(producer=False)
 
     def after(self, work_id: Any) -> Any:
         with cute.arch.elect_one():
-            barrier = self._ring.full_barrier(self._cursor)
+            barrier = self._pipeline.full_barrier(self._state)
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, _RESPONSE_BYTES)
-            try_cancel(self._response, self._ring.full_address(0))
-        self._ring.wait_until_full(self._cursor)
-        self._cursor.advance()
+            try_cancel(self._response, self._pipeline.full_address(0))
+        self._pipeline.wait_until_full(self._state)
+        self._state.advance()
         cta = cancelled_cta(self._response)
         cute.arch.fence_proxy("async.shared", space="cta")  # the next response overwrites this one
         cute.arch.sync_warp()

@@ -4,7 +4,7 @@ from typing import Any
 
 from cutlass import Int32, cute
 
-from qgemm.backends.common.ptx import assemble
+from qgemm.backends.common.dsl.ptx import assemble
 
 
 def is_first() -> Any:

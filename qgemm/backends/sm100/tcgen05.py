@@ -9,7 +9,7 @@ from typing import Any
 
 from cutlass import Boolean, Int32, Int64
 
-from qgemm.backends.common.ptx import Words, assemble, registers
+from qgemm.backends.common.dsl.ptx import Words, assemble, registers
 
 
 def _elected(instruction: str, *operands: Any, before: str = "") -> None:
@@ -44,7 +44,7 @@ def multiply(
     accumulate: Any,
     ctas: int,
 ) -> None:
-    """`instruction` and `operands` are descriptors; `sums` and `scales` are in tensor memory."""
+    """`instruction` and `operands` are descriptors; `sums` and `scales` are in TMEM."""
     text = f"mma.cta_group::{ctas}.kind::{kind} [$0], $1, $2, $3, {'[$5], [$6], ' * bool(scales)}$4"
     _elected(
         text, Int32(sums), *operands, Int32(instruction), Boolean(accumulate), *map(Int32, scales)

@@ -4,15 +4,15 @@ from typing import Any
 
 from cutlass import Int32, cute
 
-from qgemm.backends.common import ptx
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.flow import Cell
-from qgemm.backends.common.microscales import scales_of_block, staged_address
-from qgemm.backends.common.shared import block_offset, swizzled
+from qgemm.backends.common.dsl import ptx
+from qgemm.backends.common.dsl.flow import Cell
+from qgemm.backends.common.producer.microscales import scales_of_block, staged_address
+from qgemm.backends.common.smem import block_offset, swizzled
 from qgemm.backends.sm120 import instructions
 from qgemm.backends.sm120.instructions import Scale
 from qgemm.frontend.scales import TILE_ROWS
-from qgemm.planner.blueprint import Feed, MicroscaleFeed
+from qgemm.planner.config.kernel import MicroscaleLoad, OperandLoad
 from qgemm.values import ceil_div
 
 LINES = 16  # rows or columns of one fragment
@@ -21,36 +21,36 @@ LINES = 16  # rows or columns of one fragment
 class Fragments:
     """Room for `count` of one operand's, each of 16 lines and one block of K, in four words."""
 
-    def __init__(self, context: Context, feed: Feed, first_line: Any, count: int) -> None:
-        self._context, self._feed = context, feed
+    def __init__(self, context: Context, load: OperandLoad, first_line: Any, count: int) -> None:
+        self._context, self._load = context, load
         self._held = [[Cell(Int32(0)) for _ in range(4)] for _ in range(count)]
         # A wants its two halves of K last, and B first.
-        lane, box = cute.arch.lane_idx(), feed.box
+        lane, box = cute.arch.lane_idx(), load.box
         halves = (lane >> 3) & 1, lane >> 4
-        line_half, k_half = halves if feed.name == "a" else halves[::-1]
+        line_half, k_half = halves if load.name == "a" else halves[::-1]
         line = first_line + 8 * line_half
-        if feed.k_major:
+        if load.k_major:
             self._offset = swizzled((line + (lane & 7)) * box.pitch + 16 * k_half, box)
         else:
             within = (8 * k_half + (lane & 7)) * box.pitch + line % box.length * box.element_bytes
-            self._offset = line // box.length * feed.depth * box.pitch + swizzled(within, box)
+            self._offset = line // box.length * load.depth * box.pitch + swizzled(within, box)
 
     def __getitem__(self, index: int) -> list[Any]:
         return [cell.value for cell in self._held[index]]
 
     def refill(self, index: int, stage: Any, line: int, block: int) -> None:
-        feed, box = self._feed, self._feed.box
-        if feed.k_major:
-            swizzles, beyond = block_offset(feed, block), line * box.pitch
+        load, box = self._load, self._load.box
+        if load.k_major:
+            swizzles, beyond = block_offset(load, block), line * box.pitch
         else:
             swizzles = line % box.length * box.element_bytes
-            beyond = line // box.length * feed.depth * box.pitch + block_offset(feed, block)
-        address = self._context.stage_address(feed, stage) + (self._offset ^ swizzles) + beyond
-        if feed.padded_bits:  # the instruction wants FP4 in the middle of its byte
-            words = instructions.load_unpacking(address, feed.padded_bits)
-            words = [word << 2 for word in words] if feed.padded_bits == 4 else words
+            beyond = line // box.length * load.depth * box.pitch + block_offset(load, block)
+        address = self._context.stage_address(load, stage) + (self._offset ^ swizzles) + beyond
+        if load.padded_bits:  # the instruction wants FP4 in the middle of its byte
+            words = instructions.load_unpacking(address, load.padded_bits)
+            words = [word << 2 for word in words] if load.padded_bits == 4 else words
         else:
-            words = ptx.load_matrices(address, transposed=not feed.k_major)
+            words = ptx.load_matrices(address, transposed=not load.k_major)
         for cell, word in zip(self._held[index], words, strict=True):
             cell.value = word
 
@@ -61,27 +61,27 @@ class Scales:
     Of A, lane q holds row q % 2 of strip q // 2. Of B, it holds the qth eight of every 32 columns.
     """
 
-    def __init__(self, context: Context, feed: MicroscaleFeed, strips: list[Any]) -> None:
-        self._context, self._feed, lane = context, feed, cute.arch.lane_idx()
-        if feed.name == "a":
+    def __init__(self, context: Context, load: MicroscaleLoad, strips: list[Any]) -> None:
+        self._context, self._load, lane = context, load, cute.arch.lane_idx()
+        if load.name == "a":
             further = ((lane >> 1) & 1) * (strips[-1] - strips[0])
             self._line, count = strips[0] + further + 8 * (lane & 1) + (lane >> 2), 1
         else:
-            self._line, count = 8 * (lane & 3) + (lane >> 2), ceil_div(feed.extent, 32)
+            self._line, count = 8 * (lane & 3) + (lane >> 2), ceil_div(load.extent, 32)
         self._held = [Cell(Int32(0)) for _ in range(count)]
 
     def refill(self, stage: Any, block: int) -> None:
-        tile, byte = scales_of_block(self._feed, block)
+        tile, byte = scales_of_block(self._load, block)
         if byte:  # the words that are held serve this block too
             return
         for first in range(0, len(self._held), 4):
             line, cells = self._line + first // 4 * TILE_ROWS, self._held[first : first + 4]
-            address = staged_address(self._context, self._feed, stage, line, tile)
+            address = staged_address(self._context, self._load, stage, line, tile)
             words = ptx.load_shared(address, 4 if len(cells) == 1 else 16)
             for cell, word in zip(cells, words, strict=False):
                 cell.value = word
 
     def of_block(self, block: int) -> list[Scale]:
         """One for each strip of A, or each eight columns of B."""
-        byte = scales_of_block(self._feed, block)[1]
+        byte = scales_of_block(self._load, block)[1]
         return [Scale(cell.value, byte, thread) for cell in self._held for thread in range(4)]

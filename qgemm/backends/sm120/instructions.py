@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
 
-from qgemm.backends.common.ptx import TYPE_NAMES, Words, assemble, registers
+from qgemm.backends.common.dsl.ptx import TYPE_NAMES, Words, assemble, registers
 from qgemm.frontend.formats import bits_of
-from qgemm.planner.blueprint import K_BLOCK_BYTES
+from qgemm.planner.config.kernel import K_BLOCK_BYTES
 
 _OPERANDS = f"{registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(0, 4)}"
 

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from qgemm.backends.common.skeleton import Kernel, run_roles
+from qgemm.backends.common.skeleton import PersistentKernel, run_roles
 from qgemm.backends.sm120.mainloop import AccumulatingMainloop, PromotingMainloop
-from qgemm.planner.blueprint import Blueprint
+from qgemm.planner.config.kernel import KernelConfig
 
 
-def build(blueprint: Blueprint) -> Kernel:
-    mainloop = PromotingMainloop if blueprint.form.arithmetic.promotes else AccumulatingMainloop
-    return Kernel(blueprint, partial(run_roles, mainloop=mainloop))
+def build(config: KernelConfig) -> PersistentKernel:
+    mainloop = PromotingMainloop if config.desc.arithmetic.promotes else AccumulatingMainloop
+    return PersistentKernel(config, partial(run_roles, mainloop=mainloop))

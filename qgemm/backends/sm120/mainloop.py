@@ -7,41 +7,43 @@ from typing import Any
 from cutlass import Float32, cute
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
-from qgemm.backends.common.consumer import Mainloop
-from qgemm.backends.common.context import Context, Crew
-from qgemm.backends.common.flow import loop
-from qgemm.backends.common.stage_scales import StageFactors
-from qgemm.backends.common.work import Work
+from qgemm.backends.common.consumer.warps import Mainloop
+from qgemm.backends.common.context import Context, MmaGroup
+from qgemm.backends.common.dsl.flow import loop
+from qgemm.backends.common.producer.block_scales import StageScales
+from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm120 import instructions
 from qgemm.backends.sm120.fragments import LINES, Fragments, Scales
-from qgemm.planner.blueprint import K_BLOCKS, STRIP_ROWS
+from qgemm.planner.config.kernel import K_BLOCKS, STRIP_ROWS
 
 NextStage = Callable[[], Any]  # waits for it and gives its index, or None after the last
 
 
 class _WarpMainloop(Mainloop):
-    def __init__(self, context: Context, crew: Crew) -> None:
-        super().__init__(context, crew)
-        blueprint = context.blueprint
-        self.rows = range(0, blueprint.crew_rows, crew.warps * STRIP_ROWS)  # past the first strip
-        self.columns = range(0, blueprint.tile[1], LINES)
-        self.elements = [context.form.arithmetic.staged(name) for name in "ab"]
+    def __init__(self, context: Context, mma_group: MmaGroup) -> None:
+        super().__init__(context, mma_group)
+        config = context.config
+        self.rows = range(
+            0, config.mma_group_rows, mma_group.warps * STRIP_ROWS
+        )  # past the first strip
+        self.columns = range(0, config.tile[1], LINES)
+        self.elements = [context.desc.arithmetic.staged(name) for name in "ab"]
 
     def make_room(self, of_a: int, of_b: int) -> None:
-        a, b = self.context.blueprint.feeds
+        a, b = self.context.config.loads
         self.a = Fragments(self.context, a, self.strips[0], of_a)
         self.b = Fragments(self.context, b, 0, of_b)
 
     def run_stages(
-        self, work: Work, multiply: Callable[[NextStage], None], issued: Callable[[], None]
+        self, work: WorkTile, multiply: Callable[[NextStage], None], issued: Callable[[], None]
     ) -> None:
         for _ in loop(1, work.k_tiles(self.context.arguments)):
             multiply(self.wait_for_stage)
         multiply(issued)
 
     def wait_for_stage(self) -> Any:
-        self.context.stages.wait_until_full(self.cursor)
-        return self.cursor.index.value
+        self.context.stages.wait_until_full(self.state)
+        return self.state.index.value
 
     def release(self, stage: Any) -> None:
         """TMA overwrites what these threads have read, and one lane speaks for them all."""
@@ -53,11 +55,11 @@ class _WarpMainloop(Mainloop):
 class AccumulatingMainloop(_WarpMainloop):
     """One block of K at a time, across the whole tile."""
 
-    def multiply(self, work: Work, issued: Callable[[], None]) -> Accumulator:
-        context, blueprint = self.context, self.context.blueprint
+    def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
+        context, config = self.context, self.context.config
         self.make_room(len(self.rows), len(self.columns))
-        self._scales = [Scales(context, f, list(self.strips)) for f in blueprint.microscale_feeds]
-        self._sums = Accumulator(len(self.rows), blueprint.tile[1], sum_type(context.form)).filled()
+        self._scales = [Scales(context, f, list(self.strips)) for f in config.microscale_loads]
+        self._sums = Accumulator(len(self.rows), config.tile[1], sum_type(context.desc)).filled()
         first = self.wait_for_stage()
         self._refill_a(first, 0)
         for index, column in enumerate(self.columns):
@@ -66,11 +68,11 @@ class AccumulatingMainloop(_WarpMainloop):
         return self._sums
 
     def _stage(self, find_next: NextStage) -> None:
-        stage = self.cursor.index.value
+        stage = self.state.index.value
         for block in range(K_BLOCKS - 1):
             self._block(block, stage)
         self.release(stage)
-        self.cursor.advance()
+        self.state.advance()
         self._block(K_BLOCKS - 1, find_next())
 
     def _refill_a(self, stage: Any, block: int) -> None:
@@ -81,7 +83,7 @@ class AccumulatingMainloop(_WarpMainloop):
 
     def _block(self, block: int, source: Any) -> None:
         """The next block comes from the stage `source`; B's, as its registers fall free."""
-        sums, kind = self._sums, str(self.context.form.arithmetic.a.scale)
+        sums, kind = self._sums, str(self.context.desc.arithmetic.a.scale)
         rows = [self.a[strip] for strip in range(sums.strips)]
         scales, following = [each.of_block(block) for each in self._scales], (block + 1) % K_BLOCKS
         if source is not None:
@@ -102,9 +104,9 @@ class AccumulatingMainloop(_WarpMainloop):
 class PromotingMainloop(_WarpMainloop):
     """16 columns at a time, through a whole stage, so that few sums wait for their scales."""
 
-    def multiply(self, work: Work, issued: Callable[[], None]) -> Accumulator:
+    def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
         self.make_room(K_BLOCKS * len(self.rows), K_BLOCKS)
-        self._totals = Accumulator(len(self.rows), self.context.blueprint.tile[1], Float32).filled()
+        self._totals = Accumulator(len(self.rows), self.context.config.tile[1], Float32).filled()
         first = self.wait_for_stage()
         for block in range(K_BLOCKS):
             self._refill(first, 0, block)
@@ -119,20 +121,20 @@ class PromotingMainloop(_WarpMainloop):
                 self.a.refill(strip * K_BLOCKS + block, stage, row, block)
 
     def _stage(self, find_next: NextStage) -> None:
-        stage = self.cursor.index.value
-        factors = [StageFactors(self.context, stage, row) for row in self.strips]
+        stage = self.state.index.value
+        factors = [StageScales(self.context, stage, row) for row in self.strips]
         for first in self.columns[:-1]:
             self._promote(first, factors, stage)
         if factors[0].all_read:
             self.release(stage)
-        self.cursor.advance()
+        self.state.advance()
         self._promote(self.columns[-1], factors, find_next())
         if not factors[0].all_read:
             self.release(stage)
 
-    def _promote(self, first: int, factors: list[StageFactors], source: Any) -> None:
+    def _promote(self, first: int, factors: list[StageScales], source: Any) -> None:
         """The next columns come from the stage `source`."""
-        sums = Accumulator(len(self.rows), LINES, sum_type(self.context.form)).filled()
+        sums = Accumulator(len(self.rows), LINES, sum_type(self.context.desc)).filled()
         for block in range(K_BLOCKS):
             for strip, (column, b) in product(range(sums.strips), _halves(self.b[block], 0)):
                 operands = sums.get(strip, column, 8), self.a[strip * K_BLOCKS + block], b

@@ -2,17 +2,17 @@
 
 from functools import partial
 
-from qgemm.backends.common.consumer import MainloopType
-from qgemm.backends.common.skeleton import Kernel, run_roles
-from qgemm.backends.sm90.mainloop import AccumulatingMainloop, PromotingMainloop, WideningMainloop
-from qgemm.planner.blueprint import Blueprint
+from qgemm.backends.common.consumer.warps import MainloopType
+from qgemm.backends.common.skeleton import PersistentKernel, run_roles
+from qgemm.backends.sm90.mainloop import AccumulatingMainloop, DequantMainloop, PromotingMainloop
+from qgemm.planner.config.kernel import KernelConfig
 
 
-def _mainloop(blueprint: Blueprint) -> MainloopType:
-    if blueprint.form.arithmetic.promotes:
+def _mainloop(config: KernelConfig) -> MainloopType:
+    if config.desc.arithmetic.promotes:
         return PromotingMainloop
-    return WideningMainloop if blueprint.widens_in_registers else AccumulatingMainloop
+    return DequantMainloop if config.dequantizes_in_registers else AccumulatingMainloop
 
 
-def build(blueprint: Blueprint) -> Kernel:
-    return Kernel(blueprint, partial(run_roles, mainloop=_mainloop(blueprint)))
+def build(config: KernelConfig) -> PersistentKernel:
+    return PersistentKernel(config, partial(run_roles, mainloop=_mainloop(config)))

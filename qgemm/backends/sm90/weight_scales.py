@@ -1,4 +1,4 @@
-"""The MX or NVFP4 scales of a B that each thread widens in its own registers."""
+"""The MX or NVFP4 scales of a B that each thread dequantises in its own registers."""
 
 import operator
 from collections.abc import Callable
@@ -7,15 +7,15 @@ from typing import Any
 
 from cutlass import Int32, cute
 
-from qgemm.backends.common import codec, ptx
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.flow import Cell
-from qgemm.backends.common.microscales import staged_address
-from qgemm.backends.common.widening import decode_scale, signed
-from qgemm.backends.common.work import Work
+from qgemm.backends.common.convert.dequantize import decode_scale, signed
+from qgemm.backends.common.dsl import codec, ptx
+from qgemm.backends.common.dsl.flow import Cell
+from qgemm.backends.common.producer.microscales import staged_address
+from qgemm.backends.common.work import WorkTile
 from qgemm.frontend.scales import BLOCKS, TILE_COLUMNS
 from qgemm.frontend.storage import ALIGNMENT
-from qgemm.planner.blueprint import WARP
+from qgemm.planner.config.kernel import WARP
 
 ScaleAt = Callable[[int, int], Any]  # the top or bottom row's scale at some k, twice in a word
 
@@ -29,15 +29,15 @@ class StripScales:
     Where they cannot travel with the stage, they come straight from global memory, a stage ahead.
     """
 
-    def __init__(self, context: Context, work: Work, first_line: Any) -> None:
-        arithmetic, lane = context.form.arithmetic, cute.arch.lane_idx()
+    def __init__(self, context: Context, work: WorkTile, first_line: Any) -> None:
+        arithmetic, lane = context.desc.arithmetic, cute.arch.lane_idx()
         self._context, self._work = context, work
         self._kind, self._target = str(arithmetic.b.scale), arithmetic.staged("b")
         self._block = BLOCKS[self._kind][1]
-        self._slots = range(0, context.blueprint.tile[2] // self._block, 2)
+        self._slots = range(0, context.config.tile[2] // self._block, 2)
         self._line, self._odd = first_line + (lane >> 2) + 8 * (lane & 1), (lane >> 1) & 1
-        self._feed = next(iter(context.blueprint.microscale_feeds), None)
-        if self._feed is None:
+        self._load = next(iter(context.config.microscale_loads), None)
+        if self._load is None:
             self._column = work.source_line(context.arguments, "b", self._line)
             self._slot = Cell(work.first_k_tile * self._slots.stop + self._odd)
             self._ahead = [Cell(byte) for byte in self._fetch()]
@@ -59,16 +59,16 @@ class StripScales:
         ]
 
     def look_ahead(self) -> None:
-        if self._feed is None:
+        if self._load is None:
             self._fetched = [cell.value for cell in self._ahead]
             for cell, byte in zip(self._ahead, self._fetch(), strict=True):
                 cell.value = byte
 
     def of_stage(self, stage: Any) -> ScaleAt:
-        if feed := self._feed:
+        if load := self._load:
             tiles = (
-                staged_address(self._context, feed, stage, self._line, t)
-                for t in range(feed.k_tiles)
+                staged_address(self._context, load, stage, self._line, t)
+                for t in range(load.k_tiles)
             )
             codes = [ptx.load_shared(tile + self._odd + i, 1)[0] for tile in tiles for i in (0, 2)]
         else:
@@ -91,13 +91,13 @@ class SmallScales:
 
     def __init__(self, context: Context, stage: Any) -> None:
         self._context, self._stage = context, stage
-        (self._feed,) = context.blueprint.microscale_feeds
+        (self._load,) = context.config.microscale_loads
 
     def all_are_small(self) -> Any:
         """Every warp reads them all, since a warpgroup must issue the same WGMMA."""
-        first = staged_address(self._context, self._feed, self._stage, 0, 0)
+        first = staged_address(self._context, self._load, self._stage, 0, 0)
         first += cute.arch.lane_idx() * ALIGNMENT
-        chunks = range(0, self._feed.stage_bytes, WARP * ALIGNMENT)
+        chunks = range(0, self._load.stage_bytes, WARP * ALIGNMENT)
         codes = reduce(
             operator.or_, (word for at in chunks for word in ptx.load_shared(first + at, ALIGNMENT))
         )
@@ -108,7 +108,7 @@ class SmallScales:
 
         @cache
         def evens_and_odds(half: int, tile: int) -> tuple[Any, Any]:
-            address = staged_address(self._context, self._feed, self._stage, top + 8 * half, tile)
+            address = staged_address(self._context, self._load, self._stage, top + 8 * half, tile)
             exponents = ptx.load_shared(address, TILE_COLUMNS)[0] + TINY_FP4_EXPONENT * 0x01010101
             return exponents << 7 & 0x7F807F80, exponents >> 1 & 0x7F807F80
 
@@ -120,6 +120,6 @@ class SmallScales:
 
 
 def _twice(pair: Any, half: int) -> Any:
-    """The assembler folds this into the instruction that reads it."""
+    """ptxas folds this into the instruction that reads it."""
     text = f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{half}, h{half}}}; }}"
     return ptx.assemble(text, [Int32], pair, pure=True)[0]

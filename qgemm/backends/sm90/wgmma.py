@@ -9,16 +9,16 @@ from cutlass.utils import hopper_helpers
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.ptx import TYPE_NAMES, assemble, registers
-from qgemm.backends.common.shared import (
+from qgemm.backends.common.dsl.ptx import TYPE_NAMES, assemble, registers
+from qgemm.backends.common.smem import (
     block_offset,
     matrix_strides,
     shared_pointer,
     swizzle_bits,
     uniform,
 )
-from qgemm.backends.sm90.space import WGMMA_ROWS
-from qgemm.planner.blueprint import K_BLOCKS, LINE_BYTES, Feed
+from qgemm.planner.arch.sm90 import WGMMA_ROWS
+from qgemm.planner.config.kernel import K_BLOCKS, LINE_BYTES, OperandLoad
 
 _ELEMENTS = {
     "bfloat16": cutlass.BFloat16,
@@ -27,7 +27,7 @@ _ELEMENTS = {
 }
 
 
-class Rectangle(NamedTuple):
+class MmaTile(NamedTuple):
     first_row: Any
     rows: int
     first_column: int
@@ -38,59 +38,59 @@ class Rectangle(NamedTuple):
         return self.rows // WGMMA_ROWS
 
 
-def _sides(context: Context) -> tuple[Feed, Feed]:
+def _sides(context: Context) -> tuple[OperandLoad, OperandLoad]:
     """The operand that gives the instruction its rows, and the one that gives it its columns."""
-    a, b = context.blueprint.feeds
-    return (b, a) if context.blueprint.swapped else (a, b)
+    a, b = context.config.loads
+    return (b, a) if context.config.swapped else (a, b)
 
 
-def _first_address(context: Context, feed: Feed, first: Any) -> Any:
-    return context.stage_address(feed, 0) + first * (feed.stage_bytes // feed.extent)
+def _first_address(context: Context, load: OperandLoad, first: Any) -> Any:
+    return context.stage_address(load, 0) + first * (load.stage_bytes // load.extent)
 
 
-def descriptor(feed: Feed, address: Any) -> Any:
+def descriptor(load: OperandLoad, address: Any) -> Any:
     """The lower word of an operand's, which counts 16 bytes. It is for inline PTX."""
-    return Int32(address & 0x3FFFF) >> 4 | matrix_strides(feed)[0] >> 4 << 16
+    return Int32(address & 0x3FFFF) >> 4 | matrix_strides(load)[0] >> 4 << 16
 
 
-def declare_descriptor(name: str, feed: Feed, operand: int) -> str:
+def declare_descriptor(name: str, load: OperandLoad, operand: int) -> str:
     """PTX that joins an operand of the instruction, the lower word, to the constant upper one."""
-    upper = -swizzle_bits(feed.box) % 4 << 30 | matrix_strides(feed)[1] >> 4
+    upper = -swizzle_bits(load.box) % 4 << 30 | matrix_strides(load)[1] >> 4
     return f".reg .b64 {name}; mov.b64 {name}, {{${operand}, {upper}}};"
 
 
 class Wgmma:
-    def __init__(self, context: Context, rectangle: Rectangle) -> None:
-        self._context, self._columns, self._feeds = context, rectangle.columns, _sides(context)
-        self._elements = [_ELEMENTS[context.form.arithmetic.staged(f.name)] for f in self._feeds]
+    def __init__(self, context: Context, mma_tile: MmaTile) -> None:
+        self._context, self._columns, self._loads = context, mma_tile.columns, _sides(context)
+        self._elements = [_ELEMENTS[context.desc.arithmetic.staged(f.name)] for f in self._loads]
         mma = self._instruction()
         thread = mma.get_slice(0)
-        self._a = mma.make_fragment_A(thread.partition_A(self._staged(0, *rectangle[:2])))
-        self._b = mma.make_fragment_B(thread.partition_B(self._staged(1, *rectangle[2:])))
+        self._a = mma.make_fragment_A(thread.partition_A(self._staged(0, *mma_tile[:2])))
+        self._b = mma.make_fragment_B(thread.partition_B(self._staged(1, *mma_tile[2:])))
 
     def _instruction(self) -> Any:
-        majors = (OperandMajorMode.K if f.k_major else OperandMajorMode.MN for f in self._feeds)
-        sums = sum_type(self._context.form)
+        majors = (OperandMajorMode.K if f.k_major else OperandMajorMode.MN for f in self._loads)
+        sums = sum_type(self._context.desc)
         return hopper_helpers.make_trivial_tiled_mma(
             *self._elements, *majors, sums, (1, 1, 1), (WGMMA_ROWS, self._columns)
         )
 
     def _staged(self, side: int, first: Any, extent: int) -> Any:
         """Rows or columns of an operand, as (M or N, K, stage), where its boxes put them."""
-        blueprint = self._context.blueprint
-        feed, depth = self._feeds[side], blueprint.tile[2]
-        length = feed.box.length
+        config = self._context.config
+        load, depth = self._loads[side], config.tile[2]
+        length = load.box.length
         layout = cute.make_layout(
-            (extent if feed.k_major else (length, extent // length), depth, blueprint.stages),
+            (extent if load.k_major else (length, extent // length), depth, config.stages),
             stride=(
-                *((depth, 1) if feed.k_major else ((1, length * depth), length)),
-                feed.extent * depth,
+                *((depth, 1) if load.k_major else ((1, length * depth), length)),
+                load.extent * depth,
             ),
         )
         pointer = shared_pointer(
-            self._elements[side], _first_address(self._context, feed, first), 1024
+            self._elements[side], _first_address(self._context, load, first), 1024
         )
-        swizzle = cute.make_swizzle(swizzle_bits(feed.box), 4, 3)
+        swizzle = cute.make_swizzle(swizzle_bits(load.box), 4, 3)
         return cute.make_tensor(cute.recast_ptr(pointer, swizzle), layout)
 
     def issue(self, sums: Accumulator, stage: Any, overwrite: bool) -> None:
@@ -112,21 +112,21 @@ class InlineWgmma:
 
     TYPES = ("float32", "float8_e4m3fn", "float8_e5m2")
 
-    def __init__(self, context: Context, rectangle: Rectangle) -> None:
-        self._rectangle, self._feeds = rectangle, _sides(context)
-        pairs = zip(self._feeds, (rectangle.first_row, rectangle.first_column), strict=True)
+    def __init__(self, context: Context, mma_tile: MmaTile) -> None:
+        self._mma_tile, self._loads = mma_tile, _sides(context)
+        pairs = zip(self._loads, (mma_tile.first_row, mma_tile.first_column), strict=True)
         self._descriptors = [
-            uniform(descriptor(feed, _first_address(context, feed, first))) for feed, first in pairs
+            uniform(descriptor(load, _first_address(context, load, first))) for load, first in pairs
         ]
-        types = ".".join(TYPE_NAMES[context.form.arithmetic.staged(f.name)] for f in self._feeds)
-        depth = context.blueprint.tile[2] // K_BLOCKS
-        self._name = f"wgmma.mma_async.sync.aligned.m64n{rectangle.columns}k{depth}.f32.{types}"
+        types = ".".join(TYPE_NAMES[context.desc.arithmetic.staged(f.name)] for f in self._loads)
+        depth = context.config.tile[2] // K_BLOCKS
+        self._name = f"wgmma.mma_async.sync.aligned.m64n{mma_tile.columns}k{depth}.f32.{types}"
 
     def issue(self, sums: Accumulator, stage: Any, overwrite: bool) -> None:
-        count, (rows, columns) = self._rectangle.columns // 2, self._feeds
+        count, (rows, columns) = self._mma_tile.columns // 2, self._loads
         a, b = (
-            first + stage * (feed.stage_bytes >> 4)
-            for first, feed in zip(self._descriptors, self._feeds, strict=True)
+            first + stage * (load.stage_bytes >> 4)
+            for first, load in zip(self._descriptors, self._loads, strict=True)
         )
         declared = declare_descriptor("a", rows, count)
         declared += declare_descriptor("b", columns, count + 1)
@@ -135,7 +135,7 @@ class InlineWgmma:
             adds = int(block > 0 or not overwrite)
             text = f"{{ {declared} {self._name} {registers(0, count)}, a, b, {adds}, 1, 1; }}"
             along_k = block_offset(rows, block)
-            for strip in range(self._rectangle.strips):
+            for strip in range(self._mma_tile.strips):
                 down = strip * WGMMA_ROWS * LINE_BYTES
                 operands = a + ((down + along_k) >> 4), b + (along_k >> 4)
                 sums.put(

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from qgemm.backends.common import codec
 from qgemm.backends.common.accumulator import Accumulator
+from qgemm.backends.common.dsl import codec
+from qgemm.backends.common.dsl.ptx import assemble
 from qgemm.backends.common.epilogue import maths
 from qgemm.backends.common.epilogue.fragments import (
     MAX_SPREAD,
@@ -18,7 +19,6 @@ from qgemm.backends.common.epilogue.leaves import ColumnLeaf, look_up, uniform_l
 from qgemm.backends.common.epilogue.maths import OPERATIONS
 from qgemm.backends.common.epilogue.outer_scales import column_scale, row_scales
 from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.backends.common.ptx import assemble
 from qgemm.frontend.ir import Node, Program
 
 _SPREAD_CHANGE = {"split_pairs": -1, "join_pairs": 1}
@@ -68,7 +68,7 @@ def uniform_values(sub: SubTile) -> dict[int, Pair]:
     values: dict[int, Pair] = {}
     if scales := row_scales(sub):
         values[_ROW_SCALES] = scales
-    for index, node in enumerate(sub.arguments.form.program.nodes):
+    for index, node in enumerate(sub.arguments.desc.program.nodes):
         if node.columns is None:
             inputs = [values[i] for i in node.inputs]
             values[index] = _apply(node, sub, inputs) if inputs else uniform_leaf(node, sub)
@@ -79,11 +79,11 @@ class Evaluator:
     """The values of one sub-tile."""
 
     def __init__(
-        self, sub: SubTile, accumulator: Accumulator, slot: Any, uniform: dict[int, Pair]
+        self, sub: SubTile, accumulator: Accumulator, buffer: Any, uniform: dict[int, Pair]
     ) -> None:
-        self.sub, self._accumulator, self._slot, self._uniform = sub, accumulator, slot, uniform
-        self._nodes = sub.arguments.form.program.nodes
-        self._spreads = natural_spreads(sub.arguments.form.program)
+        self.sub, self._accumulator, self._buffer, self._uniform = sub, accumulator, buffer, uniform
+        self._nodes = sub.arguments.desc.program.nodes
+        self._spreads = natural_spreads(sub.arguments.desc.program)
         self._values: dict[tuple[int, int, int, int], Pair] = {}
         self._leaves: dict[tuple[Node, int, int], ColumnLeaf] = {}
 
@@ -140,7 +140,7 @@ class Evaluator:
 
     def _is_packed(self, node: Node, spread: int) -> bool:
         """Whether one instruction computes two neighbouring columns."""
-        has_pairs = self.sub.arguments.blueprint.arch == "sm100" and spread > 0
+        has_pairs = self.sub.arguments.config.arch == "sm100" and spread > 0
         return has_pairs and node.kind == "float" and node.op in maths.PACKED
 
     def _compute(
@@ -171,12 +171,12 @@ class Evaluator:
         if node.op != "accumulator":
             return self._read(node, spread, segment, column)
         first = node.columns.per_segment(
-            segment * sub.arguments.blueprint.tile[1] + sub.step.offset
+            segment * sub.arguments.config.tile[1] + sub.epi_tile.offset
         )
         top, bottom = (
             codec.convert(x, node.kind) for x in self._accumulator.read(sub.strip, first + column)
         )
-        by_column = column_scale(sub.arguments.form)
+        by_column = column_scale(sub.arguments.desc)
         for factors in (
             self._uniform.get(_ROW_SCALES),
             by_column and self._read(by_column, spread, segment, column),
@@ -187,6 +187,6 @@ class Evaluator:
 
     def _read(self, node: Node, spread: int, segment: int, column: int) -> Pair:
         if (node, spread, segment) not in self._leaves:
-            leaf = ColumnLeaf(node, self.sub, self._slot, spread, segment)
+            leaf = ColumnLeaf(node, self.sub, self._buffer, spread, segment)
             self._leaves[node, spread, segment] = leaf
         return self._leaves[node, spread, segment].read(column)

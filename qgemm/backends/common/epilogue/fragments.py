@@ -9,8 +9,8 @@ from typing import Any
 
 from cutlass import Boolean, cute
 
-from qgemm.backends.common import codec
-from qgemm.backends.common.flow import select
+from qgemm.backends.common.dsl import codec
+from qgemm.backends.common.dsl.flow import select
 
 NATIVE_SPREAD, MAX_SPREAD = 1, 2
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from qgemm.backends.common import codec, ptx
+from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.epilogue.fragments import Pair
-from qgemm.backends.common.epilogue.subtile import SlotAddresses, SubTile
+from qgemm.backends.common.epilogue.subtile import BufferAddresses, SubTile
 from qgemm.frontend.ir import Node
 
 _ROWS = (0, 8)
@@ -55,7 +55,7 @@ def look_up(node: Node, sub: SubTile, indices: Sequence[Any]) -> Any:
 class ColumnLeaf:
     """Reads one segment of a leaf that has columns, at one spread."""
 
-    def __init__(self, node: Node, sub: SubTile, slot: Any, spread: int, segment: int) -> None:
+    def __init__(self, node: Node, sub: SubTile, buffer: Any, spread: int, segment: int) -> None:
         assert node.columns is not None
         self._node, self._segment = node, segment
         lane_row, lane_column = sub.lane >> 2, (sub.lane & 3) << spread
@@ -63,10 +63,12 @@ class ColumnLeaf:
         if node.op == "column_index":
             return
         self._tensor = sub.arguments.tensors[node.detail]
-        self._port = next((port for port in sub.step.loads if port.name == node.detail), None)
-        if self._port:
-            self._addresses = SlotAddresses(self._port, slot, lane_row, lane_column)
-            box = self._port.box
+        self._transfer = next(
+            (transfer for transfer in sub.epi_tile.loads if transfer.name == node.detail), None
+        )
+        if self._transfer:
+            self._addresses = BufferAddresses(self._transfer, buffer, lane_row, lane_column)
+            box = self._transfer.box
             self._run = min(1 << spread, 16 // box.element_bytes) if box.order == "row" else 1
             self._runs: dict[tuple[int, int], list[Any]] = {}
             return
@@ -89,8 +91,8 @@ class ColumnLeaf:
     def read(self, column: int) -> Pair:
         if self._node.op == "column_index":
             values = [self._first + column]
-        elif self._port:
-            values = [self._from_slot(row, column) for row in _ROWS]
+        elif self._transfer:
+            values = [self._from_buffer(row, column) for row in _ROWS]
         else:
             offset, exists = self._tensor.offset(0, column), self._left > column
             values = [
@@ -98,7 +100,7 @@ class ColumnLeaf:
             ]
         return values[0], values[-1]
 
-    def _from_slot(self, row: int, column: int) -> Any:
+    def _from_buffer(self, row: int, column: int) -> Any:
         storage, first = self._tensor.storage, column - column % self._run
         if (row, first) not in self._runs:
             address = self._addresses.at(self._segment, row, first)

@@ -8,8 +8,8 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
-from qgemm.backends.common.flow import larger, select, smaller
-from qgemm.backends.common.ptx import assemble
+from qgemm.backends.common.dsl.flow import larger, select, smaller
+from qgemm.backends.common.dsl.ptx import assemble
 
 _LOG2_E = math.log2(math.e)
 

@@ -7,7 +7,7 @@ from typing import Any
 from qgemm.backends.common.epilogue.fragments import Pair
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.frontend.ir import Node
-from qgemm.frontend.problem import Form
+from qgemm.frontend.problem import GemmDesc
 
 
 def row_scales(sub: SubTile) -> Pair | None:
@@ -15,11 +15,11 @@ def row_scales(sub: SubTile) -> Pair | None:
     arguments, work = sub.arguments, sub.work
     factors: list[Any] = []
     has_k = work.depth(arguments) > 0  # an empty sum is zero, even under an infinite scale
-    for operand in arguments.form.arithmetic.operands:
+    for operand in arguments.desc.arithmetic.operands:
         key = operand.scale_key if operand.scale == "tensor" else operand.global_key
         if tensor := arguments.tensors.get(key):
             factors.append(tensor.load(tensor.address(work.batch, 0), has_k))
-    if arguments.form.arithmetic.a.scale != "channel":
+    if arguments.desc.arithmetic.a.scale != "channel":
         return (product := reduce(operator.mul, factors), product) if factors else None
     tensor, within_tile = arguments.tensors["a_scale"], sub.row - work.row + (sub.lane >> 2)
     sources = (work.source_line(arguments, "a", within_tile + row) for row in (0, 8))
@@ -32,8 +32,8 @@ def row_scales(sub: SubTile) -> Pair | None:
     return top, bottom
 
 
-def column_scale(form: Form) -> Node | None:
+def column_scale(desc: GemmDesc) -> Node | None:
     """b's channel scales, which read like a `PerColumn` argument."""
-    if form.arithmetic.b.scale != "channel":
+    if desc.arithmetic.b.scale != "channel":
         return None
-    return Node("per_column", (), "float", "b_scale", form.program.accumulator)
+    return Node("per_column", (), "float", "b_scale", desc.program.accumulator)

@@ -1,4 +1,4 @@
-"""`ql.quantize`: a pass over the accumulator of its own, in steps that hold whole blocks."""
+"""`ql.quantize`: a pass over the accumulator of its own, in sub-tiles that hold whole blocks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,20 +7,26 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
-from qgemm.backends.common import codec, ptx
 from qgemm.backends.common.accumulator import Accumulator
-from qgemm.backends.common.context import Context, Crew
+from qgemm.backends.common.context import Context, MmaGroup
+from qgemm.backends.common.convert.quantize import (
+    Scale,
+    largest_magnitude,
+    merge_bits,
+    quantize_value,
+    scale_for,
+)
+from qgemm.backends.common.dsl import codec, ptx
+from qgemm.backends.common.dsl.flow import select, when
 from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
 from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, held_columns
 from qgemm.backends.common.epilogue.maths import fold, fold_lanes
 from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.backends.common.flow import select, when
-from qgemm.backends.common.narrowing import Scale, largest_magnitude, merge_bits, narrow, scale_for
 from qgemm.frontend.formats import bits_of
 from qgemm.frontend.ir import Output, output_name
 from qgemm.frontend.scales import BLOCKS
-from qgemm.planner.blueprint import SCALE_BYTES, STRIP_ROWS, Step
-from qgemm.planner.staging import quantizing_step
+from qgemm.planner.config.epi_staging import quantizing_step
+from qgemm.planner.config.kernel import SCALE_BYTES, STRIP_ROWS, EpiTile
 
 _ROWS = (0, 8)
 
@@ -36,7 +42,7 @@ class QuantizedPair:
         self._targets = {
             part: [
                 context.arguments.tensors[output_name(i)]
-                for i, other in enumerate(context.form.program.outputs)
+                for i, other in enumerate(context.desc.program.outputs)
                 if other == replace(output, quantized=self._how._replace(part=part))
             ]
             for part in ("values", "scales")
@@ -44,12 +50,12 @@ class QuantizedPair:
 
     def run(self, strips: Sequence[SubTile], accumulator: Accumulator) -> None:
         """`strips` holds a sub-tile of each of the warp's strips."""
-        width, columns = quantizing_step(self._context.form, self._output), self._output.columns
+        width, columns = quantizing_step(self._context.desc, self._output), self._output.columns
         uniforms = [uniform_values(strip) for strip in strips]
         self._whole = uniforms[0][self._how.global_scale][0]
         quantize = self._along_rows if self._how.axis == 0 else self._along_columns
-        for offset in range(0, self._context.blueprint.tile[1], width):
-            subs = [replace(strip, step=Step(offset, width, (), ())) for strip in strips]
+        for offset in range(0, self._context.config.tile[1], width):
+            subs = [replace(strip, epi_tile=EpiTile(offset, width, (), ())) for strip in strips]
             for segment in range(columns.segments):
                 evaluators = [
                     partial(Evaluator, sub, accumulator, None, u)
@@ -71,11 +77,11 @@ class QuantizedPair:
                     strict=True,
                 )
             ]
-            for column in held_columns(columns.per_segment(sub.step.width), NATIVE_SPREAD)
+            for column in held_columns(columns.per_segment(sub.epi_tile.width), NATIVE_SPREAD)
         }
 
     def _code(self, value: Any, scale: Scale) -> Any:
-        return narrow(value, scale, self._quantizer.element, exact=False)
+        return quantize_value(value, scale, self._quantizer.element, exact=False)
 
     def _store_scale(self, batch: Any, row: Any, column: Any, scale: Scale, valid: Any) -> None:
         for tensor in self._targets["scales"]:
@@ -129,7 +135,7 @@ class QuantizedPair:
                             )
 
     def _along_rows(self, subs: Sequence[SubTile], evaluators: Sequence[Any], segment: int) -> None:
-        """A block lies within a crew, all of whose warps come here, with rows or without."""
+        """A block lies within a MMA group, all of whose warps come here, with rows or without."""
         work, lane, columns = subs[0].work, subs[0].lane, self._output.columns
         with when(subs[0].columns_left(columns) > 0):
             values = [self._values(evaluator(), segment) for evaluator in evaluators]
@@ -146,15 +152,15 @@ class QuantizedPair:
             first = subs[0].first_column(columns, segment) + 2 * (lane & 3)
             left = subs[0].columns_left(columns) - 2 * (lane & 3)
             restart = (
-                work.start // self._block + work.batch if self._context.form.varlen == "m" else 0
+                work.start // self._block + work.batch if self._context.desc.varlen == "m" else 0
             )
             for sub, strip, maxima in zip(subs, values, largest, strict=True):
                 opens_block = (sub.row % self._block == 0) & (sub.rows_left() > 0) & (lane < 4)
                 for column, pair in strip.items():
                     scale = scale_for(maxima[column], self._quantizer, self._whole)
-                    slot = restart + sub.row // self._block
+                    buffer = restart + sub.row // self._block
                     self._store_scale(
-                        work.batch, slot, first + column, scale, opens_block & (left > column)
+                        work.batch, buffer, first + column, scale, opens_block & (left > column)
                     )
                     for ahead, value in zip(_ROWS, pair, strict=True):
                         row = (lane >> 2) + ahead
@@ -174,22 +180,22 @@ class QuantizedPair:
         together = self._block // STRIP_ROWS
         if together == 1:
             return maxima
-        context, lane, crew = self._context, subs[0].lane, Crew(self._context)
-        region, strips = context.blueprint.region["block maxima"], crew.warps * len(subs)
-        per_strip = region.nbytes // context.blueprint.role["consumer"].warps // len(subs)
-        base = context.memory.address(region.name) + crew.number * strips * per_strip
+        context, lane, mma_group = self._context, subs[0].lane, MmaGroup(self._context)
+        region, strips = context.config.region["block maxima"], mma_group.warps * len(subs)
+        per_strip = region.nbytes // context.config.role["consumer"].warps // len(subs)
+        base = context.memory.address(region.name) + mma_group.number * strips * per_strip
         base += 2 * (lane & 3) * SCALE_BYTES
-        numbers = [(sub.row - sub.work.row - crew.first_row) // STRIP_ROWS for sub in subs]
+        numbers = [(sub.row - sub.work.row - mma_group.first_row) // STRIP_ROWS for sub in subs]
 
         def address(number: Any, column: int) -> Any:
             return base + number * per_strip + column * SCALE_BYTES
 
-        crew.meet()  # the last step's reads are done
+        mma_group.sync()  # the last sub-tile's reads are done
         with when(lane < 4):
             for number, strip in zip(numbers, maxima, strict=True):
                 for column, value in strip.items():
                     ptx.store_shared(address(number, column), SCALE_BYTES, [value.bitcast(Int32)])
-        crew.meet()
+        mma_group.sync()
         return [
             {
                 column: fold(
@@ -210,7 +216,7 @@ class QuantizedPair:
 def quantized_pairs(context: Context) -> list[QuantizedPair]:
     distinct = dict.fromkeys(
         replace(output, quantized=output.quantized._replace(part="values"))
-        for output in context.form.program.outputs
+        for output in context.desc.program.outputs
         if output.quantized
     )
     return [QuantizedPair(context, output) for output in distinct]

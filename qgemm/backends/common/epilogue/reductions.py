@@ -4,30 +4,30 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
-from qgemm.backends.common import ptx
 from qgemm.backends.common.arguments import Arguments
+from qgemm.backends.common.dsl import ptx
+from qgemm.backends.common.dsl.flow import Cell, select
 from qgemm.backends.common.epilogue.evaluator import Evaluator
 from qgemm.backends.common.epilogue.fragments import held_columns
 from qgemm.backends.common.epilogue.maths import fold, fold_lanes
 from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.backends.common.flow import Cell, select
 from qgemm.frontend.ops import REDUCTIONS
-from qgemm.planner.blueprint import STRIP_ROWS
-from qgemm.planner.signature import partials_name, partials_shape
+from qgemm.planner.config.kernel import STRIP_ROWS
+from qgemm.planner.config.signature import partials_name, partials_shape
 
 PARTIAL_BYTES = 4
 
 
 def partial_address(arguments: Arguments, position: int, *index: Any) -> Any:
-    output = arguments.form.program.outputs[position]
-    _, middle, inner = partials_shape(arguments.blueprint, output, arguments.sizes)
+    output = arguments.desc.program.outputs[position]
+    _, middle, inner = partials_shape(arguments.config, output, arguments.sizes)
     offset = (Int64(index[0]) * middle + index[1]) * inner + index[2]
     return arguments.pointers[partials_name(position)] + offset * PARTIAL_BYTES
 
 
 def column_partials_of(arguments: Arguments, group: Any, start: Any) -> tuple[Any, Any]:
     """Where a group's partials begin. Ragged groups each get a spare strip, so they never meet."""
-    return (0, start // STRIP_ROWS + group) if arguments.form.varlen == "m" else (group, 0)
+    return (0, start // STRIP_ROWS + group) if arguments.desc.varlen == "m" else (group, 0)
 
 
 class StripReduction:
@@ -35,7 +35,7 @@ class StripReduction:
 
     def __init__(self, arguments: Arguments, position: int) -> None:
         self._arguments, self._position = arguments, position
-        self._output = arguments.form.program.outputs[position]
+        self._output = arguments.desc.program.outputs[position]
         self._op = str(self._output.reduction)
         self._rows = [Cell(Float32(REDUCTIONS[self._op])) for _ in range(2)]
 
@@ -51,7 +51,7 @@ class StripReduction:
         terms = [[cell.value] for cell in self._rows]
         for segment in range(columns.segments):
             first = sub.first_column(columns, segment) + lane_column
-            for column in held_columns(columns.per_segment(sub.step.width), spread):
+            for column in held_columns(columns.per_segment(sub.epi_tile.width), spread):
                 pair, exists = values.value(node, spread, segment, column), left > column
                 if self._output.axis == 0:
                     self._store_column(sub, pair, first + column, exists)
@@ -73,8 +73,8 @@ class StripReduction:
     def finish(self, sub: SubTile) -> None:
         if self._output.axis == 0:
             return
-        tile = sub.work.column // self._arguments.blueprint.tile[1]
-        batch = 0 if self._arguments.form.varlen == "m" else sub.work.batch
+        tile = sub.work.column // self._arguments.config.tile[1]
+        batch = 0 if self._arguments.desc.varlen == "m" else sub.work.batch
         for ahead, cell in zip((0, 8), self._rows, strict=True):
             row = (sub.lane >> 2) + ahead
             valid = ((sub.lane & 3) == 0) & (row < sub.rows_left())

@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common.arguments import GlobalTensor
-from qgemm.backends.common.naming import name_kernel
+from qgemm.backends.common.dsl.naming import name_kernel
 from qgemm.frontend.storage import Storage, View
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from cutlass import Float32
 
-from qgemm.backends.common import codec, ptx
 from qgemm.backends.common.arguments import GlobalTensor
+from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.passes.base import Pass
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.values import ceil_div

@@ -7,17 +7,23 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
-from qgemm.backends.common import codec, ptx
 from qgemm.backends.common.arguments import GlobalTensor
+from qgemm.backends.common.convert.dequantize import RUN, decode_four, decode_scale
+from qgemm.backends.common.convert.quantize import (
+    Scale,
+    largest_magnitude,
+    merge_bits,
+    quantize_value,
+    scale_for,
+)
+from qgemm.backends.common.dsl import codec, ptx
+from qgemm.backends.common.dsl.flow import Cell, clamp, loop, repeat_while, select
 from qgemm.backends.common.epilogue.maths import fold_lanes
-from qgemm.backends.common.flow import Cell, clamp, loop, repeat_while, select
-from qgemm.backends.common.narrowing import Scale, largest_magnitude, merge_bits, narrow, scale_for
 from qgemm.backends.common.passes.base import Pass
-from qgemm.backends.common.widening import RUN, decode_four, decode_scale
 from qgemm.frontend.formats import bits_of
 from qgemm.frontend.scales import BLOCKS, MICROSCALED
 from qgemm.frontend.storage import ALIGNMENT
-from qgemm.planner.blueprint import WARP
+from qgemm.planner.config.kernel import WARP
 from qgemm.values import ceil_div
 
 _LANES = 8  # side by side along K
@@ -121,7 +127,7 @@ class _Line:
     def write(self, k: Any, count: Any, values: Sequence[Any], scale: Scale) -> None:
         element, bits = self.quantizer.element, bits_of(self.quantizer.element)
         codes = [
-            select(count > i, narrow(x, scale, element, exact=True), 0)
+            select(count > i, quantize_value(x, scale, element, exact=True), 0)
             for i, x in enumerate(values)
         ]
         words = [

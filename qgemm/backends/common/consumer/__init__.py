@@ -1,0 +1,1 @@
+"""The warps that multiply, and how they add up a split tile."""

@@ -1,0 +1,1 @@
+"""Quantising and dequantising in registers."""

@@ -1,0 +1,1 @@
+"""Thin helpers over CuTe-DSL: control flow, inline PTX and element types."""

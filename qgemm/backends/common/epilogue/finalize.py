@@ -1,0 +1,109 @@
+"""The small second kernel that combines a reduction's partial results, in a fixed order."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+
+from qgemm.backends.common.arguments import Arguments
+from qgemm.backends.common.dsl import ptx
+from qgemm.backends.common.dsl.flow import Cell, loop, select
+from qgemm.backends.common.dsl.naming import name_kernel
+from qgemm.backends.common.epilogue.maths import fold, fold_lanes
+from qgemm.backends.common.epilogue.reductions import (
+    PARTIAL_BYTES,
+    column_partials_of,
+    partial_address,
+)
+from qgemm.backends.common.ragged import group_span, owned_rows
+from qgemm.frontend.ir import output_name
+from qgemm.frontend.ops import REDUCTIONS
+from qgemm.planner.config.kernel import STRIP_ROWS, WARP, KernelConfig
+from qgemm.planner.config.signature import partials_shape, row_batches
+from qgemm.values import ceil_div
+
+_THREADS = 128
+_LANES = 4  # that share one result; the other eight of a warp cover a 32-byte sector
+_RESULTS = _THREADS // _LANES
+_IN_FLIGHT = 8
+
+
+def launch_finalizers(config: KernelConfig, values: Any, table: Any, stream: Any) -> None:
+    arguments = Arguments(config, values, table)
+    for position, output in enumerate(config.desc.program.outputs):
+        if output.reduction:
+            kernel = _Finalizer(config, position)
+            batches, length = kernel.extent(arguments)
+            name_kernel(_Finalizer.qgemm_finalize, f"finalize {output.reduction}")
+            kernel.qgemm_finalize(values, table).launch(
+                grid=(ceil_div(length, _RESULTS) * batches, 1, 1),
+                block=(_THREADS, 1, 1),
+                stream=stream,
+            )
+
+
+class _Finalizer:
+    def __init__(self, config: KernelConfig, position: int) -> None:
+        self.config, self.position = config, position
+        self.output = config.desc.program.outputs[position]
+
+    def extent(self, arguments: Arguments) -> tuple[Any, Any]:
+        """The number of vectors of results, and their length."""
+        sizes = arguments.sizes
+        if self.output.axis == 1:
+            return row_batches(arguments.desc, sizes), sizes.m
+        return sizes.batches, self.output.columns.width(sizes.n)
+
+    @cute.kernel(preprocess=False)
+    def qgemm_finalize(self, values: Any, table: Any) -> None:
+        self._run(Arguments(self.config, values, table))
+
+    def _run(self, arguments: Arguments) -> None:
+        length, block = self.extent(arguments)[1], Int32(cute.arch.block_idx()[0])
+        per_warp, blocks = WARP // _LANES, ceil_div(length, _RESULTS)
+        within = cute.arch.warp_idx() * per_warp + cute.arch.lane_idx() % per_warp
+        batch, index = block // blocks, block % blocks * _RESULTS + within
+        (self._row if self.output.axis == 1 else self._column)(
+            arguments, batch, index, index < length
+        )
+
+    def _combine(self, count: Any, address: Callable[[Any], Any], valid: Any) -> Any:
+        op, per_warp = str(self.output.reduction), WARP // _LANES
+        total = Cell(Float32(REDUCTIONS[op]))
+        for first in loop(cute.arch.lane_idx() // per_warp, count, _LANES * _IN_FLIGHT):
+            terms = [total.value]
+            for term in (first + i * _LANES for i in range(_IN_FLIGHT)):
+                exists = (term < count) & valid
+                (word,) = ptx.load_global(address(term), PARTIAL_BYTES, exists)
+                terms.append(select(exists, word.bitcast(Float32), REDUCTIONS[op]))
+            total.value = fold(op, terms)
+        return fold_lanes(op, total.value, (per_warp, 2 * per_warp))
+
+    def _store(self, arguments: Arguments, at: tuple[Any, ...], value: Any, valid: Any) -> None:
+        out = arguments.tensors[output_name(self.position)]
+        out.store(out.address(*at), value, valid & (cute.arch.lane_idx() < WARP // _LANES))
+
+    def _row(self, arguments: Arguments, batch: Any, row: Any, valid: Any) -> None:
+        first, end = owned_rows(arguments, batch)
+        valid &= (row >= first) & (row < end)
+        tiles = partials_shape(self.config, self.output, arguments.sizes)[0]
+        total = self._combine(
+            tiles, lambda tile: partial_address(arguments, self.position, tile, batch, row), valid
+        )
+        if arguments.desc.scatter:
+            rows = Int64(arguments.tensors[output_name(self.position)].view.rows)
+            row = arguments.tensors["out_index"].load_index(batch, row, valid, rows)
+            valid = row >= 0
+        self._store(arguments, (batch, row), total, valid)
+
+    def _column(self, arguments: Arguments, group: Any, column: Any, valid: Any) -> None:
+        start, rows = (
+            group_span(arguments, group) if arguments.desc.ragged_rows else (0, arguments.sizes.m)
+        )
+        matrix, first = column_partials_of(arguments, group, start)
+        total = self._combine(
+            ceil_div(rows, STRIP_ROWS),
+            lambda strip: partial_address(arguments, self.position, matrix, first + strip, column),
+            valid,
+        )
+        self._store(arguments, (group, 0, column), total, valid)

@@ -1,0 +1,1 @@
+"""The warps that fill the stages."""

@@ -1,0 +1,1 @@
+"""The tile scheduler: which cluster computes which tile."""

@@ -1,0 +1,99 @@
+"""The legal plans on Hopper, and what each needs of an SM."""
+
+from qgemm.errors import PlanError
+from qgemm.frontend.problem import GemmDesc
+from qgemm.frontend.scales import MICROSCALED
+from qgemm.planner.config.build import (
+    TILE_WIDTHS,
+    ArchConfig,
+    check_room,
+    check_tiling,
+    stage_releases,
+)
+from qgemm.planner.config.kernel import LINE_BYTES, STRIP_ROWS, WARP, TileConfig
+from qgemm.planner.config.loads import StageLoads, line_depth, plan_loads
+from qgemm.planner.config.roles import BESIDE_ACCUMULATOR, launch_registers, register_roles
+from qgemm.planner.config.smem import ENOUGH_STAGES, MAX_STAGES
+from qgemm.planner.target import Target
+
+WGMMA_ROWS = 64
+TRANSPOSE_PADDING = 4  # words after each line of the buffer, so that lanes write to other banks
+
+# For each schedule and tile height, the consumer warpgroups.
+HEIGHTS = {
+    "cooperative": {128: 2, 192: 3, 256: 2},
+    "pingpong": {64: 2, 128: 2, 192: 2},
+    "swapped": dict.fromkeys((16, 32, 48, 64, 96, 128, 256), 2),
+}
+CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2))
+_SCHEDULERS = ("static", "dynamic", "one_tile")
+_SWAPPED_WIDTHS = (128, 256)
+_LARGEST_STAGE = 2**21  # multiply-adds, where a stage is deepened to give narrow weights long lines
+_STAGES_BESIDE_L1 = 160 << 10  # bytes: L1 has what shared memory leaves of 256 KiB
+
+
+def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
+    check_tiling(desc, tiling, HEIGHTS, _PINNABLE_CLUSTERS, _SCHEDULERS)
+    return (_swapped if tiling.schedule == "swapped" else _upright)(desc, tiling)
+
+
+def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
+    (m, n), promotes = tiling.tile, desc.arithmetic.promotes
+    warpgroups, pingpong_groups = (
+        HEIGHTS[tiling.schedule][m],
+        2 if tiling.schedule == "pingpong" else 1,
+    )
+    # Promotion also holds one instruction's sums, so the widest tile goes in two halves.
+    mma_columns = n // 2 if promotes and n == TILE_WIDTHS[-1] else n
+    held = m * n * pingpong_groups // (warpgroups * 4 * WARP) + promotes * mma_columns // 2
+    tile = (m, n, line_depth(desc))
+    loads = plan_loads(desc, tile, tiling.cluster)
+    sharing = "take tiles in turn" if pingpong_groups == 2 else "share each tile"
+    duty = f"WGMMA, then the epilogue; {warpgroups} warpgroups {sharing}"
+    roles = register_roles(desc, loads, warpgroups, held, duty)
+    # ptxas also wants each single WGMMA to fit in the registers at launch.
+    fits_at_launch = mma_columns // 2 + BESIDE_ACCUMULATOR <= launch_registers(roles)
+    registers = roles[-1].registers if fits_at_launch else launch_registers(roles)
+    check_room(tiling, held, registers - BESIDE_ACCUMULATOR)
+    reads = m // WGMMA_ROWS * (n // mma_columns * WGMMA_ROWS + n) * LINE_BYTES
+    releases = stage_releases(tiling, loads, 4 * warpgroups // pingpong_groups)
+    return ArchConfig(tile, loads, roles, 4, held, mma_columns, reads, ("consumer",), releases)
+
+
+def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
+    """B takes the instruction's 64 rows, and A its narrow side. Narrow weights go by registers."""
+    (m, n), arithmetic = tiling.tile, desc.arithmetic
+    if n not in _SWAPPED_WIDTHS or m * n > 128 * 256:
+        raise PlanError(
+            f"a swapped tile needs an n among {_SWAPPED_WIDTHS}, and an area of at most 128x256"
+        )
+    if desc.symmetric or desc.varlen == "k":
+        raise PlanError("a swapped tile takes neither symmetric=True nor varlen='k'")
+    if arithmetic.dequantizes("a") or arithmetic.b.bits == 6:
+        raise PlanError("a swapped tile widens only a 4-bit or 8-bit b")
+    narrow, depth = arithmetic.dequantizes("b"), line_depth(desc)
+    if narrow and not arithmetic.promotes and desc.storage["a"].order == "row":
+        deepest = min(8 * LINE_BYTES // arithmetic.b.bits, _LARGEST_STAGE // (m * n))
+        depth = 1 << deepest.bit_length() - 1
+    tile, parts, layers = (m, n, depth), n // (2 * WGMMA_ROWS), depth // line_depth(desc)
+    loads = plan_loads(desc, tile, tiling.cluster, narrow_b=narrow)
+    fragments = narrow * (parts * depth // 4 + 16)
+    held = (parts + arithmetic.promotes) * m // 2 + fragments
+    duty = "widens B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
+    roles = register_roles(desc, loads, 2, held, duty)
+    check_room(tiling, held, roles[-1].registers - BESIDE_ACCUMULATOR)
+    reads = n // WGMMA_ROWS * (WGMMA_ROWS + m) * LINE_BYTES * layers
+    buffer = min(m // STRIP_ROWS, 8) * 8 * (n + TRANSPOSE_PADDING) * 4
+    releases = stage_releases(tiling, loads, 8)
+    return ArchConfig(
+        tile, loads, roles, 8, held, m, reads, ("consumer",), releases,
+        regions=(("transposition", buffer),), useful_stages=_useful_stages(desc, loads),
+    )  # fmt: skip
+
+
+def _useful_stages(desc: GemmDesc, loads: StageLoads) -> int:
+    """Threads that fetch B's MX or NVFP4 scales need L1 to keep a line for each column."""
+    if desc.arithmetic.b.scale not in MICROSCALED or "scales" in loads.names("tma"):
+        return MAX_STAGES
+    return min(max(_STAGES_BESIDE_L1 // sum(loads.stage_bytes.values()), ENOUGH_STAGES), MAX_STAGES)

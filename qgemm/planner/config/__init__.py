@@ -1,0 +1,1 @@
+"""A kernel's configuration: everything that device code reads, and how it is derived."""

@@ -1,0 +1,319 @@
+"""The part of a plan that a kernel is built from. It holds no sizes, so it is the kernel's key."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from qgemm.frontend.ir import Columns
+from qgemm.frontend.problem import GemmDesc
+from qgemm.frontend.scales import TILE_COLUMNS, TILE_ROWS
+from qgemm.frontend.storage import ALIGNMENT, Order
+from qgemm.values import ceil_div, round_up
+
+WARP = 32
+STRIP_ROWS = 16  # of the accumulator, that one warp holds at a time
+BARRIER_BYTES = 8
+SCALE_BYTES = 4
+DEQUANT_CHUNK = 32  # elements that one thread dequantises at a time
+LINE_BYTES = 128  # of a K tile, and of the widest swizzle
+K_BLOCK_BYTES = 32  # of a line, that one tensor-core instruction multiplies
+K_BLOCKS = LINE_BYTES // K_BLOCK_BYTES
+SCALE_TILE_BYTES = TILE_ROWS * TILE_COLUMNS
+
+SCHEDULES = ("cooperative", "pingpong", "swapped")
+GRID_SCHEDULERS = ("one_tile", "clc")  # which launch a cluster for every work id
+SCHEDULERS = ("static", "dynamic", *GRID_SCHEDULERS)
+
+
+class TileConfig(NamedTuple):
+    """The decisions from which the rest of a config follows."""
+
+    tile: tuple[int, int]
+    cluster: tuple[int, int]
+    schedule: str
+    scheduler: str
+    stages: int | None = None  # None: as many as fit
+    splits: bool = False  # whether CTAs can share a tile's K
+
+    def __str__(self) -> str:
+        stages = f", {self.stages} stages" if self.stages else ""
+        shape = "{}x{} {}, cluster {}x{}".format(*self.tile, self.schedule, *self.cluster)
+        return shape + stages + ", can split K" * self.splits
+
+
+class Role(NamedTuple):
+    name: str
+    first_warp: int
+    warps: int
+    registers: int
+    duty: str
+
+
+class Region(NamedTuple):
+    name: str
+    offset: int
+    nbytes: int
+
+
+class Box(NamedTuple):
+    """A rectangle in shared memory that one TMA instruction moves: `lines` contiguous runs."""
+
+    order: Order
+    length: int
+    lines: int
+    element_bytes: int
+
+    @property
+    def pitch(self) -> int:
+        """A line's bytes, and from 32 to 128 the width of the swizzle."""
+        return self.length * self.element_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.pitch * self.lines
+
+    @property
+    def rows(self) -> int:
+        return self.lines if self.order == "row" else self.length
+
+    @property
+    def columns(self) -> int:
+        return self.length if self.order == "row" else self.lines
+
+
+class OperandLoad(NamedTuple):
+    """How one operand's stage is filled: `boxes` boxes, one after another."""
+
+    name: str
+    k_major: bool
+    extent: int  # along M or N
+    box: Box
+    boxes: int
+    sharers: int  # the CTAs that each load a share and multicast it
+    by: Literal["tma", "gather", "dequant"]
+    layers: int = 1  # of boxes along K, where a K-major stage is deeper than a line
+    padded_bits: int = 0  # of packed elements whose runs of 16 are each padded to 16 bytes
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.boxes * self.box.nbytes
+
+    @property
+    def depth(self) -> int:
+        """A stage's extent along K, in the elements of its box."""
+        return self.stage_bytes // self.extent // self.box.element_bytes
+
+    @property
+    def loaded_bytes(self) -> int:
+        """Those of a stage that come from global memory."""
+        return self.stage_bytes * (self.padded_bits or 8) // 8
+
+
+class ScaleLoad(NamedTuple):
+    """One operand's scales in a stage: an fp32 entry for every `run` rows or columns."""
+
+    name: str
+    entries: int
+    run: int
+
+    @property
+    def stage_bytes(self) -> int:
+        return round_up(self.entries * SCALE_BYTES, ALIGNMENT)
+
+
+class MicroscaleLoad(NamedTuple):
+    """One operand's MX or NVFP4 scales in a stage: tiles of the blocked layout, K fastest."""
+
+    name: str
+    extent: int
+    k_tiles: int
+    by: Literal["tma", "copy"]
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.extent, TILE_ROWS)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.row_tiles * self.k_tiles * SCALE_TILE_BYTES
+
+
+class EpiTransfer(NamedTuple):
+    """How one matrix passes through a warp's epilogue slot, a step at a time."""
+
+    name: str
+    columns: Columns
+    box: Box
+    boxes_per_segment: int
+    transport: Literal["tma", "threads"]
+    mirrored: bool = False
+    offset: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.columns.segments * self.boxes_per_segment * self.box.nbytes
+
+    @property
+    def key(self) -> str:
+        """The name of its tensor map."""
+        return f"{self.name} {self.box.order} {self.box.columns}"
+
+
+class EpiTile(NamedTuple):
+    """A sub-tile: `width` columns of a strip of the accumulator, and the matrices it moves."""
+
+    offset: int
+    width: int
+    loads: tuple[EpiTransfer, ...]
+    stores: tuple[EpiTransfer, ...]
+
+
+class EpiStaging(NamedTuple):
+    """Each consumer warp's two pipelines of slots: one for `Tile` inputs, one for outputs."""
+
+    epi_tiles: tuple[EpiTile, ...]  # the widest first
+    buffers: int
+    load_buffer_bytes: int
+    store_buffer_bytes: int
+
+
+class Arrivals(NamedTuple):
+    """The arrival counts of a pipeline's barriers."""
+
+    full: int
+    empty: int
+
+
+class PipelineConfig(NamedTuple):
+    """Slots that pass from producing roles to consuming ones, through two barriers each."""
+
+    name: str
+    stages: int
+    producers: tuple[str, ...]
+    consumers: tuple[str, ...]
+    arrivals: Arrivals
+
+
+def work_fields(desc: GemmDesc, splits: bool) -> tuple[str, ...]:
+    """The words of a message from the scheduler."""
+    group = ("start", "length") if desc.varlen else ()
+    part = ("first_k_tile", "part_k_tiles", "slot", "part", "parts") if splits else ()
+    return ("batch", "row", "column", *group, *part)
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    arch: str
+    chip: str
+    desc: GemmDesc
+    tiling: TileConfig
+    tile: tuple[int, int, int]  # of one CTA
+    roles: tuple[Role, ...]
+    mma_group_warps: int  # consumer warps that go through a tile together
+    launch_registers: int
+    registers_needed: int  # by a consumer thread, as estimated
+    mma_columns: int  # of one instruction
+    smem_reads: int  # the bytes that multiplying one stage takes
+    loads: tuple[OperandLoad, OperandLoad]
+    scale_loads: tuple[ScaleLoad, ...]
+    microscale_loads: tuple[MicroscaleLoad, ...]
+    pipelines: tuple[PipelineConfig, ...]
+    staging: EpiStaging
+    regions: tuple[Region, ...]
+    tmem: tuple[Region, ...]  # counted in columns
+
+    def __hash__(self) -> int:
+        return hash((self.chip, self.desc, self.tiling))
+
+    @cached_property
+    def role(self) -> dict[str, Role]:
+        return {role.name: role for role in self.roles}
+
+    @cached_property
+    def pipeline(self) -> dict[str, PipelineConfig]:
+        return {pipeline.name: pipeline for pipeline in self.pipelines}
+
+    @cached_property
+    def region(self) -> dict[str, Region]:
+        return {region.name: region for region in (*self.regions, *self.tmem)}
+
+    @property
+    def kernel_name(self) -> str:
+        return "{} {} {}x{}".format(self.arch, self.desc.epilogue_name, *self.tiling.tile)
+
+    @property
+    def cluster(self) -> tuple[int, int]:
+        return self.tiling.cluster
+
+    @property
+    def scheduler(self) -> str:
+        return self.tiling.scheduler
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline["stage"].stages
+
+    @property
+    def splits(self) -> bool:
+        return self.tiling.splits
+
+    @property
+    def swapped(self) -> bool:
+        """Whether the tensor cores compute the transposed product."""
+        return self.tiling.schedule == "swapped"
+
+    @property
+    def dequantizes_in_registers(self) -> bool:
+        """Whether B is staged as narrow as it is stored."""
+        return self.swapped and self.desc.arithmetic.dequantizes("b")
+
+    @property
+    def paired(self) -> bool:
+        """Whether two CTAs, one above the other, take part in each instruction."""
+        return self.tiling.tile[0] > self.tile[0]
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.regions[-1].offset + self.regions[-1].nbytes
+
+    @property
+    def threads(self) -> int:
+        return WARP * sum(role.warps for role in self.roles)
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1]
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The rows and columns that one cluster computes at a time."""
+        return self.tile[0] * self.cluster[0], self.tile[1] * self.cluster[1]
+
+    @property
+    def pingpong_groups(self) -> int:
+        """The sets of consumer warps that take tiles in turn."""
+        return 2 if self.tiling.schedule == "pingpong" else 1
+
+    @property
+    def mma_groups(self) -> int:
+        """Of one ping-pong group. They share its tile's rows."""
+        return self.role["consumer"].warps // self.pingpong_groups // self.mma_group_warps
+
+    @property
+    def mma_group_rows(self) -> int:
+        return self.tile[0] // self.mma_groups
+
+    @property
+    def reduce_group_warps(self) -> int:
+        """Those that must finish a split tile in the same CTA, because they trade values."""
+        return self.mma_group_warps if self.swapped or "block maxima" in self.region else 1
+
+    @property
+    def reduce_groups(self) -> int:
+        """Of one ping-pong group."""
+        return self.mma_groups * self.mma_group_warps // self.reduce_group_warps
+
+    @property
+    def strips(self) -> int:
+        """How many a warp takes through the epilogue."""
+        return ceil_div(self.mma_group_rows, STRIP_ROWS * self.mma_group_warps)

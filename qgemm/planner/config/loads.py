@@ -1,0 +1,127 @@
+"""How a stage is filled: each operand's boxes, and the scales that travel with them."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from qgemm.errors import PlanError
+from qgemm.frontend.arithmetic import PROMOTED
+from qgemm.frontend.ir import WHOLE
+from qgemm.frontend.problem import GemmDesc
+from qgemm.frontend.scales import BLOCKS, MICROSCALED, TILE_COLUMNS, TILE_ROWS
+from qgemm.planner.config.epi_staging import column_run
+from qgemm.planner.config.kernel import LINE_BYTES, Box, MicroscaleLoad, OperandLoad, ScaleLoad
+from qgemm.values import ceil_div
+
+_RAGGED_BOX_ROWS = 64  # so that a group's last tile has few lines to fill with zeros
+_DEQUANT_CHUNKS = 4  # that a dequantising thread has registers for, twice over
+
+
+class StageLoads(NamedTuple):
+    operands: tuple[OperandLoad, OperandLoad]
+    scales: tuple[ScaleLoad, ...]
+    microscales: tuple[MicroscaleLoad, ...]
+
+    def names(self, by: str) -> list[str]:
+        """What comes by one route."""
+        names = [load.name.upper() for load in self.operands if load.by == by]
+        scales = by == "copy" and self.scales
+        return names + ["scales"] * bool(scales or any(f.by == by for f in self.microscales))
+
+    @property
+    def stage_bytes(self) -> dict[str, int]:
+        sizes = {f"{load.name} stages": load.stage_bytes for load in self.operands}
+        scales: tuple[ScaleLoad | MicroscaleLoad, ...] = (*self.microscales, *self.scales)
+        return sizes | {f"{load.name} scales": load.stage_bytes for load in scales}
+
+
+def line_depth(desc: GemmDesc) -> int:
+    """The elements along K that fill a staged line."""
+    return 8 * LINE_BYTES // desc.arithmetic.staged_bits
+
+
+def plan_loads(
+    desc: GemmDesc,
+    tile: tuple[int, int, int],
+    cluster: tuple[int, int],
+    paired: bool = False,
+    narrow_b: bool = False,
+) -> StageLoads:
+    """Each CTA of a pair stages half of B. With `narrow_b`, B is staged as it is stored."""
+    m, n, depth = tile
+    a_run = math.gcd(m, _RAGGED_BOX_ROWS) if desc.ragged_rows else m
+    b_extent = n // 2 if paired else n
+    b_run = math.gcd(b_extent, column_run(desc.program.accumulator, desc, n))
+    a = _load(desc, "a", m, a_run, depth, cluster[1], False)
+    b = _load(desc, "b", b_extent, b_run, depth, 1 if paired else cluster[0], narrow_b)
+    for load, axis in ((a, "N"), (b, "M")):
+        if load.by != "tma" and load.sharers > 1:
+            raise PlanError(
+                f"{load.by} cannot multicast {load.name}, so it needs a cluster of 1 along {axis}"
+            )
+    if sum(ceil_div(load.extent, 64) for load in (a, b) if load.by == "dequant") > _DEQUANT_CHUNKS:
+        raise PlanError(f"the widening warps take at most {64 * _DEQUANT_CHUNKS} rows and columns")
+    return StageLoads(
+        (a, b), tuple(_scale_loads(desc, m, n)), tuple(_microscale_loads(desc, tile, narrow_b))
+    )
+
+
+def _load(
+    desc: GemmDesc, name: str, extent: int, run: int, depth: int, sharers: int, narrow: bool
+) -> OperandLoad:
+    """`run` of the `extent` rows or columns lie side by side in memory."""
+    arithmetic, order = desc.arithmetic, desc.storage[name].order
+    by: Literal["tma", "gather", "dequant"] = "tma"
+    if arithmetic.dequantizes(name) and not narrow:
+        by, run = "dequant", extent
+    elif name == "a" and desc.gathers_by_copy:
+        by, run = "gather", extent
+    # Elements under a byte are counted in bytes.
+    bits = arithmetic.operand(name).bits if narrow else arithmetic.staged_bits
+    size, depth = ceil_div(bits, 8), depth * min(bits, 8) // 8
+    line, k_major = min(LINE_BYTES // size, depth), order == ("row" if name == "a" else "col")
+    length, lines = (line, run) if k_major else (math.gcd(run, line), depth)
+    boxes = extent * depth // (length * lines)
+    cuts = sharers // math.gcd(boxes, sharers)
+    box = Box(order, length, lines // cuts, size)
+    if box.lines % 8:
+        raise PlanError(f"this tile would load {name} in boxes of under 8 lines")
+    layers, padded = depth // line if k_major else 1, arithmetic.operand(name).bits
+    return OperandLoad(
+        name,
+        k_major,
+        extent,
+        box,
+        boxes * cuts,
+        sharers,
+        by,
+        layers,
+        padded * arithmetic.pads(name),
+    )
+
+
+def _scale_loads(desc: GemmDesc, m: int, n: int) -> Iterator[ScaleLoad]:
+    a, b = desc.arithmetic.operands
+    if a.scale in PROMOTED:
+        yield ScaleLoad("a", m, 1)
+    if b.scale in PROMOTED:
+        columns = desc.program.accumulator
+        run = math.gcd(BLOCKS[str(b.scale)][0], column_run(columns, desc, n))
+        run = math.gcd(run, columns.per_segment(desc.grain)) if WHOLE in columns.folds else run
+        run = run if run >= 8 else 1  # the four lanes of a row must share an entry, or none
+        yield ScaleLoad("b", n // run, run)
+
+
+def _microscale_loads(
+    desc: GemmDesc, tile: tuple[int, int, int], narrow_b: bool
+) -> Iterator[MicroscaleLoad]:
+    """Scales move four at a time. TMA loads the tiles that the user's tensor holds whole."""
+    reordered = {"a": desc.gather, "b": bool(desc.program.accumulator.folds)}
+    for operand, extent in zip(desc.arithmetic.operands, tile, strict=False):
+        if desc.arithmetic.block_scaled or (narrow_b and operand.scale in MICROSCALED):
+            storage = desc.storage[operand.scale_key]
+            k_tiles = tile[2] // BLOCKS[str(operand.scale)][1] // TILE_COLUMNS
+            in_fours = storage.aligned or storage.order in ("row", "col")
+            if desc.arithmetic.block_scaled or (in_fours and k_tiles):
+                whole = storage.aligned and extent % TILE_ROWS == 0 and not reordered[operand.name]
+                yield MicroscaleLoad(operand.name, extent, k_tiles, "tma" if whole else "copy")

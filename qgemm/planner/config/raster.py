@@ -1,0 +1,50 @@
+"""The order in which tiles are visited. The kernels and a plan's page walk by the same code."""
+
+import math
+from typing import Any
+
+
+def triangular(rows: Any) -> Any:
+    return (rows * (rows + 1)) >> 1
+
+
+class Raster:
+    """On Python integers. Kernels replace the first three methods, to walk on traced ones."""
+
+    def select(self, condition: Any, if_true: Any, if_false: Any) -> Any:
+        return if_true if condition else if_false
+
+    def smaller(self, x: Any, y: Any) -> Any:
+        return min(x, y)
+
+    def root_of_twice(self, index: Any) -> Any:
+        return int(math.sqrt(2 * index))
+
+    def serpentine(self, index: Any, down: Any, across: Any, band_height: Any) -> tuple[Any, Any]:
+        """Walks a rectangle in bands of rows, column by column, turning round at each band's end.
+
+        The tiles of a wave then share rows of A and columns of B, and a new band starts on the
+        columns that L2 still holds.
+        """
+        band_height = self.smaller(band_height, down)
+        band = index // (band_height * across)
+        first = band * band_height
+        within, height = index - first * across, self.smaller(band_height, down - first)
+        column = within // height
+        row = first + within - column * height
+        return row, self.select((band & 1) == 0, column, across - 1 - column)
+
+    def _triangle_row(self, index: Any) -> Any:
+        guess = self.root_of_twice(index)
+        return guess - self.select(triangular(guess) > index, 1, 0)
+
+    def lower_triangle(self, index: Any, side: Any, band_height: Any) -> tuple[Any, Any]:
+        """Walks each band's rectangle column by column, then its corner on the diagonal by rows."""
+        band = self._triangle_row(index) // band_height
+        first = band * band_height
+        within, height = index - triangular(first), self.smaller(band_height, side - first)
+        in_corner = within - first * height
+        corner_row = self._triangle_row(self.select(in_corner < 0, 0, in_corner))
+        column = within // height
+        row = first + self.select(in_corner < 0, within - column * height, corner_row)
+        return row, self.select(in_corner < 0, column, first + in_corner - triangular(corner_row))

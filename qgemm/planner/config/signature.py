@@ -1,0 +1,61 @@
+"""The arguments of a compiled kernel, in the order that the host and the device agree on."""
+
+from typing import Any, NamedTuple
+
+from qgemm.frontend.ir import Output, output_name
+from qgemm.frontend.problem import GemmDesc
+from qgemm.planner.config.kernel import STRIP_ROWS, KernelConfig
+from qgemm.values import ceil_div
+
+COUNTERS, WORKSPACE = "launch counters", "split sums"
+SCHEDULER_COUNTERS = 2  # these come first, and those of split tiles follow
+
+
+class LaunchSizes(NamedTuple):
+    """These lead a launch's table of sizes; each tensor's `View` follows."""
+
+    m: Any
+    n: Any
+    k: Any
+    batches: Any
+    swizzle: Any
+    clusters: Any
+    tile_limit: Any
+    whole_tiles: Any = 0  # from here on, as in a `Split`
+    pitch: Any = 1
+    share: Any = 1
+    shares: Any = 0
+    slots: Any = 0
+
+    @property
+    def streams(self) -> Any:
+        return self.slots > self.shares
+
+
+def partials_name(position: int) -> str:
+    return f"partials of {output_name(position)}"
+
+
+def pointer_names(config: KernelConfig) -> list[str]:
+    """These lead a launch's values; the scalars that are Python numbers follow."""
+    desc = config.desc
+    partials = [partials_name(i) for i, out in enumerate(desc.program.outputs) if out.reduction]
+    counts = config.scheduler == "dynamic" or config.splits
+    return [*desc.storage, *partials, *[WORKSPACE] * config.splits, *[COUNTERS] * counts]
+
+
+def row_batches(desc: GemmDesc, sizes: LaunchSizes) -> Any:
+    """How many matrices of m rows the result has."""
+    return 1 if desc.varlen == "m" else sizes.batches
+
+
+def partials_shape(config: KernelConfig, output: Output, sizes: LaunchSizes) -> tuple[Any, ...]:
+    """A row has a partial result from each tile, and a column one from each strip of rows."""
+    desc = config.desc
+    if output.axis == 1:
+        return ceil_div(sizes.n, config.tile[1]), row_batches(desc, sizes), sizes.m
+    strips = ceil_div(sizes.m, STRIP_ROWS)
+    width = output.columns.width(sizes.n)
+    return (
+        (1, strips + sizes.batches, width) if desc.varlen == "m" else (sizes.batches, strips, width)
+    )

@@ -1,0 +1,127 @@
+"""What the cost model needs of each config: counts of lines, bytes and issue slots."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qgemm.planner.config.footprint import footprint
+from qgemm.planner.config.kernel import DEQUANT_CHUNK, STRIP_ROWS, WARP, KernelConfig
+
+Array = NDArray[Any]
+
+_DEQUANT_SLOTS = {4: 3.2, 6: 5.5, 8: 3.6}  # an element, by its bits
+_SCALE_SLOTS = 12  # to load a scale that many columns share, and multiply it by the rows'
+_THREAD_STORE_CYCLES = 12  # an element, where threads store in place of TMA
+_COPY_SLOTS = 40  # to copy 32 words of scales: unmeasured, so high enough to favour TMA
+_LANES = 4 * WARP  # of an SM's four schedulers
+
+
+class CostFeatures(NamedTuple):
+    """Columns, with a row for each config."""
+
+    tile_m: Array
+    tile_n: Array
+    tile_k: Array
+    cluster_m: Array
+    cluster_n: Array
+    pingpong_groups: Array
+    overlaps: Array  # whether the tensor cores go on without the consumers
+    splits: Array
+    reduce_groups: Array  # that each add up their own rows of a split tile
+    stages: Array
+    product_bytes: Array  # a stage's multiply-adds, times the bytes of an element
+    smem_bytes: Array  # read and written for one stage
+    lines: Array  # that arrive for one stage
+    copying_slots: Array  # that copying a stage's block scales takes from the warps that multiply
+    fetched_lines: Array  # those of them that this CTA fetches by TMA
+    fetched_bytes: Array  # that it asks of L2 by any route
+    stored_lines: Array  # of one tile
+    epi_buffers: Array
+    dequant_slots: Array  # that one thread of the dequantising warps issues for one stage
+    fragment_slots: Array  # that one scheduler issues to dequantise a stage in registers
+    promotions: Array  # of one warp, for one stage
+    promotion_slots: Array  # that one thread issues for them all
+    promoted_slots: Array  # that all threads do
+    third_promoter: Array  # whether three warpgroups apply block scales
+    waited_share: Array  # of the tensor cores' time, that a promoting warp waits out
+    transposed_sums: Array  # of one thread
+    epilogue_cycles: Array  # issue slots of one tile, on one of the SM's four schedulers
+    epi_tiles: Array  # of one warp, for one tile
+
+    @staticmethod
+    def of(configs: Sequence[KernelConfig]) -> "CostFeatures":
+        rows = [_loading(x) | _multiplying(x) | _finishing(x) for x in configs]
+        return CostFeatures(
+            *(np.array([[row[name]] for row in rows], float) for name in CostFeatures._fields)
+        )
+
+
+def _loading(config: KernelConfig) -> dict[str, float]:
+    loads, arithmetic = config.loads, config.desc.arithmetic
+    copied_scales = sum(f.extent * f.k_tiles for f in config.microscale_loads if f.by == "copy")
+    return {
+        **dict(zip(("tile_m", "tile_n", "tile_k"), config.tile, strict=True)),
+        **dict(zip(("cluster_m", "cluster_n"), config.cluster, strict=True)),
+        "stages": config.stages,
+        "lines": sum(load.boxes * load.box.lines for load in loads) + copied_scales / 2,
+        "copying_slots": arithmetic.block_scaled * copied_scales / WARP * _COPY_SLOTS,
+        "fetched_lines": sum(f.boxes * f.box.lines / f.sharers for f in loads if f.by == "tma"),
+        "fetched_bytes": sum(load.loaded_bytes / load.sharers for load in loads),
+        "dequant_slots": sum(
+            math.ceil(load.extent / 64)
+            * DEQUANT_CHUNK
+            * _DEQUANT_SLOTS[arithmetic.operand(load.name).bits]
+            for load in loads
+            if load.by == "dequant"
+        ),
+    }
+
+
+def _multiplying(config: KernelConfig) -> dict[str, float]:
+    (m, n, k), arithmetic = config.tile, config.desc.arithmetic
+    warps = config.mma_groups * config.mma_group_warps
+    sums = m * n / (warps * WARP) * arithmetic.promotes
+    # Only WGMMA makes a warp wait for each part of its sums.
+    waits = config.arch == "sm90"
+    promotions = 2 * sums / config.mma_columns if waits else arithmetic.promotes
+    each_its_own = config.scale_loads if config.swapped else arithmetic.b.scale == "1x128"
+    shared_scales = sum(load.entries for load in config.scale_loads if load.run > 1)
+    in_registers = config.dequantizes_in_registers
+    return {
+        "pingpong_groups": config.pingpong_groups,
+        "overlaps": bool(config.tmem) and not arithmetic.promotes,
+        "splits": config.splits,
+        "reduce_groups": config.reduce_groups,
+        "product_bytes": m * n * k * arithmetic.staged_bits / 8,
+        "smem_bytes": config.smem_reads + sum(load.stage_bytes for load in config.loads),
+        "fragment_slots": in_registers and n * k / _LANES * _DEQUANT_SLOTS[arithmetic.b.bits],
+        "promotions": promotions,
+        "promotion_slots": sums * (2 if each_its_own else 1)
+        + promotions * shared_scales * _SCALE_SLOTS,
+        "promoted_slots": sums * warps * WARP * (1 + len(config.scale_loads)),
+        "third_promoter": warps > 8 and bool(config.scale_loads),
+        "waited_share": waits * 4 / warps,
+        "transposed_sums": config.swapped * config.strips * n / 2,
+    }
+
+
+def _finishing(config: KernelConfig) -> dict[str, float]:
+    (m, n, _), staging = config.tile, config.staging
+    by_threads = sum(
+        2.0**p.columns.exponent for p in staging.epi_tiles[0].stores if p.transport == "threads"
+    )
+    each = footprint(config.desc.program).cycles + by_threads * _THREAD_STORE_CYCLES
+    lines = sum(
+        transfer.nbytes // transfer.box.pitch
+        for epi_tile in staging.epi_tiles
+        for transfer in epi_tile.stores
+    )
+    return {
+        "stored_lines": m // STRIP_ROWS * lines,
+        "epi_buffers": staging.buffers,
+        "epilogue_cycles": each * max(m, 4 * STRIP_ROWS) * n / _LANES,
+        "epi_tiles": config.strips * len(staging.epi_tiles),
+    }
