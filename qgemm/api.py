@@ -7,8 +7,8 @@ from qgemm.errors import PlanError, SpecError
 from qgemm.frontend.call import check_call
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import as_matrices
+from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
-from qgemm.planner.search import Pins
 from qgemm.runtime.dispatch import run
 from qgemm.runtime.kernel import Kernel
 from qgemm.runtime.planning import plan_call

@@ -12,9 +12,9 @@ from qgemm.errors import DeviceError, Error, PlanError
 from qgemm.frontend.memory import materialize_all, needs_materializing
 from qgemm.frontend.spec import Spec, variant
 from qgemm.frontend.vectors import as_matrices
+from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, make_plan
 from qgemm.planner.plan import candidates as best_plans
-from qgemm.planner.search import Pins
 from qgemm.runtime import tuned
 from qgemm.runtime.dispatch import forget_launches
 from qgemm.tools.replicas import replicate, spanned_bytes, tensors_in

@@ -12,8 +12,8 @@ from harness import meta
 
 import qgemm
 from qgemm.frontend.call import check_call
+from qgemm.planner.pins import Pins
 from qgemm.planner.plan import make_plan
-from qgemm.planner.search import Pins
 from qgemm.planner.target import TARGETS
 from qgemm.runtime import cache, compiler, device, planning
 

@@ -13,7 +13,7 @@ from harness import meta
 
 import qgemm
 from qgemm import Spec, tuning
-from qgemm.planner.search import Pins
+from qgemm.planner.pins import Pins
 from qgemm.runtime import tuned
 from qgemm.tools.replicas import replicate
 

@@ -11,7 +11,7 @@ from qgemm.cli.values import count, pair, size
 from qgemm.frontend import dtypes, formats
 from qgemm.frontend.scales import KINDS
 from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES
-from qgemm.planner.search import Pins
+from qgemm.planner.pins import Pins
 from qgemm.tools.sketch import Sizes, Sketch, meta_outputs, meta_tensors
 
 _ELEMENTS = ("bf16", "fp16", "fp32", "e4m3", "e5m2", "int8", *formats.PACKED)
@@ -73,6 +73,7 @@ def add_pins(parser: argparse.ArgumentParser) -> None:
     add("--tile", type=pair, metavar="MxN")
     add("--cluster", type=pair, metavar="MxN")
     add("--schedule", choices=SCHEDULES)
+    add("--swap-ab", action=argparse.BooleanOptionalAction)
     add("--scheduler", choices=SCHEDULERS)
     add(
         "--split-k", type=lambda text: text if text == "stream" else count(text), metavar="N|stream"

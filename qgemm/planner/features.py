@@ -87,7 +87,7 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
     # Only WGMMA makes a warp wait for each part of its sums.
     waits = config.arch == "sm90"
     promotions = 2 * sums / config.mma_columns if waits else arithmetic.promotes
-    each_its_own = config.scale_loads if config.swapped else arithmetic.b.scale == "1x128"
+    each_its_own = config.scale_loads if config.swap_ab else arithmetic.b.scale == "1x128"
     shared_scales = sum(load.entries for load in config.scale_loads if load.run > 1)
     in_registers = config.dequantizes_in_registers
     return {
@@ -104,7 +104,7 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
         "promoted_slots": sums * warps * WARP * (1 + len(config.scale_loads)),
         "third_promoter": warps > 8 and bool(config.scale_loads),
         "waited_share": waits * 4 / warps,
-        "transposed_sums": config.swapped * config.strips * n / 2,
+        "transposed_sums": config.swap_ab * config.strips * n / 2,
     }
 
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from qgemm.errors import PlanError
 from qgemm.frontend.problem import Problem
-from qgemm.planner.config.kernel import GRID_SCHEDULERS, KernelConfig, Role
+from qgemm.planner.config.kernel import GRID_SCHEDULERS, KernelConfig, Layout, Role, TileConfig
 from qgemm.planner.config.signature import LaunchSizes
 from qgemm.planner.config.split_k import AUTO, STREAM, Split, divide, slot_bytes
 from qgemm.planner.cost import BOUNDS, STREAMS, copy_us, forecast
 from qgemm.planner.features import Array
+from qgemm.planner.pins import Pins
 from qgemm.planner.portfolio import Portfolio, portfolio_for
-from qgemm.planner.search import Candidates, Pins, legal_candidates, needs, usable_sms, workload
+from qgemm.planner.search import Candidates, legal_candidates, needs, usable_sms, workload
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div
 
@@ -69,7 +70,11 @@ class Plan:
 
     @property
     def schedule(self) -> str:
-        return self.config.tiling.schedule
+        return self.config.tiling.layout.schedule
+
+    @property
+    def swap_ab(self) -> bool:
+        return self.config.swap_ab
 
     @property
     def scheduler(self) -> str:
@@ -155,8 +160,7 @@ class Plan:
     @property
     def decisions(self) -> dict[str, Any]:
         """Pins that give this plan again."""
-        names = ("tile", "cluster", "schedule", "scheduler", "stages")
-        pins = {name: getattr(self.config.tiling, name) for name in names}
+        pins = _tiling_pins(self.config.tiling) | {"stages": self.stages}
         pins["split_k"] = self.pins.split_k or AUTO if self.config.splits else 1
         pins |= {"swizzle": self.swizzle, "max_sms": self.pins.max_sms}
         return {name: value for name, value in pins.items() if value is not None}
@@ -256,9 +260,14 @@ def adapt(plan: Plan, problem: Problem, gpu: Target | None = None) -> Plan:
     unsplit = problem.spec.batch_invariant and plan.config.splits
     if problem.desc == plan.problem.desc and not unsplit:
         return make_plan(problem, target, plan.pins, plan.config)
-    tile, cluster, schedule, scheduler, *_ = plan.config.tiling
-    pins = replace(plan.pins, tile=tile, cluster=cluster, schedule=schedule, scheduler=scheduler)
-    return make_plan(problem, target, pins)
+    return make_plan(problem, target, replace(plan.pins, **_tiling_pins(plan.config.tiling)))
+
+
+def _tiling_pins(tiling: TileConfig) -> dict[str, Any]:
+    layout = tiling.layout
+    pins = {"tile": tiling.tile, "cluster": tiling.cluster, "schedule": layout.schedule}
+    pins["scheduler"] = tiling.scheduler
+    return pins if layout == Layout.named(layout.schedule) else pins | {"swap_ab": True}
 
 
 def _meaning(problem: Problem) -> dict[str, object]:

@@ -13,10 +13,10 @@ from qgemm.frontend.problem import GemmDesc, Problem
 from qgemm.planner.config.kernel import KernelConfig
 from qgemm.planner.cost import Workload, forecast
 from qgemm.planner.features import Array
+from qgemm.planner.pins import Pins
 from qgemm.planner.search import (
     Candidates,
     Needs,
-    Pins,
     legal_candidates,
     needs,
     usable_sms,

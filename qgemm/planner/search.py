@@ -3,10 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
 from functools import lru_cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qgemm.errors import PlanError
 from qgemm.frontend.problem import GemmDesc, Problem
@@ -15,67 +14,19 @@ from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kernel import (
     GRID_SCHEDULERS,
     LINE_BYTES,
-    SCHEDULERS,
-    SCHEDULES,
     KernelConfig,
     TileConfig,
 )
-from qgemm.planner.config.split_k import WAYS
 from qgemm.planner.cost import Workload
 from qgemm.planner.features import CostFeatures
+from qgemm.planner.pins import Pins
 from qgemm.planner.target import Target
-from qgemm.values import python_number, suggestion
 
 _MULTICAST_SIDE = 32  # for each CTA of a cluster; a smaller tile gains nothing from one
 _INVARIANT_TILE = (128, 128)
 _MAX_UNROLLED_OPERATIONS = 2**14  # about five seconds of compiling
 _SPLIT_TILE = 192 * 192  # the largest that the planner splits
 _FEW_TILES = 2.5  # for each SM, in one group: with more, the largest group needs no splitting
-
-
-@dataclass(frozen=True)
-class Pins:
-    tile: tuple[int, int] | None = None
-    cluster: tuple[int, int] | None = None
-    stages: int | None = None
-    schedule: str | None = None
-    scheduler: str | None = None
-    split_k: int | str | None = None
-    swizzle: int | None = None
-    max_sms: int | None = None
-
-    @staticmethod
-    def parse(pins: dict[str, Any]) -> "Pins":
-        names = [field.name for field in fields(Pins)]
-        for name in pins:
-            if name not in names:
-                raise PlanError(
-                    f"{name!r} is not a pin (they are {', '.join(names)}){suggestion(name, names)}"
-                )
-        return Pins(**{n: _checked(n, value) for n, value in pins.items() if value is not None})
-
-    def __str__(self) -> str:
-        return ", ".join(f"{name}={v!r}" for name, v in vars(self).items() if v is not None)
-
-
-def _checked(name: str, value: Any) -> Any:
-    def positive(number: object) -> bool:
-        return type(number) is int and 0 < number < 2**31
-
-    value = python_number(value)
-    if name in ("tile", "cluster"):
-        if isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1:
-            value = tuple(map(python_number, value))
-        if not (isinstance(value, tuple) and len(value) == 2 and all(map(positive, value))):
-            raise PlanError(f"{name} is {value!r}; it needs two positive integers, (m, n)")
-        return value
-    if choices := {"schedule": SCHEDULES, "scheduler": SCHEDULERS}.get(name):
-        if not isinstance(value, str) or value not in choices:
-            raise PlanError(f"{name} is {value!r}; it needs to be one of {choices}")
-    elif not (positive(value) or (name == "split_k" and isinstance(value, str) and value in WAYS)):
-        other = f", or one of {WAYS}" * (name == "split_k")
-        raise PlanError(f"{name} is {value!r}; it needs a positive integer{other}")
-    return value
 
 
 class Candidates(NamedTuple):
@@ -143,16 +94,16 @@ def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterat
     scheduler = pins.scheduler or ("dynamic" if desc.varlen == "k" else "static")
     tile = pins.tile or (_INVARIANT_TILE if needs.fixed_tile else None)
     every = registry.shapes(target)
-    shapes = [(t, s) for t, s in every if tile in (None, t) and pins.schedule in (None, s)]
-    if not shapes:  # let the design say what is wrong with the pins
-        schedules = [pins.schedule] if pins.schedule else dict.fromkeys(s for _, s in every)
-        shapes = [(tile or _INVARIANT_TILE, schedule) for schedule in schedules]
+    shapes = [(t, layout) for t, layout in every if tile in (None, t) and pins.allow(layout)]
+    if not shapes:  # let the architecture say what is wrong with the pins
+        layouts = dict.fromkeys(layout for _, layout in every if pins.allow(layout))
+        shapes = [(tile or _INVARIANT_TILE, layout) for layout in layouts or [pins.layout]]
     clusters = [pins.cluster] if pins.cluster else registry.clusters(target)
-    for (tile, schedule), cluster in product(shapes, clusters):
+    for (tile, layout), cluster in product(shapes, clusters):
         size = math.prod(cluster)
         if size > 1 and size * _MULTICAST_SIDE > min(tile) and not (pins.cluster or pins.tile):
             continue
-        tiling = TileConfig(tile, cluster, schedule, scheduler, pins.stages)
+        tiling = TileConfig(tile, cluster, layout, scheduler, pins.stages)
         if not needs.splits:
             yield tiling
         insists = needs.splits and pins.tile
@@ -172,7 +123,7 @@ def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -
         try:
             if math.prod(tiling.cluster) > usable_sms(target, pins):
                 raise PlanError(f"a cluster of {tiling.cluster} needs more SMs than max_sms allows")
-            config = registry.design(desc, tiling, target)
+            config = registry.configure(desc, tiling, target)
             legal += [config] if pins.stages else registry.variants(config, target)
         except PlanError as refusal:
             reasons[str(refusal)] += 1

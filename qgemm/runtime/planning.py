@@ -4,8 +4,8 @@ from qgemm.environment import log, logs
 from qgemm.errors import DeviceError, PlanError
 from qgemm.frontend.call import Call
 from qgemm.frontend.problem import build_problem
+from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, adapt
-from qgemm.planner.search import Pins
 from qgemm.planner.target import TARGETS, find_target
 from qgemm.runtime import device
 from qgemm.runtime.launch import Launch

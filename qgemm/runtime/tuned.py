@@ -8,8 +8,8 @@ from pathlib import Path
 from qgemm.environment import log, tuning_file
 from qgemm.errors import PlanError
 from qgemm.frontend.problem import Problem
+from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, make_plan
-from qgemm.planner.search import Pins
 from qgemm.planner.target import Target
 from qgemm.runtime.files import replacing, turn
 from qgemm.serialization.tuning import Product, Winner, Winners, decode, digest, encode

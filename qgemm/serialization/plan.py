@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from qgemm.errors import PlanError
-from qgemm.planner.arch.registry import design
-from qgemm.planner.config.kernel import Region, TileConfig
+from qgemm.planner.arch.registry import configure
+from qgemm.planner.config.kernel import Layout, Region, TileConfig
+from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, make_plan
-from qgemm.planner.search import Pins
 from qgemm.planner.target import TARGETS, Target
 from qgemm.serialization.problem import PROBLEM, read_problem, write_problem
 from qgemm.serialization.schema import POSITIVE, Later, check_format, conform, parse, refusing
@@ -18,6 +18,7 @@ from qgemm.serialization.spec import Record
 FORMAT, VERSION = "qgemm.plan", 2
 
 PINS = "tile", "cluster", "stages", "schedule", "scheduler", "split_k", "swizzle", "max_sms"
+LATER_PINS = ("swap_ab",)  # written only when they are set
 # Version 1 knew only Hopper, and never split K: these `Later` keys came with version 2.
 TARGET = {
     "name": str,
@@ -115,22 +116,23 @@ def read_plan(document: Record) -> Plan:
     target, pins = _read_target(record["target"]), Pins.parse(record["pins"])
     problem = read_problem(record["problem"], target.arch)
     Pins.parse({key: record[key] for key in ("schedule", "scheduler")})  # refuses unknown words
-    choice = TileConfig(
+    tiling = TileConfig(
         tile=record["tile"][:2],
         cluster=record["cluster"],
-        schedule=record["schedule"],
+        layout=Layout.named(record["schedule"]),
         scheduler=record["scheduler"],
         stages=record["stages"],
         splits=record["splits"],
     )
-    plan = make_plan(problem, target, pins, design(problem.desc, choice, target))
+    plan = make_plan(problem, target, pins, configure(problem.desc, tiling, target))
     decided = record["estimate"]  # today's cost model might decide otherwise
     estimate = plan.estimate._replace(swizzle=decided["swizzle"], parts=decided["parts"])
     return replace(plan, estimate=estimate)
 
 
 def write_pins(pins: Pins) -> Record:
-    return {key: getattr(pins, key) for key in PINS}
+    later = {key: getattr(pins, key) for key in LATER_PINS if getattr(pins, key) is not None}
+    return {key: getattr(pins, key) for key in PINS} | later
 
 
 def _write_regions(regions: Iterable[Region]) -> list[Record]:

@@ -5,7 +5,7 @@ import json
 from typing import NamedTuple
 
 from qgemm.frontend.problem import Problem
-from qgemm.planner.search import Pins
+from qgemm.planner.pins import Pins
 from qgemm.serialization.plan import write_pins
 from qgemm.serialization.problem import write_storage
 from qgemm.serialization.schema import Later, check_format, conform, parse

@@ -11,8 +11,8 @@ from harness import assert_close, operands
 
 import qgemm
 from qgemm import Spec
+from qgemm.planner.pins import Pins
 from qgemm.planner.plan import make_plan
-from qgemm.planner.search import Pins
 from qgemm.runtime import device, planning
 
 pytestmark = [pytest.mark.gpu, pytest.mark.runtime]

@@ -61,7 +61,7 @@ class MmaGroup:
         )
 
     def any(self, condition: Any) -> Any:
-        """Meets, and tells every thread whether the condition holds for one of them."""
+        """Synchronises, and tells every thread whether the condition holds for one of them."""
         text = f"bar.red.or.pred $0, $1, {self.warps * WARP}, $2;"
         return ptx.assemble(text, [Boolean], Int32(_FIRST_GROUP_BARRIER + self.number), condition)[
             0

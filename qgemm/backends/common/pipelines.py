@@ -1,4 +1,4 @@
-"""The pipelines that connect the warp roles: operand stages, the scheduler's mailbox, and turns."""
+"""The pipelines that connect the warp roles: operand stages, work tiles, and ping-pong order."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -29,7 +29,7 @@ def _groups(arrivals: Arrivals) -> dict[str, Any]:
 
 
 class PipelineState:
-    """One role's position in a pipeline. A producer starts a lap ahead, since every slot is free."""
+    """One role's stage and phase. A producer starts in the other phase: every stage is free."""
 
     def __init__(self, stages: int, producer: bool) -> None:
         self.stages, self.index, self.phase = stages, Cell(Int32(0)), Cell(Int32(int(producer)))
@@ -94,7 +94,7 @@ class Pipeline:
 
 
 class MainloopPipeline(Pipeline):
-    """The pipeline of A and B tiles. A stage is free once every CTA that shares it has released it."""
+    """The stages of A and B. One is free once every CTA that shares it has released it."""
 
     _kind = dsl_pipeline.PipelineTmaAsync
 
@@ -185,7 +185,7 @@ class SchedulerPipeline(Pipeline):
 
 
 class OrderBarrier:
-    """Hands the tensor cores from one ping-pong group to the other. One ping-pong group needs none."""
+    """Hands the tensor cores from one ping-pong group to the other, if there are two."""
 
     def __init__(self, config: KernelConfig, pingpong_group: Any) -> None:
         self._pingpong_group, self._alone = pingpong_group, config.pingpong_groups == 1

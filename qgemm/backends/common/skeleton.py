@@ -63,7 +63,7 @@ class PersistentKernel:
 
 
 def _start(context: Context) -> None:
-    """Everything before a role's `griddepcontrol_wait` overlaps the end of the previous kernel."""
+    """With PDL, all before a role's `griddepcontrol_wait` overlaps the previous kernel."""
     cute.arch.griddepcontrol_launch_dependents()
     with when(context.warp == 1):
         for tensor_map in context.maps.values():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Int32, Int64, Uint8, cute
+from cutlass import AddressSpace, Int32, Int64, Uint8, cute
 
 from qgemm.planner.config.kernel import K_BLOCK_BYTES, LINE_BYTES, Box, KernelConfig, OperandLoad
 
@@ -10,7 +10,7 @@ _SWIZZLE_PERIOD = 1024
 
 
 def uniform(value: Any) -> Any:
-    """A value that a whole warp shares. ptxas holds it, and cannot derive it again."""
+    """A value that a whole warp shares. The shuffle stops ptxas from recomputing it in loops."""
     return Int32(cute.arch.make_warp_uniform(Int32(value)))
 
 
@@ -27,7 +27,7 @@ class SharedMemory:
 
 
 def shared_pointer(dtype: Any, address: Any, alignment: int) -> Any:
-    return cute.make_ptr(dtype, Int32(address), cute.AddressSpace.smem, assumed_align=alignment)
+    return cute.make_ptr(dtype, Int32(address), AddressSpace.smem, assumed_align=alignment)
 
 
 def swizzle_bits(box: Box) -> int:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int16, Int32, Int64, cute
+from cutlass import AddressSpace, Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from qgemm.backends.common.arguments import Arguments, GlobalTensor
@@ -127,7 +127,7 @@ class TensorMap:
         if tensor.storage.batching != "shared":
             dimensions.append((Int32(tensor.view.matrices), matrix_stride))
         shape, strides = zip(*dimensions, strict=True)
-        base = cute.make_ptr(element, Int64(tensor.base), cute.AddressSpace.gmem, assumed_align=16)
+        base = cute.make_ptr(element, Int64(tensor.base), AddressSpace.gmem, assumed_align=16)
         if setup.store:
             operation = cpasync.CopyBulkTensorTileS2GOp()
         elif setup.multicast:

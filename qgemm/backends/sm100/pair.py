@@ -1,4 +1,4 @@
-"""Signals between the two CTAs of a pair. The first, whose rank is even, issues for both."""
+"""Signals within a 2-CTA pair. The first, whose rank is even, issues for both."""
 
 from typing import Any
 

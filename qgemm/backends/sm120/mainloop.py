@@ -46,7 +46,7 @@ class _WarpMainloop(Mainloop):
         return self.state.index.value
 
     def release(self, stage: Any) -> None:
-        """TMA overwrites what these threads have read, and one lane speaks for them all."""
+        """TMA will overwrite what these threads have read, and one lane releases for the warp."""
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()
         self.context.stages.release(stage)

@@ -23,7 +23,7 @@ class _WgmmaMainloop(Mainloop):
     def __init__(self, context: Context, mma_group: MmaGroup) -> None:
         super().__init__(context, mma_group)
         config, (m, n, _) = context.config, context.config.tile
-        if config.swapped:
+        if config.swap_ab:
             self.whole = MmaTile((mma_group.warp >> 2) * (n // 2), n // 2, 0, m)
         else:
             self.whole = MmaTile(mma_group.first_row, config.mma_group_rows, 0, n)
@@ -35,7 +35,7 @@ class _WgmmaMainloop(Mainloop):
         return (InlineWgmma if inline else Wgmma)(self.context, mma_tile)
 
     def as_strips(self, sums: Accumulator) -> Accumulator:
-        if not self.context.config.swapped:
+        if not self.context.config.swap_ab:
             return sums
         return transposed(self.context, self.mma_group, sums, self.whole.first_row)
 
@@ -116,5 +116,5 @@ class PromotingMainloop(_WgmmaMainloop):
         return totals
 
     def _release(self, stage: Any) -> None:
-        cute.arch.sync_warp()  # one lane speaks for the scales that all have read
+        cute.arch.sync_warp()  # every lane has read its scales
         self.context.stages.release(stage)

@@ -41,7 +41,7 @@ class MmaTile(NamedTuple):
 def _sides(context: Context) -> tuple[OperandLoad, OperandLoad]:
     """The operand that gives the instruction its rows, and the one that gives it its columns."""
     a, b = context.config.loads
-    return (b, a) if context.config.swapped else (a, b)
+    return (b, a) if context.config.swap_ab else (a, b)
 
 
 def _first_address(context: Context, load: OperandLoad, first: Any) -> Any:

@@ -3,8 +3,9 @@
 from qgemm.errors import PlanError
 from qgemm.frontend.problem import GemmDesc
 from qgemm.frontend.storage import ALIGNMENT
-from qgemm.planner.config.build import ArchConfig, check_room, check_tiling
+from qgemm.planner.config.build import ArchConfig, TileShapes, check_room, check_tiling
 from qgemm.planner.config.kernel import (
+    COOPERATIVE,
     LINE_BYTES,
     SCHEDULERS,
     Arrivals,
@@ -28,7 +29,7 @@ LANES, COLUMNS = 128, 512  # of TMEM; a CTA's tile has a row in each lane
 SCALE_TILE_COLUMNS = 4  # that one tile of scales takes there
 PROMOTED_COLUMNS = 32  # that a consumer loads and adds at a time
 
-HEIGHTS = {"cooperative": (LANES, 2 * LANES)}  # of one CTA, and of a pair
+SHAPES = {COOPERATIVE: TileShapes((LANES, 2 * LANES))}  # of one CTA, and of a pair
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2))
 _CONSUMER_WARPS = 8
@@ -36,7 +37,7 @@ _WITHOUT_INT8 = "sm_103a"
 
 
 def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
-    check_tiling(desc, tiling, HEIGHTS, _PINNABLE_CLUSTERS, SCHEDULERS)
+    check_tiling(desc, tiling, SHAPES, _PINNABLE_CLUSTERS, SCHEDULERS)
     (m, n), (down, across), arithmetic = tiling.tile, tiling.cluster, desc.arithmetic
     integers, paired = arithmetic.staged("a") == "int8", m > LANES
     if integers and target.chip == _WITHOUT_INT8:
@@ -61,7 +62,7 @@ def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfi
             PipelineConfig("launch control", 1, ("scheduler",), ("scheduler",), Arrivals(1, 1))
         )
         regions.append(("launch control", ALIGNMENT))
-    if paired:  # a slot for each stage
+    if paired:  # a barrier for each stage
         pipelines.append(
             PipelineConfig("peer", MAX_STAGES, ("issuer",), ("issuer",), Arrivals(1, 1))
         )

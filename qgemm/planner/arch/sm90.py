@@ -6,11 +6,19 @@ from qgemm.frontend.scales import MICROSCALED
 from qgemm.planner.config.build import (
     TILE_WIDTHS,
     ArchConfig,
+    TileShapes,
     check_room,
     check_tiling,
     stage_releases,
 )
-from qgemm.planner.config.kernel import LINE_BYTES, STRIP_ROWS, WARP, TileConfig
+from qgemm.planner.config.kernel import (
+    COOPERATIVE,
+    LINE_BYTES,
+    PINGPONG,
+    STRIP_ROWS,
+    WARP,
+    TileConfig,
+)
 from qgemm.planner.config.loads import StageLoads, line_depth, plan_loads
 from qgemm.planner.config.roles import BESIDE_ACCUMULATOR, launch_registers, register_roles
 from qgemm.planner.config.smem import ENOUGH_STAGES, MAX_STAGES
@@ -19,31 +27,27 @@ from qgemm.planner.target import Target
 WGMMA_ROWS = 64
 TRANSPOSE_PADDING = 4  # words after each line of the buffer, so that lanes write to other banks
 
-# For each schedule and tile height, the consumer warpgroups.
-HEIGHTS = {
-    "cooperative": {128: 2, 192: 3, 256: 2},
-    "pingpong": {64: 2, 128: 2, 192: 2},
-    "swapped": dict.fromkeys((16, 32, 48, 64, 96, 128, 256), 2),
+SHAPES = {
+    COOPERATIVE: TileShapes((128, 192, 256)),
+    PINGPONG: TileShapes((64, 128, 192)),
+    COOPERATIVE._replace(swap_ab=True): TileShapes((16, 32, 48, 64, 96, 128, 256), (128, 256)),
 }
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
-_SWAPPED_WIDTHS = (128, 256)
 _LARGEST_STAGE = 2**21  # multiply-adds, where a stage is deepened to give narrow weights long lines
 _STAGES_BESIDE_L1 = 160 << 10  # bytes: L1 has what shared memory leaves of 256 KiB
 
 
 def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
-    check_tiling(desc, tiling, HEIGHTS, _PINNABLE_CLUSTERS, _SCHEDULERS)
-    return (_swapped if tiling.schedule == "swapped" else _upright)(desc, tiling)
+    check_tiling(desc, tiling, SHAPES, _PINNABLE_CLUSTERS, _SCHEDULERS)
+    return (_swapped if tiling.layout.swap_ab else _upright)(desc, tiling)
 
 
 def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     (m, n), promotes = tiling.tile, desc.arithmetic.promotes
-    warpgroups, pingpong_groups = (
-        HEIGHTS[tiling.schedule][m],
-        2 if tiling.schedule == "pingpong" else 1,
-    )
+    pingpong_groups = tiling.layout.pingpong_groups
+    warpgroups = 3 if (m, pingpong_groups) == (3 * WGMMA_ROWS, 1) else 2
     # Promotion also holds one instruction's sums, so the widest tile goes in two halves.
     mma_columns = n // 2 if promotes and n == TILE_WIDTHS[-1] else n
     held = m * n * pingpong_groups // (warpgroups * 4 * WARP) + promotes * mma_columns // 2
@@ -64,10 +68,8 @@ def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
 def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     """B takes the instruction's 64 rows, and A its narrow side. Narrow weights go by registers."""
     (m, n), arithmetic = tiling.tile, desc.arithmetic
-    if n not in _SWAPPED_WIDTHS or m * n > 128 * 256:
-        raise PlanError(
-            f"a swapped tile needs an n among {_SWAPPED_WIDTHS}, and an area of at most 128x256"
-        )
+    if m * n > 128 * 256:
+        raise PlanError("a swapped tile needs an area of at most 128x256")
     if desc.symmetric or desc.varlen == "k":
         raise PlanError("a swapped tile takes neither symmetric=True nor varlen='k'")
     if arithmetic.dequantizes("a") or arithmetic.b.bits == 6:

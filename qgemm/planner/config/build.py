@@ -1,5 +1,6 @@
 """From what an architecture decides about a tiling to a whole config."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from qgemm.planner.config.kernel import (
     Arrivals,
     EpiStaging,
     KernelConfig,
+    Layout,
     PipelineConfig,
     Region,
     Role,
@@ -51,23 +53,34 @@ class ArchConfig(NamedTuple):
     useful_stages: int = MAX_STAGES
 
 
+class TileShapes(NamedTuple):
+    """Those that an architecture offers in one layout."""
+
+    heights: Collection[int]
+    widths: Collection[int] = TILE_WIDTHS
+
+
 def check_tiling(
     desc: GemmDesc,
     tiling: TileConfig,
-    heights: Mapping[str, Collection[int]],
+    shapes: Mapping[Layout, TileShapes],
     clusters: Collection[tuple[int, int]],
     schedulers: Collection[str],
 ) -> None:
-    """`heights` lists the tile heights of each schedule."""
-    (m, n), arch = tiling.tile, desc.arithmetic.arch
-    for name, legal in (("schedule", heights), ("scheduler", schedulers)):
-        if getattr(tiling, name) not in legal:
-            raise PlanError(f"{arch} has no {getattr(tiling, name)!r} {name}, only {tuple(legal)}")
-    if m not in heights[tiling.schedule]:
-        among = tuple(heights[tiling.schedule])
-        raise PlanError(f"a {tiling.schedule} tile needs an m among {among}, not {m}")
-    if n not in TILE_WIDTHS:
-        raise PlanError(f"a tile's n needs to be a multiple of 16 from 16 to 256, not {n}")
+    arch, layout = desc.arithmetic.arch, tiling.layout
+    if layout not in shapes:
+        raise PlanError(f"{arch} has no {str(layout)!r} schedule, only {tuple(map(str, shapes))}")
+    if tiling.scheduler not in schedulers:
+        raise PlanError(f"{arch} has no {tiling.scheduler!r} scheduler, only {tuple(schedulers)}")
+    for name, size, legal in zip("mn", tiling.tile, shapes[layout], strict=True):
+        if size in legal:
+            continue
+        if isinstance(legal, range):
+            raise PlanError(
+                f"a tile's {name} needs to be a multiple of {legal.step} from {legal[0]} to "
+                f"{legal[-1]}, not {size}"
+            )
+        raise PlanError(f"a {layout} tile needs an {name} among {tuple(legal)}, not {size}")
     if tiling.cluster not in clusters:
         raise PlanError(f"a cluster needs to be one of {tuple(clusters)}, not {tiling.cluster}")
 
@@ -81,102 +94,89 @@ def stage_releases(tiling: TileConfig, loads: StageLoads, warps: int) -> int:
 def check_room(tiling: TileConfig, held: int, free: int) -> None:
     if held > free:
         raise PlanError(
-            "a {}x{} {} tile takes ".format(*tiling.tile, tiling.schedule)
+            "a {}x{} {} tile takes ".format(*tiling.tile, tiling.layout)
             + f"{held} accumulator registers a thread, and at most {free} are free"
         )
 
 
-def complete(
-    desc: GemmDesc, tiling: TileConfig, target: Target, arch_config: ArchConfig
-) -> KernelConfig:
-    (m, n, _), loads, (down, across) = arch_config.tile, arch_config.loads, tiling.cluster
+def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfig) -> KernelConfig:
+    (m, n, _), loads, (down, across) = arch.tile, arch.loads, tiling.cluster
     short, long = sorted((m * down, n * across))
     if desc.symmetric and long % short:
         raise PlanError(
             f"a symmetric product needs clusters that tile a square, and {short} does not "
             f"divide {long}"
         )
-    warps = {role.name: role.warps for role in arch_config.roles}
-    pingpong_groups = 2 if tiling.schedule == "pingpong" else 1
-    mma_group_rows = m * pingpong_groups * arch_config.mma_group_warps // warps["consumer"]
-
-    fillers = {name: warps[name] for name in ("loader", *COPIERS, "widener") if name in warps}
-    full = sum(count * (WARP if name in COPIERS else 1) for name, count in fillers.items())
-    stage = PipelineConfig(
-        "stage",
-        0,
-        tuple(fillers),
-        arch_config.stage_readers,
-        Arrivals(full, arch_config.stage_releases),
-    )
-    readers = {name: count for name, count in warps.items() if name not in ("scheduler", "spare")}
-    # A scheduler that claims tiles must not look further ahead: others could start them.
-    slots = pingpong_groups * (1 if tiling.scheduler in ("dynamic", "clc") else 2)
-    arrivals = Arrivals(1, sum(readers.values()) * down * across)
-    pipelines = (
-        PipelineConfig("mailbox", slots, ("scheduler",), tuple(readers), arrivals),
-        *arch_config.pipelines,
-    )
+    consumers, rows = arch.roles[-1].warps, m * tiling.layout.pingpong_groups
+    group_rows = rows * arch.mma_group_warps // consumers
+    mainloop, mailbox = _shared_pipelines(tiling, arch)
+    pipelines = (mailbox, *arch.pipelines)
     fixed = {
-        "block maxima": m
-        * pingpong_groups
-        // STRIP_ROWS
-        * _maxima_bytes(desc, mma_group_rows, arch_config),
-        "mailbox": slots * round_up(4 * len(work_fields(desc, tiling.splits)), ALIGNMENT),
-        **dict(arch_config.regions),
-        **{
-            f"{pipeline.name} barriers": 2 * pipeline.stages * BARRIER_BYTES
-            for pipeline in pipelines
-        },
+        "block maxima": rows // STRIP_ROWS * _maxima_bytes(desc, group_rows, arch.mma_group_warps),
+        "mailbox": mailbox.stages * round_up(4 * len(work_fields(desc, tiling.splits)), ALIGNMENT),
+        **dict(arch.regions),
+        **{f"{each.name} barriers": 2 * each.stages * BARRIER_BYTES for each in pipelines},
     }
     per_stage = loads.stage_bytes
 
     def sizes(stages: int, staging: EpiStaging) -> dict[str, int]:
-        slots = min(warps["consumer"], m * pingpong_groups // STRIP_ROWS) * staging.buffers
+        buffers = min(consumers, rows // STRIP_ROWS) * staging.buffers
         return {
             **{name: stages * size for name, size in per_stage.items() if name.endswith("stages")},
-            "output slots": slots * staging.store_buffer_bytes,
-            "input slots": slots * staging.load_buffer_bytes,
+            "output slots": buffers * staging.store_buffer_bytes,
+            "input slots": buffers * staging.load_buffer_bytes,
             **{name: stages * size for name, size in per_stage.items() if name.endswith("scales")},
             **fixed,
             "stage barriers": 2 * stages * BARRIER_BYTES,
-            "input barriers": slots * BARRIER_BYTES if staging.load_buffer_bytes else 0,
+            "input barriers": buffers * BARRIER_BYTES if staging.load_buffer_bytes else 0,
         }
 
-    stages, staging = divide_smem(
-        stagings(desc, n), sizes, tiling, target, arch_config.useful_stages
-    )
-    totals = ceil_div(mma_group_rows, STRIP_ROWS * arch_config.mma_group_warps) * n // 2
+    stages, staging = divide_smem(stagings(desc, n), sizes, tiling, target, arch.useful_stages)
+    totals = ceil_div(group_rows, STRIP_ROWS * arch.mma_group_warps) * n // 2
     return KernelConfig(
         arch=target.arch,
         chip=target.chip,
         desc=desc,
         tiling=tiling._replace(stages=stages),
-        tile=arch_config.tile,
-        roles=arch_config.roles,
-        mma_group_warps=arch_config.mma_group_warps,
-        launch_registers=launch_registers(arch_config.roles),
-        registers_needed=_registers_needed(desc, tiling, arch_config, totals),
-        mma_columns=arch_config.mma_columns,
-        smem_reads=arch_config.smem_reads,
+        tile=arch.tile,
+        roles=arch.roles,
+        mma_group_warps=arch.mma_group_warps,
+        launch_registers=launch_registers(arch.roles),
+        registers_needed=_registers_needed(desc, tiling, arch, totals),
+        mma_columns=arch.mma_columns,
+        smem_reads=arch.smem_reads,
         loads=loads.operands,
         scale_loads=loads.scales,
         microscale_loads=loads.microscales,
-        pipelines=(stage._replace(stages=stages), *pipelines),
+        pipelines=(mainloop._replace(stages=stages), *pipelines),
         staging=staging,
         regions=lay_out(sizes(stages, staging)),
-        tmem=arch_config.tmem,
+        tmem=arch.tmem,
     )
 
 
-def _registers_needed(
-    desc: GemmDesc, tiling: TileConfig, arch_config: ArchConfig, totals: int
-) -> int:
-    held_scales = sum(2 * load.entries if load.run > 1 else 4 for load in arch_config.loads.scales)
+def _shared_pipelines(tiling: TileConfig, arch: ArchConfig) -> tuple[PipelineConfig, ...]:
+    """The mainloop's, whose stages are still to be counted, and the tile scheduler's."""
+    warps = {role.name: role.warps for role in arch.roles}
+    fillers = {name: warps[name] for name in ("loader", *COPIERS, "widener") if name in warps}
+    full = sum(count * (WARP if name in COPIERS else 1) for name, count in fillers.items())
+    readers = {name: count for name, count in warps.items() if name not in ("scheduler", "spare")}
+    # A scheduler that claims tiles must not claim ahead: an idle cluster could be running them.
+    depth = tiling.layout.pingpong_groups * (1 if tiling.scheduler in ("dynamic", "clc") else 2)
+    stage_arrivals = Arrivals(full, arch.stage_releases)
+    tile_arrivals = Arrivals(1, sum(readers.values()) * math.prod(tiling.cluster))
+    return (
+        PipelineConfig("stage", 0, tuple(fillers), arch.stage_readers, stage_arrivals),
+        PipelineConfig("mailbox", depth, ("scheduler",), tuple(readers), tile_arrivals),
+    )
+
+
+def _registers_needed(desc: GemmDesc, tiling: TileConfig, arch: ArchConfig, totals: int) -> int:
+    held_scales = sum(2 * load.entries if load.run > 1 else 4 for load in arch.loads.scales)
     outer_scales = 4 * sum(
         operand.scale in ("tensor", "channel", "nvfp4") for operand in desc.arithmetic.operands
     )
-    in_mainloop = arch_config.held_registers + held_scales + 5 * tiling.splits
+    in_mainloop = arch.held_registers + held_scales + 5 * tiling.splits
     in_epilogue = totals + footprint(desc.program).registers + outer_scales
     if tiling.splits and desc.symmetric:
         reads_tiles = any(node.op == "tile" for node in desc.program.nodes)
@@ -186,16 +186,14 @@ def _registers_needed(
     )
 
 
-def _maxima_bytes(desc: GemmDesc, mma_group_rows: int, arch_config: ArchConfig) -> int:
-    """Quantising down columns: a MMA group's strips trade their maxima of one step."""
+def _maxima_bytes(desc: GemmDesc, group_rows: int, group_warps: int) -> int:
+    """Quantising down columns: an MMA group's strips trade their maxima of one sub-tile."""
     widest = 0
     for output in desc.program.outputs:
         if output.quantized and output.quantized.axis == 0:
             block = BLOCKS[output.quantized.quantizer.kind][1]
-            if mma_group_rows % block or mma_group_rows % (
-                STRIP_ROWS * arch_config.mma_group_warps
-            ):
-                rows = max(block, STRIP_ROWS * arch_config.mma_group_warps)
+            if group_rows % block or group_rows % (STRIP_ROWS * group_warps):
+                rows = max(block, STRIP_ROWS * group_warps)
                 raise PlanError(f"quantising down columns needs warpgroups of {rows} rows")
             if block > STRIP_ROWS:
                 widest = max(widest, output.columns.per_segment(quantizing_step(desc, output)))

@@ -145,7 +145,7 @@ def straddles(desc: GemmDesc, columns: Columns, step: int) -> bool:
 
 
 def _pack(transfers: list[EpiTransfer]) -> tuple[EpiTransfer, ...]:
-    """Lays transfers out in a buffer. With the widest first, each starts on its swizzle's period."""
+    """Lays them out in a buffer. With the widest first, each starts on its swizzle's period."""
     ordered = sorted(transfers, key=lambda transfer: -transfer.box.pitch)
     offsets = accumulate((transfer.nbytes for transfer in ordered), initial=0)
     return tuple(

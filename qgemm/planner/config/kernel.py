@@ -1,4 +1,4 @@
-"""The part of a plan that a kernel is built from. It holds no sizes, so it is the kernel's key."""
+"""The part of a plan that a kernel is built from. It holds no sizes, and keys the cache."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,24 +20,51 @@ K_BLOCK_BYTES = 32  # of a line, that one tensor-core instruction multiplies
 K_BLOCKS = LINE_BYTES // K_BLOCK_BYTES
 SCALE_TILE_BYTES = TILE_ROWS * TILE_COLUMNS
 
-SCHEDULES = ("cooperative", "pingpong", "swapped")
+SWAPPED = "swapped"  # the name of a cooperative schedule with swapped operands
+SCHEDULES = ("cooperative", "pingpong", SWAPPED)
 GRID_SCHEDULERS = ("one_tile", "clc")  # which launch a cluster for every work id
 SCHEDULERS = ("static", "dynamic", *GRID_SCHEDULERS)
 
 
+class Layout(NamedTuple):
+    """How the consumer warps lie over a tile."""
+
+    pingpong: bool  # two groups of them take tiles in turn; otherwise all share each tile
+    swap_ab: bool = False  # the tensor cores compute the transposed product
+
+    @staticmethod
+    def named(schedule: str, swap_ab: bool = False) -> "Layout":
+        return Layout(schedule == "pingpong", swap_ab or schedule == SWAPPED)
+
+    @property
+    def schedule(self) -> str:
+        """As pins and stored plans name it."""
+        return "pingpong" if self.pingpong else SWAPPED if self.swap_ab else "cooperative"
+
+    @property
+    def pingpong_groups(self) -> int:
+        return 1 + self.pingpong
+
+    def __str__(self) -> str:
+        return f"{SWAPPED} " * (self.pingpong and self.swap_ab) + self.schedule
+
+
+COOPERATIVE, PINGPONG = Layout(pingpong=False), Layout(pingpong=True)
+
+
 class TileConfig(NamedTuple):
-    """The decisions from which the rest of a config follows."""
+    """The independent decisions from which the rest of a `KernelConfig` follows."""
 
     tile: tuple[int, int]
     cluster: tuple[int, int]
-    schedule: str
+    layout: Layout
     scheduler: str
     stages: int | None = None  # None: as many as fit
     splits: bool = False  # whether CTAs can share a tile's K
 
     def __str__(self) -> str:
         stages = f", {self.stages} stages" if self.stages else ""
-        shape = "{}x{} {}, cluster {}x{}".format(*self.tile, self.schedule, *self.cluster)
+        shape = "{}x{} {}, cluster {}x{}".format(*self.tile, self.layout, *self.cluster)
         return shape + stages + ", can split K" * self.splits
 
 
@@ -139,7 +166,7 @@ class MicroscaleLoad(NamedTuple):
 
 
 class EpiTransfer(NamedTuple):
-    """How one matrix passes through a warp's epilogue slot, a step at a time."""
+    """How one matrix passes through a warp's epilogue buffer, a sub-tile at a time."""
 
     name: str
     columns: Columns
@@ -169,7 +196,7 @@ class EpiTile(NamedTuple):
 
 
 class EpiStaging(NamedTuple):
-    """Each consumer warp's two pipelines of slots: one for `Tile` inputs, one for outputs."""
+    """Each consumer warp's two sets of buffers: one for `Tile` inputs, one for outputs."""
 
     epi_tiles: tuple[EpiTile, ...]  # the widest first
     buffers: int
@@ -185,7 +212,7 @@ class Arrivals(NamedTuple):
 
 
 class PipelineConfig(NamedTuple):
-    """Slots that pass from producing roles to consuming ones, through two barriers each."""
+    """Stages that pass from producing roles to consuming ones, through two barriers each."""
 
     name: str
     stages: int
@@ -258,14 +285,13 @@ class KernelConfig:
         return self.tiling.splits
 
     @property
-    def swapped(self) -> bool:
-        """Whether the tensor cores compute the transposed product."""
-        return self.tiling.schedule == "swapped"
+    def swap_ab(self) -> bool:
+        return self.tiling.layout.swap_ab
 
     @property
     def dequantizes_in_registers(self) -> bool:
         """Whether B is staged as narrow as it is stored."""
-        return self.swapped and self.desc.arithmetic.dequantizes("b")
+        return self.swap_ab and self.desc.arithmetic.dequantizes("b")
 
     @property
     def paired(self) -> bool:
@@ -292,11 +318,11 @@ class KernelConfig:
     @property
     def pingpong_groups(self) -> int:
         """The sets of consumer warps that take tiles in turn."""
-        return 2 if self.tiling.schedule == "pingpong" else 1
+        return self.tiling.layout.pingpong_groups
 
     @property
     def mma_groups(self) -> int:
-        """Of one ping-pong group. They share its tile's rows."""
+        """How many share the rows of one tile."""
         return self.role["consumer"].warps // self.pingpong_groups // self.mma_group_warps
 
     @property
@@ -305,12 +331,12 @@ class KernelConfig:
 
     @property
     def reduce_group_warps(self) -> int:
-        """Those that must finish a split tile in the same CTA, because they trade values."""
-        return self.mma_group_warps if self.swapped or "block maxima" in self.region else 1
+        """The warps that finish their rows of a split tile together, since they trade values."""
+        return self.mma_group_warps if self.swap_ab or "block maxima" in self.region else 1
 
     @property
     def reduce_groups(self) -> int:
-        """Of one ping-pong group."""
+        """How many share one tile."""
         return self.mma_groups * self.mma_group_warps // self.reduce_group_warps
 
     @property

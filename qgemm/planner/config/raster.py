@@ -1,4 +1,4 @@
-"""The order in which tiles are visited. The kernels and a plan's page walk by the same code."""
+"""The raster order of tiles. The kernels and a plan's page walk by the same code."""
 
 import math
 from typing import Any

@@ -68,7 +68,7 @@ def register_roles(
 
 
 def _registers(loads: StageLoads, warpgroups: int, held: int) -> tuple[int, int, int]:
-    """Of a producer, a dequantising warp and a consumer. `setmaxnreg` sets a whole warpgroup's at once."""
+    """Of a producer, a dequantising and a consumer warpgroup; `setmaxnreg` acts on whole ones."""
     dequantizes, gathers = loads.names("dequant"), loads.names("gather")
     if warpgroups == 3:
         if gathers or dequantizes:

@@ -46,8 +46,8 @@ def divide_smem(
 
     def merit(option: tuple[int, EpiStaging]) -> tuple[int, ...]:
         stages, staging = option
-        # Waiting for a single slot costs nothing while the other ping-pong group has the tensor cores.
-        overlaps = staging.buffers > 1 or tiling.schedule == "pingpong"
+        # In ping-pong, the other group's mainloop hides the wait for a single buffer.
+        overlaps = staging.buffers > 1 or tiling.layout.pingpong
         fair = overlaps and narrowest(staging) >= narrowest(options[0])
         room = staging.epi_tiles[0].width * staging.buffers
         return min(stages, ENOUGH_STAGES), fair, stages, room, staging.buffers

@@ -1,7 +1,7 @@
-"""Where the parts of a split tile meet, to be added in a fixed order.
+"""Split-K through global memory: adds up a tile's parts in a fixed order.
 
-Each reduce group of warps has its own rows, its own counter, and one part that *hosts* those rows. The
-parts store their sums and count themselves; the last to do so adds them up, from the host's on.
+Each reduce group of warps has its own rows, its own counter, and one part that *hosts* those rows.
+The parts store their sums and increment the counter; the last one adds them up, the host's first.
 A host that finds the others finished need not store. It waits for them only if all have begun, and
 so are resident. The adding is then spread over all the parts' SMs.
 """
@@ -25,8 +25,8 @@ _BESIDE_SUMS = 40  # registers that it cannot load into
 _BEGUN = 1 << 16  # what a part adds to the counter as it begins; it adds 1 once it has stored
 
 
-def _runs_abreast(context: Context) -> Any:
-    """Whether parts are equal, and each is its cluster's only one, so that none follows a wait."""
+def _parts_run_together(context: Context) -> Any:
+    """Whether each part has a cluster to itself, so that a host may wait for the others."""
     sizes = context.arguments.sizes
     if context.config.scheduler != "static" or context.desc.varlen == "k":
         return False
@@ -47,17 +47,17 @@ class SplitKFixup:
             else mma_group.place
         )
         rank = cute.arch.block_idx_in_cluster() if config.cluster_size > 1 else 0
-        seat = work.slot * counters_per_slot(config) + rank * config.reduce_groups + reduce_group
+        index = work.slot * counters_per_slot(config) + rank * config.reduce_groups + reduce_group
         thread = (mma_group.warp & self._warps - 1) * WARP + ptx.lane_index()
-        self._speaks = thread == 0
-        self._counter = pointers[COUNTERS] + Int64(SCHEDULER_COUNTERS + seat) * 4
+        self._is_leader = thread == 0
+        self._counter = pointers[COUNTERS] + Int64(SCHEDULER_COUNTERS + index) * 4
         self._first = pointers[WORKSPACE] + Int64(thread * _VECTOR * SUM_BYTES)
-        self._first += Int64(seat) * (self._slot_bytes // counters_per_slot(config))
+        self._first += Int64(index) * (self._slot_bytes // counters_per_slot(config))
 
-        self.abreast, self.host = _runs_abreast(context), 0
+        self.concurrent, self.host = _parts_run_together(context), 0
         if config.reduce_groups > 1:  # in stream-K the first part is computed last, and hosts all
             self.host = select(context.arguments.sizes.streams, 0, reduce_group % work.parts)
-        self._all_begun = select(self.abreast, work.parts * _BEGUN, 0)
+        self._all_begun = select(self.concurrent, work.parts * _BEGUN, 0)
         self._all_but_one = self._all_begun + work.parts - 1
 
     def _address(self, part: Any, first: int) -> Any:
@@ -65,9 +65,9 @@ class SplitKFixup:
         return self._first + Int64(part) * self._slot_bytes + within
 
     def _count(self, instruction: str) -> Any:
-        """For the one thread that speaks for the reduce group; -1 for the others."""
+        """The group's leader runs it, and the other threads get -1."""
         text = f"mov.b32 $0, -1; @$2 {instruction};"
-        return ptx.assemble(text, [Int32], self._counter, self._speaks)[0]
+        return ptx.assemble(text, [Int32], self._counter, self._is_leader)[0]
 
     def _any(self, condition: Any) -> Any:
         cute.arch.sync_warp()
@@ -79,17 +79,17 @@ class SplitKFixup:
 
     def begin(self) -> None:
         text = f"@$1 red.relaxed.gpu.global.add.s32 [$0], {_BEGUN};"
-        ptx.assemble(text, [], self._counter, self._speaks)
+        ptx.assemble(text, [], self._counter, self._is_leader)
 
     def others_finish(self) -> Any:
         look = partial(self._count, "ld.acquire.gpu.global.b32 $0, [$1]")
         count = Cell(look())
-        with when(self.abreast & (count.value >= self._all_begun)):
+        with when(self.concurrent & (count.value >= self._all_begun)):
             for _ in repeat_while(lambda: count.value != self._all_but_one):
                 count.value = look()
         return self._any(count.value == self._all_but_one)
 
-    def hand_in(self, sums: Accumulator) -> Any:
+    def publish(self, sums: Accumulator) -> Any:
         """Stores the sums, and says whether they were the last."""
         for first in range(0, cute.size(sums.registers), _VECTOR):
             words = [sums.registers[first + i].bitcast(Int32) for i in range(_VECTOR)]
@@ -102,7 +102,7 @@ class SplitKFixup:
         """From the host's part on, whichever this one is. Minus zero changes no sum."""
         work, registers, dtype = self._work, sums.registers, sums.dtype
         count, hosts = cute.size(registers), work.part == self.host
-        ptx.store_global(self._counter, 4, [Int32(0)], self._speaks)
+        ptx.store_global(self._counter, 4, [Int32(0)], self._is_leader)
         nothing = -(2**31) if dtype is Float32 else 0
         with when(hosts ^ True):
             sums.filled(Int32(Int32(nothing).ir_value()).bitcast(dtype))
@@ -123,19 +123,19 @@ class SplitKFixup:
 
 
 def begin_part(context: Context, mma_group: MmaGroup, work: WorkTile) -> None:
-    with when((work.parts > 1) & _runs_abreast(context)):
+    with when((work.parts > 1) & _parts_run_together(context)):
         SplitKFixup(context, mma_group, work).begin()
 
 
-def gather_parts(context: Context, mma_group: MmaGroup, work: WorkTile, sums: Accumulator) -> Any:
+def reduce_parts(context: Context, mma_group: MmaGroup, work: WorkTile, sums: Accumulator) -> Any:
     """Whether this reduce group now holds the whole of its rows' sums."""
     whole = Cell(Boolean(work.parts == 1))
     with when(work.parts > 1):
         fixup = SplitKFixup(context, mma_group, work)
-        with when((work.part == fixup.host) & (fixup.abreast | (work.parts == 2))):
+        with when((work.part == fixup.host) & (fixup.concurrent | (work.parts == 2))):
             whole.value = fixup.others_finish()
         with when(whole.value ^ True):
-            whole.value = fixup.hand_in(sums)
+            whole.value = fixup.publish(sums)
         with when(whole.value):
             fixup.add_up(sums)
     return whole.value

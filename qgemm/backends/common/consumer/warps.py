@@ -7,7 +7,7 @@ from typing import Any
 from cutlass import cute
 
 from qgemm.backends.common.accumulator import Accumulator
-from qgemm.backends.common.consumer.split_k import begin_part, gather_parts
+from qgemm.backends.common.consumer.split_k import begin_part, reduce_parts
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl.flow import Cell, either, when
 from qgemm.backends.common.epilogue.driver import WarpEpilogue
@@ -74,7 +74,7 @@ def consume(context: Context, mainloop_type: MainloopType) -> None:
         if config.splits:
             begin_part(context, mma_group, work)
         sums = mainloop.multiply(work, order_barrier.hand_over)
-        with when(not config.splits or gather_parts(context, mma_group, work, sums)):
+        with when(not config.splits or reduce_parts(context, mma_group, work, sums)):
             finish(work, sums)
 
     def sit_out(work: WorkTile) -> None:
@@ -90,9 +90,7 @@ def consume(context: Context, mainloop_type: MainloopType) -> None:
         either(needed, partial(compute, work), partial(sit_out, work))
 
     cute.arch.griddepcontrol_wait()
-    waiting = (
-        Cell(mma_group.number) if config.pingpong_groups > 1 else None
-    )  # ping-pong groups take alternate tiles
+    waiting = Cell(mma_group.number) if config.pingpong_groups > 1 else None  # tiles to skip
     for work in context.work_tiles.tiles():
         if waiting is None:
             take(work)

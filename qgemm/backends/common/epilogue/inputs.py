@@ -24,7 +24,7 @@ def initialise_input_barriers(context: Context) -> None:
 
 
 class TileInputs:
-    """Sub-tile i of a tile uses buffer `i % buffers`. The warp refills a buffer once it has read it."""
+    """Sub-tile i of a tile uses buffer `i % buffers`, which the warp refills once it is read."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._staging = context, context.config.staging

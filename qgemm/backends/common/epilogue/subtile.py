@@ -1,4 +1,4 @@
-"""A sub-tile: one sub-tile of one strip, and where it lies in the tensors and in a buffer."""
+"""A sub-tile: some columns of one strip, and where it lies in the tensors and in a buffer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ class SubTile:
         return self.work.first_row(self.arguments) + self.row
 
     def boxes(self, transfer: EpiTransfer) -> Iterator[tuple[int, Any]]:
-        """Each of a transfer's boxes: its offset in a buffer, and its first column in the tensor."""
+        """Each box's offset in its buffer, and its first column in the tensor."""
         for segment in range(transfer.columns.segments):
             first = self.first_column(transfer.columns, segment)
             for column in range(

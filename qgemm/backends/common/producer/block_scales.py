@@ -55,7 +55,7 @@ class StageScales:
     def __init__(self, context: Context, stage: Any, strip_row: Any) -> None:
         self._context, self._stage, self._lane = context, stage, cute.arch.lane_idx()
         loads = {load.name: load for load in context.config.scale_loads}
-        down, across = "ba" if context.config.swapped else "ab"
+        down, across = "ba" if context.config.swap_ab else "ab"
         self._across, self._rows = loads.get(across), (None, None)
         if load := loads.get(down):
             rows = (strip_row + (self._lane >> 2) + row for row in (0, 8))

@@ -1,4 +1,4 @@
-"""The dequantising warps: read narrow elements and their scales, and write stages of 16-bit ones."""
+"""The dequantising warps: read narrow elements and their scales, and write 16-bit stages."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -95,7 +95,7 @@ def _units(work: WorkTile, k_tiles: Any, pitch: Any, low: Any, high: Any) -> Wor
 
 
 class SplitKTiles(TileMapping):
-    """Another mapping's tiles, of which the last are split. `planner.config.split_k` explains how."""
+    """Another mapping's tiles, of which the last are split: see `planner.config.split_k`."""
 
     def __init__(self, tiles: TileMapping) -> None:
         super().__init__(tiles.arguments)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import AddressSpace, Int32, cute
 
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
@@ -35,7 +35,7 @@ class AtomicIds(StaticIds):
         self.counters = context.arguments.pointers[COUNTERS]
 
     def _increment(self, counter: int) -> Any:
-        pointer = cute.make_ptr(Int32, self.counters, cute.AddressSpace.gmem, assumed_align=8)
+        pointer = cute.make_ptr(Int32, self.counters, AddressSpace.gmem, assumed_align=8)
         before = Cell(Int32(0))
         with when(cute.arch.lane_idx() == 0):
             before.value = cute.arch.atomic_add(
