@@ -20,7 +20,7 @@ def python_number(value: Any) -> Any:
     """A numpy scalar as Python's own, and anything else as it is."""
     if isinstance(value, np.floating):
         return float(value)
-    return value.item() if isinstance(value, np.integer | np.bool_) else value
+    return value.item() if isinstance(value, (np.integer, np.bool_)) else value
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

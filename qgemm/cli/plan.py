@@ -29,7 +29,7 @@ _FACTS: dict[str, Callable[[Plan], object]] = {
     "smem bytes": lambda plan: f"{plan.smem_bytes:,}",
     "waves": lambda plan: f"{plan.estimate.waves:.2f}",
     "predicted us": lambda plan: f"{plan.predicted_us:.1f}",
-    "bound by": lambda plan: plan.estimate.bound,
+    "bound by": lambda plan: plan.bound,
 }
 
 

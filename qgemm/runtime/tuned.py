@@ -15,6 +15,7 @@ from qgemm.runtime.files import replacing, turn
 from qgemm.serialization.tuning import Product, Winner, Winners, decode, digest, encode
 
 _unsaved: dict[Path, Winners] = {}  # those of this process that their file could not take
+_plan = lru_cache(maxsize=4096)(make_plan)  # equal layers plan once
 
 
 def product_of(problem: Problem, target: Target) -> Product:
@@ -27,10 +28,10 @@ def choose_plan(problem: Problem, target: Target, pins: Pins) -> Plan:
     known = winners() if pins == Pins() else None
     if known and (winner := known.get(product_of(problem, target))):
         try:
-            return make_plan(problem, target, winner.pins)
+            return _plan(problem, target, winner.pins)
         except PlanError as refusal:  # another release, or another alignment, may rule them out
             log(f"the tuned pins are passed over: {refusal}")
-    return make_plan(problem, target, pins)
+    return _plan(problem, target, pins)
 
 
 def winners() -> Winners:
