@@ -42,7 +42,7 @@ def test_the_page_stands_alone_and_shows_every_target(tmp_path):
 def test_a_notebook_shows_the_rings_and_tensor_memory():
     plan = qgemm.plan(Spec(), SQUARE, "b200")
     text = Page(plan._repr_html_()).text
-    assert all(f"{ring.name}: {ring.slots} slot" in text for ring in plan.config.pipelines)
+    assert all(f"{ring.name}: {ring.stages} slot" in text for ring in plan.config.pipelines)
     assert "Tensor memory" in text and "of 512 columns" in text
 
 
