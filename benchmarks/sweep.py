@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 import qgemm
-from qgemm.bench.cases import FAMILIES, Case, Contender, Tensors, operands
+from qgemm.bench.cases import FAMILIES, BenchCase, Contender, Tensors, operands
 from qgemm.bench.timing import capture, input_sets, relative_error, replay_us
 from qgemm.planner.plan import candidates
 from qgemm.runtime.cache import binary_for
@@ -28,15 +28,15 @@ RANDOM_CASES = 40
 BURST_SECONDS, PAUSE_SECONDS = 0.1, 0.03
 
 
-def random_cases(family: str) -> Iterator[Case]:
+def random_cases(family: str) -> Iterator[BenchCase]:
     rng = random.Random(f"{family} sizes")
     for _ in range(RANDOM_CASES):
         m, n, k = (8 * round(2 ** rng.uniform(low, 13.3) / 8) for low in (3, 9.5, 8.5))
         make, peers = partial(operands, [], m, n, k), {"torch": lambda t: t["a"] @ t["b"]}
-        yield Case(f"{family}.{m}x{n}x{k}", 2 * m * n * k, make, qgemm.Spec(), peers)
+        yield BenchCase(f"{family}.{m}x{n}x{k}", 2 * m * n * k, make, qgemm.Spec(), peers)
 
 
-def plans_of(case: Case, best: int) -> list[qgemm.Plan]:
+def plans_of(case: BenchCase, best: int) -> list[qgemm.Plan]:
     """The planner's choice, the best others by its model, and half as many from further down."""
     assert case.spec is not None
     chosen = qgemm.plan(case.spec, case.select(case.make()))
@@ -65,7 +65,7 @@ def time_shuffled(
     return {name: statistics.fmean(sorted(times[1:])[1:-1]) for name, times in samples.items()}
 
 
-def time_plans(case: Case, plans: list[qgemm.Plan], rounds: int) -> list[float]:
+def time_plans(case: BenchCase, plans: list[qgemm.Plan], rounds: int) -> list[float]:
     calls = input_sets(case)
     expected = case.run(calls[0]).clone()
     contenders: dict[str, Contender] = {

@@ -14,7 +14,7 @@ from qgemm.reference import reference
 from qgemm.routing import Routing, combine, route
 from qgemm.runtime.kernel import Kernel
 from qgemm.serialization import pickles as _pickles  # noqa: F401  (it registers with pickle)
-from qgemm.tuning import autotune
+from qgemm.tuning.autotuner import autotune
 from qgemm.version import VERSION as __version__
 
 __all__ = [

@@ -9,8 +9,8 @@ from typing import Any
 import qgemm.language as ql
 from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import Epilogue, epilogue
+from qgemm.frontend.ir.trace import current_trace
 from qgemm.frontend.sizes import known
-from qgemm.frontend.trace import current_trace
 from qgemm.language import Value
 from qgemm.values import python_number
 

@@ -3,11 +3,11 @@
 import math
 from typing import Annotated, Any, TypeAlias
 
-from qgemm.frontend.formats import FP4_PAIRS
-from qgemm.frontend.ir import WHOLE, Columns, Output, Quantized
-from qgemm.frontend.quantizer import check_quantizer
-from qgemm.frontend.trace import current_trace, mistake
-from qgemm.frontend.value import (
+from qgemm.frontend.formats.elements import FP4_PAIRS
+from qgemm.frontend.formats.quantizer import check_quantizer
+from qgemm.frontend.ir.program import WHOLE, Columns, Output, Quantized
+from qgemm.frontend.ir.trace import current_trace, mistake
+from qgemm.frontend.ir.value import (
     Finished,
     Operand,
     Table,
@@ -17,7 +17,7 @@ from qgemm.frontend.value import (
     promote,
     promote_together,
 )
-from qgemm.frontend.widths import Width
+from qgemm.frontend.ir.widths import Width
 from qgemm.values import python_number
 
 __all__ = [

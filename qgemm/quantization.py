@@ -10,8 +10,9 @@ from torch.compiler import is_dynamo_compiling
 
 from qgemm import compat
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes, formats, scales
-from qgemm.frontend.quantizer import (
+from qgemm.frontend.formats import dtypes, scales
+from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.quantizer import (
     Quantizer,
     check_quantizer,
     dequantize_in_torch,
@@ -20,7 +21,7 @@ from qgemm.frontend.quantizer import (
     moves_scales_as_bits,
     quantize_in_torch,
 )
-from qgemm.frontend.scales import BLOCKS, Geometry
+from qgemm.frontend.formats.scales import BLOCKS, Geometry
 from qgemm.frontend.sizes import holds
 from qgemm.runtime.dispatch import is_traced
 from qgemm.runtime.passes import in_memory, run_pass

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from qgemm.compat import check_not_freed, is_materialized
 from qgemm.frontend.call import Call, check_call
-from qgemm.frontend.interpret import interpret
-from qgemm.frontend.ir import Output, Quantized, output_name
+from qgemm.frontend.formats.quantizer import quantize_in_torch
+from qgemm.frontend.formats.scales import boundaries
+from qgemm.frontend.ir.interpret import interpret
+from qgemm.frontend.ir.ops import REDUCTIONS
+from qgemm.frontend.ir.program import Output, Quantized, output_name
 from qgemm.frontend.memory import check_outputs
 from qgemm.frontend.operands import sums_integers
-from qgemm.frontend.ops import REDUCTIONS
-from qgemm.frontend.quantizer import quantize_in_torch
-from qgemm.frontend.scales import boundaries
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import has_vectors, through_matrices
 

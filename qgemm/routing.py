@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes
+from qgemm.frontend.formats import dtypes
 from qgemm.frontend.sizes import holds, same_shape
 from qgemm.runtime.dispatch import is_traced, is_transformed
 from qgemm.runtime.passes import in_memory, run_pass

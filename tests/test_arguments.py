@@ -14,7 +14,7 @@ import qgemm
 import qgemm.language as ql
 from qgemm import Spec, SpecError, epilogues
 from qgemm.cli.epilogue import read_arguments
-from qgemm.tools.sketch import Sizes, Sketch, meta_tensors
+from qgemm.testing.template import ProductTemplate, Sizes, meta_tensors
 
 ONES = {"a": torch.ones(4, 1), "b": torch.ones(1, 16)}
 ROTARY = ONES | {"cos": torch.ones(4, 4), "sin": torch.zeros(4, 4), "head_dim": 8}
@@ -48,11 +48,14 @@ def test_rotary_refuses_what_would_not_rotate(changes, cause):
             qgemm.matmul(each, ROTARY | changes)
 
 
-def test_a_sketch_has_tables_that_rotary_takes():
-    sketch = Sketch.of(epilogue=epilogues.rotary)
-    arguments = read_arguments(epilogues.rotary, ["head_dim=256"], sketch)
-    sketch = Sketch.of(epilogue=epilogues.rotary, arguments=arguments)
-    assert qgemm.matmul(sketch.spec, meta_tensors(sketch, Sizes(300, 512, 64))).shape == (300, 512)
+def test_a_template_has_tables_that_rotary_takes():
+    template = ProductTemplate.of(epilogue=epilogues.rotary)
+    arguments = read_arguments(epilogues.rotary, ["head_dim=256"], template)
+    template = ProductTemplate.of(epilogue=epilogues.rotary, arguments=arguments)
+    assert qgemm.matmul(template.spec, meta_tensors(template, Sizes(300, 512, 64))).shape == (
+        300,
+        512,
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +74,9 @@ def worded(acc, on: ql.constexpr, mode: ql.constexpr = "tanh", limit: ql.constex
 
 def read(epilogue, text):
     texts = ["on"] * (epilogue is worded) + [text]
-    return read_arguments(epilogue, texts, Sketch.of(epilogue=epilogue))[text.partition("=")[0]]
+    return read_arguments(epilogue, texts, ProductTemplate.of(epilogue=epilogue))[
+        text.partition("=")[0]
+    ]
 
 
 def test_words_on_the_command_line():

@@ -7,20 +7,20 @@ import pytest
 import torch
 
 import qgemm
-from qgemm.checks import fuzz, repeat, sanitize, session
-from qgemm.checks.cases import Reach, Subject
-from qgemm.checks.draw import draw_subject
-from qgemm.checks.families import EVERY_PLAN, families, settled
-from qgemm.checks.fuzz import Judged, fuzz_kernel
-from qgemm.checks.judge import Trial, mismatch
-from qgemm.checks.selftest import run_checks
-from qgemm.checks.session import Report
 from qgemm.cli import main
-from qgemm.frontend.scales import KINDS
+from qgemm.frontend.formats.scales import KINDS
 from qgemm.planner.plan import candidates
 from qgemm.planner.target import TARGETS
 from qgemm.runtime.workers import Failure
-from qgemm.tools.replicas import memory_of
+from qgemm.testing import fuzz, repeat, sanitize, session
+from qgemm.testing.cases import Reach, Subject
+from qgemm.testing.draw import draw_subject
+from qgemm.testing.families import EVERY_PLAN, families, settled
+from qgemm.testing.fuzz import Judged, fuzz_kernel
+from qgemm.testing.judge import Trial, mismatch
+from qgemm.testing.selftest import run_checks
+from qgemm.testing.session import Report
+from qgemm.tuning.replicas import memory_of
 
 ONE_OF_EACH_ARCH = sorted(
     {target.arch: name for name, target in reversed(TARGETS.items())}.values()
@@ -37,7 +37,7 @@ def family(name, target="h100"):
 @pytest.mark.parametrize("target", ONE_OF_EACH_ARCH)
 def test_the_families_cover_what_the_target_offers_and_each_has_cases(target):
     subjects = [settled(each) for each in families(target) if isinstance(each, Subject)]
-    plans, specs = [each.plan for each in subjects], [each.sketch.spec for each in subjects]
+    plans, specs = [each.plan for each in subjects], [each.template.spec for each in subjects]
     offered = candidates(
         families(target, ["layout/in-place"])[0].pinned(split_k=1).plan, EVERY_PLAN
     )

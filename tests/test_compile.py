@@ -9,7 +9,7 @@ from scaled import scaled_product
 import qgemm
 from qgemm import Spec, epilogues
 from qgemm.backends.common.epilogue.maths import OPERATIONS
-from qgemm.frontend.ops import OPS
+from qgemm.frontend.ir.ops import OPS
 
 SIZE = 4096
 DENSE = {"a": meta(SIZE, SIZE), "b": meta(SIZE, SIZE).mT}

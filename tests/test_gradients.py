@@ -23,8 +23,8 @@ from training import (
 import qgemm
 import qgemm.language as ql
 from qgemm import Spec, SpecError, epilogues
-from qgemm.frontend.derivatives import RULES
-from qgemm.frontend.ops import BITWISE, OPS
+from qgemm.frontend.ir.derivatives import RULES
+from qgemm.frontend.ir.ops import BITWISE, OPS
 from qgemm.reference import run_reference
 from qgemm.runtime import dispatch
 from qgemm.torch import chain

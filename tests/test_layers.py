@@ -37,7 +37,6 @@ print({"cutlass", "tvm_ffi"} & sys.modules.keys())
         "frontend/**/*.py",
         "planner/**/*.py",
         "serialization/*.py",
-        "backends/*/space.py",
     ):
         for path in files(pattern):
             assert not [name for name in imports(path) if name.startswith("cutlass")], path

@@ -50,7 +50,7 @@ def test_the_ranges_hold_the_ends_that_are_tried(name, oldest, newest):
 def test_the_optional_parts_load_on_first_use():
     script = """
 import sys, qgemm
-assert not {"qgemm.torch", "qgemm.checks", "qgemm.bench", "jinja2"} & sys.modules.keys()
+assert not {"qgemm.torch", "qgemm.testing", "qgemm.bench", "jinja2"} & sys.modules.keys()
 assert qgemm.torch.Linear is sys.modules["qgemm.torch"].Linear and not hasattr(qgemm, "torc")
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -10,7 +10,7 @@ from training import assert_near, gradients, leaves
 import qgemm
 import qgemm.language as ql
 from qgemm import Spec, SpecError
-from qgemm.frontend import formats
+from qgemm.frontend.formats import elements as formats
 
 FORMATS = [
     ("tensor", torch.float8_e5m2), ("channel", torch.int8), ("128x128", "e4m3"), ("mx", "e2m3"),

@@ -14,7 +14,7 @@ from golden import cases
 import qgemm
 from qgemm import Plan, PlanError, Spec, SpecError
 from qgemm.cli import main
-from qgemm.frontend import ir
+from qgemm.frontend.ir import program as ir
 from qgemm.runtime import prebuild
 from qgemm.serialization import bench, operator, pickles, problem, schema, spec, tuning
 from qgemm.serialization import plan as plans

@@ -12,10 +12,11 @@ import torch
 from harness import meta
 
 import qgemm
-from qgemm import Spec, tuning
+from qgemm import Spec
 from qgemm.planner.pins import Pins
 from qgemm.runtime import tuned
-from qgemm.tools.replicas import replicate
+from qgemm.tuning import autotuner as tuning
+from qgemm.tuning.replicas import replicate
 
 SQUARE = {"a": meta(512, 512), "b": meta(512, 512)}
 ODD_PINS = Pins(tile=(64, 48), stages=2)
@@ -68,7 +69,7 @@ def test_a_script_with_no_main_guard_runs_once_and_tunes_for_later_processes(tmp
         "plan = qgemm.plan(spec, dict(a=x, b=x))\n"
         "x = torch.ones_like(x, device='cpu')\n"
         "race = lambda contenders, calls: {'0': 2.0}\n"
-        "print(qgemm.tuning.tune(spec, dict(a=x, b=x), plan, 1, race)[0].plan.pins)\n"
+        "print(qgemm.tuning.autotuner.tune(spec, dict(a=x, b=x), plan, 1, race)[0].plan.pins)\n"
     )
     environment = os.environ | {"QGEMM_CACHE_DIR": str(tmp_path / "cache")}
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)

@@ -23,7 +23,7 @@ Contender = Callable[[Tensors], Tensor]
 WORKLOADS = tomllib.loads(resources.files(__package__).joinpath("workloads.toml").read_text())
 
 
-class Case(NamedTuple):
+class BenchCase(NamedTuple):
     name: str
     flops: float
     make: Callable[[], Tensors]
@@ -71,7 +71,7 @@ def _gate_halves(z: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def _plain(family: str) -> Iterator[Case]:
+def _plain(family: str) -> Iterator[BenchCase]:
     def by_quack(quack: Any, t: Tensors, tuned: bool) -> Tensor:
         options = {"split_k": None} if tuned and family == "skinny" else {}
         return quack.gemm(t["a"], t["b"], tuned=tuned, **options)
@@ -79,10 +79,10 @@ def _plain(family: str) -> Iterator[Case]:
     peers: dict[str, Contender] = {"torch": lambda t: t["a"] @ t["b"], **_quack(by_quack)}
     for name, (*batch, m, n, k) in WORKLOADS[family].items():
         make = partial(operands, batch, m, n, k)
-        yield Case(f"{family}.{name}", 2 * math.prod(batch) * m * n * k, make, Spec(), peers)
+        yield BenchCase(f"{family}.{name}", 2 * math.prod(batch) * m * n * k, make, Spec(), peers)
 
 
-def _swiglu() -> Iterator[Case]:
+def _swiglu() -> Iterator[BenchCase]:
     def by_torch(t: Tensors) -> Tensor:
         return _compiled(_gate_halves if t["halves"] else _gate_pairs)(t["a"] @ t["b"])
 
@@ -94,7 +94,7 @@ def _swiglu() -> Iterator[Case]:
     for name, (m, n, k) in WORKLOADS["swiglu"].items():
         for layout in ("pairs", "halves"):
             make = partial(operands, [], m, n, k, halves=layout == "halves")
-            yield Case(
+            yield BenchCase(
                 f"swiglu.{name}.{layout}",
                 2 * m * n * k,
                 make,
@@ -112,7 +112,7 @@ def _activate(z: Tensor, residual: Tensor) -> Tensor:
     return F.gelu(z) + residual
 
 
-def _fused() -> Iterator[Case]:
+def _fused() -> Iterator[BenchCase]:
     def make(m: int, n: int, k: int) -> Tensors:
         return operands([], m, n, k, bias=_random(n), residual=_random(m, n))
 
@@ -122,7 +122,7 @@ def _fused() -> Iterator[Case]:
     plain = (("qgemm_plain", lambda t: qgemm.matmul(Spec(), a=t["a"], b=t["b"])),)
     for name, (m, n, k) in WORKLOADS["fused"].items():
         spec = Spec(epilogue=_gelu_residual)
-        yield Case(
+        yield BenchCase(
             f"fused.{name}",
             2 * m * n * k,
             partial(make, m, n, k),
@@ -133,7 +133,7 @@ def _fused() -> Iterator[Case]:
         )
 
 
-def _symmetric() -> Iterator[Case]:
+def _symmetric() -> Iterator[BenchCase]:
     def make(*shape: int) -> Tensors:
         a = _random(*shape)
         return {"a": a, "b": a.mT}
@@ -143,7 +143,7 @@ def _symmetric() -> Iterator[Case]:
     peers.pop("quack_tuned", None)  # it has one symmetric kernel
     for name, (*batch, m, k) in WORKLOADS["symmetric"].items():
         flops = 2 * math.prod(batch) * m * m * k
-        yield Case(
+        yield BenchCase(
             f"symmetric.{name}", flops, partial(make, *batch, m, k), Spec(symmetric=True), peers
         )
 
@@ -161,7 +161,7 @@ def _route(tokens: int, experts: int, top_k: int, skewed: bool = False) -> qgemm
 
 def _expert_products(
     name: str, tokens: int, hidden: int, inner: int, experts: int, top_k: int, skewed: bool = False
-) -> Iterator[Case]:
+) -> Iterator[BenchCase]:
     cu, rows, *_ = _route(tokens, experts, top_k, skewed)
     offs, total = cu[1:].clone(), tokens * top_k
     flops, gathered = 2 * total * hidden * inner, {"cu_seqlens": cu, "a_index": rows}
@@ -170,7 +170,7 @@ def _expert_products(
         options = {"cu_seqlens_m": cu, "A_idx": rows, "tuned": tuned}
         return quack.gemm_act(t["a"], t["b"], activation="swiglu", **options)[1]
 
-    yield Case(
+    yield BenchCase(
         f"{name}.up",
         2 * flops,
         lambda: {
@@ -187,7 +187,7 @@ def _expert_products(
             **_quack(up_by_quack),
         },
     )
-    yield Case(
+    yield BenchCase(
         f"{name}.down",
         flops,
         lambda: {
@@ -203,7 +203,7 @@ def _expert_products(
     )
     if "decode" in name:
         return
-    yield Case(
+    yield BenchCase(
         f"{name}.wgrad",
         2 * flops,
         lambda: {"a": _random(tokens, hidden).mT, "b": _random(total, 2 * inner), **gathered},
@@ -217,7 +217,7 @@ def _expert_products(
     )
 
 
-def _moe() -> Iterator[Case]:
+def _moe() -> Iterator[BenchCase]:
     for name, layer in WORKLOADS["moe"].items():
         yield from _expert_products(f"moe.{name}", **layer)
 
@@ -226,10 +226,10 @@ def _training_layers() -> list[tuple[str, dict[str, Any]]]:
     return [(name, layer) for name, layer in WORKLOADS["moe"].items() if "decode" not in name]
 
 
-def _skewed() -> Iterator[Case]:
+def _skewed() -> Iterator[BenchCase]:
     """Half of all rows in one expert, beside qgemm's own time on the even routing."""
 
-    def evenly(case: Case, routing: qgemm.Routing, t: Tensors) -> Tensor:
+    def evenly(case: BenchCase, routing: qgemm.Routing, t: Tensors) -> Tensor:
         return case.run(t | {k: v for k, v in routing._asdict().items() if k in t})
 
     for name, layer in _training_layers():
@@ -239,7 +239,7 @@ def _skewed() -> Iterator[Case]:
             yield case._replace(peers={"torch": case.peers["torch"]}, baselines=baselines)
 
 
-def _masked_case(name: str, groups: int, capacity: int, rows: int, n: int, k: int) -> Case:
+def _masked_case(name: str, groups: int, capacity: int, rows: int, n: int, k: int) -> BenchCase:
     generator = torch.Generator("cuda").manual_seed(0)
     counts = torch.randint(
         rows // 2, rows * 3 // 2 + 1, (groups,), device="cuda", generator=generator
@@ -252,12 +252,12 @@ def _masked_case(name: str, groups: int, capacity: int, rows: int, n: int, k: in
         return t | {"out": t["a"].new_zeros(groups, capacity, n)}
 
     flops = 2 * int(counts.sum()) * n * k
-    return Case(
+    return BenchCase(
         f"masked.{name}", flops, make, Spec(varlen="masked"), {"torch": lambda t: t["a"] @ t["b"]}
     )
 
 
-def _masked() -> Iterator[Case]:
+def _masked() -> Iterator[BenchCase]:
     return (_masked_case(name, **sizes) for name, sizes in WORKLOADS["masked"].items())
 
 
@@ -267,9 +267,9 @@ def _weighted_sum(y: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
 
 def _combine_case(
     name: str, tokens: int, hidden: int, inner: int, experts: int, top_k: int
-) -> Case:
+) -> BenchCase:
     routing = _route(tokens, experts, top_k)
-    return Case(
+    return BenchCase(
         f"combine.{name}",
         2 * tokens * top_k * hidden,
         lambda: {"y": _random(tokens * top_k, hidden), "weights": _random(tokens, top_k).float()},
@@ -292,7 +292,7 @@ def _dequantized(t: Tensors, name: str, kind: str, dtype: Any = None) -> Tensor:
     return qgemm.dequantize(t[name], t[f"{name}_scale"], kind, dtype, axis).bfloat16()
 
 
-def _fp8() -> Iterator[Case]:
+def _fp8() -> Iterator[BenchCase]:
     def make(m: int, n: int, k: int, a: str, b: str) -> Tensors:
         t = _quantized(operands([], m, n, k), torch.float8_e4m3fn, a=a, b=b)
         if a == "1x128":  # the strides that torch asks for
@@ -306,7 +306,7 @@ def _fp8() -> Iterator[Case]:
     for label, (a, b) in kinds.items():
         for name, (m, n, k) in WORKLOADS["fp8"].items():
             spec = Spec(a_scale=a, b_scale=b)
-            yield Case(
+            yield BenchCase(
                 f"fp8.{label}.{name}",
                 2 * m * n * k,
                 partial(make, m, n, k, a, b),
@@ -315,7 +315,7 @@ def _fp8() -> Iterator[Case]:
             )
 
 
-def _narrow_case(wide: Case, name: str, dtype: Any, spec: Spec, **kinds: str) -> Case:
+def _narrow_case(wide: BenchCase, name: str, dtype: Any, spec: Spec, **kinds: str) -> BenchCase:
     """A case in a narrow format, beside the same product on bf16 copies of its values."""
 
     def make() -> Tensors:
@@ -331,10 +331,10 @@ def _narrow_case(wide: Case, name: str, dtype: Any, spec: Spec, **kinds: str) ->
 
     peers: dict[str, Contender] = {"torch": partial(widened, wide.peers["torch"])}
     baselines = (("qgemm_bf16", partial(widened, wide.run)),)
-    return Case(f"narrow.{name}", wide.flops, make, spec, peers, None, baselines, narrow)
+    return BenchCase(f"narrow.{name}", wide.flops, make, spec, peers, None, baselines, narrow)
 
 
-def _narrow() -> Iterator[Case]:
+def _narrow() -> Iterator[BenchCase]:
     up = next(_expert_products("", **WORKLOADS["moe"]["qwen3_30b"]))
     assert up.spec is not None
     spec = replace(up.spec, a_scale="1x128", b_scale="128x128")
@@ -344,11 +344,11 @@ def _narrow() -> Iterator[Case]:
         yield _narrow_case(_named(name), f"{name.split('.')[1]}.mxfp4", "e2m1", mxfp4, b="mx")
 
 
-def _named(name: str) -> Case:
+def _named(name: str) -> BenchCase:
     return next(case for case in FAMILIES[name.split(".")[0]]() if case.name == name)
 
 
-def _invariant() -> Iterator[Case]:
+def _invariant() -> Iterator[BenchCase]:
     """`batch_invariant=True`, beside qgemm's own time without it."""
     for case in (_named("dense.square_4k"), _named("dense.partial_wave"), *_plain("skinny")):
         yield case._replace(
@@ -359,7 +359,7 @@ def _invariant() -> Iterator[Case]:
         )
 
 
-def _scaling() -> Iterator[Case]:
+def _scaling() -> Iterator[BenchCase]:
     """Each product, and the same with ten times the rows or ten times as many groups."""
     (m, n, k), layer = WORKLOADS["dense"]["square_4k"], WORKLOADS["moe"]["fine_grained"]
     for times in (1, 10):
@@ -374,7 +374,7 @@ def _scaling() -> Iterator[Case]:
             yield case._replace(peers={"torch": case.peers["torch"]})
 
 
-FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
+FAMILIES: dict[str, Callable[[], Iterator[BenchCase]]] = {
     "dense": partial(_plain, "dense"),
     "skinny": partial(_plain, "skinny"),
     "swiglu": _swiglu,

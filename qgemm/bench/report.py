@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from qgemm.bench.cases import FAMILIES, Case, Contender
+from qgemm.bench.cases import FAMILIES, BenchCase, Contender
 from qgemm.bench.timing import input_bytes, input_sets, race, relative_error
 from qgemm.errors import DeviceError, Error
 from qgemm.runtime.device import target_of
@@ -18,7 +18,7 @@ from qgemm.version import VERSION
 _TOLERANCE = 1e-2  # two bf16 results, one of them rounded twice
 
 
-def measure(case: Case, runs: int, tune_peers: bool) -> dict[str, Any]:
+def measure(case: BenchCase, runs: int, tune_peers: bool) -> dict[str, Any]:
     calls = input_sets(case)
     expected = case.peers["torch"](calls[0])
     result = case.run(calls[0])

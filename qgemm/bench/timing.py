@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from qgemm.bench.cases import Case, Contender, Tensors
+from qgemm.bench.cases import BenchCase, Contender, Tensors
 
 _PAST_L2_BYTES = 150e6
 _MAX_INPUT_SETS, _MAX_CALLS, _ROUNDS = 16, 48, 9
@@ -18,7 +18,7 @@ def input_bytes(tensors: Tensors) -> int:
     return sum(sizes.values())
 
 
-def input_sets(case: Case) -> list[Tensors]:
+def input_sets(case: BenchCase) -> list[Tensors]:
     """The inputs of each call in a graph of about 3 ms."""
     sets = [case.make()]
     size = input_bytes(case.select(sets[0]))

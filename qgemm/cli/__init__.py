@@ -34,7 +34,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
 
 
 def _demo(options: argparse.Namespace) -> None:
-    from qgemm.demo import run_demo
+    from qgemm.cli.demo import run_demo
 
     run_demo()
 

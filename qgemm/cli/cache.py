@@ -11,7 +11,7 @@ from qgemm.cli.product import (
     add_product,
     read_pins,
     read_sizes,
-    read_sketch,
+    read_template,
     read_tensors,
 )
 from qgemm.cli.values import add_targets, count, table, targets
@@ -85,11 +85,11 @@ def _clear(options: argparse.Namespace) -> None:
 
 
 def _described(options: argparse.Namespace, target: str) -> Iterator[KernelConfig]:
-    sizes, sketch = read_sizes(options), read_sketch(options)
+    sizes, template = read_sizes(options), read_template(options)
 
     def plan(**changes: int) -> qgemm.Plan:
-        tensors = read_tensors(options, sketch, sizes._replace(**changes))
-        return qgemm.plan(sketch.spec, tensors, target, **read_pins(options))
+        tensors = read_tensors(options, template, sizes._replace(**changes))
+        return qgemm.plan(template.spec, tensors, target, **read_pins(options))
 
     yield plan().config
     if not options.any_tokens:

@@ -42,9 +42,9 @@ def add_selftest(parser: argparse.ArgumentParser) -> None:
 
 
 def _selftest(options: argparse.Namespace) -> bool:
-    from qgemm.checks.families import families
-    from qgemm.checks.selftest import run_selftest
-    from qgemm.checks.session import Session
+    from qgemm.testing.families import families
+    from qgemm.testing.selftest import run_selftest
+    from qgemm.testing.session import Session
 
     if not options.list:
         return run_selftest(options.target, options.patterns, options.timeout, options.jobs)
@@ -83,7 +83,7 @@ def add_stress(parser: argparse.ArgumentParser) -> None:
 
 
 def _fuzz(options: argparse.Namespace) -> bool:
-    from qgemm.checks.fuzz import run_fuzzer
+    from qgemm.testing.fuzz import run_fuzzer
 
     seeds = range(options.seed, options.seed + options.kernels)
     numbers = range(options.cases) if options.case is None else [options.case]
@@ -91,13 +91,13 @@ def _fuzz(options: argparse.Namespace) -> bool:
 
 
 def _repeat(options: argparse.Namespace) -> bool:
-    from qgemm.checks.repeat import run_repeats
+    from qgemm.testing.repeat import run_repeats
 
     return run_repeats(options.patterns, options.repeats, options.timeout, options.jobs)
 
 
 def _sanitize(options: argparse.Namespace) -> bool:
-    from qgemm.checks.sanitize import run_sanitizer
+    from qgemm.testing.sanitize import run_sanitizer
 
     tools = options.tool or _TOOLS
     return run_sanitizer(options.patterns, tools, options.timeout, options.barriers, options.jobs)

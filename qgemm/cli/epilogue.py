@@ -14,9 +14,9 @@ from typing import Any
 
 import qgemm
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes
 from qgemm.frontend.epilogue import Epilogue
-from qgemm.tools.sketch import Sketch, Wanted, trace
+from qgemm.frontend.formats import dtypes
+from qgemm.testing.template import ProductTemplate, Wanted, trace
 from qgemm.values import suggestion
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"} | {
@@ -51,9 +51,11 @@ def _load(source: str) -> dict[str, Any]:
         sys.path.remove(folder)
 
 
-def read_arguments(epilogue: Epilogue, texts: Sequence[str], sketch: Sketch) -> dict[str, Any]:
+def read_arguments(
+    epilogue: Epilogue, texts: Sequence[str], template: ProductTemplate
+) -> dict[str, Any]:
     """Those that were named, and a stand-in for each other one that the epilogue needs."""
-    usual = Wanted(sketch.a if sketch.a in dtypes.FLOATS else "bfloat16")
+    usual = Wanted(template.a if template.a in dtypes.FLOATS else "bfloat16")
     named = dict(_argument(epilogue, text, usual) for text in texts)
     needed = {
         name: role
@@ -67,7 +69,7 @@ def read_arguments(epilogue: Epilogue, texts: Sequence[str], sketch: Sketch) -> 
     integers = floats | {n: Wanted("int64") for n, role in needed.items() if role == "per_row"}
     for arguments in (floats, integers):  # a vector that indexes a table cannot be floats
         with contextlib.suppress(SpecError):
-            trace(replace(sketch, arguments=arguments))
+            trace(replace(template, arguments=arguments))
             return arguments
     return floats
 

@@ -12,7 +12,7 @@ from qgemm.cli.product import (
     add_product,
     read_pins,
     read_sizes,
-    read_sketch,
+    read_template,
     read_tensors,
 )
 from qgemm.cli.values import add_targets, count, table, targets
@@ -50,12 +50,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def _run(options: argparse.Namespace) -> None:
     if options.json and (options.candidates or options.resources or options.ptx or options.sass):
         raise qgemm.Error("--json prints nothing else; drop it, or the other output flags")
-    sizes, sketch = read_sizes(options), read_sketch(options)
-    tensors = read_tensors(options, sketch, sizes)
+    sizes, template = read_sizes(options), read_template(options)
+    tensors = read_tensors(options, template, sizes)
     plans, refusals = [], {}
     for target in targets(options):
         try:
-            plans.append(qgemm.plan(sketch.spec, tensors, target, **read_pins(options)))
+            plans.append(qgemm.plan(template.spec, tensors, target, **read_pins(options)))
         except (qgemm.PlanError, qgemm.SpecError) as refusal:
             refusals[target] = refusal
     if not plans:

@@ -8,11 +8,12 @@ from typing import Any
 import qgemm
 from qgemm.cli.epilogue import DTYPES, read_arguments, read_epilogue
 from qgemm.cli.values import count, pair, size
-from qgemm.frontend import dtypes, formats
-from qgemm.frontend.scales import KINDS
+from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.scales import KINDS
 from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES
 from qgemm.planner.pins import Pins
-from qgemm.tools.sketch import Sizes, Sketch, meta_outputs, meta_tensors
+from qgemm.testing.template import ProductTemplate, Sizes, meta_outputs, meta_tensors
 
 _ELEMENTS = ("bf16", "fp16", "fp32", "e4m3", "e5m2", "int8", *formats.PACKED)
 _LAYOUTS = ("row", "col")
@@ -92,7 +93,7 @@ def read_sizes(options: argparse.Namespace) -> Sizes:
     return Sizes(*(getattr(options, name) for name in Sizes._fields))
 
 
-def read_sketch(options: argparse.Namespace) -> Sketch:
+def read_template(options: argparse.Namespace) -> ProductTemplate:
     a, b = (
         DTYPES.get(name) or str(formats.format_named(name))
         for name in (options.a_dtype or options.dtype, options.b_dtype or options.dtype)
@@ -100,21 +101,23 @@ def read_sketch(options: argparse.Namespace) -> Sketch:
     out_dtype = options.out_dtype and dtypes.from_name(DTYPES[options.out_dtype])
     epilogue = read_epilogue(options.epilogue)
     flags = {name: getattr(options, name) for name in _SPEC_FLAGS}
-    sketch = Sketch.of(a, b, **flags, out_dtype=out_dtype, epilogue=epilogue)
-    arguments = read_arguments(epilogue, options.arg, sketch)
+    template = ProductTemplate.of(a, b, **flags, out_dtype=out_dtype, epilogue=epilogue)
+    arguments = read_arguments(epilogue, options.arg, template)
     if options.expected_rows is not None:
         arguments["expected_rows"] = options.expected_rows
     extras = {options.offsets, *(extra for extra in _EXTRAS if getattr(options, extra))}
     return replace(
-        sketch,
+        template,
         arguments=arguments,
         index_dtype=dtypes.from_name(options.index_dtype),
         extras=frozenset(extras),
     )
 
 
-def read_tensors(options: argparse.Namespace, sketch: Sketch, sizes: Sizes) -> Mapping[str, Any]:
-    tensors = meta_tensors(sketch, sizes)
+def read_tensors(
+    options: argparse.Namespace, template: ProductTemplate, sizes: Sizes
+) -> Mapping[str, Any]:
+    tensors = meta_tensors(template, sizes)
     if options.with_out and "out" not in tensors:
-        tensors["out"] = meta_outputs(sketch.spec, tensors, None)
+        tensors["out"] = meta_outputs(template.spec, tensors, None)
     return tensors

@@ -5,12 +5,12 @@ import argparse
 import torch
 
 import qgemm
-from qgemm.cli.product import add_product, read_sizes, read_sketch, read_tensors
+from qgemm.cli.product import add_product, read_sizes, read_template, read_tensors
 from qgemm.cli.values import count, table
 from qgemm.environment import tuning_file
-from qgemm.tools.machine import local_gpu
-from qgemm.tools.samples import Sampler
-from qgemm.tuning import CANDIDATES, time_candidates
+from qgemm.runtime.device import local_gpu
+from qgemm.testing.samples import Sampler
+from qgemm.tuning.autotuner import CANDIDATES, time_candidates
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -22,16 +22,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    sizes, sketch = read_sizes(options), read_sketch(options)
-    metas = read_tensors(options, sketch, sizes)
+    sizes, template = read_sizes(options), read_template(options)
+    metas = read_tensors(options, template, sizes)
     try:
         target = local_gpu()
     except qgemm.DeviceError as error:
         raise qgemm.DeviceError(f"tuning times kernels, but {error}") from None
-    qgemm.plan(sketch.spec, metas, target.name)  # a bad product is refused before any allocation
+    qgemm.plan(template.spec, metas, target.name)  # a bad product is refused before any allocation
     try:
-        tensors = Sampler(sketch, sizes, 0, "cuda").tensors(metas)
-        timings = time_candidates(sketch.spec, tensors, options.candidates)
+        tensors = Sampler(template, sizes, 0, "cuda").tensors(metas)
+        timings = time_candidates(template.spec, tensors, options.candidates)
     except torch.OutOfMemoryError:
         raise qgemm.DeviceError("the product's tensors do not fit in the GPU's memory") from None
     rows = [(f"{us:.1f}", f"{plan.predicted_us:.1f}", str(plan.pins)) for plan, us in timings]

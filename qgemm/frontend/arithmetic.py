@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from qgemm.frontend import dtypes, formats
+from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.scales import MICROSCALED
 from qgemm.frontend.operands import Operand
-from qgemm.frontend.scales import MICROSCALED
 
 PROMOTED = ("1x128", "128x128")
 GROUP_ALIGNMENT = 128  # elements; where a ragged K is copied, each group starts at a multiple

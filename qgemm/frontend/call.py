@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes, formats
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
-from qgemm.frontend.ir import Columns, Node, Output, Program, output_name
+from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.scales import Geometry
+from qgemm.frontend.ir.program import Columns, Node, Output, Program, output_name
+from qgemm.frontend.ir.widths import check_divisibility
 from qgemm.frontend.operands import Operand, default_out_dtype, read_operands, sums_integers
-from qgemm.frontend.scales import Geometry
 from qgemm.frontend.shapes import Shapes, broadcasts_to, measure
 from qgemm.frontend.sizes import holds, same_shape
 from qgemm.frontend.spec import Spec
-from qgemm.frontend.widths import check_divisibility
 from qgemm.values import python_number, suggestion
 
 INDEX_KEYS = ("batch_order", "cu_seqlens", "offs", "counts", "a_index", "out_index")

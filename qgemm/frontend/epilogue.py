@@ -16,7 +16,6 @@ from weakref import WeakValueDictionary
 import torch
 
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes
 from qgemm.frontend.constants import (
     can_change,
     constant_key,
@@ -24,12 +23,13 @@ from qgemm.frontend.constants import (
     is_constant,
     is_python_zero,
 )
-from qgemm.frontend.dtypes import Kind
-from qgemm.frontend.ir import Columns, Output, Program
+from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats.dtypes import Kind
+from qgemm.frontend.ir.program import Columns, Output, Program
+from qgemm.frontend.ir.trace import Requirement, Trace, active_trace, user_place
+from qgemm.frontend.ir.value import Finished, Table, Value, lift
+from qgemm.frontend.ir.widths import Width
 from qgemm.frontend.likeness import Likeness
-from qgemm.frontend.trace import Requirement, Trace, active_trace, user_place
-from qgemm.frontend.value import Finished, Table, Value, lift
-from qgemm.frontend.widths import Width
 from qgemm.values import python_number
 
 PRODUCT_KEYS = (

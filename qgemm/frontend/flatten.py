@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from qgemm.frontend.call import Call, Result
-from qgemm.frontend.ir import output_name
+from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.shapes import Shapes
 
 _BY_ROW = ("tile", "per_row")

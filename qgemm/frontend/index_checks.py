@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
-from qgemm.frontend.ir import output_name
+from qgemm.frontend.ir.program import output_name
 
 
 def check_index_values(call: Call) -> None:

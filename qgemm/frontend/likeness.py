@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from qgemm.errors import SpecError
-from qgemm.frontend.dtypes import BYTES, Kind, from_name
+from qgemm.frontend.formats.dtypes import BYTES, Kind, from_name
 
 if TYPE_CHECKING:
     from qgemm.frontend.epilogue import Epilogue

@@ -11,7 +11,7 @@ from torch import Tensor
 from qgemm.compat import check_not_freed, is_materialized, materialized
 from qgemm.environment import log
 from qgemm.errors import SpecError
-from qgemm.frontend.ir import output_name
+from qgemm.frontend.ir.program import output_name
 
 MAX_OFFSET = 2**40  # bytes into a storage; most addresses are higher, which spares a closer look
 _MAX_OVERLAP_WORK = 1_000_000  # candidate solutions; slices of one buffer take a handful

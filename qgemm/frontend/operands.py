@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes, formats, scales
-from qgemm.frontend.scales import MICROSCALED, Geometry, k_last
+from qgemm.frontend.formats import dtypes, scales
+from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.scales import MICROSCALED, Geometry, k_last
 from qgemm.frontend.sizes import holds, known
 from qgemm.frontend.spec import Spec
 

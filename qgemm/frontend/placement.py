@@ -8,12 +8,19 @@ import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes
 from qgemm.frontend.arithmetic import GROUP_ALIGNMENT, Arithmetic
 from qgemm.frontend.call import INDEX_KEYS, SCALE_KEYS, Call
-from qgemm.frontend.ir import Program, output_name
+from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats.scales import (
+    BLOCKS,
+    MICROSCALED,
+    TILE_COLUMNS,
+    Geometry,
+    k_last,
+    slot_count,
+)
+from qgemm.frontend.ir.program import Program, output_name
 from qgemm.frontend.operands import Operand
-from qgemm.frontend.scales import BLOCKS, MICROSCALED, TILE_COLUMNS, Geometry, k_last, slot_count
 from qgemm.frontend.spec import Varlen
 from qgemm.frontend.storage import (
     ALIGNMENT,

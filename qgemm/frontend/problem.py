@@ -8,7 +8,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend.arithmetic import Arithmetic
 from qgemm.frontend.call import Call
 from qgemm.frontend.flatten import flatten_batches
-from qgemm.frontend.ir import WHOLE, Program
+from qgemm.frontend.ir.program import WHOLE, Program
 from qgemm.frontend.placement import Placed, place_all, spreads_groups
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import Copy, Storage

@@ -8,9 +8,10 @@ import torch
 
 from qgemm.epilogues import linear
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes, formats
 from qgemm.frontend.epilogue import Epilogue, TracedEpilogue
-from qgemm.frontend.scales import KINDS
+from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.scales import KINDS
 
 Layout = Literal["row", "col"]
 Varlen = Literal["m", "k", "masked"]

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from qgemm.frontend import dtypes
+from qgemm.frontend.formats import dtypes
 from qgemm.values import round_up
 
 ALIGNMENT = 16  # bytes; what TMA and cp.async ask of every address and stride

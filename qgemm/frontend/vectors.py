@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
-from qgemm.frontend.dtypes import Kind
-from qgemm.frontend.ir import Output
+from qgemm.frontend.formats.dtypes import Kind
+from qgemm.frontend.ir.program import Output
 from qgemm.frontend.memory import map_outputs, with_given_outputs
 from qgemm.frontend.spec import Spec
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qgemm.frontend.ir import output_name
+from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.problem import GemmDesc
 from qgemm.frontend.storage import Copy
 from qgemm.planner.config.kernel import LINE_BYTES

@@ -118,3 +118,14 @@ def target_of(index: int) -> Target:
     check_driver(driver_version(), min(_OLDEST_DRIVER))
     capability, sms = (gpu.major, gpu.minor), gpu.multi_processor_count
     return describe_gpu(gpu.name, capability, sms, gpu.total_memory, _figures(index))
+
+
+def local_gpu() -> Target:
+    if not torch.cuda.is_available():
+        raise DeviceError("no GPU was found")
+    return target_of(torch.cuda.current_device())
+
+
+def driver_release() -> str:
+    version = driver_version()
+    return f"{version // 1000}.{version % 1000 // 10}"

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qgemm.frontend.call import Call
-from qgemm.frontend.ops import REDUCTIONS
-from qgemm.frontend.scales import boundaries
+from qgemm.frontend.formats.scales import boundaries
+from qgemm.frontend.ir.ops import REDUCTIONS
 
 
 class EmptyProduct:

@@ -13,7 +13,7 @@ from qgemm.compat import current_device, current_stream, empty_cuda, tensor_guar
 from qgemm.environment import log
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
-from qgemm.frontend.formats import bits_of
+from qgemm.frontend.formats.elements import bits_of
 from qgemm.frontend.memory import MAX_OFFSET, lacks_address
 from qgemm.frontend.placement import Placed
 from qgemm.frontend.storage import STRICTEST_ALIGNMENT

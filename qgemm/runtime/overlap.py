@@ -9,7 +9,7 @@ from torch import Tensor
 from qgemm.compat import reach_of
 from qgemm.environment import log
 from qgemm.frontend.call import Call
-from qgemm.frontend.ir import output_name
+from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.memory import check_apart
 
 _MAX_DISTANCES = 1024

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qgemm import compat
-from qgemm.frontend import dtypes
+from qgemm.frontend.formats import dtypes
 from qgemm.frontend.storage import ALIGNMENT, Order, Storage, is_aligned, view_of
 from qgemm.runtime.cache import launcher_for
 from qgemm.runtime.compiler import PassRecipe

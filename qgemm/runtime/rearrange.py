@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from qgemm.frontend import formats, scales
 from qgemm.frontend.arithmetic import GROUP_ALIGNMENT
 from qgemm.frontend.call import Call
-from qgemm.frontend.scales import k_last
+from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats import scales
+from qgemm.frontend.formats.scales import k_last
 from qgemm.frontend.storage import Copy
 
 

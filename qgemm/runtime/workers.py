@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple, TypeVar
 
 Job = TypeVar("Job")
-Step = TypeVar("Step")
+Result = TypeVar("Result")
 
 _MAX_PROCESSES = 16  # each takes about 1 GiB
 _START_SECONDS = 300  # importing torch from a cold network drive
@@ -98,8 +98,8 @@ class _Worker:
 
 
 def run_jobs(
-    function: Callable[[Job], Iterable[Step]], jobs: Iterable[Job], processes: int, seconds: float
-) -> Iterator[tuple[Job, Step | Failure]]:
+    function: Callable[[Job], Iterable[Result]], jobs: Iterable[Job], processes: int, seconds: float
+) -> Iterator[tuple[Job, Result | Failure]]:
     """Each step that `function` yields for each job, as it comes, with at most `seconds` for one.
 
     A job that raises, dies or hangs ends with a `Failure`, and takes its process with it, since a

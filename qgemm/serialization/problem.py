@@ -1,8 +1,9 @@
 """A plan's problem: the spec, the sizes, and what the planner saw of the tensors."""
 
-from qgemm.frontend import dtypes, formats
 from qgemm.frontend.arithmetic import Arithmetic
 from qgemm.frontend.epilogue import TracedEpilogue
+from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats import elements as formats
 from qgemm.frontend.operands import Operand
 from qgemm.frontend.problem import MAX_DIMENSION, GemmDesc, Problem
 from qgemm.frontend.storage import Copy, Storage

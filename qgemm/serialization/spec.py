@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from qgemm.frontend import dtypes
 from qgemm.frontend.epilogue import TracedEpilogue
-from qgemm.frontend.ir import ARGUMENTS, RESHAPES, Columns, Node, Output, Program, Quantized
-from qgemm.frontend.ops import OPS, REDUCTIONS
-from qgemm.frontend.quantizer import check_quantizer
+from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats.quantizer import check_quantizer
+from qgemm.frontend.ir.ops import OPS, REDUCTIONS
+from qgemm.frontend.ir.program import ARGUMENTS, RESHAPES, Columns, Node, Output, Program, Quantized
 from qgemm.frontend.spec import Spec
 from qgemm.serialization.schema import COUNT, Closed, Nullable, without_defaults
 

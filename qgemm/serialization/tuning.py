@@ -27,7 +27,7 @@ class Product(NamedTuple):
     n: int
     k: int
     batches: int
-    desc: str  # the digest
+    form: str  # the digest of its `GemmDesc`
 
 
 class Winner(NamedTuple):

@@ -12,7 +12,7 @@ from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.shapes import Shapes
 from qgemm.reference import gather_rows
 from qgemm.routing import launch_combine, sum_rows
-from qgemm.torch.step import empty_product
+from qgemm.torch.saved_product import empty_product
 
 
 @torch.library.custom_op("qgemm::combine", mutates_args=())

@@ -18,14 +18,14 @@ import qgemm.language as ql
 from qgemm import epilogues
 from qgemm.api import matmul
 from qgemm.errors import SpecError
-from qgemm.frontend import dtypes
 from qgemm.frontend.epilogue import epilogue
+from qgemm.frontend.formats import dtypes
 from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.torch.products import autocast
-from qgemm.torch.step import empty_product
+from qgemm.torch.saved_product import empty_product
 from qgemm.values import ceil_div, round_up
 
 _LEAST_CHUNK = 1024  # tokens; fewer would leave the products bound by the weight's bytes

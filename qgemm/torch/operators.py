@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
-from qgemm.frontend.ir import Program, output_name
+from qgemm.frontend.ir.program import Program, output_name
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
 from qgemm.runtime.dispatch import execute

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from qgemm.errors import SpecError
 from qgemm.frontend.call import SCALE_KEYS
-from qgemm.frontend.quantizer import moves_scales_as_bits
+from qgemm.frontend.formats.quantizer import moves_scales_as_bits
 from qgemm.frontend.sizes import same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import has_vectors, through_matrices
@@ -18,13 +18,18 @@ from qgemm.planner.plan import Plan
 from qgemm.routing import Routing, combine
 from qgemm.runtime.dispatch import check, execute, involves_torch, is_traced, is_transformed
 from qgemm.torch.autograd import record
+from qgemm.torch.backward_plan import (
+    POSITIONS,
+    chain_backward_plan,
+    product_backward_plan,
+    requiring_gradients,
+)
 from qgemm.torch.fp8 import multiply
 from qgemm.torch.operand_gradients import GROUP_KEYS
 from qgemm.torch.operators import as_tuple, run_as_operator
 from qgemm.torch.refusal import has_gradient, without_gradient
+from qgemm.torch.saved_product import quantized_results_refusal
 from qgemm.torch.sharding import is_sharded, sharded_product
-from qgemm.torch.step import quantized_results_refusal
-from qgemm.torch.tape import POSITIONS, chain_tape, product_tape, requiring_gradients
 
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -72,9 +77,9 @@ def product(
     if tracked := _tracked(tensors):
         if not fp8 and _needs_the_reference(spec, tensors, tracked):
             return _through_reference(spec, tensors, plan, tracked)
-        tape = product_tape(spec, tensors, plan, fp8)
-        outputs = record(tape, tensors)
-        return outputs if tape.steps[0].returns_tuple else outputs[0]
+        bwd = product_backward_plan(spec, tensors, plan, fp8)
+        outputs = record(bwd, tensors)
+        return outputs if bwd.products[0].returns_tuple else outputs[0]
     if fp8:
         outputs = multiply(spec, dict(tensors), fp8)
         return outputs if len(outputs) > 1 else outputs[0]
@@ -146,15 +151,15 @@ def chain(
     if second.varlen:
         late |= {name: early[name] for name in GROUP_KEYS if early.get(name) is not None}
 
-    tape, sharded = None, is_sharded(early) or is_sharded(late)
+    bwd, sharded = None, is_sharded(early) or is_sharded(late)
     if _tracked(early) and not (sharded or is_transformed([*early.values(), *late.values()])):
-        tape = chain_tape(first, early, second, late, routing is not None, fp8)
-    if tape is not None:
-        outputs = record(tape, early | {POSITIONS: routing and routing.positions}, late)
+        bwd = chain_backward_plan(first, early, second, late, routing is not None, fp8)
+    if bwd is not None:
+        outputs = record(bwd, early | {POSITIONS: routing and routing.positions}, late)
     else:
         *others, hidden = as_tuple(product(first, early, fp8=fp8))
         outputs = (*others, *as_tuple(product(second, late | {"a": hidden}, fp8=fp8)))
-    if routing is not None and not (tape and tape.combines):
+    if routing is not None and not (bwd and bwd.combines):
         outputs = (*outputs[:-1], combine(outputs[-1], routing))
     return outputs if len(outputs) > 1 else outputs[0]
 

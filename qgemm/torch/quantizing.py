@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from qgemm.frontend import formats
-from qgemm.frontend.quantizer import Quantizer
+from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.quantizer import Quantizer
 from qgemm.quantization import launch_dequantize, launch_quantize, quantized_geometry
 
 

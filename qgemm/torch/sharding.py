@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call, check_call
-from qgemm.frontend.ir import Program
+from qgemm.frontend.ir.program import Program
 from qgemm.frontend.spec import Spec
 from qgemm.torch.operators import arguments_read, as_tuple, with_program
 

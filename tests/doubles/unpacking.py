@@ -7,7 +7,7 @@ from qgemm.backends.common import tma
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import loop, when
 from qgemm.backends.sm120 import instructions
-from qgemm.frontend.formats import bits_of
+from qgemm.frontend.formats.elements import bits_of
 
 GARBAGE = -1  # the manual leaves the padding uninitialised
 

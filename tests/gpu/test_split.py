@@ -9,7 +9,7 @@ from scaled import E4M3, check_scaled
 import qgemm
 import qgemm.language as ql
 from qgemm import Spec
-from qgemm.checks.repeat import Neighbour, Repeater
+from qgemm.testing.repeat import Neighbour, Repeater
 
 pytestmark = [pytest.mark.gpu, pytest.mark.other_pins]
 

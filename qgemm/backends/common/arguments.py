@@ -7,7 +7,7 @@ from cutlass import Float32, Int32, Int64
 
 from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.dsl.flow import select
-from qgemm.frontend.scales import TILE_ROWS, blocked_offset
+from qgemm.frontend.formats.scales import TILE_ROWS, blocked_offset
 from qgemm.frontend.storage import Storage, View
 from qgemm.planner.config.kernel import KernelConfig
 from qgemm.planner.config.signature import LaunchSizes, pointer_names

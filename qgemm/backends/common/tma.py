@@ -19,9 +19,9 @@ from cutlass.cute.nvgpu import cpasync
 from qgemm.backends.common.arguments import Arguments, GlobalTensor
 from qgemm.backends.common.smem import shared_pointer, swizzle_bits
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.formats import bits_of
+from qgemm.frontend.formats.elements import bits_of
+from qgemm.frontend.formats.scales import TILE_ROWS
 from qgemm.frontend.problem import MAX_DIMENSION
-from qgemm.frontend.scales import TILE_ROWS
 from qgemm.planner.config.kernel import SCALE_TILE_BYTES, Box, KernelConfig, MicroscaleLoad
 
 _WINDOW = MAX_DIMENSION

@@ -10,7 +10,7 @@ from qgemm.backends.common.pipelines import PipelineState
 from qgemm.backends.common.producer.microscales import scales_of_block, staged_address
 from qgemm.backends.common.smem import block_offset, cluster_coordinates
 from qgemm.backends.sm100 import descriptors, pair, tcgen05
-from qgemm.frontend.scales import TILE_ROWS
+from qgemm.frontend.formats.scales import TILE_ROWS
 from qgemm.planner.arch.sm100 import SCALE_TILE_COLUMNS
 from qgemm.planner.config.kernel import K_BLOCKS, MicroscaleLoad
 

@@ -10,8 +10,8 @@ from qgemm.backends.common.dsl.flow import Cell
 from qgemm.backends.common.producer.microscales import scales_of_block, staged_address
 from qgemm.backends.common.smem import block_offset, swizzled
 from qgemm.backends.sm120 import instructions
-from qgemm.backends.sm120.instructions import Scale
-from qgemm.frontend.scales import TILE_ROWS
+from qgemm.backends.sm120.instructions import ScaleOperand
+from qgemm.frontend.formats.scales import TILE_ROWS
 from qgemm.planner.config.kernel import MicroscaleLoad, OperandLoad
 from qgemm.values import ceil_div
 
@@ -81,7 +81,9 @@ class Scales:
             for cell, word in zip(cells, words, strict=False):
                 cell.value = word
 
-    def of_block(self, block: int) -> list[Scale]:
+    def of_block(self, block: int) -> list[ScaleOperand]:
         """One for each strip of A, or each eight columns of B."""
         byte = scales_of_block(self._load, block)[1]
-        return [Scale(cell.value, byte, thread) for cell in self._held for thread in range(4)]
+        return [
+            ScaleOperand(cell.value, byte, thread) for cell in self._held for thread in range(4)
+        ]

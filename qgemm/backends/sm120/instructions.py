@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int32
 
 from qgemm.backends.common.dsl.ptx import TYPE_NAMES, Words, assemble, registers
-from qgemm.frontend.formats import bits_of
+from qgemm.frontend.formats.elements import bits_of
 from qgemm.planner.config.kernel import K_BLOCK_BYTES
 
 _OPERANDS = f"{registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(0, 4)}"
 
 
-class Scale(NamedTuple):
+class ScaleOperand(NamedTuple):
     """A word of four scales in every lane, and which of them an instruction takes."""
 
     word: Any
@@ -37,7 +37,7 @@ def multiply_scaled(
     sums: list[Any],
     a: Words,
     b: Words,
-    scales: Sequence[Scale],
+    scales: Sequence[ScaleOperand],
 ) -> list[Any]:
     if scale == "nvfp4":
         depth, kind, stored = 64, "mxf4nvf4.block_scale.scale_vec::4X", "ue4m3"

@@ -17,7 +17,7 @@ from qgemm.backends.common.smem import block_offset, swizzled
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.weight_scales import ScaleAt, SmallScales, StripScales
 from qgemm.backends.sm90.wgmma import MmaTile, declare_descriptor, descriptor
-from qgemm.frontend.scales import MICROSCALED
+from qgemm.frontend.formats.scales import MICROSCALED
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
 from qgemm.planner.config.kernel import K_BLOCKS, STRIP_ROWS

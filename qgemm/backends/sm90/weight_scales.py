@@ -13,7 +13,7 @@ from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.dsl.flow import Cell
 from qgemm.backends.common.producer.microscales import staged_address
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.scales import BLOCKS, TILE_COLUMNS
+from qgemm.frontend.formats.scales import BLOCKS, TILE_COLUMNS
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.config.kernel import WARP
 

@@ -1,8 +1,8 @@
 """The legal plans on Hopper, and what each needs of an SM."""
 
 from qgemm.errors import PlanError
+from qgemm.frontend.formats.scales import MICROSCALED
 from qgemm.frontend.problem import GemmDesc
-from qgemm.frontend.scales import MICROSCALED
 from qgemm.planner.config.build import (
     TILE_WIDTHS,
     ArchConfig,

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from qgemm.errors import PlanError
+from qgemm.frontend.formats.scales import BLOCKS
 from qgemm.frontend.problem import GemmDesc
-from qgemm.frontend.scales import BLOCKS
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.config.epi_staging import quantizing_step, stagings
 from qgemm.planner.config.footprint import footprint

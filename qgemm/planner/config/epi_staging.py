@@ -5,9 +5,9 @@ from functools import lru_cache
 from itertools import accumulate
 
 from qgemm.errors import PlanError, SpecError
-from qgemm.frontend.ir import WHOLE, Columns, Output, output_name, shift
+from qgemm.frontend.formats.scales import BLOCKS
+from qgemm.frontend.ir.program import WHOLE, Columns, Output, output_name, shift
 from qgemm.frontend.problem import GemmDesc
-from qgemm.frontend.scales import BLOCKS
 from qgemm.frontend.storage import ALIGNMENT, Order, Storage
 from qgemm.planner.config.kernel import STRIP_ROWS, Box, EpiStaging, EpiTile, EpiTransfer
 from qgemm.values import round_up

@@ -4,8 +4,8 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from qgemm.frontend.ir import RESHAPES, Columns, Program
-from qgemm.frontend.ops import OPS
+from qgemm.frontend.ir.ops import OPS
+from qgemm.frontend.ir.program import RESHAPES, Columns, Program
 
 _CYCLES = {"tile": 2, "table": 10, "per_column": 3, "column_index": 1, "cast": 2}
 _REGISTERS = {"scalar": 1, "row_index": 2, "per_row": 3, "per_column": 2, "tile": 2, "table": 8}

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from qgemm.frontend.ir import Columns
+from qgemm.frontend.formats.scales import TILE_COLUMNS, TILE_ROWS
+from qgemm.frontend.ir.program import Columns
 from qgemm.frontend.problem import GemmDesc
-from qgemm.frontend.scales import TILE_COLUMNS, TILE_ROWS
 from qgemm.frontend.storage import ALIGNMENT, Order
 from qgemm.values import ceil_div, round_up
 

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 from qgemm.errors import PlanError
 from qgemm.frontend.arithmetic import PROMOTED
-from qgemm.frontend.ir import WHOLE
+from qgemm.frontend.formats.scales import BLOCKS, MICROSCALED, TILE_COLUMNS, TILE_ROWS
+from qgemm.frontend.ir.program import WHOLE
 from qgemm.frontend.problem import GemmDesc
-from qgemm.frontend.scales import BLOCKS, MICROSCALED, TILE_COLUMNS, TILE_ROWS
 from qgemm.planner.config.epi_staging import column_run
 from qgemm.planner.config.kernel import LINE_BYTES, Box, MicroscaleLoad, OperandLoad, ScaleLoad
 from qgemm.values import ceil_div

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from qgemm.frontend.ir import output_name
+from qgemm.frontend.ir.program import output_name
 from qgemm.planner.arch.sm100 import COLUMNS
 from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kernel import STRIP_ROWS

@@ -12,7 +12,8 @@ from cutlass import Float32, Int32, cute
 from qgemm.backends.common.dsl import codec
 from qgemm.backends.common.dsl.flow import select
 from qgemm.backends.common.dsl.ptx import Words, assemble
-from qgemm.frontend import dtypes, formats
+from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats import elements as formats
 
 RUN = 16
 

@@ -10,8 +10,8 @@ from qgemm.backends.common.convert.dequantize import FP8_NAMES, decode_scale
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import larger, select
 from qgemm.backends.common.epilogue.maths import OPERATIONS, fold
-from qgemm.frontend import formats
-from qgemm.frontend.quantizer import E8M0_NAN, MANTISSA_BITS, Quantizer
+from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.quantizer import E8M0_NAN, MANTISSA_BITS, Quantizer
 
 
 class Scale(NamedTuple):

@@ -10,7 +10,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from qgemm.backends.common.dsl.flow import select
 from qgemm.backends.common.dsl.ptx import Words, assemble
-from qgemm.frontend import dtypes
+from qgemm.frontend.formats import dtypes
 
 PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
 

@@ -18,7 +18,7 @@ from qgemm.backends.common.epilogue.reductions import StripReduction
 from qgemm.backends.common.epilogue.stores import destination_rows, send
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.ir import output_name
+from qgemm.frontend.ir.program import output_name
 
 
 class WarpEpilogue:

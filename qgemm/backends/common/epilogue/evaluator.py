@@ -19,7 +19,7 @@ from qgemm.backends.common.epilogue.leaves import ColumnLeaf, look_up, uniform_l
 from qgemm.backends.common.epilogue.maths import OPERATIONS
 from qgemm.backends.common.epilogue.outer_scales import column_scale, row_scales
 from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.frontend.ir import Node, Program
+from qgemm.frontend.ir.program import Node, Program
 
 _SPREAD_CHANGE = {"split_pairs": -1, "join_pairs": 1}
 _CHAIN = 128  # operations of a long epilogue that the compiler sees at a time

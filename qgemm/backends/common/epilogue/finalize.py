@@ -16,8 +16,8 @@ from qgemm.backends.common.epilogue.reductions import (
     partial_address,
 )
 from qgemm.backends.common.ragged import group_span, owned_rows
-from qgemm.frontend.ir import output_name
-from qgemm.frontend.ops import REDUCTIONS
+from qgemm.frontend.ir.ops import REDUCTIONS
+from qgemm.frontend.ir.program import output_name
 from qgemm.planner.config.kernel import STRIP_ROWS, WARP, KernelConfig
 from qgemm.planner.config.signature import partials_shape, row_batches
 from qgemm.values import ceil_div

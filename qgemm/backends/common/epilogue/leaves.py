@@ -8,7 +8,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.epilogue.fragments import Pair
 from qgemm.backends.common.epilogue.subtile import BufferAddresses, SubTile
-from qgemm.frontend.ir import Node
+from qgemm.frontend.ir.program import Node
 
 _ROWS = (0, 8)
 

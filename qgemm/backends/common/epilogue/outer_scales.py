@@ -6,7 +6,7 @@ from typing import Any
 
 from qgemm.backends.common.epilogue.fragments import Pair
 from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.frontend.ir import Node
+from qgemm.frontend.ir.program import Node
 from qgemm.frontend.problem import GemmDesc
 
 

@@ -22,9 +22,9 @@ from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
 from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, held_columns
 from qgemm.backends.common.epilogue.maths import fold, fold_lanes
 from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.frontend.formats import bits_of
-from qgemm.frontend.ir import Output, output_name
-from qgemm.frontend.scales import BLOCKS
+from qgemm.frontend.formats.elements import bits_of
+from qgemm.frontend.formats.scales import BLOCKS
+from qgemm.frontend.ir.program import Output, output_name
 from qgemm.planner.config.epi_staging import quantizing_step
 from qgemm.planner.config.kernel import SCALE_BYTES, STRIP_ROWS, EpiTile
 

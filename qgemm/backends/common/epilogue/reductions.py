@@ -11,7 +11,7 @@ from qgemm.backends.common.epilogue.evaluator import Evaluator
 from qgemm.backends.common.epilogue.fragments import held_columns
 from qgemm.backends.common.epilogue.maths import fold, fold_lanes
 from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.frontend.ops import REDUCTIONS
+from qgemm.frontend.ir.ops import REDUCTIONS
 from qgemm.planner.config.kernel import STRIP_ROWS
 from qgemm.planner.config.signature import partials_name, partials_shape
 

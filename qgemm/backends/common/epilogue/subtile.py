@@ -7,7 +7,7 @@ from typing import Any
 from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.smem import swizzled
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.ir import Columns
+from qgemm.frontend.ir.program import Columns
 from qgemm.planner.config.kernel import STRIP_ROWS, Box, EpiTile, EpiTransfer
 
 _SWIZZLED_BITS = 0x70

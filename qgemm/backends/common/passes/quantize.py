@@ -20,8 +20,8 @@ from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.dsl.flow import Cell, clamp, loop, repeat_while, select
 from qgemm.backends.common.epilogue.maths import fold_lanes
 from qgemm.backends.common.passes.base import Pass
-from qgemm.frontend.formats import bits_of
-from qgemm.frontend.scales import BLOCKS, MICROSCALED
+from qgemm.frontend.formats.elements import bits_of
+from qgemm.frontend.formats.scales import BLOCKS, MICROSCALED
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.config.kernel import WARP
 from qgemm.values import ceil_div

@@ -9,7 +9,7 @@ from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import select, when
 from qgemm.backends.common.epilogue.fragments import Pair
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.scales import BLOCKS
+from qgemm.frontend.formats.scales import BLOCKS
 from qgemm.planner.config.kernel import SCALE_BYTES, ScaleLoad
 
 

@@ -11,7 +11,7 @@ from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, clamp, loop, select, when
 from qgemm.backends.common.smem import swizzled
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.scales import BLOCKS, MICROSCALED
+from qgemm.frontend.formats.scales import BLOCKS, MICROSCALED
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.config.kernel import DEQUANT_CHUNK, WARP, OperandLoad
 

@@ -6,7 +6,7 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import clamp, select, when
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.scales import BLOCKS, TILE_COLUMNS, TILE_ROWS, blocked_offset
+from qgemm.frontend.formats.scales import BLOCKS, TILE_COLUMNS, TILE_ROWS, blocked_offset
 from qgemm.planner.config.kernel import K_BLOCKS, MicroscaleLoad
 from qgemm.values import ceil_div
 

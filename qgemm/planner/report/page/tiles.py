@@ -12,14 +12,14 @@ _MOST_TILES = 1200
 _ROOM, _SMALLEST_SIDE, _LARGEST_SIDE = 420, 14, 64
 
 
-class Cell(NamedTuple):
+class GridCell(NamedTuple):
     row: int  # of the result
     column: int
     wave: int
 
 
 class TileMap(NamedTuple):
-    cells: list[Cell]
+    cells: list[GridCell]
     complete: bool
     scales: tuple[float, float]  # the picture's units for one row, and for one column
     width: float
@@ -56,7 +56,7 @@ def tile_map(plan: Plan) -> TileMap | None:
     if not found or not plan.problem.batches:
         return None
     span = plan.config.span
-    cells = [Cell(*at, i // plan.estimate.clusters) for i, at in enumerate(found[:_MOST_TILES])]
+    cells = [GridCell(*at, i // plan.estimate.clusters) for i, at in enumerate(found[:_MOST_TILES])]
     rows, columns = (max(cell[axis] for cell in cells) + span[axis] for axis in (0, 1))
     scale = min(_ROOM / max(rows, columns), _LARGEST_SIDE / max(span))
     # True to shape, except that the tiles of a thin result are stretched until they show.

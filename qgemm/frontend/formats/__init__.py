@@ -1,0 +1,1 @@
+"""Number formats: elements, their scales, and how values are quantised to them."""

@@ -1,0 +1,1 @@
+"""The epilogue's IR: how it is traced, checked, interpreted and differentiated."""

@@ -1,0 +1,279 @@
+"""Derives an epilogue's backward epilogue, by reverse-mode differentiation of its program."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import NamedTuple
+
+import qgemm.language as ql
+from qgemm.frontend.epilogue import TracedEpilogue
+from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats.dtypes import Kind
+from qgemm.frontend.ir.derivatives import RULES
+from qgemm.frontend.ir.program import ARGUMENTS, Columns, Node, Output, Program
+from qgemm.frontend.ir.trace import Trace, active_trace, live_nodes
+from qgemm.frontend.ir.value import Value
+from qgemm.frontend.ir.widths import Width
+
+# What can be asked for besides an argument's gradient. No Python parameter can have these names.
+ACCUMULATOR = "ql.acc"  # the accumulator's gradient
+REBUILT = "ql.rebuilt"  # the value of the output that feeds the next product
+
+_SUMMED_AXIS = {"scalar": 1, "per_row": 1, "per_column": 0}
+_REDUCED_ROLE = {1: "per_row", 0: "per_column"}
+
+
+class VjpRequest(NamedTuple):
+    """What a backward epilogue is given, and what it must find. Outputs go by their positions."""
+
+    program: Program
+    wanted: tuple[tuple[str, str], ...]  # each name, with the dtype in which to store a matrix
+    seeded: tuple[int, ...]  # outputs whose gradients are arguments
+    known: tuple[int, ...]  # outputs whose stored values may stand in for computing them
+    ragged: bool  # whether some rows may belong to no group
+    feeds: int | None = None  # the output that is the next product's `a`
+    fused: bool = False  # whether the backward epilogue's accumulator is that output's gradient
+
+
+class Part(NamedTuple):
+    """A term of a gradient. `source` is an output of the backward epilogue, or an argument's name.
+
+    A term from an argument needs no kernel, and is still to be summed along `axis`.
+    """
+
+    name: str
+    source: int | str
+    axis: int | None = None
+    indices: tuple[int, ...] = ()  # the outputs that say where in a table each element goes
+
+
+class Backward(NamedTuple):
+    epilogue: TracedEpilogue | None  # None: no part needs a kernel
+    parts: tuple[Part, ...]
+    reads: frozenset[str]
+    recomputes: bool  # whether its accumulator must be the forward product's
+
+
+def key_for(program: Program, what: str, position: int) -> str:
+    """The argument that holds an output's "value" or "gradient", or where a maximum is "chosen".
+
+    Each further derivative adds a prime, so that it never meets an argument of `program`.
+    """
+    order = max((name.count("'") for name in program.arguments), default=0) + 1
+    return f"{what}[{position}]" + "'" * order
+
+
+@lru_cache(maxsize=1024)
+def derive(request: VjpRequest, name: str) -> Backward:
+    derivation = _Derivation(request)
+    trace, parts = derivation.trace, tuple(derivation.parts)
+    reads = {part.source for part in parts if isinstance(part.source, str)}
+    if not derivation.outputs:
+        return Backward(None, parts, frozenset(reads), False)
+    program = trace.finish(derivation.outputs, returns_tuple=True)
+    assert all(node.op != "accumulator" for node in program.nodes[1:])
+    reads_acc = any(0 in node.inputs for node in program.nodes) or any(
+        output.node == 0 for output in program.outputs
+    )
+    epilogue = TracedEpilogue(f"{name}_gradient", program, (), (), ())
+    recomputes = reads_acc and not request.fused
+    return Backward(epilogue, parts, frozenset(reads | set(program.arguments)), recomputes)
+
+
+@lru_cache(maxsize=1024)
+def value_to_keep(request: VjpRequest, dtype: str) -> int | None:
+    """The smallest forward value which spares the backward pass the product; None if none is due.
+
+    Of equals it is the latest, such as a sum with its bias, whose sign survives rounding.
+    """
+    nodes, read = request.program.nodes, _Derivation(request).forward_values_read()
+    known = {request.program.outputs[position].node for position in request.known}
+
+    def suffices(kept: set[int]) -> bool:
+        needed = set(read)
+        for index in reversed(range(len(nodes))):
+            if index in needed and index not in kept:
+                needed.update(nodes[index].inputs)
+        return 0 in kept or 0 not in needed
+
+    def size(index: int) -> int:
+        node = nodes[index]
+        element = dtypes.size_of({"float": dtype, "int": "int64", "bool": "bool"}[node.kind])
+        return (node.columns or Columns()).width(element << 32)
+
+    if suffices(known):
+        return None
+    enough = [index for index in range(len(nodes)) if suffices(known | {index})]
+    return min(enough, key=lambda index: (size(index), -index))
+
+
+def _from_accumulator(program: Program) -> set[int]:
+    reached = {0}
+    for index, node in enumerate(program.nodes):
+        if reached.intersection(node.inputs):
+            reached.add(index)
+    return reached
+
+
+class _Derivation:
+    """Replays a program into a new trace, and then walks it backwards."""
+
+    def __init__(self, request: VjpRequest) -> None:
+        self._request, self._program = request, request.program
+        self._wanted = dict(request.wanted)
+        self._base = 0
+        if request.fused and request.feeds is not None:
+            self._base = self._program.outputs[request.feeds].columns.exponent
+        self.trace = Trace("float" if request.fused else self._program.nodes[0].kind)
+        self.outputs: list[Output] = []
+        self.parts: list[Part] = []
+        self._values: list[Value] = []
+        # A value without columns can meet several widths, and has a gradient at each.
+        self._gradients: dict[int, dict[Hashable, Value]] = defaultdict(dict)
+        self._halves: dict[int, dict[str, dict[str, Value]]] = defaultdict(dict)
+        token = active_trace.set(self.trace)
+        try:
+            self._replay()
+            self._replayed = len(self.trace.nodes)
+            self._seed()
+            for index in reversed(range(len(self._program.nodes))):
+                self._pull_back(index)
+            if REBUILT in self._wanted and request.feeds is not None:
+                output = self._program.outputs[request.feeds]
+                self._answer(REBUILT, self._spread(self._values[output.node], output.columns))
+        finally:
+            active_trace.reset(token)
+
+    def forward_values_read(self) -> set[int]:
+        """The forward nodes that the backward arithmetic takes as they are."""
+        roots = [output.node for output in self.outputs]
+        live = (i for i in live_nodes(self.trace.nodes, roots) if i >= self._replayed)
+        read = {*roots, *(source for i in live for source in self.trace.nodes[i].inputs)}
+        return {index for index, value in enumerate(self._values) if value.node in read}
+
+    def _width(self, columns: Columns | None) -> Width | None:
+        return Width(self.trace.accumulator, columns.exponent - self._base) if columns else None
+
+    def _add(
+        self, op: str, inputs: list[Value], kind: Kind, detail: str, columns: Columns | None
+    ) -> Value:
+        nodes = [value.node for value in inputs]
+        return Value(self.trace, self.trace.add(op, nodes, kind, detail, self._width(columns)))
+
+    def _argument(
+        self, what: str, position: int, kind: Kind = "float", whole: bool = False
+    ) -> Value:
+        """One with the shape of an output, or with `whole`, of the value that it reduces."""
+        output = self._program.outputs[position]
+        role = "tile" if whole or output.axis is None else _REDUCED_ROLE[output.axis]
+        columns = None if role == "per_row" else output.columns
+        return self._add(role, [], kind, key_for(self._program, what, position), columns)
+
+    def _spread(self, value: Value, columns: Columns) -> Value:
+        """Gives a width to a value that has none, so that sums and stores cover the right one."""
+        if self.trace.widths[value.node]:
+            return value
+        same = "float32" if value.kind == "float" else "int64"
+        return self._add("cast", [value], value.kind, same, columns)
+
+    def _replay(self) -> None:
+        program, costly = self._program, _from_accumulator(self._program)
+        stored = {program.outputs[position].node: position for position in self._request.known}
+        for index, node in enumerate(program.nodes):
+            if index in stored and index in costly:
+                value = self._argument("value", stored[index], node.kind)
+            elif index == 0 and not self._request.fused:
+                value = Value(self.trace, 0)
+            else:  # a fused epilogue is always told enough for the old accumulator to go unread
+                inputs = [self._values[i] for i in node.inputs]
+                value = self._add(node.op, inputs, node.kind, node.detail, node.columns)
+                if node.op.endswith("halves"):
+                    self.trace.blocks[value.node] = self._block(node)
+            self._values.append(value)
+
+    def _block(self, node: Node) -> int:
+        folded = self._program.nodes[node.inputs[0]] if node.op == "split_halves" else node
+        assert folded.columns is not None
+        return folded.columns.folds[0]
+
+    def _seed(self) -> None:
+        request = self._request
+        if request.fused and request.feeds is not None:
+            output = self._program.outputs[request.feeds]
+            self._give(output.node, Value(self.trace, 0), output.columns)
+        for position in request.seeded:
+            output = self._program.outputs[position]
+            gradient = self._argument("gradient", position)
+            if output.reduction == "logsumexp":
+                gradient *= ql.exp(self._values[output.node] - self._argument("value", position))
+            elif output.reduction == "max":
+                gradient = ql.where(self._argument("chosen", position, "bool", True), gradient, 0.0)
+            self._give(output.node, self._spread(gradient, output.columns), output.columns)
+
+    def _give(self, index: int, gradient: Value | None, where: Hashable) -> None:
+        node, terms = self._program.nodes[index], self._gradients[index]
+        if gradient is not None and node.kind == "float":
+            where = node.columns or where
+            terms[where] = terms[where] + gradient if where in terms else gradient
+
+    def _pull_back(self, index: int) -> None:
+        node = self._program.nodes[index]
+        for op, sides in self._halves[index].items():
+            assert node.columns is not None
+            first, second = (sides.get(side, 0.0) for side in "01")
+            if op == "split_pairs":
+                self._give(index, ql.join_pairs(first, second), None)
+            else:
+                self._give(
+                    index, ql.join_halves(first, second, node.columns.folds[0] or None), None
+                )
+        for where, gradient in self._gradients[index].items():
+            if index == 0 or node.op in ARGUMENTS:
+                self._reach_leaf(node, gradient)
+            elif node.op.startswith("split"):
+                self._halves[node.inputs[0]].setdefault(node.op, {})[node.detail] = gradient
+            elif node.op.startswith("join"):
+                for source, half in zip(node.inputs, self._split(node, gradient), strict=True):
+                    self._give(source, half, (node.op, where))
+            elif node.inputs:
+                inputs = [self._values[i] for i in node.inputs]
+                terms = RULES[node.op](gradient, self._values[index], *inputs)
+                for source, term in zip(node.inputs, terms, strict=True):
+                    self._give(source, term, where)
+
+    def _split(self, join: Node, gradient: Value) -> tuple[Value, Value]:
+        if join.op == "join_pairs":
+            return ql.split_pairs(gradient)
+        return ql.split_halves(gradient, self._block(join) or None)
+
+    def _reach_leaf(self, node: Node, gradient: Value) -> None:
+        name = ACCUMULATOR if node.op == "accumulator" else node.detail
+        if name not in self._wanted:
+            return
+        if node.op != "table":
+            self._answer(name, gradient, _SUMMED_AXIS.get(node.op))
+            return
+        width = self.trace.widths[gradient.node]
+        assert width is not None
+        columns = Columns(width.relative_to(self.trace.accumulator) + self._base)
+        places = [self._spread(self._values[i], columns) for i in node.inputs]
+        indices = tuple(self._return(Output(place.node, Columns(), "int64")) for place in places)
+        terms = self._return(Output(gradient.node, Columns(), self._wanted[name]))
+        self.parts.append(Part(name, terms, None, indices))
+
+    def _answer(self, name: str, value: Value, axis: int | None = None) -> None:
+        node = self.trace.nodes[value.node]
+        # Products skip the rows that no group owns; an argument's gradient needs them cleared.
+        usable = name in (ACCUMULATOR, REBUILT) or not self._request.ragged
+        if node.op == "tile" and usable:
+            self.parts.append(Part(name, node.detail, axis))
+        elif axis is None:
+            matrix = Output(value.node, Columns(), self._wanted[name])
+            self.parts.append(Part(name, self._return(matrix)))
+        else:
+            total = Output(value.node, Columns(), "float32", "sum", axis)
+            self.parts.append(Part(name, self._return(total)))
+
+    def _return(self, output: Output) -> int:
+        self.outputs.append(output)
+        return len(self.outputs) - 1

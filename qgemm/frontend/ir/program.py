@@ -1,0 +1,144 @@
+"""The epilogue IR. One program gives the device code, the reference, the cache key and the cost."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from qgemm.frontend.formats.dtypes import Kind
+from qgemm.frontend.formats.quantizer import Quantizer
+
+WHOLE = 0  # the block of a fold that halves the whole width
+ARGUMENTS = ("scalar", "per_row", "per_column", "tile", "table")
+RESHAPES = ("split_pairs", "split_halves", "join_pairs", "join_halves")
+
+
+def shift(value: Any, exponent: int) -> Any:
+    """value * 2**exponent, for Python and traced integers."""
+    if exponent == 0:
+        return value
+    return value << exponent if exponent > 0 else value >> -exponent
+
+
+@dataclass(frozen=True)
+class Columns:
+    """How a value's columns line up with the accumulator's.
+
+    A value that will be split into halves is *folded*: a tile holds a stretch of each half, called
+    a segment, so that partners meet in one thread. `folds` lists the blocks that are halved,
+    outermost first, and bit i of a segment's number picks the half of fold i.
+    """
+
+    exponent: int = 0  # the value has n * 2**exponent columns
+    folds: tuple[int, ...] = ()
+
+    @property
+    def segments(self) -> int:
+        return 1 << len(self.folds)
+
+    def width(self, n: Any) -> Any:
+        return shift(n, self.exponent)
+
+    def per_segment(self, span: Any) -> Any:
+        """The columns of each segment that go with `span` columns of the accumulator."""
+        return shift(span, self.exponent - len(self.folds))
+
+    def column(self, segment: Any, offset: Any, n: Any) -> Any:
+        """The column that lies `offset` into a segment."""
+        for depth, block in reversed(list(enumerate(self.folds))):
+            side = (segment >> depth) & 1
+            if block == WHOLE:
+                offset = offset + side * shift(n, self.exponent - depth - 1)
+            else:
+                offset = offset + (offset // (block // 2) + side) * (block // 2)
+        return offset
+
+    def describe(self) -> str:
+        factor = 2 ** abs(self.exponent)
+        return "n" if factor == 1 else f"{factor}n" if self.exponent > 0 else f"n/{factor}"
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    inputs: tuple[int, ...]
+    kind: Kind
+    detail: str = ""  # an argument's name, a constant, a cast's dtype, or a split's side
+    columns: Columns | None = None  # None: the same in every column
+
+    @property
+    def constant(self) -> float | int | bool:
+        if self.kind == "float":
+            return float(self.detail)
+        return int(self.detail) if self.kind == "int" else self.detail == "True"
+
+
+class Quantized(NamedTuple):
+    """One of the two results of `ql.quantize`."""
+
+    quantizer: Quantizer
+    axis: int
+    global_scale: int  # a node
+    part: str  # "values" or "scales"
+
+
+@dataclass(frozen=True)
+class Output:
+    node: int
+    columns: Columns
+    dtype: str | None = None  # None: the spec decides
+    reduction: str | None = None
+    axis: int | None = None  # of the reduction
+    quantized: Quantized | None = None
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether the value is stored as it is."""
+        return self.reduction is None and self.quantized is None
+
+
+@dataclass(frozen=True)
+class Program:
+    """Nodes in SSA order. The first is always the accumulator."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+    returns_tuple: bool
+
+    def __hash__(self) -> int:
+        """Of its end alone, since the planner looks a program up for every candidate."""
+        return hash((len(self.nodes), self.nodes[-1], self.outputs))
+
+    @property
+    def accumulator(self) -> Columns:
+        return self.nodes[0].columns or Columns()
+
+    @cached_property
+    def arguments(self) -> dict[str, Node]:
+        return {node.detail: node for node in self.nodes if node.op in ARGUMENTS}
+
+    @cached_property
+    def widths(self) -> frozenset[Columns]:
+        used = {node.columns for node in self.nodes if node.columns}
+        return frozenset(used | {output.columns for output in self.outputs})
+
+    def __str__(self) -> str:
+        lines = []
+        for number, node in enumerate(self.nodes):
+            operands = [node.detail] * bool(node.detail) + [f"%{i}" for i in node.inputs]
+            width = f"[{node.columns.describe()}]" if node.columns else ""
+            lines.append(f"%{number}: {node.kind}{width} = {node.op}({', '.join(operands)})")
+        return "\n".join([*lines, "return " + ", ".join(map(_describe, self.outputs))])
+
+
+def _describe(output: Output) -> str:
+    if how := output.quantized:
+        options = f"{', '.join(how.quantizer)}, axis={how.axis}, global_scale=%{how.global_scale}"
+        return f"quantize(%{output.node}, {options}).{how.part}"
+    if output.reduction:
+        return f"{output.reduction}(%{output.node}, axis={output.axis})"
+    return f"%{output.node}" + (f" as {output.dtype}" if output.dtype else "")
+
+
+def output_name(position: int) -> str:
+    """An output's key among a product's tensors. No Python parameter can have this name."""
+    return f"out[{position}]"

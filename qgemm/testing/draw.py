@@ -1,0 +1,176 @@
+"""Draws the kernel of a fuzzer's seed: its spec, strides, epilogue and pins."""
+
+import contextlib
+import random
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+import qgemm
+from qgemm import epilogues
+from qgemm.frontend.call import INDEX_KEYS
+from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.ir.program import output_name
+from qgemm.planner.config.kernel import SCHEDULERS
+from qgemm.planner.plan import candidates
+from qgemm.testing.cases import USUAL, Subject
+from qgemm.testing.epilogues import requantized, shuffled
+from qgemm.testing.families import BF16, E4M3, E5M2, EVERY_PLAN, FP16, FP32, settled
+from qgemm.testing.layouts import Style
+from qgemm.testing.template import ProductTemplate, Sizes, Wanted
+
+_FP32_SCALES = ("tensor", "channel", "1x128", "128x128")
+_CLUSTERS = ((1, 1), (1, 1), (2, 1), (2, 1), (1, 2), (2, 2))
+_EXTRAS = ("offs", "batch_order", "global_scales", "group_scales", "shared_b")
+_QUANTIZERS = (("1x128", E4M3), ("mx", E5M2), ("mx", "e2m3"), ("mx", "e2m1"), ("nvfp4", "e2m1"))
+_TRIES = 1000
+
+
+def draw_subject(seed: int, target: str) -> Subject:
+    rng = random.Random(seed)
+    for _ in range(_TRIES):
+        with contextlib.suppress(qgemm.SpecError, qgemm.PlanError):  # not all features combine
+            return _with_pins(rng, _product(rng, f"kernel {seed}", target))
+    raise qgemm.PlanError(f"the planner refused {_TRIES} products in a row")
+
+
+def _operands(rng: random.Random) -> dict[str, Any]:
+    half, fp8 = rng.choice([BF16, BF16, FP16]), rng.choices([E4M3, E4M3, E5M2], k=2)
+    scales: list[Any] = rng.choices([None, *_FP32_SCALES, "1x128"], k=2)
+    microscaled: list[Any] = [
+        rng.choice([(e, "mx") for e in formats.NARROW_FLOATS] + [("e2m1", "nvfp4")]) for _ in "ab"
+    ]
+    narrow_weight: Any = rng.choice([microscaled[1], (rng.choice(formats.NARROW), scales[1])])
+    pairings: list[Any] = [
+        *[[(half, None)] * 2] * 9,
+        *[list(zip(fp8, scales, strict=True))] * 3,
+        *[microscaled] * 2,
+        *[[(half, None), narrow_weight]] * 2,
+        [("e2m1", "nvfp4")] * 2,
+        [(fp8[0], scales[0]), microscaled[1]],
+        [("int8", scale) for scale in rng.choice([scales, [None, None]])],
+        [(wide := rng.choice([half, FP32, FP32]), scales[0]), (wide, scales[1])],
+    ]
+    (a, a_scale), (b, b_scale) = rng.choice(pairings)
+    blocked = {a_scale, b_scale} & {"mx", "nvfp4"} and rng.random() < 0.4
+    layout = "blocked" if blocked else "plain"
+    return {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale, "scale_layout": layout}
+
+
+def _epilogue(rng: random.Random) -> tuple[Any, dict[str, Any]]:
+    def tensor() -> Wanted:
+        dtype, layout = rng.choice([BF16, FP16, FP32]), rng.choice(["row", "row", "row", "col"])
+        return Wanted(dtype, layout, per_group=rng.random() < 0.5)
+
+    def some(**optional: Any) -> dict[str, Any]:
+        return {name: value for name, value in optional.items() if rng.random() < 0.5}
+
+    def named(*names: str, suffix: str = "") -> Any:
+        return getattr(epilogues, rng.choice(names) + suffix)
+
+    scalar, labels = rng.choice([0.75, Wanted(FP32)]), Wanted(rng.choice(["int32", "int64"]))
+    linear = epilogues.linear, some(alpha=scalar, beta=-0.5, c=tensor(), bias=tensor())
+    floats = ("tile", "other_tile", "bias", "other_bias", "gain", "table")
+    mixed = {name: tensor() for name in floats} | {"label": labels, "shift": scalar}
+    activations = ("relu", "squared_relu", "gelu", "gelu_tanh", "silu")
+    gates = ("swiglu", "geglu", "reglu", "clamped_swiglu")
+    kept = some(bias=tensor(), keep_preactivation=True)
+    halves, saved = some(halves=True), {"preactivation": tensor()}
+    angles = {"cos": tensor(), "sin": tensor(), "head_dim": 32, "positions": labels}
+    kind, element = rng.choice(_QUANTIZERS)
+    narrowing = {"kind": kind, "element": element, "axis": rng.randint(0, 1)}
+    return rng.choice(
+        [
+            *[linear] * 6,
+            *[(shuffled, mixed | {"seed": rng.getrandbits(16)})] * 5,
+            *[(named(*gates), kept | halves)] * 2,
+            *[(requantized, narrowing | {"gated": rng.random() < 0.5})] * 2,
+            (named(*activations), kept),
+            (named(*activations, suffix="_backward"), saved),
+            (named(*gates, suffix="_backward"), saved | halves),
+            (epilogues.rotary, angles | halves),
+            (epilogues.cross_entropy, {"target": labels} | some(bias=tensor())),
+        ]
+    )
+
+
+def _template(rng: random.Random) -> ProductTemplate:
+    operands, (epilogue, arguments) = _operands(rng), _epilogue(rng)
+    flags = {"gather": 0.35, "scatter": 0.25, "symmetric": 0.25, "batch_invariant": 0.1}
+    fields: dict[str, Any] = {name: rng.random() < share for name, share in flags.items()}
+    fields |= {f"{name}_layout": rng.choice([None, None, "row", "col"]) for name in "ab"}
+    fields |= {
+        "varlen": rng.choice([None, None, "m", "m", "k", "k", "masked", "masked"]),
+        "out_layout": rng.choice(["row", "row", "row", "col"]),
+        "out_dtype": rng.choice([None, None, torch.float32, torch.float16]),
+    }
+    template = ProductTemplate.of(**operands, **fields, epilogue=epilogue, arguments=arguments)
+    if template.sums_integers:  # its sums are too large for the other epilogues
+        exact = rng.choice([{}, {"bias": Wanted("int32"), "c": Wanted("int32")}])
+        fields["out_dtype"] = None
+        template = ProductTemplate.of(**operands, **fields, arguments=exact)
+    return replace(
+        template,
+        index_dtype=rng.choice([torch.int32, torch.int64]),
+        extras=frozenset(extra for extra in _EXTRAS if rng.random() < 0.35),
+    )
+
+
+def _styles(rng: random.Random, template: ProductTemplate) -> dict[str, Style]:
+    padded: tuple[Style, ...] = ("padded",)
+    usual: tuple[Style, ...] = (*padded * 7, "unaligned", "strided")
+    choices: dict[str, tuple[Style, ...]] = {
+        **dict.fromkeys(["a", *INDEX_KEYS, *map(output_name, range(3))], usual),
+        **dict.fromkeys(["a_scale", "b_scale"], (*usual[4:], "compact", "transposed")),
+        **dict.fromkeys(["b", *template.arguments], (*usual, "expanded")),
+    }
+    return {name: rng.choice(styles) for name, styles in choices.items()}
+
+
+def _product(rng: random.Random, name: str, target: str) -> Subject:
+    template = _template(rng)
+    spec, styles = template.spec, _styles(rng, template)
+    packed = {template.a, template.b} & set(formats.PACKED)
+    layouts = {spec.out_layout, *(getattr(v, "layout", "") for v in template.arguments.values())}
+    by_columns = "col" in layouts or template.arguments.get("axis") == 0
+    steps = (
+        rng.choice([1, 8, 8]) if by_columns else 1,
+        rng.choice([1, 2, 4, 16, 16, 32, 32, 64, 128]),
+        rng.choice([4, 4, 128]) if packed else rng.choice([1, 16]),
+    )
+    # Odd multiples, so that most other multiples have the same kernel.
+    m, n, k = ((most // 2 // step | 1) * step for most, step in zip(USUAL, steps, strict=False))
+    groups = 3 if spec.varlen or rng.random() < 0.4 else None
+    sizes = Sizes(n if spec.symmetric else m, n, k, groups)
+    outputs = "given" if spec.scatter or rng.random() < 0.7 else "allocated"
+    if spec.epilogue is requantized:
+        outputs = "allocated"
+    elif "c" in template.arguments and styles["c"] != "expanded" and not spec.scatter:
+        outputs = rng.choice([outputs, "in place"])
+    if outputs == "in place":
+        template = replace(template, spec=replace(spec, out_dtype=None))
+    return Subject(name, template, target, sizes, {}, steps, styles, outputs)
+
+
+def _with_pins(rng: random.Random, subject: Subject) -> Subject:
+    """Each schedule and tile height is as likely as another, however many widths it has."""
+    wishes = {
+        "cluster": _CLUSTERS,
+        "scheduler": SCHEDULERS,
+        "split_k": (1, 1, 1, 1, 2, 3, "stream"),
+    }
+    for _ in range(8):
+        wished = subject.pinned(**{pin: rng.choice(values) for pin, values in wishes.items()})
+        with contextlib.suppress(qgemm.PlanError):
+            kinds = defaultdict(list)
+            for plan in candidates(wished.plan, EVERY_PLAN):
+                kinds[plan.schedule, plan.tile[0]].append(plan)
+            # Sorted, so that a seed's kernel does not follow the cost model's constants.
+            plans = sorted(kinds[rng.choice(sorted(kinds))], key=lambda p: (p.tile, p.stages))
+            pins = rng.choice(plans).decisions
+            if rng.random() < 0.3:
+                pins["stages"] = rng.randint(min(2, pins["stages"]), min(4, pins["stages"]))
+            return settled(replace(subject, pins=pins))
+    raise qgemm.PlanError("none of the drawn pins fits this product")

@@ -1,0 +1,153 @@
+"""One kernel of each family: every mode, format and kind of epilogue, and each kind of plan."""
+
+import contextlib
+import fnmatch
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+
+import qgemm
+from qgemm import epilogues
+from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES
+from qgemm.planner.plan import candidates
+from qgemm.testing.cases import Subject
+from qgemm.testing.epilogues import requantized, with_norms
+from qgemm.testing.passes import PASSES, PassCase
+from qgemm.testing.template import ProductTemplate, Sizes, Wanted
+
+Family = Subject | PassCase
+
+BF16, FP16, FP32 = "bfloat16", "float16", "float32"
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+EVERY_PLAN = 100_000
+
+_of = ProductTemplate.of
+_FP8_BLOCKS: dict[str, Any] = {"a": E4M3, "a_scale": "1x128", "b_scale": "128x128"}
+_MX: dict[str, Any] = {"a_scale": "mx", "b_scale": "mx"}
+_NVFP4: dict[str, Any] = {"a": "e2m1", "a_scale": "nvfp4", "b_scale": "nvfp4"}
+_MXFP4_WEIGHT: dict[str, Any] = {"b": "e2m1", "b_scale": "mx"}
+_LINEAR = {"alpha": 0.5, "beta": Wanted(FP32), "c": Wanted(), "bias": Wanted(per_group=True)}
+_SKETCHES = {
+    "mode/batched": _of(arguments=_LINEAR),
+    "mode/ragged-m": _of(varlen="m", arguments=_LINEAR),
+    "mode/ragged-k": _of(varlen="k", out_dtype=torch.float32),
+    "mode/masked": _of(varlen="masked"),
+    "mode/gather": _of(gather=True),
+    "mode/gather-ragged-m": _of(varlen="m", gather=True, epilogue=epilogues.swiglu),
+    "mode/gather-ragged-k": _of(varlen="k", gather=True),
+    "mode/scatter": _of(varlen="m", scatter=True),
+    "mode/symmetric": _of(symmetric=True, arguments={"c": Wanted()}),
+    "layout/transposed": _of(FP16, a_layout="col", b_layout="row", out_layout="col"),
+    "layout/unaligned": _of(arguments={"c": Wanted(FP32)}),
+    "layout/in-place": _of(arguments={"c": Wanted(FP32)}),
+    "format/tf32": _of(FP32),
+    "format/int8": _of("int8"),
+    "format/int8-channel": _of("int8", a_scale="channel", b_scale="channel"),
+    "format/fp8-tensor": _of(E4M3, E5M2, a_scale="tensor", b_scale="tensor"),
+    "format/fp8-channel": _of(E4M3, a_scale="channel", b_scale="channel"),
+    "format/fp8-blocks": _of(**_FP8_BLOCKS),
+    "format/fp8-blocks-gather": _of(**_FP8_BLOCKS, varlen="m", gather=True),
+    "format/fp8-blocks-ragged-k": _of(E4M3, a_scale="1x128", b_scale="1x128", varlen="k"),
+    "format/mxfp8": _of(E4M3, **_MX),
+    "format/mxfp8-blocked": _of(E5M2, E4M3, **_MX, scale_layout="blocked"),
+    "format/mxfp6": _of("e2m3", "e3m2", **_MX),
+    "format/mxfp4": _of("e2m1", **_MX),
+    "format/mxfp8-by-mxfp4-ragged-m": _of(E4M3, "e2m1", **_MX, varlen="m"),
+    "format/nvfp4": replace(_of(**_NVFP4), extras=frozenset({"global_scales"})),
+    "format/nvfp4-ragged-k": _of(**_NVFP4, varlen="k"),
+    "format/bf16-by-mxfp4": _of(**_MXFP4_WEIGHT),
+    "format/fp16-by-int8": _of(FP16, "int8", b_scale="channel"),
+    "epilogue/swiglu-halves": _of(
+        epilogue=epilogues.swiglu,
+        arguments={"halves": True, "keep_preactivation": True, "bias": Wanted()},
+    ),
+    "epilogue/swiglu-backward": _of(
+        epilogue=epilogues.swiglu_backward, arguments={"preactivation": Wanted()}
+    ),
+    "epilogue/rotary": _of(
+        epilogue=epilogues.rotary,
+        arguments={"cos": Wanted(), "sin": Wanted(), "positions": Wanted("int32"), "head_dim": 16},
+    ),
+    "epilogue/cross-entropy": _of(
+        epilogue=epilogues.cross_entropy, arguments={"target": Wanted("int64")}
+    ),
+    "epilogue/reductions": _of(epilogue=with_norms, varlen="m"),
+    "epilogue/quantize-rows": _of(
+        epilogue=requantized, arguments={"kind": "1x128", "element": E4M3, "axis": 1, "gated": True}
+    ),
+    "epilogue/quantize-columns": _of(
+        epilogue=requantized, arguments={"kind": "mx", "element": E4M3, "axis": 0, "gated": False}
+    ),
+    "decode/bf16": _of(),
+    "decode/fp8-blocks-masked": _of(**_FP8_BLOCKS, varlen="masked"),
+    "decode/bf16-by-mxfp4-ragged-m": _of(**_MXFP4_WEIGHT, varlen="m"),
+}
+
+
+def _subject(name: str, template: ProductTemplate, target: str) -> Subject:
+    """It is planned at a size that users bring, so that it has the kernel that they get."""
+    spec, unaligned = template.spec, name == "layout/unaligned"
+    n = 4097 if unaligned else 4112
+    m = 16 if name.startswith("decode/") else n
+    groups = 4 if spec.varlen or name == "mode/batched" else None
+    steps = 8 if spec.out_layout == "col" else 1, 1 if unaligned else 16, 4
+    subject = Subject(name, template, target, Sizes(m, n, 4096, groups), steps=steps)
+    if unaligned:
+        return replace(subject, styles=dict.fromkeys(["a", "b", "c", "out[0]"], "unaligned"))
+    if spec.epilogue is requantized or name == "mode/ragged-m":
+        return replace(subject, outputs="allocated")
+    return replace(subject, outputs="in place") if name == "layout/in-place" else subject
+
+
+def _kinds_of_plan(target: str) -> Iterator[Subject]:
+    """Each schedule with each of its tile heights and clusters; each scheduler; each split."""
+    plain = _subject("plan", _of(), target).pinned(split_k=1)
+    seen: set[tuple[str, Any]] = set()
+    for plan in candidates(plain.plan, EVERY_PLAN):
+        traits = {(plan.schedule, plan.tile[0]), (plan.schedule, plan.cluster)}
+        if traits - seen:
+            seen |= traits
+            name = "plan/{}-{}x{}-cluster-{}x{}".format(
+                plan.schedule, *plan.tile[:2], *plan.cluster
+            )
+            yield replace(plain, name=name, pins=plan.decisions)
+    ragged = _subject("plan", _SKETCHES["mode/ragged-k"], target)
+    wishes: list[tuple[Subject, str, dict[str, Any]]] = [
+        (plain, f"scheduler/{name}", {"scheduler": name}) for name in SCHEDULERS
+    ]
+    wishes += [(plain, f"split-k/{name}", {"schedule": name, "split_k": 3}) for name in SCHEDULES]
+    wishes += [
+        (plain, "split-k/stream", {"split_k": "stream"}),
+        (ragged, "split-k/ragged-k", {"split_k": 3}),
+        (ragged, "split-k/ragged-k-stream", {"split_k": "stream"}),
+        (plain, "plan/cluster-2x2", {"cluster": (2, 2), "split_k": 1}),
+    ]
+    for base, name, pins in wishes:
+        with contextlib.suppress(qgemm.PlanError):  # the target does not offer it
+            yield settled(replace(base, name=name, pins=pins))
+
+
+def settled(subject: Subject) -> Subject:
+    """With all of the planner's decisions as pins, so that every size has the same kernel."""
+    return replace(subject, pins=subject.plan.decisions)
+
+
+@cache
+def _families(target: str) -> tuple[Family, ...]:
+    products = (_subject(name, template, target) for name, template in _SKETCHES.items())
+    return (*_kinds_of_plan(target), *products, *PASSES)
+
+
+def families(target: str, patterns: Sequence[str] = ()) -> list[Family]:
+    """Those whose names hold any of the patterns. They are not settled, and may be refused."""
+    everything, chosen = _families(target), set()
+    for pattern in patterns or ["*"]:
+        names = [family.name for family in everything]
+        matching = [pattern] if pattern in names else fnmatch.filter(names, f"*{pattern}*")
+        if not matching:
+            raise qgemm.Error(f"no check's name holds {pattern!r}; `qgemm selftest --list` has all")
+        chosen.update(matching)
+    return [family for family in everything if family.name in chosen]

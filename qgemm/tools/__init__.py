@@ -1,1 +1,0 @@
-"""What the command line, the autotuner and the checks share."""

@@ -1,0 +1,339 @@
+"""One product on autograd's graph: what it saves, and its backward pass through the epilogue."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qgemm.language as ql
+from qgemm.api import matmul
+from qgemm.errors import PlanError, SpecError
+from qgemm.frontend.call import SCALE_KEYS, Call
+from qgemm.frontend.epilogue import PRODUCT_KEYS, Epilogue, TracedEpilogue, epilogue
+from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.ir.gradient import (
+    ACCUMULATOR,
+    REBUILT,
+    Backward,
+    Part,
+    VjpRequest,
+    derive,
+    key_for,
+    value_to_keep,
+)
+from qgemm.frontend.ir.program import Columns, Output, Program
+from qgemm.frontend.shapes import Shapes
+from qgemm.frontend.sizes import known_shape
+from qgemm.frontend.spec import Spec, variant
+from qgemm.torch.fp8 import multiply
+from qgemm.torch.operand_gradients import GROUP_KEYS, Like, cast, groups_of
+from qgemm.torch.operators import arguments_read, with_program
+
+Gradients = Sequence[Tensor | None]
+Product = tuple[Spec, dict[str, Any]]
+
+_DENSE = Spec()
+_STRAIGHT_THROUGH = "the FP8 modules of qgemm.torch train through quantising"
+
+
+def empty_product(
+    epilogue: Epilogue | TracedEpilogue, varlen: Any, shapes: Shapes, like: Tensor
+) -> Product:
+    """A product with an empty K: one pass of an epilogue over its arguments."""
+    a = like.new_empty((*shapes.batch, shapes.m, 0))
+    b = like.new_empty((*shapes.groups, 0, shapes.n))
+    spec = variant(_DENSE, varlen=None if varlen == "k" else varlen, epilogue=epilogue)
+    return spec, {"a": a, "b": b}
+
+
+@epilogue
+def _maxima(
+    acc: ql.Value, value: ql.Tile, row: ql.PerRow | None = None, column: ql.PerColumn | None = None
+) -> Any:
+    chosen: Any = value == (column if row is None else row)
+    return chosen.to(torch.bool), ql.sum(chosen, axis=0 if row is None else 1)
+
+
+class SavedProduct:
+    """It holds no tensor, so that autograd's hooks see everything that is saved.
+
+    `wanted` names the tensors that need gradients. With `feeds`, the last output is the next
+    product's `a`, and with `rebuilds` the backward pass makes that again. `extends` allows one
+    more output, for the backward pass to read; without it, that pass may repeat the product.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        wanted: Collection[str],
+        *,
+        fp8: bool = False,
+        extends: bool = True,
+        feeds: bool = False,
+        rebuilds: bool = False,
+    ) -> None:
+        arguments, program = arguments_read(call), call.program
+        self.names = [name for name, value in arguments.items() if isinstance(value, Tensor)]
+        self._defaults = {name: x for name, x in arguments.items() if not isinstance(x, Tensor)}
+        self.wanted = {name: Like.of(arguments[name]) for name in self.names if name in wanted}
+        self.fp8, self.returned = fp8, len(program.outputs)
+        self.returns_tuple = program.returns_tuple
+        self._derived: dict[Any, Backward] = {}
+        self._name, self._shapes = call.epilogue.name, call.shapes
+        self._quantized = {
+            operand.name: (operand, call.geometry(operand))
+            for operand in call.operands
+            if operand.scale or operand.element in formats.NARROW
+        }
+        self.quantized_wanted = [n for n in self.wanted if n in SCALE_KEYS or n in self._quantized]
+        narrow = call.operands[0].element in formats.NARROW
+        self._dtype = torch.bfloat16 if narrow else arguments["a"].dtype
+        self._exact = dtypes.name_of(torch.promote_types(self._dtype, torch.float32))
+        self._request = self._ask(call, feeds, rebuilds)
+        if extends:
+            self._keep_a_value(call)
+        self.spec = with_program(call.spec, self._name, self.program)
+        self._reads = self._names_read()
+        self._value_keys, self._gradient_keys = (
+            [key_for(self.program, kind, i) for i in range(len(self.program.outputs))]
+            for kind in ("value", "gradient")
+        )
+        self._dtypes = {name: dtypes.from_name(dtype) for name, dtype in self._request.wanted}
+
+    @property
+    def program(self) -> Program:
+        return self._request.program
+
+    def _ask(self, call: Call, feeds: bool, rebuilds: bool) -> VjpRequest:
+        program, last = call.program, self.returned - 1
+        operands = self.wanted.keys() & set("ab") - self._quantized.keys()
+        wanted = {ACCUMULATOR: dtypes.name_of(self._dtype)} if operands else {}
+        for name, node in program.arguments.items():
+            if like := self.wanted.get(name):
+                whole = node.op == "tile" and known_shape(like.shape[:-2], call.shapes.batch)
+                wanted[name] = dtypes.name_of(like.dtype) if whole else self._exact
+        if rebuilds:
+            wanted[REBUILT] = dtypes.name_of(call.results[last].dtype)
+        seeded = [
+            position
+            for position, output in enumerate(program.outputs)
+            if call.results[position].dtype.is_floating_point and not output.quantized
+        ]
+        # A softmax from rounded logits would not sum to one.
+        least = dtypes.from_name(self._exact) if _needs_exact_values(call) else self._dtype
+        known = [
+            position
+            for position in seeded
+            if program.outputs[position].is_matrix
+            and program.nodes[program.outputs[position].node].kind == "float"
+            and call.results[position].dtype.itemsize >= least.itemsize
+            and not (rebuilds and position == last)
+        ]
+        ragged, fed = call.spec.varlen in ("m", "masked"), last if feeds else None
+        return VjpRequest(program, tuple(wanted.items()), tuple(seeded), tuple(known), ragged, fed)
+
+    def _keep_a_value(self, call: Call) -> None:
+        request, program, exact = self._request, call.program, _needs_exact_values(call)
+        stored = [
+            r.dtype for r, o in zip(call.results, program.outputs, strict=True) if o.is_matrix
+        ]
+        if request.feeds is None and (exact or not stored):
+            return  # a matrix that the user took care not to store is computed again
+        wide = exact or any(dtype.itemsize > self._dtype.itemsize for dtype in stored)
+        dtype = self._exact if wide else dtypes.name_of(self._dtype)
+        index = value_to_keep(request, dtype)
+        if index is None:
+            return
+        node, position = program.nodes[index], self.returned - 1
+        dtype = {"float": dtype, "int": "int64", "bool": "bool"}[node.kind]
+        last = program.outputs[position]
+        held = last.is_matrix and dtypes.name_of(call.results[position].dtype) == dtype
+        if last.node != index or not held:
+            kept = Output(index, node.columns or Columns(), dtype)
+            program = replace(program, outputs=(*program.outputs, kept), returns_tuple=True)
+            position += 1
+        self._request = request._replace(program=program, known=(*request.known, position))
+
+    def _names_read(self) -> set[str]:
+        backward, outputs = derive(self._request, self._name), self.program.outputs
+        reads = {*backward.reads, *GROUP_KEYS, "a_index"}
+        if any(output.reduction == "max" for output in outputs):
+            reads.update(self.names)
+        if backward.recomputes:
+            reads.update(PRODUCT_KEYS)
+        for name, other in ("ab", "ba"):
+            if name in self.wanted and name not in self._quantized:
+                reads.update((other, f"{other}_scale", f"{other}_global_scale"))
+        return reads
+
+    @property
+    def repeats_product(self) -> bool:
+        """Whether the backward pass through the epilogue runs the forward product again."""
+        reductions = [output.reduction for output in self.program.outputs]
+        return "max" in reductions or derive(self._request, self._name).recomputes
+
+    def numbers_in(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {n: x if given.get(n) is None else given[n] for n, x in self._defaults.items()}
+
+    def to_save(
+        self, tensors: Mapping[str, Tensor], outputs: Sequence[Tensor]
+    ) -> dict[str, Tensor]:
+        values = zip(self._value_keys, outputs, strict=True)
+        return {name: x for name, x in (*tensors.items(), *values) if name in self._reads}
+
+    def through_epilogue(
+        self, saved: dict[str, Any], gradients: Gradients, fused: Product | None = None
+    ) -> dict[str, Tensor]:
+        """The gradients of the accumulator and the epilogue's arguments.
+
+        `fused` is the product that gives the last output's gradient. The backward epilogue then
+        runs in its kernel, and that gradient is never stored.
+        """
+        program = self.program
+        seeded = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
+        backward = self._derive(seeded, fused is not None)
+        arguments = saved | {self._gradient_keys[i]: gradients[i] for i in seeded}
+        for position in seeded:
+            if program.outputs[position].reduction == "max":
+                self._share_among_maxima(position, arguments)
+        try:
+            results = self._run(backward, arguments, fused)
+        except (PlanError, SpecError):
+            if fused is None:
+                raise
+            # Beside a much narrower accumulator, an epilogue's tiles may fit no kernel.
+            (gradient,), last = multiply(*fused, self.fp8), self.returned - 1
+            earlier = gradients[last]
+            gradient = gradient if earlier is None else gradient + earlier
+            return self.through_epilogue(
+                saved, [*gradients[:last], gradient, *gradients[last + 1 :]]
+            )
+        found: dict[str, Tensor] = {}
+        for part in backward.parts:
+            term = self._term(part, results, arguments)
+            found[part.name] = found[part.name] + term if part.name in found else term
+        return found
+
+    def _derive(self, seeded: tuple[int, ...], fused: bool) -> Backward:
+        if (seeded, fused) not in self._derived:
+            request = self._request._replace(seeded=seeded, fused=fused)
+            self._derived[seeded, fused] = derive(request, self._name)
+        return self._derived[seeded, fused]
+
+    def refusal(self, gradients: Gradients, unasked: Collection[str]) -> str | None:
+        """Why this backward pass cannot be done, if it cannot."""
+        for name in self.quantized_wanted:
+            if name not in unasked:
+                return (
+                    f"{name} requires a gradient, but quantised operands and their scales have "
+                    f"none; detach it, or note that {_STRAIGHT_THROUGH}"
+                )
+        for output, gradient in zip(self.program.outputs, gradients, strict=True):
+            if output.quantized and gradient is not None:
+                return quantized_results_refusal(self._name)
+        return None
+
+    def _run(
+        self, backward: Backward, arguments: dict[str, Any], fused: Product | None
+    ) -> tuple[Tensor, ...]:
+        if backward.epilogue is None:
+            return ()
+        if fused is None and not backward.recomputes:
+            return self._pass(backward.epilogue, self._shapes, arguments)
+        spec, tensors = fused or self._forward_product(arguments)
+        tensors = tensors | {name: arguments[name] for name in backward.epilogue.keys}
+        return multiply(variant(spec, epilogue=backward.epilogue), tensors, self.fp8)
+
+    def _forward_product(self, arguments: Mapping[str, Any]) -> Product:
+        tensors = {name: value for name, value in arguments.items() if name in PRODUCT_KEYS}
+        return variant(self.spec, symmetric=False, out_layout="row"), tensors
+
+    def _pass(
+        self, epilogue: Epilogue | TracedEpilogue, shapes: Shapes, arguments: Mapping[str, Any]
+    ) -> tuple[Tensor, ...]:
+        read = {name: arguments[name] for name in epilogue.keys if name in arguments}
+        like = next(value for value in read.values() if isinstance(value, Tensor))
+        integers = isinstance(epilogue, TracedEpilogue) and epilogue.program.nodes[0].kind == "int"
+        like = like.new_empty(0, dtype=torch.int8 if integers else self._operand_dtype)
+        spec, tensors = empty_product(epilogue, self.spec.varlen, shapes, like.detach())
+        return matmul(spec, tensors | read | (groups_of(arguments) if spec.varlen else {}))
+
+    @property
+    def _operand_dtype(self) -> torch.dtype:
+        """Of an empty product. A 16-bit one takes every layout as it is."""
+        return torch.float64 if self._dtype == torch.float64 else torch.bfloat16
+
+    @torch.no_grad()
+    def _find_maxima(self, output: Output, arguments: Mapping[str, Any]) -> tuple[Tensor, ...]:
+        """Values and their maxima come from one launch, since only then must their bits agree."""
+        program = self.program
+        both = (Output(output.node, output.columns, self._exact), output)
+        spec, tensors = self._forward_product(arguments)
+        spec = with_program(spec, self._name, replace(program, outputs=both, returns_tuple=True))
+        tensors |= {name: arguments[name] for name in program.arguments}
+        value, largest = multiply(spec, tensors, self.fp8)
+        given = groups_of(arguments) | {"value": value, "row" if output.axis else "column": largest}
+        return self._pass(_maxima, self._shapes._replace(n=value.shape[-1]), given)
+
+    def _share_among_maxima(self, position: int, arguments: dict[str, Any]) -> None:
+        program = self.program
+        chosen, ties = self._find_maxima(program.outputs[position], arguments)
+        gradient = self._gradient_keys[position]
+        arguments[gradient] = arguments[gradient] / ties.clamp(min=1)
+        arguments[key_for(program, "chosen", position)] = chosen
+
+    def _term(self, part: Part, results: Sequence[Tensor], arguments: Mapping[str, Any]) -> Tensor:
+        term = arguments[part.source] if isinstance(part.source, str) else results[part.source]
+        if part.name in (ACCUMULATOR, REBUILT):
+            return cast(term, self._dtypes[part.name])
+        like = self.wanted[part.name]
+        if part.indices:
+            return _sum_into_table(term, [results[i] for i in part.indices], like)
+        if part.axis is not None:
+            term = term.sum(part.axis - 2, dtype=like.sum_dtype)
+        scalar = self.program.arguments[part.name].op == "scalar"
+        return like.fit(term.sum() if scalar else term)
+
+    def unmirror(self, gradients: Gradients) -> Gradients:
+        """A symmetric product's upper triangle is a copy, whose gradient the lower one takes."""
+        if not self.spec.symmetric:
+            return gradients
+        return [None if g is None else g.tril() + g.mT.tril(-1) for g in gradients]
+
+    def widened(self, saved: dict[str, Any], d_acc: Tensor) -> tuple[dict[str, Any], Tensor]:
+        """Puts a frozen, quantised operand's values in its place, for the other's gradient."""
+        for name, (operand, geometry) in self._quantized.items():
+            values, whole = operand.values(geometry, saved)
+            if whole is not None and whole.numel() == 1:
+                values = values * whole.reshape(())
+            elif whole is not None and self.spec.varlen == "k":
+                d_acc = (d_acc * whole.reshape(-1, 1, 1)).to(d_acc.dtype)
+            elif whole is not None:
+                values = values * whole.reshape(*(geometry.leading or self._shapes.groups), 1, 1)
+            saved = saved | {name: values.to(d_acc.dtype)}
+        return saved, d_acc
+
+
+def quantized_results_refusal(epilogue: str) -> str:
+    return (
+        f"the results of ql.quantize in {epilogue} have no gradient; detach them, or note that "
+        f"{_STRAIGHT_THROUGH}"
+    )
+
+
+def _needs_exact_values(call: Call) -> bool:
+    return any(output.reduction == "logsumexp" for output in call.program.outputs)
+
+
+def _sum_into_table(terms: Tensor, indices: Sequence[Tensor], like: Like) -> Tensor:
+    place, inside = torch.zeros_like(indices[0]), torch.ones_like(indices[0], dtype=torch.bool)
+    for index, size in zip(indices, like.shape, strict=True):
+        place, inside = place * size + index, inside & (index >= 0) & (index < size)
+    entries = math.prod(like.shape)
+    total = terms.new_zeros(entries + 1)
+    total.index_add_(0, torch.where(inside, place, entries).flatten(), terms.flatten())
+    return like.fit(total[:entries])

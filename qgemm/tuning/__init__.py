@@ -1,0 +1,1 @@
+"""Autotuning: times the best predicted plans on the GPU, and stores the winner."""
