@@ -3,12 +3,13 @@
 Usage: python benchmarks/chart.py BENCH.json CHART.svg
 """
 
-import json
 import sys
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+
+from qgemm.serialization.bench import decode
 
 FAMILIES = ("dense", "skinny", "swiglu", "fused", "symmetric", "moe", "fp8")
 MARKERS = {
@@ -62,7 +63,7 @@ def draw(rows: list[Row], gpu: str, path: str) -> None:
 
 def main() -> None:
     source, chart = sys.argv[1:]
-    report = json.loads(Path(source).read_text())
+    report = decode(Path(source).read_bytes())
     rows = [row for row in report["cases"] if row["case"].split(".")[0] in FAMILIES]
     print_table(rows, report["gpu"])
     draw(rows, report["gpu"], chart)

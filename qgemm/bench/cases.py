@@ -49,6 +49,10 @@ def operands(batch: list[int], m: int, n: int, k: int, **more: Any) -> Tensors:
     return {"a": _random(*batch, m, k), "b": _random(*batch, n, k).mT, **more}
 
 
+def by_matmul(t: Tensors) -> Tensor:
+    return t["a"] @ t["b"]
+
+
 def _quack(call: Callable[..., Tensor]) -> dict[str, Contender]:
     """`call(quack, tensors, tuned)`, with quack's default kernel and with its autotuned one."""
     if util.find_spec("quack") is None:
@@ -66,7 +70,7 @@ def _gate_pairs(z: Tensor) -> Tensor:
     return F.silu(z[..., 0::2]) * z[..., 1::2]
 
 
-def _gate_halves(z: Tensor) -> Tensor:
+def gate_halves(z: Tensor) -> Tensor:
     gate, up = z.chunk(2, dim=-1)
     return F.silu(gate) * up
 
@@ -76,7 +80,7 @@ def _plain(family: str) -> Iterator[BenchCase]:
         options = {"split_k": None} if tuned and family == "skinny" else {}
         return quack.gemm(t["a"], t["b"], tuned=tuned, **options)
 
-    peers: dict[str, Contender] = {"torch": lambda t: t["a"] @ t["b"], **_quack(by_quack)}
+    peers: dict[str, Contender] = {"torch": by_matmul, **_quack(by_quack)}
     for name, (*batch, m, n, k) in WORKLOADS[family].items():
         make = partial(operands, batch, m, n, k)
         yield BenchCase(f"{family}.{name}", 2 * math.prod(batch) * m * n * k, make, Spec(), peers)
@@ -84,23 +88,18 @@ def _plain(family: str) -> Iterator[BenchCase]:
 
 def _swiglu() -> Iterator[BenchCase]:
     def by_torch(t: Tensors) -> Tensor:
-        return _compiled(_gate_halves if t["halves"] else _gate_pairs)(t["a"] @ t["b"])
+        return _compiled(gate_halves if t["halves"] else _gate_pairs)(t["a"] @ t["b"])
 
     def by_quack(quack: Any, t: Tensors, tuned: bool) -> Tensor:
         options = {"tuned": tuned, "concat_layout": ("B",) if t["halves"] else None}
         return quack.gemm_act(t["a"], t["b"], activation="swiglu", store_preact=False, **options)[1]
 
     peers: dict[str, Contender] = {"torch": by_torch, **_quack(by_quack)}
+    spec = Spec(epilogue=epilogues.swiglu)
     for name, (m, n, k) in WORKLOADS["swiglu"].items():
         for layout in ("pairs", "halves"):
             make = partial(operands, [], m, n, k, halves=layout == "halves")
-            yield BenchCase(
-                f"swiglu.{name}.{layout}",
-                2 * m * n * k,
-                make,
-                Spec(epilogue=epilogues.swiglu),
-                peers,
-            )
+            yield BenchCase(f"swiglu.{name}.{layout}", 2 * m * n * k, make, spec, peers)
 
 
 @qgemm.epilogue
@@ -120,17 +119,10 @@ def _fused() -> Iterator[BenchCase]:
         return _compiled(_activate)(torch.addmm(t["bias"], t["a"], t["b"]), t["residual"])
 
     plain = (("qgemm_plain", lambda t: qgemm.matmul(Spec(), a=t["a"], b=t["b"])),)
+    spec = Spec(epilogue=_gelu_residual)
     for name, (m, n, k) in WORKLOADS["fused"].items():
-        spec = Spec(epilogue=_gelu_residual)
-        yield BenchCase(
-            f"fused.{name}",
-            2 * m * n * k,
-            partial(make, m, n, k),
-            spec,
-            {"torch": by_torch},
-            None,
-            plain,
-        )
+        flops, inputs = 2 * m * n * k, partial(make, m, n, k)
+        yield BenchCase(f"fused.{name}", flops, inputs, spec, {"torch": by_torch}, baselines=plain)
 
 
 def _symmetric() -> Iterator[BenchCase]:
@@ -138,14 +130,12 @@ def _symmetric() -> Iterator[BenchCase]:
         a = _random(*shape)
         return {"a": a, "b": a.mT}
 
-    peers: dict[str, Contender] = {"torch": lambda t: t["a"] @ t["b"]}
+    peers: dict[str, Contender] = {"torch": by_matmul}
     peers |= _quack(lambda quack, t, _: quack.gemm_symmetric(t["a"], t["b"]))
     peers.pop("quack_tuned", None)  # it has one symmetric kernel
     for name, (*batch, m, k) in WORKLOADS["symmetric"].items():
-        flops = 2 * math.prod(batch) * m * m * k
-        yield BenchCase(
-            f"symmetric.{name}", flops, partial(make, *batch, m, k), Spec(symmetric=True), peers
-        )
+        flops, inputs = 2 * math.prod(batch) * m * m * k, partial(make, *batch, m, k)
+        yield BenchCase(f"symmetric.{name}", flops, inputs, Spec(symmetric=True), peers)
 
 
 def _route(tokens: int, experts: int, top_k: int, skewed: bool = False) -> qgemm.Routing:
@@ -163,58 +153,45 @@ def _expert_products(
     name: str, tokens: int, hidden: int, inner: int, experts: int, top_k: int, skewed: bool = False
 ) -> Iterator[BenchCase]:
     cu, rows, *_ = _route(tokens, experts, top_k, skewed)
-    offs, total = cu[1:].clone(), tokens * top_k
-    flops, gathered = 2 * total * hidden * inner, {"cu_seqlens": cu, "a_index": rows}
+    offs, total, ragged = cu[1:].clone(), tokens * top_k, {"cu_seqlens": cu}
+    flops, gathered = 2 * total * hidden * inner, ragged | {"a_index": rows}
+
+    def case(
+        part: str, flops: int, spec: Spec, make: Any, by_torch: Any, by_quack: Any
+    ) -> BenchCase:
+        peers = {"torch": by_torch, **_quack(by_quack)}
+        return BenchCase(f"{name}.{part}", flops, make, spec, peers)
+
+    def up_inputs() -> Tensors:
+        a, b = _random(tokens, hidden), _random(experts, 2 * inner, hidden).mT
+        return {"a": a, "b": b, "keep_preactivation": True, **gathered}
+
+    def up_by_torch(t: Tensors) -> Tensor:
+        return _compiled(_gate_pairs)(torch_grouped_mm(t["a"].index_select(0, rows), t["b"], offs))
 
     def up_by_quack(quack: Any, t: Tensors, tuned: bool) -> Tensor:
         options = {"cu_seqlens_m": cu, "A_idx": rows, "tuned": tuned}
         return quack.gemm_act(t["a"], t["b"], activation="swiglu", **options)[1]
 
-    yield BenchCase(
-        f"{name}.up",
-        2 * flops,
-        lambda: {
-            "a": _random(tokens, hidden),
-            "b": _random(experts, 2 * inner, hidden).mT,
-            "keep_preactivation": True,
-            **gathered,
-        },
-        Spec(varlen="m", gather=True, epilogue=epilogues.swiglu),
-        {
-            "torch": lambda t: _compiled(_gate_pairs)(
-                torch_grouped_mm(t["a"].index_select(0, rows), t["b"], offs)
-            ),
-            **_quack(up_by_quack),
-        },
-    )
-    yield BenchCase(
-        f"{name}.down",
+    up = Spec(varlen="m", gather=True, epilogue=epilogues.swiglu)
+    yield case("up", 2 * flops, up, up_inputs, up_by_torch, up_by_quack)
+    yield case(
+        "down",
         flops,
-        lambda: {
-            "a": _random(total, inner),
-            "b": _random(experts, hidden, inner).mT,
-            "cu_seqlens": cu,
-        },
         Spec(varlen="m"),
-        {
-            "torch": lambda t: torch_grouped_mm(t["a"], t["b"], offs),
-            **_quack(lambda q, t, tuned: q.gemm(t["a"], t["b"], cu_seqlens_m=cu, tuned=tuned)),
-        },
+        lambda: {"a": _random(total, inner), "b": _random(experts, hidden, inner).mT, **ragged},
+        lambda t: torch_grouped_mm(t["a"], t["b"], offs),
+        lambda q, t, tuned: q.gemm(t["a"], t["b"], cu_seqlens_m=cu, tuned=tuned),
     )
-    if "decode" in name:
-        return
-    yield BenchCase(
-        f"{name}.wgrad",
-        2 * flops,
-        lambda: {"a": _random(tokens, hidden).mT, "b": _random(total, 2 * inner), **gathered},
-        Spec(varlen="k", gather=True),
-        {
-            "torch": lambda t: torch_grouped_mm(t["a"].mT.index_select(0, rows).mT, t["b"], offs),
-            **_quack(
-                lambda q, t, tuned: q.gemm(t["a"], t["b"], cu_seqlens_k=cu, A_idx=rows, tuned=tuned)
-            ),
-        },
-    )
+    if "decode" not in name:
+        yield case(
+            "wgrad",
+            2 * flops,
+            Spec(varlen="k", gather=True),
+            lambda: {"a": _random(tokens, hidden).mT, "b": _random(total, 2 * inner), **gathered},
+            lambda t: torch_grouped_mm(t["a"].mT.index_select(0, rows).mT, t["b"], offs),
+            lambda q, t, tuned: q.gemm(t["a"], t["b"], cu_seqlens_k=cu, A_idx=rows, tuned=tuned),
+        )
 
 
 def _moe() -> Iterator[BenchCase]:
@@ -252,9 +229,7 @@ def _masked_case(name: str, groups: int, capacity: int, rows: int, n: int, k: in
         return t | {"out": t["a"].new_zeros(groups, capacity, n)}
 
     flops = 2 * int(counts.sum()) * n * k
-    return BenchCase(
-        f"masked.{name}", flops, make, Spec(varlen="masked"), {"torch": lambda t: t["a"] @ t["b"]}
-    )
+    return BenchCase(f"masked.{name}", flops, make, Spec(varlen="masked"), {"torch": by_matmul})
 
 
 def _masked() -> Iterator[BenchCase]:
@@ -305,14 +280,8 @@ def _fp8() -> Iterator[BenchCase]:
     kinds = {"tensor": ("tensor",) * 2, "channel": ("channel",) * 2, "block": ("1x128", "128x128")}
     for label, (a, b) in kinds.items():
         for name, (m, n, k) in WORKLOADS["fp8"].items():
-            spec = Spec(a_scale=a, b_scale=b)
-            yield BenchCase(
-                f"fp8.{label}.{name}",
-                2 * m * n * k,
-                partial(make, m, n, k, a, b),
-                spec,
-                {"torch": by_torch},
-            )
+            spec, inputs = Spec(a_scale=a, b_scale=b), partial(make, m, n, k, a, b)
+            yield BenchCase(f"fp8.{label}.{name}", 2 * m * n * k, inputs, spec, {"torch": by_torch})
 
 
 def _narrow_case(wide: BenchCase, name: str, dtype: Any, spec: Spec, **kinds: str) -> BenchCase:

@@ -9,10 +9,8 @@ import torch
 
 from qgemm.bench.cases import FAMILIES, BenchCase, Contender
 from qgemm.bench.timing import input_bytes, input_sets, race, relative_error
-from qgemm.errors import DeviceError, Error
-from qgemm.runtime.device import target_of
+from qgemm.errors import Error
 from qgemm.serialization.bench import encode
-from qgemm.values import suggestion
 from qgemm.version import VERSION
 
 _TOLERANCE = 1e-2  # two bf16 results, one of them rounded twice
@@ -71,14 +69,6 @@ def _line(row: dict[str, Any], is_product: bool) -> str:
 def run_benchmark(
     families: Sequence[str], runs: int, tune_peers: bool, output: Path | None
 ) -> None:
-    for family in families:
-        if family not in FAMILIES:
-            raise Error(
-                f"{family!r} is not among {', '.join(FAMILIES)}{suggestion(family, FAMILIES)}"
-            )
-    if not torch.cuda.is_available():
-        raise DeviceError("the benchmark needs a GPU and a CUDA build of torch; none was found")
-    target_of(torch.cuda.current_device())
     gpu = torch.cuda.get_device_name()
     report: dict[str, Any] = {"gpu": gpu, "qgemm": VERSION, "torch": str(torch.__version__)}
     report |= {"runs": runs, "cases": []}
@@ -89,7 +79,7 @@ def run_benchmark(
 
     save()  # an unwritable path fails now, not after the run
     print(f"{gpu}: the best peer's time over qgemm's, qgemm's rate, and microseconds a call")
-    for family in families or FAMILIES:
+    for family in families:
         speedups = []
         for case in FAMILIES[family]():
             row = measure(case, runs, tune_peers)

@@ -2,7 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
@@ -57,14 +59,30 @@ def replay_us(graph: torch.cuda.CUDAGraph) -> float:
     return start.elapsed_time(end) * 1e3
 
 
-def race(contenders: Mapping[str, Contender], calls: list[Tensors]) -> dict[str, float]:
-    """Microseconds a call: the median of nine rounds, after one to warm up."""
-    graphs = capture(contenders, calls)
-    times: dict[str, list[float]] = {name: [] for name in graphs}
-    order = list(graphs)
+def wall_seconds(call: Callable[[], object], repeats: int, device: str = "cuda") -> float:
+    """For each call, with the host's share, and with the GPU's up to its last kernel."""
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def take_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """What each timer returns: the median of nine rounds, after one to warm up."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    order = list(timers)
     for turn in range(_ROUNDS + 1):
         # One contender heats the card for the next, so none keeps its neighbours.
         order.append(order.pop(0))
         for name in order[:: -1 if turn % 2 and len(order) > 2 else 1]:
-            times[name].append(replay_us(graphs[name]) / len(calls))
+            times[name].append(timers[name]())
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+
+def race(contenders: Mapping[str, Contender], calls: list[Tensors]) -> dict[str, float]:
+    """Microseconds a call."""
+    timers = {name: partial(replay_us, graph) for name, graph in capture(contenders, calls).items()}
+    return {name: us / len(calls) for name, us in take_turns(timers).items()}

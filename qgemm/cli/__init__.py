@@ -4,33 +4,9 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import qgemm
-from qgemm.cli import cache, checks, plan, tune
-from qgemm.cli.values import count
-
-
-def _bench(options: argparse.Namespace) -> None:
-    from qgemm.bench.report import run_benchmark
-
-    run_benchmark(options.families, options.runs, options.tune_peers, options.json)
-
-
-def _add_bench(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "families",
-        nargs="*",
-        metavar="FAMILY",
-        help="dense, skinny, swiglu, fused, symmetric, moe, fp8, narrow, skewed, masked, "
-        "combine, invariant or scaling; by default all",
-    )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
-    parser.add_argument("--runs", type=count, default=3, help="report the median of this many")
-    parser.add_argument(
-        "--tune-peers", action="store_true", help="autotune quack too; takes minutes"
-    )
-    parser.set_defaults(run=_bench)
+from qgemm.cli import bench, cache, checks, plan, tune
 
 
 def _demo(options: argparse.Namespace) -> None:
@@ -45,7 +21,7 @@ _COMMANDS = {
     "cache": ("show, clear or fill the cache of kernels; needs no GPU", cache.add_options),
     "selftest": ("check a kernel of each family against the reference", checks.add_selftest),
     "stress": ("fuzz, repeat or sanitize kernels", checks.add_stress),
-    "bench": ("time qgemm beside torch, and quack if installed", _add_bench),
+    "bench": ("time qgemm beside torch, and quack if installed", bench.add_options),
     "demo": ("plan, compile and run one product", lambda parser: parser.set_defaults(run=_demo)),
 }
 

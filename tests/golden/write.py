@@ -57,11 +57,10 @@ def write_bench(folder):
         "FAMILIES": {"dense": lambda: [case]},
         "input_sets": lambda _: [cases.dense()],
         "race": lambda *_: {"qgemm": 4.0, "torch": 5.0},
-        "target_of": mock.Mock(),
     }
     gpu = mock.Mock(**{"get_device_name.return_value": "H100 (made-up times)"})
     with mock.patch.multiple(report, **stand_ins), mock.patch.object(torch, "cuda", gpu):
-        report.run_benchmark([], 1, False, folder / "bench.json")
+        report.run_benchmark(["dense"], 1, False, folder / "bench.json")
 
 
 def write_modules(folder):

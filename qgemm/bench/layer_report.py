@@ -1,0 +1,92 @@
+"""Checks whole layers, and reports their speed, saved bytes and peak memory."""
+
+import traceback
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from qgemm.bench.layers import LAYERS, OURS, Layer
+from qgemm.bench.timing import relative_error, take_turns, wall_seconds
+from qgemm.errors import Error
+
+_ROUND_SECONDS = 0.06
+
+
+def saved_bytes(layer: Layer, name: str) -> int:
+    sizes = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        layer.forwards[name]()
+    weights = {weight.untyped_storage().data_ptr() for weight in layer.weights}
+    return sum(size for address, size in sizes.items() if address not in weights)
+
+
+def peak_bytes(layer: Layer, name: str) -> int:
+    """Beyond the inputs, and with the gradients."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    layer.step(name)
+    return torch.cuda.max_memory_allocated() - before
+
+
+def show_kernels(layer: Layer, name: str) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        layer.step(name)
+        torch.cuda.synchronize()
+    kernels = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    print(f"  {name}: {len(kernels)} kernels, of which these take 20 us or more")
+    for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.start):
+        if kernel.device_time >= 20:
+            print(f"    {kernel.device_time:9.0f} us  {kernel.name[:90]}")
+
+
+def report(layer: Layer, device: str, warm: bool, profile: bool) -> None:
+    errors = [
+        relative_error(*pair)
+        for peer in layer.peers
+        for pair in zip(layer.step(OURS), layer.step(peer), strict=True)
+    ]
+    if not all(error < layer.tolerance for error in errors):
+        raise Error(f"qgemm differs from its peers by {errors}, so it was not timed")
+    print(f"  largest relative error {max(errors):.1e}; target: {layer.target}")
+    if warm:
+        return
+    steps = {name: partial(layer.step, name) for name in (OURS, *layer.peers)}
+    repeats = max(2, round(_ROUND_SECONDS / wall_seconds(steps[OURS], 2, device)))
+    times = take_turns(
+        {n: partial(wall_seconds, step, repeats, device) for n, step in steps.items()}
+    )
+    for name, taken in times.items():
+        print(f"  {name}: {taken * 1e3:.3f} ms, {taken / times[OURS]:.3f} of qgemm's time")
+    measures = {"saved": saved_bytes} | ({"peak": peak_bytes} if device == "cuda" else {})
+    for label, measure in measures.items() if layer.inputs else ():
+        sizes = {name: measure(layer, name) for name in layer.forwards}
+        ours = sizes.pop(OURS)
+        ratios = ", ".join(f"{ours / size:.2f} of {name}'s" for name, size in sizes.items())
+        print(f"  {label}: {ours / 2**20:,.1f} MiB, {ratios}")
+    for name in steps if profile else ():
+        show_kernels(layer, name)
+
+
+def run_layers(names: Sequence[str], warm: bool, profile: bool, tiny: bool) -> bool:
+    """One layer's failure does not end the run."""
+    device, passed = "cpu" if tiny else "cuda", True
+    print("CPU" if tiny else torch.cuda.get_device_name(), "with torch", torch.__version__)
+    for name in names:
+        print(name, flush=True)
+        torch.manual_seed(0)
+        try:
+            with torch.device(device):
+                layer = LAYERS[name](tiny)
+            report(layer, device, warm, profile)
+            del layer  # its memory is needed for the next
+        except Exception:
+            traceback.print_exc()
+            passed = False
+    return passed
