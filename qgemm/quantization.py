@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from qgemm import compat
 from qgemm.errors import SpecError
 from qgemm.frontend.formats import dtypes, scales
-from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.elements import ELEMENTS
 from qgemm.frontend.formats.quantizer import (
     Quantizer,
     check_quantizer,
@@ -21,7 +21,8 @@ from qgemm.frontend.formats.quantizer import (
     moves_scales_as_bits,
     quantize_in_torch,
 )
-from qgemm.frontend.formats.scales import BLOCKS, Geometry
+from qgemm.frontend.formats.scale_kinds import PER_TENSOR, ScaleKind, scale_kind
+from qgemm.frontend.formats.scales import Geometry
 from qgemm.frontend.sizes import holds
 from qgemm.runtime.dispatch import is_traced
 from qgemm.runtime.passes import in_memory, run_pass
@@ -61,20 +62,21 @@ def quantize(
         raise SpecError(f"x has dtype {x.dtype}; it needs one of {', '.join(dtypes.FLOATS)}")
     _check_ragged(x, cu_seqlens=cu_seqlens, index=index)
     k = lying.shape[-1] if index is None else index.shape[0]
-    if not holds(k * formats.bits_of(quantizer.element) % 8 == 0):
+    if not holds(k * quantizer.element.bits % 8 == 0):
         raise SpecError(f"x has {k} elements along K; {quantizer.element} needs them to fill bytes")
 
-    lying, cu_seqlens = lying.detach(), cu_seqlens if scale in BLOCKS else None
+    lying, cu_seqlens = lying.detach(), cu_seqlens if quantizer.kind.block else None
     if is_traced((x, cu_seqlens, index)):
         from qgemm.torch.quantizing import quantize_operator
 
-        values, factors, *whole = quantize_operator(lying, *quantizer, cu_seqlens, index)
+        values, factors, *whole = quantize_operator(lying, *map(str, quantizer), cu_seqlens, index)
     else:
         values, factors, *whole = launch_quantize(lying, quantizer, cu_seqlens, index)
-    factors = factors if scale == "tensor" else _k_last("x", factors, axis)
+    factors = factors if quantizer.kind.per_tensor else _k_last("x", factors, axis)
     values, *rest = _tied([_k_last("x", values, axis), factors, *whole], [x], _QUANTIZE_REFUSAL)
-    pairs = dtypes.name_of(dtype) == formats.FP4_PAIRS
-    return (values.view(torch.float4_e2m1fn_x2) if pairs else values, *rest)
+    if dtypes.name_of(dtype) == quantizer.element.packed_dtype:
+        values = values.view(dtypes.from_name(quantizer.element.packed_dtype))
+    return (values, *rest)
 
 
 def dequantize(
@@ -93,9 +95,8 @@ def dequantize(
 
         return dequantize_in_graph(values, scales, scale, dtype, axis, global_scale, cu_seqlens)
     lying = _k_last("values", values, axis)
-    element = check_quantizer(scale, dtype or values.dtype, "ceil", SpecError).element
-    stored = ("uint8", formats.FP4_PAIRS) if element in formats.PACKED else (element,)
-    bits = formats.bits_of(element)
+    kind, element, _ = quantizer = check_quantizer(scale, dtype or values.dtype, "ceil", SpecError)
+    stored, bits = element.stored_as, element.bits
     if dtypes.name_of(values.dtype) not in stored or not holds(lying.shape[-1] * 8 % bits == 0):
         raise SpecError(
             f"values has shape {tuple(values.shape)} and dtype {values.dtype}; {element} needs "
@@ -106,11 +107,11 @@ def dequantize(
     geometry = Geometry(
         tuple(lying.shape[:-2]), lying.shape[-2], lying.shape[-1] * 8 // bits, *groups
     )
-    factors = _checked_scales(values, scales, global_scale, scale, axis, geometry)
-    bits_lost = moves_scales_as_bits(scale, bool(groups)) and _is_tracked(scales)
+    factors = _checked_scales(values, scales, global_scale, kind, axis, geometry)
+    bits_lost = moves_scales_as_bits(kind, bool(groups)) and _is_tracked(scales)
     given = [x for x in (values, scales, global_scale) if x is not None]
     if not (values.is_cuda or bits_lost) and any(map(_is_tracked, given)):  # autograd can follow
-        wide = dequantize_in_torch(lying, factors, scale, element, global_scale, cu_seqlens)
+        wide = dequantize_in_torch(lying, factors, quantizer, global_scale, cu_seqlens)
         return _k_last("values", wide, axis)
     compute: Callable[..., Tensor] = launch_dequantize
     if is_traced((*given, cu_seqlens)):
@@ -118,7 +119,7 @@ def dequantize(
 
         compute = dequantize_operator
     whole = None if global_scale is None else global_scale.detach()
-    wide = compute(lying.detach(), factors.detach(), scale, element, whole, cu_seqlens)
+    wide = compute(lying.detach(), factors.detach(), scale, element.name, whole, cu_seqlens)
     return _tied([_k_last("values", wide, axis)], given, _DEQUANTIZE_REFUSAL)[0]
 
 
@@ -127,9 +128,9 @@ def launch_quantize(
 ) -> list[Tensor]:
     """`quantize`, on checked tensors with K last."""
     x, cu_seqlens, index = in_memory(x=x, cu_seqlens=cu_seqlens, index=index)
-    whole = global_scale_of(x) if quantizer.kind == "nvfp4" else None
+    whole = global_scale_of(x, quantizer) if quantizer.kind.global_scale else None
     fused = x.is_cuda and x.numel() > 0 and (index is None or len(index) > 0)
-    if quantizer.kind == "tensor" and index is not None:  # the scale is the gathered elements'
+    if quantizer.kind.per_tensor and index is not None:  # the scale is the gathered elements'
         x, index = scales.take(x, index.long(), index >= 0), None
     compute = _quantize_on_gpu if fused else quantize_in_torch
     return [*compute(x, quantizer, whole, cu_seqlens, index), *([] if whole is None else [whole])]
@@ -148,7 +149,9 @@ def launch_dequantize(
         values=values, scales=factors, global_scale=whole, cu_seqlens=cu_seqlens
     )
     compute = _dequantize_on_gpu if values.is_cuda and values.numel() else dequantize_in_torch
-    return compute(values, factors, kind, element, whole, cu_seqlens)
+    return compute(
+        values, factors, Quantizer(scale_kind(kind), ELEMENTS[element]), whole, cu_seqlens
+    )
 
 
 def quantized_geometry(x: Tensor, cu_seqlens: Tensor | None, index: Tensor | None) -> Geometry:
@@ -196,7 +199,7 @@ def _check_ragged(x: Tensor, **lists: Any) -> None:
 
 
 def _checked_scales(
-    values: Tensor, factors: Any, whole: Any, kind: str, axis: int, geometry: Geometry
+    values: Tensor, factors: Any, whole: Any, kind: ScaleKind, axis: int, geometry: Geometry
 ) -> Tensor:
     """The scales with K last."""
     for name, tensor in {
@@ -206,10 +209,10 @@ def _checked_scales(
         if not isinstance(tensor, Tensor) or tensor.device != values.device:
             raise SpecError(f"{name} needs to be a tensor on {values.device}, with values")
     if whole is not None:
-        scales.check_scale("global_scale", whole, "tensor", False, geometry)
+        scales.check_scale("global_scale", whole, PER_TENSOR, False, geometry)
     transposed = axis not in (-1, values.dim() - 1)
     scales.check_scale("scales", factors, kind, False, geometry, transposed)
-    return factors.reshape(()) if kind == "tensor" else _k_last("scales", factors, axis)
+    return factors.reshape(()) if kind.per_tensor else _k_last("scales", factors, axis)
 
 
 def _quantize_on_gpu(
@@ -221,8 +224,8 @@ def _quantize_on_gpu(
 ) -> tuple[Tensor, Tensor]:
     geometry = quantized_geometry(x, cu_seqlens, index)
     values, factors = quantizer.empty_values(geometry, x.device), None
-    if quantizer.kind == "tensor":
-        whole = quantizer.scales_for(largest_overall(x))
+    if quantizer.kind.per_tensor:
+        whole = quantizer.kind.for_maximum(largest_overall(x), quantizer.element)
     else:
         factors = quantizer.empty_scales(geometry, x.device)
     if cu_seqlens is not None:
@@ -238,12 +241,11 @@ def _quantize_on_gpu(
 def _dequantize_on_gpu(
     values: Tensor,
     factors: Tensor,
-    kind: str,
-    element: str,
+    quantizer: Quantizer,
     whole: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> Tensor:
-    k = values.shape[-1] * 8 // formats.bits_of(element)
+    k = values.shape[-1] * 8 // quantizer.element.bits
     out = torch.empty((*values.shape[:-1], k), dtype=torch.float32, device=values.device)
     tensors = {
         "values": values,
@@ -252,5 +254,5 @@ def _dequantize_on_gpu(
         "whole": whole,
         "cu_seqlens": cu_seqlens,
     }
-    run_pass("dequantize", Quantizer(kind, element), tensors, vectors=False)
+    run_pass("dequantize", quantizer, tensors, vectors=False)
     return out

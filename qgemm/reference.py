@@ -166,7 +166,7 @@ def _quantize(call: Call, how: Quantized, value: Tensor, whole: Tensor) -> Tenso
         if call.spec.varlen == "m" and not how.axis
         else None
     )
-    global_scale = whole.float() if how.quantizer.kind == "nvfp4" else None
+    global_scale = whole.float() if how.quantizer.kind.global_scale else None
     parts = quantize_in_torch(
         value if how.axis else value.mT, how.quantizer, global_scale, bounds, None
     )

@@ -8,7 +8,7 @@ import torch
 
 import qgemm
 from qgemm.cli import main
-from qgemm.frontend.formats.scales import KINDS
+from qgemm.frontend.formats.scale_kinds import SCALE_KINDS
 from qgemm.planner.plan import candidates
 from qgemm.planner.target import TARGETS
 from qgemm.runtime.workers import Failure
@@ -46,7 +46,7 @@ def test_the_families_cover_what_the_target_offers_and_each_has_cases(target):
     assert ("clc" in {plan.scheduler for plan in plans}) == (plans[0].arch == "sm100")
     assert {1, 3, "stream"} <= {plan.pins.split_k for plan in plans}
     assert {spec.varlen for spec in specs} == {None, "m", "k", "masked"}
-    assert {spec.b_scale for spec in specs} == {None, *KINDS}
+    assert {spec.b_scale for spec in specs} == {None, *SCALE_KINDS}
     for subject in subjects:
         case = subject.case(0)
         assert case.plan(case.metas(), target).config == subject.plan.config

@@ -10,7 +10,7 @@ from training import assert_near, gradients, leaves
 import qgemm
 import qgemm.language as ql
 from qgemm import Spec, SpecError
-from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.elements import PACKED
 
 FORMATS = [
     ("tensor", torch.float8_e5m2), ("channel", torch.int8), ("128x128", "e4m3"), ("mx", "e2m3"),
@@ -146,11 +146,11 @@ def test_an_epilogues_quantised_results_raise_only_backwards(tracked, wrap):
         scales.sum().backward()
 
 
-@pytest.mark.parametrize("element", formats.PACKED)
+@pytest.mark.parametrize("element", PACKED, ids=str)
 def test_packed_elements_decode_exactly_and_without_a_table(element, monkeypatch):
-    positive = torch.tensor(formats.magnitudes(element))
+    positive = torch.tensor(element.magnitudes)
     expected = torch.cat([positive, -positive])
-    stored = formats.pack(torch.arange(len(expected), dtype=torch.uint8), element)
+    stored = element.pack(torch.arange(len(expected), dtype=torch.uint8))
     monkeypatch.delattr(torch, "tensor")  # a copy from the host can wait for the GPU
-    decoded = formats.decode(stored, element)
+    decoded = element.decode(stored)
     assert torch.equal(decoded.view(torch.int32), expected.view(torch.int32))

@@ -15,7 +15,7 @@ from qgemm import Spec
 from qgemm.backends.common.smem import swizzle_bits
 from qgemm.backends.common.tma import tensor_map_configs
 from qgemm.frontend.call import check_call
-from qgemm.frontend.problem import build_problem
+from qgemm.lowering.problem import build_problem
 from qgemm.planner.config.signature import pointer_names
 
 REFERENCE = "def reference(a, b):\n    return a @ b.T\n"

@@ -9,13 +9,18 @@ import qgemm
 from qgemm.cli.epilogue import DTYPES, read_arguments, read_epilogue
 from qgemm.cli.values import count, pair, size
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats import elements as formats
-from qgemm.frontend.formats.scales import KINDS
+from qgemm.frontend.formats.elements import NARROW, find_element
+from qgemm.frontend.formats.scale_kinds import SCALE_KINDS
 from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES
 from qgemm.planner.pins import Pins
 from qgemm.testing.template import ProductTemplate, Sizes, meta_outputs, meta_tensors
 
-_ELEMENTS = ("bf16", "fp16", "fp32", "e4m3", "e5m2", "int8", *formats.PACKED)
+_ELEMENTS = (
+    "bf16",
+    "fp16",
+    "fp32",
+    *(x.alias or x.name for x in sorted(NARROW, key=lambda x: x.packed)),
+)
 _LAYOUTS = ("row", "col")
 _SPEC_FLAGS = (
     "a_layout", "b_layout", "out_layout", "varlen", "gather", "scatter", "a_scale", "b_scale",
@@ -37,7 +42,7 @@ def add_product(parser: argparse.ArgumentParser, required: bool = True) -> None:
     add("--dtype", choices=_ELEMENTS, default="bf16", help="of both operands")
     for name, usual, ragged in (("a", "row", "col"), ("b", "col", "row")):
         add(f"--{name}-dtype", choices=_ELEMENTS)
-        add(f"--{name}-scale", choices=KINDS)
+        add(f"--{name}-scale", choices=tuple(SCALE_KINDS))
         add(f"--{name}-layout", choices=_LAYOUTS, help=f"default: {usual}; {ragged} for --varlen k")
     add("--scale-layout", choices=("plain", "blocked"), default="plain")
     add("--out-dtype", choices=DTYPES)
@@ -95,7 +100,7 @@ def read_sizes(options: argparse.Namespace) -> Sizes:
 
 def read_template(options: argparse.Namespace) -> ProductTemplate:
     a, b = (
-        DTYPES.get(name) or str(formats.format_named(name))
+        DTYPES.get(name) or str(find_element(name))
         for name in (options.a_dtype or options.dtype, options.b_dtype or options.dtype)
     )
     out_dtype = options.out_dtype and dtypes.from_name(DTYPES[options.out_dtype])

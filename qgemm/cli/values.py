@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from qgemm.frontend.problem import MAX_DIMENSION
+from qgemm.lowering.problem import MAX_DIMENSION
 from qgemm.planner.report.explain import aligned_lines
 from qgemm.planner.target import TARGETS, find_target
 

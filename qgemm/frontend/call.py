@@ -11,7 +11,7 @@ from torch import Tensor
 from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.frontend.formats.scales import Geometry
 from qgemm.frontend.ir.program import Columns, Node, Output, Program, output_name
 from qgemm.frontend.ir.widths import check_divisibility
@@ -131,8 +131,8 @@ def _check_keys(spec: Spec, tensors: Mapping[str, Any]) -> None:
         if offsets == "offs" and tensors.get("cu_seqlens") is not None:
             raise SpecError("both cu_seqlens and offs were given; pass one of them")
         needed[offsets] = f"varlen={spec.varlen!r}"
-    for name, kind in (("a", spec.a_scale), ("b", spec.b_scale)):
-        allowed += [f"{name}_scale"] * bool(kind) + [f"{name}_global_scale"] * (kind == "nvfp4")
+    for name, kind in (("a", scale_kind(spec.a_scale)), ("b", scale_kind(spec.b_scale))):
+        allowed += [f"{name}_scale"] * bool(kind) + [f"{name}_global_scale"] * kind.global_scale
     if spec.gather:
         needed["a_index"] = "gather=True"
     if spec.scatter:
@@ -258,7 +258,7 @@ def _quantized_result(spec: Spec, output: Output, name: str, shapes: Shapes) -> 
     geometry = Geometry(shapes.batch, extents[0], extents[1])
     if axis == 0 and spec.varlen == "m":
         geometry = geometry._replace(ragged="k", groups=shapes.groups[0])
-    if not holds(geometry.k * formats.bits_of(quantizer.element) % 8 == 0):
+    if not holds(geometry.k * quantizer.element.bits % 8 == 0):
         raise SpecError(
             f"{name} has {geometry.k} elements along axis {axis}; "
             f"{quantizer.element} needs them to fill bytes"

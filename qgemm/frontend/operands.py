@@ -9,8 +9,9 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend.formats import dtypes, scales
-from qgemm.frontend.formats import elements as formats
-from qgemm.frontend.formats.scales import MICROSCALED, Geometry, k_last
+from qgemm.frontend.formats.elements import ELEMENTS, Element, find_element
+from qgemm.frontend.formats.scale_kinds import PER_TENSOR, ScaleKind, scale_kind
+from qgemm.frontend.formats.scales import Geometry, k_last
 from qgemm.frontend.sizes import holds, known
 from qgemm.frontend.spec import Spec
 
@@ -18,8 +19,8 @@ from qgemm.frontend.spec import Spec
 @dataclass(frozen=True)
 class Operand:
     name: str
-    element: str
-    scale: str | None
+    element: Element
+    scale: ScaleKind
     blocked: bool
 
     @property
@@ -32,12 +33,12 @@ class Operand:
 
     @property
     def bits(self) -> int:
-        return formats.bits_of(self.element)
+        return self.element.bits
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         """In elements, where the tensor packs them."""
         shape = list(tensor.shape)
-        if self.element in formats.PACKED:
+        if self.element.packed:
             axis = -1 if self.name == "a" else -2
             shape[axis] = shape[axis] * 8 // self.bits
         return tuple(shape)
@@ -52,7 +53,7 @@ class Operand:
         return Geometry(tuple(leading), rows, k)
 
     def check_scales(self, geometry: Geometry, given: Mapping[str, Any]) -> None:
-        if self.scale is None:
+        if not self.scale:
             return
         if self.scale_key not in given:
             needed = scales.requirement(self.scale_key, self.scale, self.blocked, geometry)
@@ -61,17 +62,16 @@ class Operand:
             self.scale_key, given[self.scale_key], self.scale, self.blocked, geometry
         )
         if self.global_key in given:
-            scales.check_scale(self.global_key, given[self.global_key], "tensor", False, geometry)
+            scales.check_scale(self.global_key, given[self.global_key], PER_TENSOR, False, geometry)
 
     def values(self, geometry: Geometry, given: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
         """Elements times their blocks' scales; and the scale of the whole, or of each group."""
         stored = given[self.name]
-        if self.element in formats.NARROW:
-            stored = k_last(self.name, formats.decode(k_last(self.name, stored), self.element))
-        whole = given[self.scale_key] if self.scale == "tensor" else given.get(self.global_key)
-        if self.scale in (None, "tensor"):
+        if self.element.narrow:
+            stored = k_last(self.name, self.element.decode(k_last(self.name, stored)))
+        whole = given[self.scale_key] if self.scale.per_tensor else given.get(self.global_key)
+        if not self.scale.height:
             return stored, whole
-        assert self.scale is not None
         total = geometry.k if geometry.ragged == "k" else geometry.rows
         bounds = scales.boundaries(given, total) if geometry.ragged else None
         if self.blocked:
@@ -85,8 +85,8 @@ class Operand:
 
 def read_operands(spec: Spec, given: Mapping[str, Any]) -> tuple[Operand, Operand]:
     a, b = (_read(spec, name, given[name]) for name in "ab")
-    both_narrow = a.element in formats.NARROW_FLOATS and b.element in formats.NARROW_FLOATS
-    narrow_weight = a.element in dtypes.HALVES and b.element in formats.NARROW
+    both_narrow = a.element.narrow_float and b.element.narrow_float
+    narrow_weight = a.bits == 16 and b.element.narrow
     if not (a.element == b.element or both_narrow or narrow_weight):
         raise SpecError(
             f"a has dtype {a.element} and b has {b.element}; they need the same, or two narrow "
@@ -97,20 +97,18 @@ def read_operands(spec: Spec, given: Mapping[str, Any]) -> tuple[Operand, Operan
 
 def _read(spec: Spec, name: str, tensor: Tensor) -> Operand:
     layout, stated, scale = (getattr(spec, f"{name}_{x}") for x in ("layout", "dtype", "scale"))
-    element = dtypes.name_of(tensor.dtype)
-    if element == formats.FP4_PAIRS and stated in (None, "e2m1"):
-        element = "e2m1"
-    elif stated and element != "uint8":
+    kind, held = scale_kind(scale), dtypes.name_of(tensor.dtype)
+    element = find_element(stated or held)
+    if stated and held not in ELEMENTS[stated].stored_as:
         raise SpecError(f"{name} has dtype {tensor.dtype}; {name}_dtype={stated!r} needs uint8")
-    element = stated or element
-    if element not in (*dtypes.FLOATS, *formats.NARROW):
+    if element is None:
         raise SpecError(
             f"{name} has dtype {tensor.dtype}; it needs bfloat16, float16, float32, an FP8 or FP4 "
             f"dtype or int8, or uint8 with {name}_dtype"
         )
     if tensor.dim() < 2:
         raise SpecError(f"{name} has shape {tuple(tensor.shape)}; it needs at least two dimensions")
-    if formats.bits_of(element) == 6 and not holds(k_last(name, tensor).shape[-1] % 3 == 0):
+    if element.bits == 6 and not holds(k_last(name, tensor).shape[-1] % 3 == 0):
         raise SpecError(
             f"{name} has shape {tuple(tensor.shape)}; {element} needs a multiple of 3 bytes along K"
         )
@@ -122,23 +120,21 @@ def _read(spec: Spec, name: str, tensor: Tensor) -> Operand:
             f"{name} has strides {tensor.stride()}, but {name}_layout={layout!r} needs a "
             f"stride of 1 in dimension {axis}"
         )
-    if name == "a" and spec.gather and spec.varlen == "k" and element in formats.PACKED:
+    if name == "a" and spec.gather and spec.varlen == "k" and element.packed:
         raise SpecError("a holds packed elements, which gather=True cannot take along K")
-    allowed = scales.ELEMENTS.get(scale, (element,))
-    if element not in allowed:
-        raise SpecError(
-            f"{name} holds {element}; {name}_scale={scale!r} needs {' or '.join(allowed)}"
-        )
-    return Operand(name, element, scale, spec.scale_layout == "blocked" and scale in MICROSCALED)
+    if kind.elements and element not in kind.elements:
+        allowed = " or ".join(map(str, kind.elements))
+        raise SpecError(f"{name} holds {element}; {name}_scale={scale!r} needs {allowed}")
+    return Operand(name, element, kind, spec.scale_layout == "blocked" and kind.micro)
 
 
 def sums_integers(operands: tuple[Operand, Operand]) -> bool:
     """Plain int8, whose accumulator is exact."""
-    return all(x.element == "int8" and x.scale is None for x in operands)
+    return all(x.element.integer and not x.scale for x in operands)
 
 
 def default_out_dtype(operands: tuple[Operand, Operand]) -> torch.dtype:
     if sums_integers(operands):
         return torch.int32
     element = operands[0].element
-    return torch.bfloat16 if element in formats.NARROW else dtypes.from_name(element)
+    return torch.bfloat16 if element.narrow else element.dtype

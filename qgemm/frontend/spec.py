@@ -10,14 +10,14 @@ from qgemm.epilogues import linear
 from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import Epilogue, TracedEpilogue
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats import elements as formats
-from qgemm.frontend.formats.scales import KINDS
+from qgemm.frontend.formats.elements import PACKED
+from qgemm.frontend.formats.scale_kinds import SCALE_KINDS, kinds_that, scale_kind
 
 Layout = Literal["row", "col"]
 Varlen = Literal["m", "k", "masked"]
 
-_PACKED = (None, *formats.PACKED)
-_SCALES = (None, *KINDS)
+_PACKED = (None, *map(str, PACKED))
+_SCALES = (None, *SCALE_KINDS)
 _FLAG = (False, True)
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "a_layout": (None, "row", "col"),
@@ -109,17 +109,18 @@ def _check_options(options: dict[str, Any]) -> None:
             listed = ", ".join(map(repr, choices))
             raise SpecError(f"{name} is {value!r}; it needs to be one of {listed}")
 
-    varlen, scales = options["varlen"], {options["a_scale"], options["b_scale"]}
+    varlen = options["varlen"]
     refused = {"gather": ("masked",), "scatter": ("masked", "k"), "symmetric": ("m", "masked")}
     for name, modes in refused.items():
         if options[name] and varlen in modes:
             raise SpecError(f"{name}=True cannot be combined with varlen={varlen!r}")
     if options["symmetric"] and options["scatter"]:
         raise SpecError("symmetric=True cannot be combined with scatter=True")
-    blocks_along_k = options["a_scale"] not in (None, "tensor", "channel")
-    if options["gather"] and varlen == "k" and (options["a_dtype"] or blocks_along_k):
+    a_scale, b_scale = scale_kind(options["a_scale"]), scale_kind(options["b_scale"])
+    if options["gather"] and varlen == "k" and (options["a_dtype"] or a_scale.block):
         raise SpecError(
             "gather=True with varlen='k' takes no packed a_dtype, nor an a_scale in blocks along K"
         )
-    if options["scale_layout"] == "blocked" and not scales & {"mx", "nvfp4"}:
-        raise SpecError("scale_layout='blocked' needs an a_scale or b_scale of 'mx' or 'nvfp4'")
+    if options["scale_layout"] == "blocked" and not (a_scale.micro or b_scale.micro):
+        kinds = kinds_that(lambda x: x.micro)
+        raise SpecError(f"scale_layout='blocked' needs an a_scale or b_scale of {kinds}")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats.elements import ELEMENTS
 from qgemm.values import round_up
 
 ALIGNMENT = 16  # bytes; what TMA and cp.async ask of every address and stride
@@ -30,7 +31,9 @@ class Storage:
 
     @property
     def element_bytes(self) -> int:
-        return dtypes.size_of(self.dtype)
+        """Packed elements are addressed a byte at a time."""
+        element = ELEMENTS.get(self.dtype)
+        return max(element.bits // 8, 1) if element else dtypes.BYTES[self.dtype]
 
 
 class View(NamedTuple):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend.formats.dtypes import Kind
+from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.frontend.ir.program import Output
 from qgemm.frontend.memory import map_outputs, with_given_outputs
 from qgemm.frontend.spec import Spec
@@ -100,7 +101,7 @@ def _obstacle(name: str, spec: Spec, outputs: tuple[Output, ...]) -> str | None:
         "symmetric=True": spec.symmetric,
         "gather=True": spec.gather and name == "a",
         "scatter=True": spec.scatter and name == "a",
-        f"{name}_scale={scale!r}": scale not in (None, "tensor"),
+        f"{name}_scale={scale!r}": scale_kind(scale).height,
         "a quantised result": any(output.quantized for output in outputs),
         "an epilogue that splits or joins columns": name == "b"
         and any(output.columns.exponent for output in outputs),

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qgemm.frontend.ir.program import output_name
-from qgemm.frontend.problem import GemmDesc
 from qgemm.frontend.storage import Copy
+from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.kernel import LINE_BYTES
 from qgemm.planner.config.split_k import MAX_PARTS, STREAM, SUM_BYTES
 from qgemm.planner.features import Array, CostFeatures
@@ -193,7 +193,7 @@ class _TileTimes(NamedTuple):
 
 
 def tensor_rate(desc: GemmDesc, target: Target) -> int:
-    unthrottled = desc.arithmetic.block_scaled or desc.arithmetic.staged("a") == "int8"
+    unthrottled = desc.arithmetic.block_scaled or desc.arithmetic.a.staged.integer
     return target.flops_per_cycle * (target.unthrottled_gain if unthrottled else 1)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qgemm.errors import PlanError
-from qgemm.frontend.problem import Problem
+from qgemm.lowering.problem import Problem
 from qgemm.planner.config.kernel import GRID_SCHEDULERS, KernelConfig, Layout, Role, TileConfig
 from qgemm.planner.config.signature import LaunchSizes
 from qgemm.planner.config.split_k import AUTO, STREAM, Split, divide, slot_bytes
@@ -276,7 +276,7 @@ def _meaning(problem: Problem) -> dict[str, object]:
         name: getattr(desc, name) for name in ("varlen", "gather", "scatter", "symmetric")
     }
     for operand in desc.arithmetic.operands:
-        meaning[f"{operand.name} dtype"] = operand.element
-        meaning[operand.scale_key] = operand.scale
+        meaning[f"{operand.name} dtype"] = operand.element.name
+        meaning[operand.scale_key] = operand.scale.name or None
     meaning["epilogue"] = "{" + str(desc.program).replace("\n", "; ") + "}"
     return meaning

@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from qgemm.frontend.call import SCALE_KEYS
-from qgemm.frontend.problem import GemmDesc, Problem
+from qgemm.lowering.problem import GemmDesc, Problem
 from qgemm.planner.config.kernel import KernelConfig
 from qgemm.planner.cost import Workload, forecast
 from qgemm.planner.features import Array

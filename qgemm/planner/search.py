@@ -8,7 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from qgemm.errors import PlanError
-from qgemm.frontend.problem import GemmDesc, Problem
+from qgemm.lowering.problem import GemmDesc, Problem
 from qgemm.planner.arch import registry
 from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kernel import (

@@ -59,7 +59,7 @@ def _describe(recipe: Recipe) -> str:
         return f"{recipe.name} for {recipe.chip}"
     desc = recipe.desc
     operands = " by ".join(
-        x.element + f" ({x.scale})" * bool(x.scale) for x in desc.arithmetic.operands
+        x.element.name + f" ({x.scale})" * bool(x.scale) for x in desc.arithmetic.operands
     )
     modes = [f"varlen {desc.varlen}"] * bool(desc.varlen)
     modes += [flag for flag in ("gather", "scatter", "symmetric") if getattr(desc, flag)]

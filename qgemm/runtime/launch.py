@@ -13,10 +13,9 @@ from qgemm.compat import current_device, current_stream, empty_cuda, tensor_guar
 from qgemm.environment import log
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
-from qgemm.frontend.formats.elements import bits_of
 from qgemm.frontend.memory import MAX_OFFSET, lacks_address
-from qgemm.frontend.placement import Placed
 from qgemm.frontend.storage import STRICTEST_ALIGNMENT
+from qgemm.lowering.placement import Placed
 from qgemm.planner.config.signature import (
     COUNTERS,
     SCHEDULER_COUNTERS,
@@ -43,7 +42,7 @@ def _allocator(call: Call, position: int) -> Callable[[], Tensor] | None:
     if how is None:
         return partial(empty_cuda, *result[:3])
     # Codes that share a byte with another thread's are merged into zeros.
-    merged = how.part == "values" and bits_of(how.quantizer.element) * (1 + how.axis) % 8 != 0
+    merged = how.part == "values" and how.quantizer.element.bits * (1 + how.axis) % 8 != 0
     zeroed = merged or call.spec.varlen in ("m", "masked")
     return partial(result.allocate_padded, call.device, zeroed)
 

@@ -3,7 +3,7 @@
 from qgemm.environment import log, logs
 from qgemm.errors import DeviceError, PlanError
 from qgemm.frontend.call import Call
-from qgemm.frontend.problem import build_problem
+from qgemm.lowering.problem import build_problem
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, adapt
 from qgemm.planner.target import TARGETS, find_target

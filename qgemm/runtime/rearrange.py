@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from qgemm.frontend.arithmetic import GROUP_ALIGNMENT
 from qgemm.frontend.call import Call
-from qgemm.frontend.formats import elements as formats
 from qgemm.frontend.formats import scales
 from qgemm.frontend.formats.scales import k_last
 from qgemm.frontend.storage import Copy
+from qgemm.lowering.arithmetic import GROUP_ALIGNMENT
 
 
 class Rearranger:
@@ -20,7 +19,7 @@ class Rearranger:
 
     def __call__(self, copy: Copy, tensor: Tensor, tensors: Mapping[str, Any]) -> Tensor:
         operand, geometry = self._operands[copy.name[0]]
-        element, kind = operand.element, str(operand.scale)
+        element, kind = operand.element, operand.scale
         if copy.name == operand.scale_key:
             bounds = scales.boundaries(tensors, self._total) if geometry.ragged else None
             plain = (
@@ -29,12 +28,12 @@ class Rearranger:
                 else k_last(copy.name, tensor)
             )
             if copy.rearrangement == "spread groups" and bounds is not None:
-                block = scales.BLOCKS[kind][1]
-                plain = scales.spread_slots(plain, bounds, self._total, block, GROUP_ALIGNMENT)
+                plain = scales.spread_scales(
+                    plain, bounds, self._total, kind.block, GROUP_ALIGNMENT
+                )
             return k_last(copy.name, plain)
         bounds = scales.boundaries(tensors, self._total)
-        values, packed = k_last(copy.name, tensor), element in formats.PACKED
-        values = formats.unpack(values, element) if packed else values
+        values = element.unpack(k_last(copy.name, tensor))
         index = tensors.get("a_index") if copy.name == "a" else None
         values = scales.spread_groups(values, bounds, GROUP_ALIGNMENT, index)
-        return k_last(copy.name, formats.pack(values, element) if packed else values)
+        return k_last(copy.name, element.pack(values))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qgemm.environment import log, tuning_file
 from qgemm.errors import PlanError
-from qgemm.frontend.problem import Problem
+from qgemm.lowering.problem import Problem
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, make_plan
 from qgemm.planner.target import Target

@@ -1,18 +1,18 @@
 """A plan's problem: the spec, the sizes, and what the planner saw of the tensors."""
 
-from qgemm.frontend.arithmetic import Arithmetic
 from qgemm.frontend.epilogue import TracedEpilogue
-from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.elements import ELEMENTS
+from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.frontend.operands import Operand
-from qgemm.frontend.problem import MAX_DIMENSION, GemmDesc, Problem
 from qgemm.frontend.storage import Copy, Storage
+from qgemm.lowering.arithmetic import lower
+from qgemm.lowering.problem import MAX_DIMENSION, GemmDesc, Problem
 from qgemm.serialization.schema import COUNT, POSITIVE, Nullable
 from qgemm.serialization.spec import SPEC, Record, read_spec, write_program, write_spec
 
 _SIZE = range(MAX_DIMENSION + 1)
 _ORDER = {"row", "col", "strided", "blocked"}
-_OPERAND = {"element": {*dtypes.FLOATS, *formats.NARROW}, "blocked": bool}
+_OPERAND = {"element": set(ELEMENTS), "blocked": bool}
 STORAGE = {
     "name": str,
     "dtype": str,
@@ -49,7 +49,12 @@ PROBLEM = {
 def write_problem(problem: Problem) -> Record:
     desc, arithmetic = problem.desc, problem.desc.arithmetic
     operands = {
-        x.name: {"name": x.name, "element": x.element, "scale": x.scale, "blocked": x.blocked}
+        x.name: {
+            "name": x.name,
+            "element": x.element.name,
+            "scale": x.scale.name or None,
+            "blocked": x.blocked,
+        }
         for x in arithmetic.operands
     }
     spec = write_spec(problem.spec)
@@ -75,7 +80,7 @@ def read_problem(record: Record, arch: str) -> Problem:
     spec, stored = read_spec(record["spec"]), record["form"]
     assert isinstance(spec.epilogue, TracedEpilogue)
     a, b = (
-        Operand(name=name, element=x["element"], scale=scale, blocked=x["blocked"])
+        Operand(name, ELEMENTS[x["element"]], scale_kind(scale), x["blocked"])
         for name, scale in (("a", spec.a_scale), ("b", spec.b_scale))
         for x in [stored["arithmetic"][name]]
     )
@@ -84,7 +89,7 @@ def read_problem(record: Record, arch: str) -> Problem:
         gather=spec.gather,
         scatter=spec.scatter,
         symmetric=spec.symmetric,
-        arithmetic=Arithmetic(a, b, arch),
+        arithmetic=lower(a, b, arch),
         program=spec.epilogue.program,
         storages=tuple(map(_read_storage, stored["storages"])),
         grain=stored["grain"],

@@ -136,7 +136,7 @@ def _read_node(record: Record) -> Node:
 def _write_output(output: Output) -> Record:
     quantized = None
     if how := output.quantized:
-        quantizer = how.quantizer.kind, how.quantizer.element, how.quantizer.rounding
+        quantizer = how.quantizer.kind.name, how.quantizer.element.name, how.quantizer.rounding
         quantized = quantizer, how.axis, how.global_scale, how.part
     return {
         "node": output.node,

@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import NamedTuple
 
-from qgemm.frontend.problem import Problem
+from qgemm.lowering.problem import Problem
 from qgemm.planner.pins import Pins
 from qgemm.serialization.plan import write_pins
 from qgemm.serialization.problem import write_storage

@@ -131,7 +131,7 @@ class Case:
     def _style(self, name: str) -> Style:
         template = self.subject.template
         if name.endswith("_scale") and (
-            template.is_blocked(name[0]) or template.scale(name[0]) == "tensor" or "global" in name
+            template.is_blocked(name[0]) or template.scale(name[0]).per_tensor or "global" in name
         ):
             return "compact"
         return self.subject.styles.get(name, "padded")

@@ -11,7 +11,8 @@ import torch
 import qgemm
 from qgemm import epilogues
 from qgemm.frontend.call import INDEX_KEYS
-from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.elements import NARROW
+from qgemm.frontend.formats.scale_kinds import SCALE_KINDS, scale_kind
 from qgemm.frontend.ir.program import output_name
 from qgemm.planner.config.kernel import SCHEDULERS
 from qgemm.planner.plan import candidates
@@ -21,7 +22,8 @@ from qgemm.testing.families import BF16, E4M3, E5M2, EVERY_PLAN, FP16, FP32, set
 from qgemm.testing.layouts import Style
 from qgemm.testing.template import ProductTemplate, Sizes, Wanted
 
-_FP32_SCALES = ("tensor", "channel", "1x128", "128x128")
+_FP32_SCALES = [x.name for x in SCALE_KINDS.values() if not x.micro]
+_MICROSCALED = [(e.name, x.name) for x in SCALE_KINDS.values() if x.micro for e in x.elements]
 _CLUSTERS = ((1, 1), (1, 1), (2, 1), (2, 1), (1, 2), (2, 2))
 _EXTRAS = ("offs", "batch_order", "global_scales", "group_scales", "shared_b")
 _QUANTIZERS = (("1x128", E4M3), ("mx", E5M2), ("mx", "e2m3"), ("mx", "e2m1"), ("nvfp4", "e2m1"))
@@ -39,10 +41,8 @@ def draw_subject(seed: int, target: str) -> Subject:
 def _operands(rng: random.Random) -> dict[str, Any]:
     half, fp8 = rng.choice([BF16, BF16, FP16]), rng.choices([E4M3, E4M3, E5M2], k=2)
     scales: list[Any] = rng.choices([None, *_FP32_SCALES, "1x128"], k=2)
-    microscaled: list[Any] = [
-        rng.choice([(e, "mx") for e in formats.NARROW_FLOATS] + [("e2m1", "nvfp4")]) for _ in "ab"
-    ]
-    narrow_weight: Any = rng.choice([microscaled[1], (rng.choice(formats.NARROW), scales[1])])
+    microscaled: list[Any] = [rng.choice(_MICROSCALED) for _ in "ab"]
+    narrow_weight: Any = rng.choice([microscaled[1], (rng.choice(NARROW).name, scales[1])])
     pairings: list[Any] = [
         *[[(half, None)] * 2] * 9,
         *[list(zip(fp8, scales, strict=True))] * 3,
@@ -54,7 +54,7 @@ def _operands(rng: random.Random) -> dict[str, Any]:
         [(wide := rng.choice([half, FP32, FP32]), scales[0]), (wide, scales[1])],
     ]
     (a, a_scale), (b, b_scale) = rng.choice(pairings)
-    blocked = {a_scale, b_scale} & {"mx", "nvfp4"} and rng.random() < 0.4
+    blocked = any(scale_kind(x).micro for x in (a_scale, b_scale)) and rng.random() < 0.4
     layout = "blocked" if blocked else "plain"
     return {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale, "scale_layout": layout}
 
@@ -132,7 +132,7 @@ def _styles(rng: random.Random, template: ProductTemplate) -> dict[str, Style]:
 def _product(rng: random.Random, name: str, target: str) -> Subject:
     template = _template(rng)
     spec, styles = template.spec, _styles(rng, template)
-    packed = {template.a, template.b} & set(formats.PACKED)
+    packed = any(template.element(name).packed for name in "ab")
     layouts = {spec.out_layout, *(getattr(v, "layout", "") for v in template.arguments.values())}
     by_columns = "col" in layouts or template.arguments.get("axis") == 0
     steps = (

@@ -11,7 +11,6 @@ from torch import Tensor
 
 import qgemm
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats import elements as formats
 from qgemm.frontend.formats.scales import boundaries
 from qgemm.frontend.ir.program import Program, output_name
 from qgemm.testing.cases import Case
@@ -22,9 +21,6 @@ from qgemm.tuning.replicas import memory_of, replicate, tensors_in
 _TILE = 16
 # The error that a sum of order one may have. Narrow floats' tensor cores keep fewer bits.
 _NOISE, _NARROW_NOISE = 1e-4, 4e-3
-# A value near a tie may round the other way.
-_QUANTIZED_NOISE = {"e2m1": 0.3, "e3m2": 0.15, "float8_e5m2": 0.15}
-_FINELY_QUANTIZED_NOISE = 0.08
 
 
 class Trial:
@@ -70,21 +66,22 @@ class Trial:
     def _mismatches(self, actual: list[Tensor]) -> Iterator[str]:
         program, template = self.plan.problem.desc.program, self.case.subject.template
         expected = _expected(self.case.spec, program, self.originals)
-        narrow = {template.a, template.b} <= set(formats.NARROW_FLOATS)
+        narrow = all(template.element(name).narrow_float for name in "ab")
         for i, output in enumerate(program.outputs):
             pair, noise = [actual[i], expected[i]], _NARROW_NOISE if narrow else _NOISE
             if how := output.quantized:
                 if how.part == "scales":
                     continue
                 pair = [self._dequantize(how, *both[i : i + 2]) for both in (actual, expected)]
-                noise = _QUANTIZED_NOISE.get(how.quantizer.element, _FINELY_QUANTIZED_NOISE)
+                # A value near a tie may round the other way.
+                noise = max(0.6 / 2**how.quantizer.element.mantissa_bits, 0.08)
             if wrong := mismatch(pair[0], pair[1], noise):
                 yield f"{output_name(i)}: {wrong}"
 
     def _dequantize(self, how: Any, values: Tensor, scales: Tensor) -> Tensor:
         ragged = how.axis == 0 and self.case.spec.varlen == "m"
         bounds = boundaries(self.originals, self.case.sizes.m) if ragged else None
-        kind, element = how.quantizer[:2]
+        kind, element = map(str, how.quantizer[:2])
         return qgemm.dequantize(values, scales, kind, element, how.axis - 2, cu_seqlens=bounds)
 
 

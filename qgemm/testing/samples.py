@@ -11,13 +11,12 @@ from torch import Tensor
 
 from qgemm.frontend.call import INDEX_KEYS
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats import elements as formats
-from qgemm.frontend.formats.scales import BLOCKS, MICROSCALED, Geometry, blocked_offset, k_last
+from qgemm.frontend.formats.elements import Element
+from qgemm.frontend.formats.scale_kinds import ScaleKind
+from qgemm.frontend.formats.scales import Geometry, blocked_offset, k_last
 from qgemm.testing.template import TABLE_SIDE, ProductTemplate, Sizes
 from qgemm.values import ceil_div, round_up
 
-# The spread at which each format's elements use most of its codes.
-_SPREAD = {"e2m1": 2.0, "e2m3": 2.5, "e3m2": 6.0, "int8": 40.0}
 _SCALE_OCTAVES = 3  # so that a neighbour's scale is plainly wrong
 _NAN_BYTE = 0xFF
 
@@ -93,7 +92,7 @@ class Sampler:
     def _magnitudes(self) -> tuple[float, float]:
         """Of a's values and b's. Where one is fixed by its format, the other makes up for it."""
         a, b = (
-            None if self.template.scale(name) else _SPREAD.get(self.template.element(name))
+            None if self.template.scale(name) else _spread(self.template.element(name))
             for name in "ab"
         )
         product = max(self.sizes.k, 1) ** -0.5
@@ -103,19 +102,18 @@ class Sampler:
     def _operand(self, name: str, size: float, metas: Mapping[str, Any]) -> dict[str, Tensor]:
         element, kind = self.template.element(name), self.template.scale(name)
         geometry = self.template.geometry(name, self.sizes)
-        spread = _SPREAD.get(element, 2.0) if kind else size
+        spread = (_spread(element) or 2.0) if kind else size
         values = self._normal(*geometry.leading, geometry.rows, geometry.k).mul_(spread)
         self.spoil(values, name)
         made, factor = {name: k_last(name, _encode(values, element))}, size / spread
         for key in (f"{name}_global_scale", f"{name}_scale"):
             if key not in metas:
                 continue
-            if kind == "tensor" or "global" in key:
+            if kind.per_tensor or "global" in key:
                 made[key], factor = self._factors(factor, *metas[key].shape), 1.0
                 continue
-            assert kind is not None
             scales = self._factors(factor, *geometry.leading, *geometry.scale_extents(kind))
-            if kind in MICROSCALED:
+            if kind.micro:
                 scales = _encode_scales(scales, kind)
             blocked = self.template.is_blocked(name)
             made[key] = (
@@ -128,9 +126,9 @@ class Sampler:
     def _factors(self, typical: float, *shape: int) -> Tensor:
         return typical * 2 ** ((self._uniform(*shape) - 0.65) * _SCALE_OCTAVES)
 
-    def _block(self, scales: Tensor, kind: str, geometry: Geometry, length: int) -> Tensor:
+    def _block(self, scales: Tensor, kind: ScaleKind, geometry: Geometry, length: int) -> Tensor:
         """The blocked layout, with NaN in its padding."""
-        block, spans = BLOCKS[kind][1], list(pairwise(self.bounds))
+        block, spans = kind.block, list(pairwise(self.bounds))
         if geometry.ragged == "k":
             pieces = [
                 scales[:, start // block + group :][:, : ceil_div(end - start, block)]
@@ -190,14 +188,19 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.view(dtypes.from_name(f"int{8 * tensor.element_size()}"))
 
 
-def _encode(values: Tensor, element: str) -> Tensor:
-    if element in formats.NARROW:
-        return formats.encode(values, element)
+def _spread(element: Element) -> float | None:
+    """At which a format of little range uses most of its codes."""
+    return element.largest / 3 if element.packed or element.integer else None
+
+
+def _encode(values: Tensor, element: Element) -> Tensor:
+    if element.narrow:
+        return element.encode(values)
     # Through fp16, so that fp32 values lose nothing as TF32.
-    return values.half().float() if element == "float32" else values.to(dtypes.from_name(element))
+    return values.half().float() if element.bits == 32 else values.to(element.dtype)
 
 
-def _encode_scales(factors: Tensor, kind: str) -> Tensor:
-    if kind == "mx":
+def _encode_scales(factors: Tensor, kind: ScaleKind) -> Tensor:
+    if kind.power_of_two:
         return (factors.log2().round() + 127).to(torch.uint8)
-    return formats.encode(factors, "float8_e4m3fn").view(torch.uint8)
+    return kind.type.encode(factors).view(torch.uint8)

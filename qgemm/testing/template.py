@@ -11,8 +11,9 @@ from torch import Tensor
 from qgemm.errors import SpecError
 from qgemm.frontend.call import check_call
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats import elements as formats
-from qgemm.frontend.formats.scales import MICROSCALED, STORED_AS, Geometry, k_last
+from qgemm.frontend.formats.elements import ELEMENTS, Element
+from qgemm.frontend.formats.scale_kinds import ScaleKind, scale_kind
+from qgemm.frontend.formats.scales import Geometry, k_last
 from qgemm.frontend.ir.program import Columns, Node, Program
 from qgemm.frontend.spec import Spec
 
@@ -54,21 +55,21 @@ class ProductTemplate:
         **fields: Any,
     ) -> "ProductTemplate":
         elements = {"a_dtype": a, "b_dtype": b or a}
-        fields |= {name: element for name, element in elements.items() if element in formats.PACKED}
+        fields |= {name: element for name, element in elements.items() if ELEMENTS[element].packed}
         return ProductTemplate(Spec(**fields), a, b or a, arguments or {})
 
     @property
     def sums_integers(self) -> bool:
-        return self.a == self.b == "int8" and not (self.spec.a_scale or self.spec.b_scale)
+        return all(self.element(name).integer and not self.scale(name) for name in "ab")
 
-    def element(self, name: str) -> str:
-        return self.a if name == "a" else self.b
+    def element(self, name: str) -> Element:
+        return ELEMENTS[self.a if name == "a" else self.b]
 
-    def scale(self, name: str) -> str | None:
-        return self.spec.a_scale if name == "a" else self.spec.b_scale
+    def scale(self, name: str) -> ScaleKind:
+        return scale_kind(self.spec.a_scale if name == "a" else self.spec.b_scale)
 
     def is_blocked(self, name: str) -> bool:
-        return self.spec.scale_layout == "blocked" and self.scale(name) in MICROSCALED
+        return self.spec.scale_layout == "blocked" and self.scale(name).micro
 
     def geometry(self, name: str, sizes: Sizes) -> Geometry:
         spec, groups = self.spec, sizes.groups or 0
@@ -123,31 +124,27 @@ def _operand(template: ProductTemplate, name: str, sizes: Sizes) -> dict[str, An
         template.scale(name),
         template.geometry(name, sizes),
     )
-    length, dtype = geometry.k, torch.uint8
-    if element in formats.PACKED:
-        length, spare_bits = divmod(geometry.k * formats.bits_of(element), 8)
-        if spare_bits:
-            raise SpecError(f"k is {geometry.k}; {element} needs its elements to fill whole bytes")
-    else:
-        dtype = dtypes.from_name(element)
+    length, spare_bits = divmod(geometry.k * min(element.bits, 8), 8)
+    if spare_bits:
+        raise SpecError(f"k is {geometry.k}; {element} needs its elements to fill whole bytes")
     extents = (geometry.rows, length) if name == "a" else (length, geometry.rows)
     usual = "row" if (name == "a") != (template.spec.varlen == "k") else "col"
     layout = getattr(template.spec, f"{name}_layout") or usual
-    tensors = {name: _meta((*geometry.leading, *extents), dtype, layout)}
+    tensors = {name: _meta((*geometry.leading, *extents), element.dtype, layout)}
 
     per_group = name == "b" and "group_scales" in template.extras
     groups = geometry.leading or ((geometry.groups,) if geometry.ragged else ())
     whole = _meta(groups if per_group else (), torch.float32)
-    if kind == "nvfp4" and "global_scales" in template.extras:
+    if kind.global_scale and "global_scales" in template.extras:
         tensors[f"{name}_global_scale"] = whole
     if kind:
-        tensors[f"{name}_scale"] = whole if kind == "tensor" else _scales(template, name, geometry)
+        tensors[f"{name}_scale"] = whole if kind.per_tensor else _scales(template, name, geometry)
     return tensors
 
 
 def _scales(template: ProductTemplate, name: str, geometry: Geometry) -> Tensor:
-    kind = str(template.scale(name))
-    dtype = dtypes.from_name(STORED_AS.get(kind, ("float32",))[0])
+    kind = template.scale(name)
+    dtype = kind.type.dtype
     if not template.is_blocked(name):
         return k_last(name, _meta((*geometry.leading, *geometry.scale_extents(kind)), dtype))
     rows, columns = geometry.blocked_extents(kind)

@@ -10,6 +10,7 @@ from torch.nn.functional import ScalingType, SwizzleType
 from qgemm.api import matmul
 from qgemm.epilogues import linear
 from qgemm.errors import SpecError
+from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.frontend.sizes import known
 from qgemm.frontend.spec import Spec
 from qgemm.values import ceil_div
@@ -113,9 +114,9 @@ def _with_recipes(
         kind = _RECIPES.get(getattr(recipe, "name", ""))
         if kind is None:
             raise SpecError(f"scale_recipe_{name} is {recipe!r}; it needs to be a ScalingType")
-        if kind == "128x128":  # torch pads these along K, and lays a's out as b's
+        if scale_kind(kind).height > 1:  # torch pads these along K, and lays a's out as b's
             scale = scale[:k_blocks].mT if name == "a" else scale[:k_blocks]
-        elif kind == "1x128" and name == "b":
+        elif name == "b" and scale_kind(kind).block and not scale_kind(kind).micro:
             scale = scale.mT
         fields[f"{name}_scale"], tensors[f"{name}_scale"] = kind, scale
         tensors[f"{name}_global_scale"] = whole[0] if whole else None
@@ -124,7 +125,7 @@ def _with_recipes(
     ]
     if tiled[0] != tiled[1]:
         raise SpecError("swizzle_a and swizzle_b differ; they need to be the same")
-    if not tiled[0] and fields["b_scale"] in ("mx", "nvfp4"):
+    if not tiled[0] and scale_kind(fields["b_scale"]).micro:
         tensors["b_scale"] = tensors["b_scale"].reshape(mat_b.shape[-1], -1).mT
     layout = "blocked" if tiled[0] else "plain"
     return _scaled(fields | {"scale_layout": layout}, tensors, output_dtype or mat_a.dtype)
@@ -146,7 +147,7 @@ def _with_shapes(
         "a_scale": _kind_from_shape(scale_a, mat_a.shape[0], 0),
         "b_scale": _kind_from_shape(scale_b, mat_b.shape[-1], 1),
     }
-    fields["scale_layout"] = "blocked" if fields["a_scale"] in ("mx", "nvfp4") else "plain"
+    fields["scale_layout"] = "blocked" if scale_kind(fields["a_scale"]).micro else "plain"
     tensors = {"a": mat_a, "b": mat_b, "a_scale": scale_a, "b_scale": scale_b, "bias": bias}
     return _scaled(fields, tensors, out_dtype or mat_a.dtype)
 

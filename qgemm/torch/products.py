@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from qgemm.errors import SpecError
 from qgemm.frontend.call import SCALE_KEYS
 from qgemm.frontend.formats.quantizer import moves_scales_as_bits
+from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.frontend.sizes import same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import has_vectors, through_matrices
@@ -108,7 +109,7 @@ def _needs_the_reference(spec: Spec, tensors: Mapping[str, Any], tracked: list[s
         return False
     if spec.varlen and is_traced(tensors.values()):  # the reference reads the offsets
         return False
-    kinds = [kind for name, kind in scales.items() if f"{name}_scale" in tracked]
+    kinds = [scale_kind(kind) for name, kind in scales.items() if f"{name}_scale" in tracked]
     return not any(moves_scales_as_bits(kind, spec.varlen == "k") for kind in kinds)
 
 

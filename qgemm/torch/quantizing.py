@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.elements import ELEMENTS
 from qgemm.frontend.formats.quantizer import Quantizer
+from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.quantization import launch_dequantize, launch_quantize, quantized_geometry
 
 
@@ -16,11 +17,12 @@ def _quantized(
     cu_seqlens: Tensor | None,
     index: Tensor | None,
 ) -> list[Tensor]:
-    quantizer, geometry = Quantizer(kind, element), quantized_geometry(x, cu_seqlens, index)
+    quantizer = Quantizer(scale_kind(kind), ELEMENTS[element])
+    geometry = quantized_geometry(x, cu_seqlens, index)
     results = [quantizer.empty_values(geometry, x.device)]
-    if kind != "tensor":
+    if not quantizer.kind.per_tensor:
         results.append(quantizer.empty_scales(geometry, x.device))
-    if kind in ("tensor", "nvfp4"):
+    if quantizer.kind.per_tensor or quantizer.kind.global_scale:
         results.append(x.new_empty((), dtype=torch.float32))
     return results
 
@@ -34,7 +36,8 @@ def quantize_operator(
     cu_seqlens: Tensor | None,
     index: Tensor | None,
 ) -> list[Tensor]:
-    results = launch_quantize(x, Quantizer(kind, element, rounding), cu_seqlens, index)
+    quantizer = Quantizer(scale_kind(kind), ELEMENTS[element], rounding)
+    results = launch_quantize(x, quantizer, cu_seqlens, index)
     if x.is_cuda and x.numel() and results[0].numel():
         return results
     # With the kernel's strides, which tracers expect.
@@ -59,5 +62,5 @@ def dequantize_operator(
 
 @dequantize_operator.register_fake
 def _dequantized(values: Tensor, factors: Tensor, kind: str, element: str, *rest: object) -> Tensor:
-    k = values.shape[-1] * 8 // formats.bits_of(element)
+    k = values.shape[-1] * 8 // ELEMENTS[element].bits
     return values.new_empty((*values.shape[:-1], k), dtype=torch.float32)

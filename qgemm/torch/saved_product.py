@@ -14,7 +14,6 @@ from qgemm.errors import PlanError, SpecError
 from qgemm.frontend.call import SCALE_KEYS, Call
 from qgemm.frontend.epilogue import PRODUCT_KEYS, Epilogue, TracedEpilogue, epilogue
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats import elements as formats
 from qgemm.frontend.ir.gradient import (
     ACCUMULATOR,
     REBUILT,
@@ -87,10 +86,10 @@ class SavedProduct:
         self._quantized = {
             operand.name: (operand, call.geometry(operand))
             for operand in call.operands
-            if operand.scale or operand.element in formats.NARROW
+            if operand.scale or operand.element.narrow
         }
         self.quantized_wanted = [n for n in self.wanted if n in SCALE_KEYS or n in self._quantized]
-        narrow = call.operands[0].element in formats.NARROW
+        narrow = call.operands[0].element.narrow
         self._dtype = torch.bfloat16 if narrow else arguments["a"].dtype
         self._exact = dtypes.name_of(torch.promote_types(self._dtype, torch.float32))
         self._request = self._ask(call, feeds, rebuilds)

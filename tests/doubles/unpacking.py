@@ -7,7 +7,7 @@ from qgemm.backends.common import tma
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import loop, when
 from qgemm.backends.sm120 import instructions
-from qgemm.frontend.formats.elements import bits_of
+from qgemm.frontend.formats.elements import ELEMENTS
 
 GARBAGE = -1  # the manual leaves the padding uninitialised
 
@@ -28,7 +28,7 @@ class PaddingByThreads:
         pass
 
     def load(self, work, row, column, address, barrier, receivers):
-        tensor, box, run = self.tensor, self.setup.box, 2 * bits_of(self.tensor.storage.dtype)
+        tensor, box, run = self.tensor, self.setup.box, 2 * ELEMENTS[self.tensor.storage.dtype].bits
         first, first_line = (row, column) if tensor.storage.order == "col" else (column, row)
         length, lines, stride = tensor.view.lines(tensor.storage.order)
         matrix = tensor.address(work.batch, 0)

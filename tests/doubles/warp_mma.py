@@ -3,7 +3,6 @@
 from cutlass import cute
 
 from doubles import numbers
-from qgemm.backends.common.dsl.ptx import TYPE_NAMES
 from qgemm.backends.sm120 import instructions
 
 _decoded = {}  # a fragment serves many instructions, and tracing it once saves minutes
@@ -25,7 +24,8 @@ def _elements(word, name, scale, kind, packed, k_half, holder):
 
 
 def multiply_scaled(elements, scale, sums, a, b, scales):
-    (a_name, b_name), (a_scale, b_scale) = map(TYPE_NAMES.get, elements), scales
+    (a_name, b_name), (a_scale, b_scale) = (x.ptx for x in elements), scales
+    scale = scale.name
     packed = a_name == b_name == "e2m1"
     legal_bytes = (0,) if scale == "nvfp4" else (0, 2) if packed else range(4)
     assert a_scale.byte in legal_bytes and a_scale.thread in range(2)

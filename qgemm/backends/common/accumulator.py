@@ -7,12 +7,12 @@ from cutlass import Float32, Int32, cute
 
 from qgemm.backends.common.dsl.ptx import assemble
 from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, Pair, held_columns
-from qgemm.frontend.problem import GemmDesc
+from qgemm.lowering.problem import GemmDesc
 
 
 def sum_type(desc: GemmDesc) -> Any:
     """What the tensor cores sum in."""
-    return Int32 if desc.arithmetic.staged("a") == "int8" else Float32
+    return Int32 if desc.arithmetic.a.staged.integer else Float32
 
 
 def _top(column: int) -> int:

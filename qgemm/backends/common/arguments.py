@@ -39,13 +39,13 @@ class GlobalTensor:
     def address(self, batch: Any, row: Any, column: Any = 0) -> Any:
         return self.base + self.offset(row, column, self.matrix(batch))
 
-    def scale_address(self, operand: str, batch: Any, line: Any, slot: Any) -> Any:
+    def scale_address(self, operand: str, batch: Any, line: Any, block: Any) -> Any:
         """Of the scale that a row of A, or a column of B, has for one block along K."""
         if self.storage.order == "blocked":
             tiles = Int64(line & -TILE_ROWS) * self.view.columns
-            within = blocked_offset(line & (TILE_ROWS - 1), Int64(slot), 0)
+            within = blocked_offset(line & (TILE_ROWS - 1), Int64(block), 0)
             return self.address(batch, 0) + tiles + within
-        return self.address(batch, *((line, slot) if operand == "a" else (slot, line)))
+        return self.address(batch, *((line, block) if operand == "a" else (block, line)))
 
     def load(self, address: Any, valid: Any = True, otherwise: int = 0) -> Any:
         """One element. Where not `valid` it is `otherwise`: zero, or for integers also -1."""

@@ -19,9 +19,9 @@ from cutlass.cute.nvgpu import cpasync
 from qgemm.backends.common.arguments import Arguments, GlobalTensor
 from qgemm.backends.common.smem import shared_pointer, swizzle_bits
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.formats.elements import bits_of
+from qgemm.frontend.formats.elements import ELEMENTS
 from qgemm.frontend.formats.scales import TILE_ROWS
-from qgemm.frontend.problem import MAX_DIMENSION
+from qgemm.lowering.problem import MAX_DIMENSION
 from qgemm.planner.config.kernel import SCALE_TILE_BYTES, Box, KernelConfig, MicroscaleLoad
 
 _WINDOW = MAX_DIMENSION
@@ -189,7 +189,7 @@ class UnpackingMap(TensorMap):
 
     @classmethod
     def _stored(cls, setup: TensorMapConfig, tensor: GlobalTensor) -> tuple[Any, tuple[Any, ...]]:
-        bits = bits_of(tensor.storage.dtype)
+        bits = ELEMENTS[tensor.storage.dtype].bits
         length, lines, *strides = super()._stored(setup, tensor)[1]
         return _PACKED[bits], (length * 8 // bits, lines, *(x * 8 // bits for x in strides))
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.dsl.flow import larger, select
-from qgemm.frontend.arithmetic import GROUP_ALIGNMENT
+from qgemm.lowering.arithmetic import GROUP_ALIGNMENT
 from qgemm.values import ceil_div
 
 
@@ -43,14 +43,14 @@ class WorkTile(NamedTuple):
     def k_range(self, arguments: Arguments) -> tuple[Any, Any]:
         return self.first_k_tile, self.first_k_tile + self.k_tiles(arguments)
 
-    def first_slot(self, arguments: Arguments, block: int) -> Any:
+    def first_block(self, arguments: Arguments, block: int) -> Any:
         """Along a ragged K, blocks restart at each group."""
         return self.start // block + self.batch if arguments.desc.varlen == "k" else 0
 
     def first_k(self, arguments: Arguments) -> Any:
         """Where its K begins in operands whose groups were copied apart."""
         spread = arguments.desc.spreads_groups
-        return self.first_slot(arguments, GROUP_ALIGNMENT) * GROUP_ALIGNMENT if spread else 0
+        return self.first_block(arguments, GROUP_ALIGNMENT) * GROUP_ALIGNMENT if spread else 0
 
     def source_column(self, arguments: Arguments, within_tile: Any) -> Any:
         """The column of B. A folded tile holds a stretch of each half, one after the other."""

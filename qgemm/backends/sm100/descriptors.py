@@ -4,38 +4,45 @@ from typing import Any
 
 from cutlass import Int64
 
+from qgemm.backends.common.dsl.ptx import BLOCK_SCALED_KINDS
 from qgemm.backends.common.smem import matrix_strides, swizzle_bits
-from qgemm.frontend.arithmetic import Arithmetic
+from qgemm.lowering.arithmetic import Arithmetic
 from qgemm.planner.config.kernel import KernelConfig, OperandLoad
 
 _TYPES = {
     "float16": 0, "bfloat16": 1, "float32": 2, "int8": 1,
     "float8_e4m3fn": 0, "float8_e5m2": 1, "e2m3": 3, "e3m2": 4, "e2m1": 5,
 }  # fmt: skip
+_KINDS = {
+    "tf32": "tf32",
+    "s8": "i8",
+    "bf16": "f16",
+    "f16": "f16",
+    "e4m3": "f8f6f4",
+    "e5m2": "f8f6f4",
+}
 _PACKED_FP4 = 1  # its code in the kinds that take nothing else
 _SWIZZLES = (0, 6, 4, 2)  # none, 32, 64 and 128 bytes
 
 
 def kind(arithmetic: Arithmetic) -> str:
     if not arithmetic.block_scaled:
-        plain = {"float32": "tf32", "int8": "i8", "bfloat16": "f16", "float16": "f16"}
-        return plain.get(arithmetic.staged("a"), "f8f6f4")
-    if arithmetic.a.scale == "nvfp4":
-        return "mxf4nvf4.block_scale.block16"
-    return f"{'mxf4' if arithmetic.staged_bits == 4 else 'mxf8f6f4'}.block_scale.block32"
+        return _KINDS[arithmetic.a.staged.ptx]
+    block = arithmetic.a.scale.block
+    return f"{BLOCK_SCALED_KINDS[arithmetic.staged_bits, block]}.block_scale.block{block}"
 
 
 def instruction(config: KernelConfig, scale_byte: int = 0) -> int:
     arithmetic, (m, n), (a, b) = config.desc.arithmetic, config.tiling.tile, config.loads
     a_type, b_type = (
-        _PACKED_FP4 if arithmetic.staged_bits == 4 else _TYPES[arithmetic.staged(name)]
+        _PACKED_FP4 if arithmetic.staged_bits == 4 else _TYPES[arithmetic.staged(name).name]
         for name in "ab"
     )
     fields = {7: a_type, 10: b_type, 15: not a.k_major, 16: not b.k_major, 17: n >> 3, 24: m >> 4}
     if arithmetic.block_scaled:
-        fields |= {4: scale_byte, 23: arithmetic.a.scale == "mx", 29: scale_byte}
+        fields |= {4: scale_byte, 23: arithmetic.a.scale.power_of_two, 29: scale_byte}
     else:
-        fields[4] = 2 if arithmetic.staged("a") == "int8" else 1  # the type of the sums
+        fields[4] = 2 if arithmetic.a.staged.integer else 1  # the type of the sums
     return sum(value << bit for bit, value in fields.items())
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
 
-from qgemm.backends.common.dsl.ptx import TYPE_NAMES, Words, assemble, registers
-from qgemm.frontend.formats.elements import bits_of
+from qgemm.backends.common.dsl.ptx import BLOCK_SCALED_KINDS, Words, assemble, registers
+from qgemm.frontend.formats.elements import Element
+from qgemm.frontend.formats.scale_kinds import ScaleKind
 from qgemm.planner.config.kernel import K_BLOCK_BYTES
 
 _OPERANDS = f"{registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(0, 4)}"
@@ -23,29 +24,26 @@ class ScaleOperand(NamedTuple):
     thread: int  # of each four lanes: for A a pair of them, and for B one
 
 
-def multiply(elements: Sequence[str], sums: list[Any], a: Words, b: Words) -> list[Any]:
-    kind, depth = type(sums[0]), 8 * K_BLOCK_BYTES // bits_of(elements[0])
+def multiply(elements: Sequence[Element], sums: list[Any], a: Words, b: Words) -> list[Any]:
+    kind, depth = type(sums[0]), 8 * K_BLOCK_BYTES // elements[0].bits
     total = "s32" if kind is Int32 else "f32"
-    names = ".".join(map(TYPE_NAMES.__getitem__, elements))
+    names = ".".join(x.ptx for x in elements)
     text = f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{names}.{total} {_OPERANDS};"
     return assemble(text, [kind] * 4, *a, *b, updating=sums)
 
 
 def multiply_scaled(
-    elements: Sequence[str],
-    scale: str,
+    elements: Sequence[Element],
+    scale: ScaleKind,
     sums: list[Any],
     a: Words,
     b: Words,
     scales: Sequence[ScaleOperand],
 ) -> list[Any]:
-    if scale == "nvfp4":
-        depth, kind, stored = 64, "mxf4nvf4.block_scale.scale_vec::4X", "ue4m3"
-    elif set(elements) == {"e2m1"}:
-        depth, kind, stored = 64, "mxf4.block_scale.scale_vec::2X", "ue8m0"
-    else:
-        depth, kind, stored = 32, "mxf8f6f4.block_scale.scale_vec::1X", "ue8m0"
-    names = ".".join(map(TYPE_NAMES.__getitem__, elements))
+    bits = 4 if all(x.bits == 4 for x in elements) else 8
+    depth, stored = 8 * K_BLOCK_BYTES // bits, f"u{scale.type.ptx}"
+    kind = f"{BLOCK_SCALED_KINDS[bits, scale.block]}.block_scale.scale_vec::{depth // scale.block}X"
+    names = ".".join(x.ptx for x in elements)
     chosen = ", ".join(f"${i}, {{{x.byte}, {x.thread}}}" for i, x in enumerate(scales, 10))
     text = (
         f"mma.sync.aligned.m16n8k{depth}.row.col.kind::{kind}.f32.{names}.f32.{stored} "

@@ -83,7 +83,7 @@ class AccumulatingMainloop(_WarpMainloop):
 
     def _block(self, block: int, source: Any) -> None:
         """The next block comes from the stage `source`; B's, as its registers fall free."""
-        sums, kind = self._sums, str(self.context.desc.arithmetic.a.scale)
+        sums, kind = self._sums, self.context.desc.arithmetic.a.scale
         rows = [self.a[strip] for strip in range(sums.strips)]
         scales, following = [each.of_block(block) for each in self._scales], (block + 1) % K_BLOCKS
         if source is not None:

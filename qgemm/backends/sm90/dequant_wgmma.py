@@ -17,22 +17,28 @@ from qgemm.backends.common.smem import block_offset, swizzled
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.weight_scales import ScaleAt, SmallScales, StripScales
 from qgemm.backends.sm90.wgmma import MmaTile, declare_descriptor, descriptor
-from qgemm.frontend.formats.scales import MICROSCALED
+from qgemm.frontend.formats.elements import Element
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
 from qgemm.planner.config.kernel import K_BLOCKS, STRIP_ROWS
 
 _BLOCK = 16  # elements along K, of one instruction
-_FP4_FACTORS = {"bfloat16": 0x7E807E80, "float16": 0x74007400}  # 2**126 and 2**14, twice
 
 
-def _tiny_fp4_pair(word: Any, quad_lane: Any, target: str) -> Any:
-    """The two elements in a word's byte `quad_lane`, over `_FP4_FACTORS`.
+def _fp4_factor(target: Element) -> Any:
+    """2**(bias - 1), twice in a word."""
+    return Int32((2 * target.bias - 1 << target.mantissa_bits) * 0x10001)
+
+
+def _tiny_fp4_pair(word: Any, quad_lane: Any, target: Element) -> Any:
+    """The two e2m1 elements in a word's byte `quad_lane`, over `_fp4_factor`.
 
     With its sign at the top, and its other bits round the binary point, a code is the 16-bit number
     of a value so many times smaller. One multiplication makes the copies of a byte that this needs.
     """
-    if target == "bfloat16":  # the high code's sign comes from a byte that `prmt` fills with it
+    if (
+        target.exponent_bits == 8
+    ):  # the high code's sign comes from a byte that `prmt` fills with it
         byte = permute(word, 0, quad_lane * 0x1001 + 0x8440)
         return (byte * (1 << 6 | 1 << 18) | byte << 12) & signed(0x81C081C0)
     byte = permute(word, 0, quad_lane + 0x4440)
@@ -43,11 +49,12 @@ def _tiny_fp4_pair(word: Any, quad_lane: Any, target: str) -> Any:
 class DequantWgmma:
     def __init__(self, context: Context, mma_tile: MmaTile, work: WorkTile) -> None:
         self._context, self._lane = context, cute.arch.lane_idx()
-        self._operand, self._target = context.desc.arithmetic.b, context.desc.arithmetic.staged("b")
+        self._operand = context.desc.arithmetic.swapped.b
+        self._target = self._operand.staged
         first = mma_tile.first_row + (context.warp & 3) * STRIP_ROWS
         box = context.config.loads[1].box
         self._offset = swizzled((first + (self._lane >> 2)) * box.pitch, box)
-        scaled = self._operand.scale in MICROSCALED
+        scaled = self._operand.scale_at == "registers"
         self._first_lines = [first + row for row in range(0, mma_tile.rows, WGMMA_ROWS)]
         self._scales = [StripScales(context, work, line) for line in self._first_lines if scaled]
         first_blocks = range(0, context.config.tile[2] // _BLOCK, K_BLOCKS)
@@ -72,9 +79,8 @@ class DequantWgmma:
         if self._operand.bits == 4:
             return [_tiny_fp4_pair(word, quad_lane, self._target) for word in own]
         low, high = (permute(own[i], own[i + 1], quad_lane * 0x22 + 0x10) for i in (0, 2))
-        return codec.pack(
-            decode_four(permute(low, high, 0x5410), self._operand.element), self._target
-        )
+        values = decode_four(permute(low, high, 0x5410), self._operand.element)
+        return codec.pack(values, self._target.name)
 
     def _fragment(
         self, words: Sequence[Any], block: int, scale_at: ScaleAt | None, tiny: bool
@@ -83,7 +89,7 @@ class DequantWgmma:
         for half in (0, 1):
             pairs = self._pairs(words, block % K_BLOCKS, half)
             if self._operand.bits == 4 and not tiny:
-                pairs = [times(x, Int32(_FP4_FACTORS[self._target]), self._target) for x in pairs]
+                pairs = [times(x, _fp4_factor(self._target), self._target) for x in pairs]
             if scale_at:
                 pairs = [times(x, scale_at(half, block * _BLOCK), self._target) for x in pairs]
             rows.append(pairs)
@@ -105,8 +111,9 @@ class DequantWgmma:
             self._issue(sums, stage, words, False, small)
             warpgroup.wait_group(0)
 
-        formats = self._operand.element, self._operand.scale, self._target
-        if formats != ("e2m1", "mx", "bfloat16") or not self._context.config.microscale_loads:
+        b = self._operand
+        may_be_small = b.bits == 4 and b.scale.power_of_two and b.staged.exponent_bits == 8
+        if not may_be_small or not self._context.config.microscale_loads:
             return multiply()
         small = SmallScales(self._context, stage)
         return either(small.all_are_small(), partial(multiply, small), multiply)
@@ -121,7 +128,7 @@ class DequantWgmma:
     ) -> None:
         """While one group is dequantised, the next one loads and the last one is multiplied."""
         load, count = self._context.config.loads[0], sums.columns // 2
-        name = ptx.TYPE_NAMES[self._target]
+        name = self._target.ptx
         columns = descriptor(load, self._context.stage_address(load, stage))
         if small:
             scales = dict(enumerate(map(small.of_strip, self._first_lines)))

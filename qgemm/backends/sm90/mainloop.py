@@ -14,7 +14,7 @@ from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.dequant_wgmma import DequantWgmma
 from qgemm.backends.sm90.transpose import transposed
-from qgemm.backends.sm90.wgmma import InlineWgmma, MmaTile, Wgmma
+from qgemm.backends.sm90.wgmma import DSL_TYPES, InlineWgmma, MmaTile, Wgmma
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
 from qgemm.planner.config.kernel import STRIP_ROWS
 
@@ -31,7 +31,7 @@ class _WgmmaMainloop(Mainloop):
     def wgmma(self, work: WorkTile, mma_tile: MmaTile) -> Wgmma | InlineWgmma | DequantWgmma:
         if self.context.config.dequantizes_in_registers:
             return DequantWgmma(self.context, mma_tile, work)
-        inline = self.context.desc.arithmetic.staged("a") in InlineWgmma.TYPES
+        inline = self.context.desc.arithmetic.a.staged.name not in DSL_TYPES
         return (InlineWgmma if inline else Wgmma)(self.context, mma_tile)
 
     def as_strips(self, sums: Accumulator) -> Accumulator:

@@ -13,7 +13,7 @@ from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.dsl.flow import Cell
 from qgemm.backends.common.producer.microscales import staged_address
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.formats.scales import BLOCKS, TILE_COLUMNS
+from qgemm.frontend.formats.scales import TILE_COLUMNS
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.config.kernel import WARP
 
@@ -32,30 +32,30 @@ class StripScales:
     def __init__(self, context: Context, work: WorkTile, first_line: Any) -> None:
         arithmetic, lane = context.desc.arithmetic, cute.arch.lane_idx()
         self._context, self._work = context, work
-        self._kind, self._target = str(arithmetic.b.scale), arithmetic.staged("b")
-        self._block = BLOCKS[self._kind][1]
-        self._slots = range(0, context.config.tile[2] // self._block, 2)
+        self._kind, self._target = arithmetic.b.scale, arithmetic.b.staged.name
+        self._block = self._kind.block
+        self._blocks = range(0, context.config.tile[2] // self._block, 2)
         self._line, self._odd = first_line + (lane >> 2) + 8 * (lane & 1), (lane >> 1) & 1
         self._load = next(iter(context.config.microscale_loads), None)
         if self._load is None:
             self._column = work.source_line(context.arguments, "b", self._line)
-            self._slot = Cell(work.first_k_tile * self._slots.stop + self._odd)
+            self._next = Cell(work.first_k_tile * self._blocks.stop + self._odd)
             self._ahead = [Cell(byte) for byte in self._fetch()]
 
     def _fetch(self) -> list[Any]:
         """Padding is never read."""
-        arguments, first = self._context.arguments, self._slot.value
-        self._slot.value += self._slots.stop
+        arguments, first = self._context.arguments, self._next.value
+        self._next.value += self._blocks.stop
         return [
             ptx.load_global(
                 arguments.tensors["b_scale"].scale_address(
-                    "b", self._work.batch, self._column, slot
+                    "b", self._work.batch, self._column, block
                 ),
                 1,
-                (self._column >= 0) & (slot * self._block < arguments.sizes.k),
+                (self._column >= 0) & (block * self._block < arguments.sizes.k),
                 whole_line=True,
             )[0]
-            for slot in (first + ahead for ahead in self._slots)
+            for block in (first + ahead for ahead in self._blocks)
         ]
 
     def look_ahead(self) -> None:
@@ -76,9 +76,9 @@ class StripScales:
         held = [codec.pack([decode_scale(code, self._kind)] * 2, self._target)[0] for code in codes]
 
         @cache
-        def shared(half: int, slot: int) -> Any:
-            lane, among_four = slot % 2 * 2 + half, 28 << 8 | 31
-            return cute.arch.shuffle_sync(held[slot // 2], lane, mask_and_clamp=among_four)
+        def shared(half: int, block: int) -> Any:
+            lane, among_four = block % 2 * 2 + half, 28 << 8 | 31
+            return cute.arch.shuffle_sync(held[block // 2], lane, mask_and_clamp=among_four)
 
         return lambda half, k: shared(half, k // self._block)
 
@@ -113,7 +113,7 @@ class SmallScales:
             return exponents << 7 & 0x7F807F80, exponents >> 1 & 0x7F807F80
 
         def scale_at(half: int, k: int) -> Any:
-            tile, byte = divmod(k // BLOCKS["mx"][1], TILE_COLUMNS)
+            tile, byte = divmod(k // self._context.desc.arithmetic.b.scale.block, TILE_COLUMNS)
             return _twice(evens_and_odds(half, tile)[byte % 2], byte // 2)
 
         return scale_at

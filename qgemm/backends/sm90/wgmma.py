@@ -9,7 +9,7 @@ from cutlass.utils import hopper_helpers
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.dsl.ptx import TYPE_NAMES, assemble, registers
+from qgemm.backends.common.dsl.ptx import assemble, registers
 from qgemm.backends.common.smem import (
     block_offset,
     matrix_strides,
@@ -20,11 +20,7 @@ from qgemm.backends.common.smem import (
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
 from qgemm.planner.config.kernel import K_BLOCKS, LINE_BYTES, OperandLoad
 
-_ELEMENTS = {
-    "bfloat16": cutlass.BFloat16,
-    "float16": cutlass.Float16,
-    "int8": cutlass.Int8,
-}
+DSL_TYPES = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "int8": cutlass.Int8}
 
 
 class MmaTile(NamedTuple):
@@ -62,7 +58,9 @@ def declare_descriptor(name: str, load: OperandLoad, operand: int) -> str:
 class Wgmma:
     def __init__(self, context: Context, mma_tile: MmaTile) -> None:
         self._context, self._columns, self._loads = context, mma_tile.columns, _sides(context)
-        self._elements = [_ELEMENTS[context.desc.arithmetic.staged(f.name)] for f in self._loads]
+        self._elements = [
+            DSL_TYPES[context.desc.arithmetic.staged(f.name).name] for f in self._loads
+        ]
         mma = self._instruction()
         thread = mma.get_slice(0)
         self._a = mma.make_fragment_A(thread.partition_A(self._staged(0, *mma_tile[:2])))
@@ -110,15 +108,13 @@ class InlineWgmma:
     one addition from a value that is held.
     """
 
-    TYPES = ("float32", "float8_e4m3fn", "float8_e5m2")
-
     def __init__(self, context: Context, mma_tile: MmaTile) -> None:
         self._mma_tile, self._loads = mma_tile, _sides(context)
         pairs = zip(self._loads, (mma_tile.first_row, mma_tile.first_column), strict=True)
         self._descriptors = [
             uniform(descriptor(load, _first_address(context, load, first))) for load, first in pairs
         ]
-        types = ".".join(TYPE_NAMES[context.desc.arithmetic.staged(f.name)] for f in self._loads)
+        types = ".".join(context.desc.arithmetic.staged(f.name).ptx for f in self._loads)
         depth = context.config.tile[2] // K_BLOCKS
         self._name = f"wgmma.mma_async.sync.aligned.m64n{mma_tile.columns}k{depth}.f32.{types}"
 

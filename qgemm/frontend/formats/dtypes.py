@@ -1,4 +1,4 @@
-"""Element types, by the names that plans store."""
+"""The dtypes of epilogue arguments and outputs, by the names that plans store."""
 
 from typing import Literal
 
@@ -18,14 +18,10 @@ BYTES = {
     "int64": 8,
     "bool": 1,
 }
-HALVES = ("bfloat16", "float16")
-FLOATS = (*HALVES, "float32", "float64")
+FLOATS = ("bfloat16", "float16", "float32", "float64")
 INDICES = ("int32", "int64")
-
-
-def size_of(name: str) -> int:
-    """In bytes. Narrow floats, packed or not, are addressed a byte at a time."""
-    return BYTES.get(name, 1)
+_KINDS: dict[str, Kind] = {name: "float" if name in FLOATS else "int" for name in BYTES}
+_KINDS["bool"] = "bool"
 
 
 def name_of(dtype: object) -> str:
@@ -37,6 +33,4 @@ def from_name(name: str) -> torch.dtype:
 
 
 def kind_of(name: str) -> Kind:
-    if name == "bool":
-        return "bool"
-    return "float" if "float" in name else "int"
+    return _KINDS[name]

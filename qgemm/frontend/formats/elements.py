@@ -1,7 +1,7 @@
-"""Narrow element formats, in plain torch: their values, their rounding and their packing."""
+"""Element formats. Each is one record, with its values, rounding and packing in plain torch."""
 
-from functools import cache
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,104 +9,147 @@ from torch import Tensor
 from qgemm.frontend.formats import dtypes
 
 
-class Minifloat(NamedTuple):
-    """A format of the OCP microscaling specification with no infinity and no NaN."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Element:
+    """A float for which torch has a dtype of the same name."""
 
+    name: str
+    bits: int
     exponent_bits: int
     mantissa_bits: int
+    ptx: str = ""  # as the tensor cores' instructions spell it, if any take it
+    largest: float = 0.0  # where quantising saturates; only narrow formats have it
+    alias: str = ""
+    packed_dtype: str = ""  # a torch dtype that holds it packed, beside uint8
+
+    integer = packed = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return element_named, (self.name,)
 
     @property
-    def bits(self) -> int:
-        return 1 + self.exponent_bits + self.mantissa_bits
+    def narrow(self) -> bool:
+        return self.bits <= 8
+
+    @property
+    def narrow_float(self) -> bool:
+        return self.narrow and not self.integer
+
+    @property
+    def decodes_in_fragments(self) -> bool:
+        """Whether a thread has the code to decode its own fragment of an MMA operand."""
+        return self.bits == 8 or (self.exponent_bits, self.mantissa_bits) == (2, 1)
 
     @property
     def bias(self) -> int:
         return 2 ** (self.exponent_bits - 1) - 1
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.uint8 if self.packed else dtypes.from_name(self.name)
 
-PACKED = {"e2m1": Minifloat(2, 1), "e2m3": Minifloat(2, 3), "e3m2": Minifloat(3, 2)}
-_E4M3 = Minifloat(4, 3)  # apart from its NaN
-FP8 = ("float8_e4m3fn", "float8_e5m2")
-NARROW_FLOATS = (*FP8, *PACKED)
-NARROW = (*NARROW_FLOATS, "int8")
-LARGEST = {
-    "float8_e4m3fn": 448.0,
-    "float8_e5m2": 57344.0,
-    "e2m1": 6.0,
-    "e2m3": 7.5,
-    "e3m2": 28.0,
-    "int8": 127.0,
-}
-FP4_PAIRS = "float4_e2m1fn_x2"
+    @property
+    def stored_as(self) -> tuple[str, ...]:
+        return tuple(filter(None, (dtypes.name_of(self.dtype), self.packed_dtype)))
 
+    def unpack(self, stored: Tensor) -> Tensor:
+        """One code to an entry, with K last."""
+        return stored
 
-def bits_of(element: str) -> int:
-    return PACKED[element].bits if element in PACKED else 8 * dtypes.size_of(element)
+    def pack(self, codes: Tensor) -> Tensor:
+        return codes
 
-
-def format_named(dtype: object) -> str | None:
-    """A narrow format, from a torch dtype or from a name such as "e4m3" or "e2m1"."""
-    name = dtypes.name_of(dtype) if isinstance(dtype, torch.dtype) else dtype
-    aliases = {"e4m3": FP8[0], "e5m2": FP8[1], FP4_PAIRS: "e2m1"}
-    name = aliases.get(name, name) if isinstance(name, str) else None
-    return name if name in NARROW else None
-
-
-def unpack(packed: Tensor, element: str) -> Tensor:
-    """One code to a byte, from bytes packed along the last dimension, lowest bits first."""
-    data = packed.view(torch.uint8)
-    if PACKED[element].bits == 4:
-        return torch.stack([data & 15, data >> 4], -1).flatten(-2)
-    x, y, z = data.unflatten(-1, (data.shape[-1] // 3, 3)).unbind(-1)
-    return torch.stack([x, x >> 6 | y << 2, y >> 4 | z << 4, z >> 2], -1).flatten(-2) & 63
-
-
-def pack(codes: Tensor, element: str) -> Tensor:
-    if PACKED[element].bits == 4:
-        return codes[..., 0::2] | codes[..., 1::2] << 4
-    w, x, y, z = codes.unflatten(-1, (codes.shape[-1] // 4, 4)).unbind(-1)
-    return torch.stack([w | x << 6, x >> 2 | y << 4, y >> 4 | z << 2], -1).flatten(-2)
-
-
-@cache
-def magnitudes(element: str) -> tuple[float, ...]:
-    """The value of each code whose sign bit is clear."""
-    layout = PACKED[element]
-    fields = (divmod(code, 1 << layout.mantissa_bits) for code in range(1 << layout.bits - 1))
-    return tuple(
-        (min(exponent, 1) + mantissa / (1 << layout.mantissa_bits))
-        * 2.0 ** (max(exponent, 1) - layout.bias)
-        for exponent, mantissa in fields
-    )
-
-
-def decode(stored: Tensor, element: str) -> Tensor:
-    """To fp32, with K last."""
-    if element not in PACKED:
+    def decode(self, stored: Tensor) -> Tensor:
+        """To fp32, with K last."""
         return stored.float()
-    # A code's fields fit in e4m3's, with another bias. A table would need a copy from the host.
-    layout, codes = PACKED[element], unpack(stored, element)
-    sign = codes >> layout.bits - 1 << 7
-    size = (codes & (1 << layout.bits - 1) - 1) << _E4M3.mantissa_bits - layout.mantissa_bits
-    return (sign | size).view(torch.float8_e4m3fn).float() * 2.0 ** (_E4M3.bias - layout.bias)
+
+    def encode(self, values: Tensor) -> Tensor:
+        """Rounds fp32 to nearest even and saturates. Without a NaN, NaN becomes zero."""
+        values = values.clamp(-self.largest, self.largest)
+        return (values.nan_to_num(0.0).round() if self.integer else values).to(self.dtype)
 
 
-def encode(values: Tensor, element: str) -> Tensor:
-    """Rounds fp32 to nearest even and saturates, with K last. Without a NaN, NaN becomes zero."""
-    values = values.clamp(-LARGEST[element], LARGEST[element])
-    if element in FP8:
-        return values.to(dtypes.from_name(element))
-    values = values.nan_to_num(0.0)
-    if element == "int8":
-        return values.round().to(torch.int8)
-    layout, size = PACKED[element], values.abs()
-    # Codes count steps, and the step doubles with each binade above the subnormal ones.
-    binade = ((size.view(torch.int32) >> 23) - 128 + layout.bias).clamp(min=0)
-    steps = torch.ldexp(size, layout.bias - 1 + layout.mantissa_bits - binade).round().int()
-    codes = steps + (binade << layout.mantissa_bits) + (values.signbit().int() << layout.bits - 1)
-    return pack(codes.to(torch.uint8), element)
+class Integer(Element):
+    integer = True
 
 
-def decode_e8m0(stored: Tensor) -> Tensor:
-    """Byte b is 2**(b - 127), and 255 is NaN."""
-    return stored.view(torch.float8_e8m0fnu).float()
+class Minifloat(Element):
+    """An OCP float with no infinity and no NaN, packed along K with the lowest bits first."""
+
+    packed = True
+
+    @property
+    def magnitudes(self) -> list[float]:
+        """The value of each code whose sign bit is clear."""
+        steps = 1 << self.mantissa_bits
+        fields = (divmod(code, steps) for code in range(1 << self.bits - 1))
+        return [(min(e, 1) + m / steps) * 2.0 ** (max(e, 1) - self.bias) for e, m in fields]
+
+    @property
+    def carrier(self) -> Element:
+        """The FP8 format whose lowest five bits a code's magnitude fills, with another bias."""
+        return {2: E4M3, 3: E5M2}[self.exponent_bits]
+
+    def unpack(self, stored: Tensor) -> Tensor:
+        data = stored.view(torch.uint8)
+        if self.bits == 4:
+            return torch.stack([data & 15, data >> 4], -1).flatten(-2)
+        assert self.bits == 6
+        x, y, z = data.unflatten(-1, (data.shape[-1] // 3, 3)).unbind(-1)
+        return torch.stack([x, x >> 6 | y << 2, y >> 4 | z << 4, z >> 2], -1).flatten(-2) & 63
+
+    def pack(self, codes: Tensor) -> Tensor:
+        if self.bits == 4:
+            return codes[..., 0::2] | codes[..., 1::2] << 4
+        assert self.bits == 6
+        w, x, y, z = codes.unflatten(-1, (codes.shape[-1] // 4, 4)).unbind(-1)
+        return torch.stack([w | x << 6, x >> 2 | y << 4, y >> 4 | z << 2], -1).flatten(-2)
+
+    def decode(self, stored: Tensor) -> Tensor:
+        """Through e4m3, whose fields hold a code's. A table would need a copy from the host."""
+        codes = self.unpack(stored)
+        sign = codes >> self.bits - 1 << 7
+        size = (codes & (1 << self.bits - 1) - 1) << E4M3.mantissa_bits - self.mantissa_bits
+        return (sign | size).view(E4M3.dtype).float() * 2.0 ** (E4M3.bias - self.bias)
+
+    def encode(self, values: Tensor) -> Tensor:
+        values = values.clamp(-self.largest, self.largest).nan_to_num(0.0)
+        size, sign = values.abs(), values.signbit().int() << self.bits - 1
+        # Codes count steps, and the step doubles with each binade above the subnormal ones.
+        binade = ((size.view(torch.int32) >> 23) - 128 + self.bias).clamp(min=0)
+        steps = torch.ldexp(size, self.bias - 1 + self.mantissa_bits - binade).round().int()
+        return self.pack((steps + (binade << self.mantissa_bits) + sign).to(torch.uint8))
+
+
+_ENTRIES = (
+    BF16 := Element("bfloat16", 16, 8, 7, "bf16"),
+    Element("float16", 16, 5, 10, "f16"),
+    FP32 := Element("float32", 32, 8, 23, "tf32"),
+    Element("float64", 64, 11, 52),
+    E4M3 := Element("float8_e4m3fn", 8, 4, 3, "e4m3", 448.0, alias="e4m3"),
+    E5M2 := Element("float8_e5m2", 8, 5, 2, "e5m2", 57344.0, alias="e5m2"),
+    E2M1 := Minifloat("e2m1", 4, 2, 1, "e2m1", 6.0, packed_dtype="float4_e2m1fn_x2"),
+    Minifloat("e2m3", 6, 2, 3, "e2m3", 7.5),
+    Minifloat("e3m2", 6, 3, 2, "e3m2", 28.0),
+    Integer("int8", 8, 0, 7, "s8", 127.0),
+)
+ELEMENTS = {element.name: element for element in _ENTRIES}
+E8M0 = Element("float8_e8m0fnu", 8, 8, 0, "e8m0")  # for scales: 2**(byte - 127), and 255 is NaN
+NARROW = tuple(x for x in ELEMENTS.values() if x.narrow)
+NARROW_FLOATS = tuple(x for x in NARROW if x.narrow_float)
+PACKED = tuple(x for x in NARROW if x.packed)
+
+
+def element_named(name: str) -> Element:
+    return ELEMENTS[name]
+
+
+def find_element(dtype: object) -> Element | None:
+    """From what a user may write: a torch dtype, or a name such as "e4m3" or "e2m1"."""
+    name = dtypes.name_of(dtype) if isinstance(dtype, torch.dtype) else dtype
+    if not isinstance(name, str) or not name:
+        return None
+    return next((x for x in ELEMENTS.values() if name in (x.name, x.alias, x.packed_dtype)), None)

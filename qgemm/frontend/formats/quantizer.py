@@ -1,77 +1,52 @@
 """The meaning of quantising, in plain torch, with K last."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qgemm.frontend.formats import dtypes, scales
-from qgemm.frontend.formats import elements as formats
-from qgemm.frontend.formats.scales import BLOCKS, KINDS, STORED_AS, Geometry
+from qgemm.frontend.formats import scales
+from qgemm.frontend.formats.elements import NARROW, Element, find_element
+from qgemm.frontend.formats.scale_kinds import SCALE_KINDS, ScaleKind, kinds_that
+from qgemm.frontend.formats.scales import Geometry
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.values import round_up
 
-MANTISSA_BITS = 23
-E8M0_NAN = 255
-
 
 class Quantizer(NamedTuple):
-    kind: str
-    element: str
+    kind: ScaleKind
+    element: Element
     rounding: str = "ceil"
-
-    @property
-    def largest(self) -> float:
-        return formats.LARGEST[self.element]
-
-    @property
-    def largest_exponent(self) -> int:
-        return int(math.log2(self.largest))
 
     def empty_values(self, geometry: Geometry, device: torch.device | str) -> Tensor:
         """Each line starts on 16 bytes, as kernels want it."""
-        length = geometry.k * formats.bits_of(self.element) // 8
-        dtype = torch.uint8 if self.element in formats.PACKED else dtypes.from_name(self.element)
+        length = geometry.k * self.element.bits // 8
         shape = (*geometry.leading, geometry.rows, round_up(length, ALIGNMENT))
-        padded = torch.empty(shape, dtype=dtype, device=device)
+        padded = torch.empty(shape, dtype=self.element.dtype, device=device)
         # A slice would ask whether a symbolic length fits.
         return padded.as_strided((*shape[:-1], length), padded.stride())
 
     def empty_scales(self, geometry: Geometry, device: torch.device | str) -> Tensor:
-        dtype = dtypes.from_name(STORED_AS.get(self.kind, ("float32",))[0])
-        return torch.empty(
-            (*geometry.leading, *geometry.scale_extents(self.kind)), dtype=dtype, device=device
-        )
-
-    def scales_for(self, largest: Tensor, whole: Tensor | None = None) -> Tensor:
-        """As they are stored. `whole` is NVFP4's global scale."""
-        # By a tensor, since torch divides by a number through its reciprocal.
-        ratio = largest / torch.full_like(largest, self.largest)
-        if self.kind == "nvfp4":
-            return formats.encode(ratio if whole is None else ratio / whole, "float8_e4m3fn")
-        if self.kind != "mx":
-            return ratio
-        if self.rounding == "floor":
-            biased = (largest.view(torch.int32) >> MANTISSA_BITS) - self.largest_exponent
-        else:
-            biased = (ratio.view(torch.int32) + (2**MANTISSA_BITS - 1)) >> MANTISSA_BITS
-        biased = torch.where(largest.isfinite(), biased.clamp(min=0), E8M0_NAN)
-        return biased.to(torch.uint8).view(torch.float8_e8m0fnu)
+        shape = (*geometry.leading, *geometry.scale_extents(self.kind))
+        return torch.empty(shape, dtype=self.kind.type.dtype, device=device)
 
 
 def check_quantizer(
-    kind: object, dtype: object, rounding: object, error: Callable[[str], Exception]
+    name: object, dtype: object, rounding: object, error: Callable[[str], Exception]
 ) -> Quantizer:
-    if not isinstance(kind, str) or kind not in KINDS:
-        raise error(f"scale is {kind!r}; it needs to be one of {KINDS}")
-    element = formats.format_named(dtype)
-    allowed = scales.ELEMENTS.get(kind, formats.NARROW)
+    if not isinstance(name, str) or name not in SCALE_KINDS:
+        raise error(f"scale is {name!r}; it needs to be one of {tuple(SCALE_KINDS)}")
+    kind, element = SCALE_KINDS[name], find_element(dtype)
+    allowed = kind.elements or NARROW
     if element is None or element not in allowed:
-        raise error(f"dtype is {dtype!r}; {kind!r} scales need one of {', '.join(allowed)}")
-    if rounding != "ceil" and (rounding != "floor" or kind != "mx"):
-        raise error(f"rounding is {rounding!r}; it needs to be 'ceil', or for 'mx' scales 'floor'")
+        listed = ", ".join(map(str, allowed))
+        raise error(f"dtype is {dtype!r}; {name!r} scales need one of {listed}")
+    if rounding != "ceil" and (rounding != "floor" or not kind.power_of_two):
+        kinds = kinds_that(lambda x: x.power_of_two)
+        raise error(
+            f"rounding is {rounding!r}; it needs to be 'ceil', or for {kinds} scales 'floor'"
+        )
     return Quantizer(kind, element, str(rounding))
 
 
@@ -85,10 +60,10 @@ def largest_overall(x: Tensor) -> Tensor:
     return _largest_of(x, tuple(range(x.dim()))).reshape(())
 
 
-def global_scale_of(x: Tensor) -> Tensor:
-    """It brings the largest block scale to e4m3's largest."""
+def global_scale_of(x: Tensor, quantizer: Quantizer) -> Tensor:
+    """It brings the largest block scale to the largest of the scales' type."""
     largest = largest_overall(x)
-    reach = formats.LARGEST["e2m1"] * formats.LARGEST["float8_e4m3fn"]
+    reach = quantizer.element.largest * quantizer.kind.type.largest
     return torch.where(largest == 0, 1.0, largest / torch.full_like(largest, reach))
 
 
@@ -99,44 +74,41 @@ def quantize_in_torch(
     cu_seqlens: Tensor | None,
     index: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    x, kind = x.float(), quantizer.kind
+    x, (kind, element, rounding) = x.float(), quantizer
     if index is not None:
         x = scales.take(x, index.long(), index >= 0)
     rows, k = x.shape[-2:]
     bounds = None if cu_seqlens is None else scales.boundaries({"cu_seqlens": cu_seqlens}, k)
     if bounds is not None:
         x = torch.where(scales.locate(bounds[:-1], bounds.diff(), k)[2], x, 0)
-    if kind in BLOCKS:
-        height, block = BLOCKS[kind]
+    if kind.block:
+        height, block = kind.height, kind.block
         spread = x if bounds is None else scales.spread_groups(x, bounds, block)
         spread = torch.nn.functional.pad(spread, (0, -spread.shape[-1] % block, 0, -rows % height))
         blocks = spread.unflatten(-1, (spread.shape[-1] // block, block))
         blocks = blocks.unflatten(-3, (spread.shape[-2] // height, height))
         largest = _largest_of(blocks, (-3, -1))[..., 0, :, 0]
     else:
-        largest = _largest_of(x, (-1,)) if kind == "channel" else largest_overall(x)
-    factors = quantizer.scales_for(largest, whole)
+        largest = _largest_of(x, (-1,)) if kind.per_channel else largest_overall(x)
+    factors = kind.for_maximum(largest, element, rounding, whole)
     divisors = scales.expand(factors, kind, rows, k, bounds) * (1 if whole is None else whole)
-    return formats.encode(
-        torch.where(divisors == 0, 0, x / divisors).contiguous(), quantizer.element
-    ), factors
+    return element.encode(torch.where(divisors == 0, 0, x / divisors).contiguous()), factors
 
 
-def moves_scales_as_bits(kind: str | None, ragged_k: bool) -> bool:
+def moves_scales_as_bits(kind: ScaleKind, ragged_k: bool) -> bool:
     """Whether `scales.expand` reinterprets such scales, which autograd cannot follow."""
-    return kind in scales.MICROSCALED or (ragged_k and kind in BLOCKS)
+    return kind.micro or (ragged_k and kind.block > 0)
 
 
 def dequantize_in_torch(
     values: Tensor,
     factors: Tensor,
-    kind: str,
-    element: str,
+    quantizer: Quantizer,
     whole: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> Tensor:
-    decoded = formats.decode(values, element)
+    decoded = quantizer.element.decode(values)
     rows, k = decoded.shape[-2:]
     bounds = None if cu_seqlens is None else scales.boundaries({"cu_seqlens": cu_seqlens}, k)
-    decoded = decoded * scales.expand(factors, kind, rows, k, bounds)
+    decoded = decoded * scales.expand(factors, quantizer.kind, rows, k, bounds)
     return decoded if whole is None else decoded * whole.reshape(())

@@ -1,4 +1,4 @@
-"""Scale factors: their kinds, shapes and layouts, and the values that they give an operand."""
+"""Scale factors: their shapes and layouts, and the values that they give an operand."""
 
 import math
 from collections.abc import Mapping
@@ -9,18 +9,11 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.scale_kinds import ScaleKind
 from qgemm.frontend.sizes import holds, known, same_shape
 from qgemm.values import ceil_div, round_up
 
-# A scale's block: its extent across K, and along K.
-BLOCKS = {"1x128": (1, 128), "128x128": (128, 128), "mx": (1, 32), "nvfp4": (1, 16)}
-KINDS = ("tensor", "channel", *BLOCKS)
-MICROSCALED = ("mx", "nvfp4")
-ELEMENTS = {"mx": formats.NARROW_FLOATS, "nvfp4": ("e2m1",)}  # the other kinds take any
-STORED_AS = {"mx": ("float8_e8m0fnu", "uint8"), "nvfp4": ("float8_e4m3fn", "uint8")}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_FP32 = ("float32",)
 TILE_ROWS, TILE_COLUMNS = 128, 4  # of the blocked layout
 
 
@@ -36,11 +29,11 @@ def boundaries(arguments: Mapping[str, Any], total: int) -> Tensor:
     return torch.nn.functional.pad(arguments["offs"].long(), (1, 0)).clamp(0, total)
 
 
-def slot_count(total: int, block: int, groups: int | None) -> int:
+def block_count(total: int, block: int, groups: int | None) -> int:
     return ceil_div(total, block) if groups is None else total // block + groups
 
 
-def first_slots(bounds: Tensor, block: int) -> Tensor:
+def first_blocks(bounds: Tensor, block: int) -> Tensor:
     """Along a ragged K, blocks restart at each group. This is where each group's begin."""
     return bounds[:-1] // block + torch.arange(len(bounds) - 1, device=bounds.device)
 
@@ -67,48 +60,44 @@ def take(source: Tensor, index: Tensor, valid: Tensor) -> Tensor:
 def spread_groups(
     values: Tensor, bounds: Tensor, block: int, index: Tensor | None = None
 ) -> Tensor:
-    """Moves each group along the last axis to its first slot, with zeros between groups."""
+    """Moves each group along the last axis to its first block, with zeros between groups."""
     total = values.shape[-1] if index is None else len(index)
-    length = slot_count(total, block, len(bounds) - 1) * block
-    group, offset, valid = locate(first_slots(bounds, block) * block, bounds.diff(), length)
+    length = block_count(total, block, len(bounds) - 1) * block
+    group, offset, valid = locate(first_blocks(bounds, block) * block, bounds.diff(), length)
     source = bounds[group] + offset
     if index is not None:
         source = take(index, source, valid).long()
     return take(values, source, valid)
 
 
-def spread_slots(scales: Tensor, bounds: Tensor, total: int, block: int, apart: int) -> Tensor:
+def spread_scales(scales: Tensor, bounds: Tensor, total: int, block: int, apart: int) -> Tensor:
     """Moves each group's scales to go with elements that `spread_groups` set `apart`."""
-    per_slot = apart // block
-    count = slot_count(total, apart, len(bounds) - 1) * per_slot
-    starts, lengths = first_slots(bounds, apart) * per_slot, ceil_div(bounds.diff(), block)
+    per_run = apart // block
+    count = block_count(total, apart, len(bounds) - 1) * per_run
+    starts, lengths = first_blocks(bounds, apart) * per_run, ceil_div(bounds.diff(), block)
     group, offset, valid = locate(starts, lengths, count)
-    first = torch.nn.functional.pad(first_slots(bounds, block), (0, 1))
+    first = torch.nn.functional.pad(first_blocks(bounds, block), (0, 1))
     return take(scales, first[group] + offset, valid)
 
 
-def slots_along_k(bounds: Tensor, total: int, block: int) -> tuple[Tensor, Tensor]:
+def places_along_k(bounds: Tensor, total: int, block: int) -> tuple[Tensor, Tensor]:
     """Each place of a ragged K: where `spread_groups` puts it, and whether a group owns it."""
     group, offset, owned = locate(bounds[:-1], bounds.diff(), total)
-    first = torch.nn.functional.pad(first_slots(bounds, block), (0, 1))
+    first = torch.nn.functional.pad(first_blocks(bounds, block), (0, 1))
     return first[group] * block + offset, owned
 
 
-def expand(scales: Tensor, kind: str, rows: int, k: int, bounds: Tensor | None = None) -> Tensor:
+def expand(
+    scales: Tensor, kind: ScaleKind, rows: int, k: int, bounds: Tensor | None = None
+) -> Tensor:
     """The fp32 scale of each element of a (..., rows, k) operand, or what broadcasts to that."""
-    if kind in MICROSCALED:
-        scales = (
-            formats.decode_e8m0(scales)
-            if kind == "mx"
-            else scales.view(torch.float8_e4m3fn).float()
-        )
-    if kind not in BLOCKS:
+    scales, height, block = kind.decode(scales), kind.height, kind.block
+    if not block:
         return scales
-    height, block = BLOCKS[kind]
     scales = scales.repeat_interleave(height, -2)[..., :rows, :]
     if bounds is None:
         return scales.repeat_interleave(block, -1)[..., :k]
-    places, owned = slots_along_k(bounds, k, block)
+    places, owned = places_along_k(bounds, k, block)
     return take(scales, places // block, owned)
 
 
@@ -121,17 +110,15 @@ class Geometry(NamedTuple):
     ragged: str | None = None  # "rows" or "k"
     groups: int = 0
 
-    def scale_extents(self, kind: str) -> tuple[int, int]:
-        if kind == "channel":
+    def scale_extents(self, kind: ScaleKind) -> tuple[int, int]:
+        if kind.per_channel:
             return self.rows, 1
-        height, block = BLOCKS[kind]
         groups = self.groups if self.ragged == "k" else None
-        return ceil_div(self.rows, height), slot_count(self.k, block, groups)
+        return ceil_div(self.rows, kind.height), block_count(self.k, kind.block, groups)
 
-    def blocked_extents(self, kind: str) -> tuple[int, int]:
-        return round_up(self.rows, TILE_ROWS), round_up(
-            ceil_div(self.k, BLOCKS[kind][1]), TILE_COLUMNS
-        )
+    def blocked_extents(self, kind: ScaleKind) -> tuple[int, int]:
+        columns = ceil_div(self.k, kind.block)
+        return round_up(self.rows, TILE_ROWS), round_up(columns, TILE_COLUMNS)
 
 
 def blocked_offset(row: Any, column: Any, padded_columns: Any) -> Any:
@@ -140,7 +127,7 @@ def blocked_offset(row: Any, column: Any, padded_columns: Any) -> Any:
     return tile * 512 + (row & 31) * 16 + ((row >> 5) & 3) * 4 + (column & 3)
 
 
-def unblock(blocked: Tensor, kind: str, geometry: Geometry, bounds: Tensor | None) -> Tensor:
+def unblock(blocked: Tensor, kind: ScaleKind, geometry: Geometry, bounds: Tensor | None) -> Tensor:
     """Plain scales with K last, from the blocked layout."""
     (rows, columns), device = geometry.scale_extents(kind), blocked.device
     padded_rows, padded_columns = geometry.blocked_extents(kind)
@@ -157,9 +144,9 @@ def unblock(blocked: Tensor, kind: str, geometry: Geometry, bounds: Tensor | Non
         group, within, valid = (x[:, None] for x in locate(bounds[:-1], bounds.diff(), rows))
         offset = blocked_offset((padded.cumsum(0) - padded)[group] + within, column, padded_columns)
     else:
-        counts = ceil_div(bounds.diff(), BLOCKS[kind][1])
+        counts = ceil_div(bounds.diff(), kind.block)
         padded = ceil_div(counts, TILE_COLUMNS) * TILE_COLUMNS
-        group, within, valid = locate(first_slots(bounds, BLOCKS[kind][1]), counts, columns)
+        group, within, valid = locate(first_blocks(bounds, kind.block), counts, columns)
         offset = (padded.cumsum(0) - padded)[group] * padded_rows
         offset = offset + blocked_offset(row, within, padded[group])
     return take(flat, offset, valid)
@@ -173,32 +160,39 @@ def _tensor_counts(name: str, geometry: Geometry) -> list[int]:
     return [1] if known(each == 1) else [1, each]
 
 
-def _plain_shape(name: str, kind: str, geometry: Geometry, transposed: bool) -> tuple[int, ...]:
+def _plain_shape(
+    name: str, kind: ScaleKind, geometry: Geometry, transposed: bool
+) -> tuple[int, ...]:
     extents = geometry.scale_extents(kind)
     return (*geometry.leading, *(extents[::-1] if transposed or name[0] == "b" else extents))
 
 
-def _blocked_count(kind: str, geometry: Geometry) -> int:
+def _blocked_count(kind: ScaleKind, geometry: Geometry) -> int:
     return math.prod((*geometry.leading, *geometry.blocked_extents(kind)))
 
 
 def requirement(
-    name: str, kind: str, blocked: bool, geometry: Geometry, transposed: bool = False
+    name: str, kind: ScaleKind, blocked: bool, geometry: Geometry, transposed: bool = False
 ) -> str:
-    if kind == "tensor":
+    if kind.per_tensor:
         shape = " or ".join(map(str, _tensor_counts(name, geometry))) + " element(s)"
     elif blocked:
         count = "each group's" if geometry.ragged else _blocked_count(kind, geometry)
         shape = f"{count} elements, contiguous in the blocked layout,"
     else:
         shape = f"shape {_plain_shape(name, kind, geometry, transposed)}"
-    return f"{kind!r} scales need {shape} and dtype {' or '.join(STORED_AS.get(kind, _FP32))}"
+    return f"{kind.name!r} scales need {shape} and dtype {' or '.join(kind.stored_as)}"
 
 
 def check_scale(
-    name: str, scale: Tensor, kind: str, blocked: bool, geometry: Geometry, transposed: bool = False
+    name: str,
+    scale: Tensor,
+    kind: ScaleKind,
+    blocked: bool,
+    geometry: Geometry,
+    transposed: bool = False,
 ) -> None:
-    if kind == "tensor":
+    if kind.per_tensor:
         fits = known(scale.numel() == 1) or holds(
             scale.numel() == _tensor_counts(name, geometry)[-1]
         )
@@ -209,6 +203,6 @@ def check_scale(
         fits = sized and scale.is_contiguous()
     else:
         fits = same_shape(scale.shape, _plain_shape(name, kind, geometry, transposed))
-    if not fits or dtypes.name_of(scale.dtype) not in STORED_AS.get(kind, _FP32):
+    if not fits or dtypes.name_of(scale.dtype) not in kind.stored_as:
         needed = requirement(name, kind, blocked, geometry, transposed)
         raise SpecError(f"{name} has shape {tuple(scale.shape)} and dtype {scale.dtype}; {needed}")

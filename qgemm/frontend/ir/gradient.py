@@ -98,7 +98,7 @@ def value_to_keep(request: VjpRequest, dtype: str) -> int | None:
 
     def size(index: int) -> int:
         node = nodes[index]
-        element = dtypes.size_of({"float": dtype, "int": "int64", "bool": "bool"}[node.kind])
+        element = dtypes.BYTES[{"float": dtype, "int": "int64", "bool": "bool"}[node.kind]]
         return (node.columns or Columns()).width(element << 32)
 
     if suffices(known):

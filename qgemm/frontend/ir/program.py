@@ -132,7 +132,8 @@ class Program:
 
 def _describe(output: Output) -> str:
     if how := output.quantized:
-        options = f"{', '.join(how.quantizer)}, axis={how.axis}, global_scale=%{how.global_scale}"
+        names = ", ".join(map(str, how.quantizer))
+        options = f"{names}, axis={how.axis}, global_scale=%{how.global_scale}"
         return f"quantize(%{output.node}, {options}).{how.part}"
     if output.reduction:
         return f"{output.reduction}(%{output.node}, axis={output.axis})"

@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
-from qgemm.frontend.problem import GemmDesc
+from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.arch import sm90, sm100, sm120
 from qgemm.planner.config.build import complete
 from qgemm.planner.config.kernel import KernelConfig, Layout, TileConfig

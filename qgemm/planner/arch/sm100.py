@@ -1,8 +1,8 @@
 """The legal plans on data-centre Blackwell, and what each needs of an SM."""
 
 from qgemm.errors import PlanError
-from qgemm.frontend.problem import GemmDesc
 from qgemm.frontend.storage import ALIGNMENT
+from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.build import ArchConfig, TileShapes, check_room, check_tiling
 from qgemm.planner.config.kernel import (
     COOPERATIVE,
@@ -39,7 +39,7 @@ _WITHOUT_INT8 = "sm_103a"
 def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
     check_tiling(desc, tiling, SHAPES, _PINNABLE_CLUSTERS, SCHEDULERS)
     (m, n), (down, across), arithmetic = tiling.tile, tiling.cluster, desc.arithmetic
-    integers, paired = arithmetic.staged("a") == "int8", m > LANES
+    integers, paired = arithmetic.a.staged.integer, m > LANES
     if integers and target.chip == _WITHOUT_INT8:
         raise PlanError(f"{target.name} has no int8 tensor-core instruction; use FP8 or bfloat16")
     if paired and down != 2:

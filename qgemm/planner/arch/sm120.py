@@ -1,6 +1,6 @@
 """The legal plans on RTX Blackwell, and what each needs of an SM."""
 
-from qgemm.frontend.problem import GemmDesc
+from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.build import (
     ArchConfig,
     TileShapes,

@@ -1,8 +1,7 @@
 """The legal plans on Hopper, and what each needs of an SM."""
 
 from qgemm.errors import PlanError
-from qgemm.frontend.formats.scales import MICROSCALED
-from qgemm.frontend.problem import GemmDesc
+from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.build import (
     TILE_WIDTHS,
     ArchConfig,
@@ -67,12 +66,12 @@ def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
 
 def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     """B takes the instruction's 64 rows, and A its narrow side. Narrow weights go by registers."""
-    (m, n), arithmetic = tiling.tile, desc.arithmetic
+    (m, n), arithmetic = tiling.tile, desc.arithmetic.swapped
     if m * n > 128 * 256:
         raise PlanError("a swapped tile needs an area of at most 128x256")
     if desc.symmetric or desc.varlen == "k":
         raise PlanError("a swapped tile takes neither symmetric=True nor varlen='k'")
-    if arithmetic.dequantizes("a") or arithmetic.b.bits == 6:
+    if "shared memory" in (arithmetic.a.decode_at, arithmetic.b.decode_at):
         raise PlanError("a swapped tile widens only a 4-bit or 8-bit b")
     narrow, depth = arithmetic.dequantizes("b"), line_depth(desc)
     if narrow and not arithmetic.promotes and desc.storage["a"].order == "row":
@@ -96,6 +95,6 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
 
 def _useful_stages(desc: GemmDesc, loads: StageLoads) -> int:
     """Threads that fetch B's MX or NVFP4 scales need L1 to keep a line for each column."""
-    if desc.arithmetic.b.scale not in MICROSCALED or "scales" in loads.names("tma"):
+    if desc.arithmetic.swapped.b.scale_at != "registers" or "scales" in loads.names("tma"):
         return MAX_STAGES
     return min(max(_STAGES_BESIDE_L1 // sum(loads.stage_bytes.values()), ENOUGH_STAGES), MAX_STAGES)

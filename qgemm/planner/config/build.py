@@ -5,9 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from qgemm.errors import PlanError
-from qgemm.frontend.formats.scales import BLOCKS
-from qgemm.frontend.problem import GemmDesc
 from qgemm.frontend.storage import ALIGNMENT
+from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.epi_staging import quantizing_step, stagings
 from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kernel import (
@@ -174,7 +173,7 @@ def _shared_pipelines(tiling: TileConfig, arch: ArchConfig) -> tuple[PipelineCon
 def _registers_needed(desc: GemmDesc, tiling: TileConfig, arch: ArchConfig, totals: int) -> int:
     held_scales = sum(2 * load.entries if load.run > 1 else 4 for load in arch.loads.scales)
     outer_scales = 4 * sum(
-        operand.scale in ("tensor", "channel", "nvfp4") for operand in desc.arithmetic.operands
+        x.scale_at == "epilogue" or x.scale.global_scale for x in desc.arithmetic.operands
     )
     in_mainloop = arch.held_registers + held_scales + 5 * tiling.splits
     in_epilogue = totals + footprint(desc.program).registers + outer_scales
@@ -191,7 +190,7 @@ def _maxima_bytes(desc: GemmDesc, group_rows: int, group_warps: int) -> int:
     widest = 0
     for output in desc.program.outputs:
         if output.quantized and output.quantized.axis == 0:
-            block = BLOCKS[output.quantized.quantizer.kind][1]
+            block = output.quantized.quantizer.kind.block
             if group_rows % block or group_rows % (STRIP_ROWS * group_warps):
                 rows = max(block, STRIP_ROWS * group_warps)
                 raise PlanError(f"quantising down columns needs warpgroups of {rows} rows")

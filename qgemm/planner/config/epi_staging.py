@@ -5,10 +5,9 @@ from functools import lru_cache
 from itertools import accumulate
 
 from qgemm.errors import PlanError, SpecError
-from qgemm.frontend.formats.scales import BLOCKS
 from qgemm.frontend.ir.program import WHOLE, Columns, Output, output_name, shift
-from qgemm.frontend.problem import GemmDesc
 from qgemm.frontend.storage import ALIGNMENT, Order, Storage
+from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.kernel import STRIP_ROWS, Box, EpiStaging, EpiTile, EpiTransfer
 from qgemm.values import round_up
 
@@ -56,7 +55,7 @@ def quantizing_step(desc: GemmDesc, output: Output) -> int:
     least, columns = legal_steps(desc)[-1], output.columns
     if output.quantized.axis == 0:
         return least
-    block = BLOCKS[output.quantized.quantizer.kind][1]
+    block = output.quantized.quantizer.kind.block
     step = max(least, shift(block, len(columns.folds) - columns.exponent))
     if straddles(desc, columns, step) or any(
         c.per_segment(step) != column_run(c, desc, step) for c in desc.program.widths

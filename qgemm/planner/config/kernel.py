@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from qgemm.frontend.formats.scales import TILE_COLUMNS, TILE_ROWS
 from qgemm.frontend.ir.program import Columns
-from qgemm.frontend.problem import GemmDesc
 from qgemm.frontend.storage import ALIGNMENT, Order
+from qgemm.lowering.problem import GemmDesc
 from qgemm.values import ceil_div, round_up
 
 WARP = 32
@@ -291,7 +291,7 @@ class KernelConfig:
     @property
     def dequantizes_in_registers(self) -> bool:
         """Whether B is staged as narrow as it is stored."""
-        return self.swap_ab and self.desc.arithmetic.dequantizes("b")
+        return self.swap_ab and self.desc.arithmetic.swapped.b.decode_at == "registers"
 
     @property
     def paired(self) -> bool:

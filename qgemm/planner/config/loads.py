@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from qgemm.errors import PlanError
-from qgemm.frontend.arithmetic import PROMOTED
-from qgemm.frontend.formats.scales import BLOCKS, MICROSCALED, TILE_COLUMNS, TILE_ROWS
+from qgemm.frontend.formats.scales import TILE_COLUMNS, TILE_ROWS
 from qgemm.frontend.ir.program import WHOLE
-from qgemm.frontend.problem import GemmDesc
+from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.epi_staging import column_run
 from qgemm.planner.config.kernel import LINE_BYTES, Box, MicroscaleLoad, OperandLoad, ScaleLoad
 from qgemm.values import ceil_div
@@ -102,11 +101,11 @@ def _load(
 
 def _scale_loads(desc: GemmDesc, m: int, n: int) -> Iterator[ScaleLoad]:
     a, b = desc.arithmetic.operands
-    if a.scale in PROMOTED:
+    if a.scale_at == "promotion":
         yield ScaleLoad("a", m, 1)
-    if b.scale in PROMOTED:
+    if b.scale_at == "promotion":
         columns = desc.program.accumulator
-        run = math.gcd(BLOCKS[str(b.scale)][0], column_run(columns, desc, n))
+        run = math.gcd(b.scale.height, column_run(columns, desc, n))
         run = math.gcd(run, columns.per_segment(desc.grain)) if WHOLE in columns.folds else run
         run = run if run >= 8 else 1  # the four lanes of a row must share an entry, or none
         yield ScaleLoad("b", n // run, run)
@@ -117,11 +116,12 @@ def _microscale_loads(
 ) -> Iterator[MicroscaleLoad]:
     """Scales move four at a time. TMA loads the tiles that the user's tensor holds whole."""
     reordered = {"a": desc.gather, "b": bool(desc.program.accumulator.folds)}
-    for operand, extent in zip(desc.arithmetic.operands, tile, strict=False):
-        if desc.arithmetic.block_scaled or (narrow_b and operand.scale in MICROSCALED):
+    arithmetic = desc.arithmetic.swapped if narrow_b else desc.arithmetic
+    for operand, extent in zip(arithmetic.operands, tile, strict=False):
+        if operand.scale_at in ("tensor core", "registers"):
             storage = desc.storage[operand.scale_key]
-            k_tiles = tile[2] // BLOCKS[str(operand.scale)][1] // TILE_COLUMNS
+            k_tiles = tile[2] // operand.scale.block // TILE_COLUMNS
             in_fours = storage.aligned or storage.order in ("row", "col")
-            if desc.arithmetic.block_scaled or (in_fours and k_tiles):
+            if arithmetic.block_scaled or (in_fours and k_tiles):
                 whole = storage.aligned and extent % TILE_ROWS == 0 and not reordered[operand.name]
                 yield MicroscaleLoad(operand.name, extent, k_tiles, "tma" if whole else "copy")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from qgemm.errors import PlanError
-from qgemm.frontend.problem import GemmDesc
+from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.kernel import WARP, Role
 from qgemm.planner.config.loads import StageLoads
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from qgemm.frontend.ir.program import Output, output_name
-from qgemm.frontend.problem import GemmDesc
+from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.kernel import STRIP_ROWS, KernelConfig
 from qgemm.values import ceil_div
 

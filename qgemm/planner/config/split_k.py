@@ -10,7 +10,7 @@ Along a ragged K the device decides: a group has a part for every `share` stages
 
 from typing import NamedTuple
 
-from qgemm.frontend.problem import Problem
+from qgemm.lowering.problem import Problem
 from qgemm.planner.config.kernel import KernelConfig
 from qgemm.values import ceil_div
 

@@ -12,18 +12,10 @@ from cutlass import Float32, Int32, cute
 from qgemm.backends.common.dsl import codec
 from qgemm.backends.common.dsl.flow import select
 from qgemm.backends.common.dsl.ptx import Words, assemble
-from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats import elements as formats
+from qgemm.frontend.formats.elements import Element, Minifloat
+from qgemm.frontend.formats.scale_kinds import ScaleKind
 
 RUN = 16
-
-FP8_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-# A packed code, with its sign moved to the top, is this FP8 code of a value so many times smaller.
-_AS_FP8 = {
-    "e2m1": ("float8_e4m3fn", 2.0**6),
-    "e2m3": ("float8_e4m3fn", 2.0**6),
-    "e3m2": ("float8_e5m2", 2.0**12),
-}
 
 
 def signed(word: int) -> int:
@@ -34,62 +26,61 @@ def permute(low: Any, high: Any, picks: Any) -> Any:
     return Int32(cute.arch.prmt(Int32(low), Int32(high), Int32(picks)))
 
 
-def times(x: Any, y: Any, dtype: str) -> Any:
+def times(x: Any, y: Any, element: Element) -> Any:
     """Of two words, each a pair of 16-bit numbers."""
-    return assemble(f"mul.rn.{codec.PAIR_TYPES[dtype]} $0, $1, $2;", [Int32], x, y, pure=True)[0]
+    return assemble(f"mul.rn.{element.ptx}x2 $0, $1, $2;", [Int32], x, y, pure=True)[0]
 
 
-def _fp8_floats(word: Any, element: str) -> list[Any]:
-    convert = f"cvt.rn.f16x2.{FP8_NAMES[element]}x2"
+def _fp8_floats(word: Any, element: Element) -> list[Any]:
+    convert = f"cvt.rn.f16x2.{element.ptx}x2"
     text = f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $2; {convert} $0, h0; {convert} $1, h1; }}"
     return codec.unpack(assemble(text, [Int32] * 2, word, pure=True), "float16", 4)
 
 
-def decode_scale(byte: Any, kind: str) -> Any:
-    if kind == "nvfp4":
-        return _fp8_floats(byte, "float8_e4m3fn")[0]
+def decode_scale(byte: Any, kind: ScaleKind) -> Any:
+    if not kind.power_of_two:
+        return _fp8_floats(byte, kind.type)[0]
     # The two ends need a mantissa bit: 2**-127 is subnormal, and 255 is NaN.
     return ((byte << 23) | select((byte == 0) | (byte == 255), 1 << 22, 0)).bitcast(Float32)
 
 
-def dequantize(words: Words, element: str, target: str, scale: Any) -> list[Any]:
+def dequantize(words: Words, element: Element, target: Element, scale: Any) -> list[Any]:
     """Eight words of `target` pairs. `scale` may be None."""
-    if element == "e2m1":
-        return _dequantize_fp4(words, target, scale)
-    if formats.bits_of(element) == 6:
+    if isinstance(element, Minifloat) and element.bits == 4:
+        return _dequantize_fp4(words, element, target, scale)
+    if element.bits == 6:
         x, y, z = words
         words = [x, permute(x, y, 0x0543), permute(y, z, 0x0432), z >> 8]
-    return codec.pack(
-        [value for word in words for value in decode_four(word, element, scale)], target
-    )
+    values = [value for word in words for value in decode_four(word, element, scale)]
+    return codec.pack(values, target.name)
 
 
-def decode_four(word: Any, element: str, scale: Any = None) -> list[Any]:
+def decode_four(word: Any, element: Element, scale: Any = None) -> list[Any]:
     """The four elements in a word's lowest bits, as fp32, times any `scale`."""
-    if element in _AS_FP8:
-        bits = formats.bits_of(element)
+    if isinstance(element, Minifloat):  # with its sign moved to the top, a code is one of FP8
+        bits = element.bits
         spread = ((word << (8 - bits) * i) & ((1 << bits) - 1 << 8 * i) for i in (1, 2, 3))
         codes = sum(spread, word & (1 << bits) - 1) << (6 - bits)
         word = (codes & 0x1F1F1F1F) | ((codes & 0x20202020) << 2)
-        element, factor = _AS_FP8[element]
+        factor, element = 2.0 ** (element.carrier.bias - element.bias), element.carrier
         scale = factor if scale is None else scale * factor
-    if element == "int8":
-        values = [Float32(value) for value in codec.unpack([word], element, 4)]
+    if element.integer:
+        values = [Float32(value) for value in codec.unpack([word], element.name, 4)]
     else:
         values = _fp8_floats(word, element)
     return values if scale is None else [value * scale for value in values]
 
 
-def _byte_tables(target: str) -> list[tuple[int, int]]:
+def _byte_tables(element: Minifloat, target: Element) -> list[tuple[int, int]]:
     """The low bytes of FP4's eight magnitudes, and the high ones, each as two words."""
-    pairs = torch.tensor(formats.magnitudes("e2m1"), dtype=dtypes.from_name(target), device="cpu")
+    pairs = torch.tensor(element.magnitudes, dtype=target.dtype, device="cpu")
     tables = pairs.view(torch.uint8).view(8, 2).T.contiguous().view(torch.int32)
     return [(first, second) for first, second in tables.tolist()]
 
 
-def _dequantize_fp4(words: Words, target: str, scale: Any) -> list[Any]:
+def _dequantize_fp4(words: Words, element: Minifloat, target: Element, scale: Any) -> list[Any]:
     """`prmt` looks four nibbles up at once, and copies a byte's sign for a nibble's top bit."""
-    (lows, highs), signs, pairs = _byte_tables(target), signed(0x80808080), []
+    (lows, highs), signs, pairs = _byte_tables(element, target), signed(0x80808080), []
     for word in words:
         sizes = word & 0x77777777
         for codes, picks in ((word, sizes), (word >> 16, sizes >> 16)):
@@ -98,5 +89,5 @@ def _dequantize_fp4(words: Words, target: str, scale: Any) -> list[Any]:
             pairs += [permute(low, high, 0x5140), permute(low, high, 0x7362)]
     if scale is None:
         return pairs
-    (both,) = codec.pack([scale, scale], target)
+    (both,) = codec.pack([scale, scale], target.name)
     return [times(pair, both, target) for pair in pairs]

@@ -1,4 +1,4 @@
-"""From fp32 to narrow codes and their scales: the device's form of `frontend.quantizer`."""
+"""From fp32 to narrow codes and their scales: the device's form of `frontend.formats`."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64
 
-from qgemm.backends.common.convert.dequantize import FP8_NAMES, decode_scale
+from qgemm.backends.common.convert.dequantize import decode_scale
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import larger, select
 from qgemm.backends.common.epilogue.maths import OPERATIONS, fold
-from qgemm.frontend.formats import elements as formats
-from qgemm.frontend.formats.quantizer import E8M0_NAN, MANTISSA_BITS, Quantizer
+from qgemm.frontend.formats.elements import FP32, Element, Minifloat
+from qgemm.frontend.formats.quantizer import Quantizer
+from qgemm.frontend.formats.scale_kinds import E8M0_NAN
 
 
 class Scale(NamedTuple):
@@ -24,42 +25,43 @@ def largest_magnitude(values: Sequence[Any]) -> Any:
 
 
 def scale_for(largest: Any, quantizer: Quantizer, whole: Any = None) -> Scale:
-    ratio = largest / quantizer.largest
-    if quantizer.kind == "nvfp4":
-        byte = encode(ratio / whole, "float8_e4m3fn")
-        return Scale(byte, decode_scale(byte, "nvfp4") * whole)
-    if quantizer.kind != "mx":
+    kind, element, rounding = quantizer
+    ratio = largest / element.largest
+    if not kind.micro:
         return Scale(ratio.bitcast(Int32), ratio)
-    if quantizer.rounding == "floor":
-        biased = (largest.bitcast(Int32) >> MANTISSA_BITS) - quantizer.largest_exponent
+    if not kind.power_of_two:
+        byte = encode(ratio / whole if kind.global_scale else ratio, kind.type)
+        divisor = decode_scale(byte, kind)
+        return Scale(byte, divisor * whole if kind.global_scale else divisor)
+    if rounding == "floor":
+        biased = (largest.bitcast(Int32) >> FP32.mantissa_bits) - int(math.log2(element.largest))
     else:
-        biased = (ratio.bitcast(Int32) + (2**MANTISSA_BITS - 1)) >> MANTISSA_BITS
+        biased = (ratio.bitcast(Int32) + (2**FP32.mantissa_bits - 1)) >> FP32.mantissa_bits
     byte = select(largest < math.inf, larger(biased, 0), E8M0_NAN)
-    return Scale(byte, decode_scale(byte, "mx"))
+    return Scale(byte, decode_scale(byte, kind))
 
 
-def quantize_value(value: Any, scale: Scale, element: str, exact: bool) -> Any:
+def quantize_value(value: Any, scale: Scale, element: Element, exact: bool) -> Any:
     """A value's code. Unless `exact`, the division may be two units off in fp32's last place."""
     quotient = value / scale.divisor if exact else OPERATIONS["div"](value, scale.divisor)
     return encode(select(scale.divisor == 0, 0.0, quotient), element)
 
 
-def encode(value: Any, element: str) -> Any:
-    if element in FP8_NAMES:
-        convert = f"cvt.rn.satfinite.{FP8_NAMES[element]}x2.f32"
+def encode(value: Any, element: Element) -> Any:
+    if element.narrow_float and not element.packed:
+        convert = f"cvt.rn.satfinite.{element.ptx}x2.f32"
         text = f"{{ .reg .b16 pair; {convert} pair, 0f00000000, $1; cvt.u32.u16 $0, pair; }}"
         return ptx.assemble(text, [Int32], value, pure=True)[0]
     value = select(OPERATIONS["ne"](value, value), 0.0, value)
-    size = OPERATIONS["minimum"](OPERATIONS["abs"](value), Float32(formats.LARGEST[element]))
-    if element == "int8":
-        return select(value < 0, -_rounded(size), _rounded(size)) & 0xFF
-    layout = formats.PACKED[element]
-    binade = larger((size.bitcast(Int32) >> MANTISSA_BITS) - 128 + layout.bias, 0)
-    per_unit = ((126 + layout.bias + layout.mantissa_bits - binade) << MANTISSA_BITS).bitcast(
-        Float32
-    )
-    sign = (value.bitcast(Int32) >> (32 - layout.bits)) & (1 << layout.bits - 1)
-    return _rounded(size * per_unit) + (binade << layout.mantissa_bits) + sign
+    size = OPERATIONS["minimum"](OPERATIONS["abs"](value), Float32(element.largest))
+    if element.integer:
+        return select(value < 0, -_rounded(size), _rounded(size)) & (1 << element.bits) - 1
+    assert isinstance(element, Minifloat)
+    binade = larger((size.bitcast(Int32) >> FP32.mantissa_bits) - 128 + element.bias, 0)
+    exponent = 126 + element.bias + element.mantissa_bits - binade
+    per_unit = (exponent << FP32.mantissa_bits).bitcast(Float32)
+    sign = (value.bitcast(Int32) >> (32 - element.bits)) & (1 << element.bits - 1)
+    return _rounded(size * per_unit) + (binade << element.mantissa_bits) + sign
 
 
 def _rounded(value: Any) -> Any:

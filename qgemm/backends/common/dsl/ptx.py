@@ -8,15 +8,8 @@ from cutlass._mlir.dialects import llvm
 
 Words = Sequence[Any]
 
-TYPE_NAMES = {
-    "bfloat16": "bf16",
-    "float16": "f16",
-    "float32": "tf32",
-    "int8": "s8",
-    "float8_e4m3fn": "e4m3",
-    "float8_e5m2": "e5m2",
-    **{name: name for name in ("e2m3", "e3m2", "e2m1")},
-}  # as the tensor cores' instructions spell them
+# Of a block-scaled MMA, by the bits of a staged element and the length of a block.
+BLOCK_SCALED_KINDS = {(4, 16): "mxf4nvf4", (4, 32): "mxf4", (8, 32): "mxf8f6f4"}
 
 _CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
 _ACCESS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}

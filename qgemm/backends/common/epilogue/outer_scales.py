@@ -7,7 +7,7 @@ from typing import Any
 from qgemm.backends.common.epilogue.fragments import Pair
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.frontend.ir.program import Node
-from qgemm.frontend.problem import GemmDesc
+from qgemm.lowering.problem import GemmDesc
 
 
 def row_scales(sub: SubTile) -> Pair | None:
@@ -16,10 +16,10 @@ def row_scales(sub: SubTile) -> Pair | None:
     factors: list[Any] = []
     has_k = work.depth(arguments) > 0  # an empty sum is zero, even under an infinite scale
     for operand in arguments.desc.arithmetic.operands:
-        key = operand.scale_key if operand.scale == "tensor" else operand.global_key
+        key = operand.scale_key if operand.scale.per_tensor else operand.global_key
         if tensor := arguments.tensors.get(key):
             factors.append(tensor.load(tensor.address(work.batch, 0), has_k))
-    if arguments.desc.arithmetic.a.scale != "channel":
+    if not arguments.desc.arithmetic.a.scale.per_channel:
         return (product := reduce(operator.mul, factors), product) if factors else None
     tensor, within_tile = arguments.tensors["a_scale"], sub.row - work.row + (sub.lane >> 2)
     sources = (work.source_line(arguments, "a", within_tile + row) for row in (0, 8))
@@ -34,6 +34,6 @@ def row_scales(sub: SubTile) -> Pair | None:
 
 def column_scale(desc: GemmDesc) -> Node | None:
     """b's channel scales, which read like a `PerColumn` argument."""
-    if desc.arithmetic.b.scale != "channel":
+    if not desc.arithmetic.b.scale.per_channel:
         return None
     return Node("per_column", (), "float", "b_scale", desc.program.accumulator)

@@ -22,8 +22,6 @@ from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
 from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, held_columns
 from qgemm.backends.common.epilogue.maths import fold, fold_lanes
 from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.frontend.formats.elements import bits_of
-from qgemm.frontend.formats.scales import BLOCKS
 from qgemm.frontend.ir.program import Output, output_name
 from qgemm.planner.config.epi_staging import quantizing_step
 from qgemm.planner.config.kernel import SCALE_BYTES, STRIP_ROWS, EpiTile
@@ -38,7 +36,7 @@ class QuantizedPair:
         assert output.quantized is not None
         self._context, self._output, self._how = context, output, output.quantized
         self._quantizer = output.quantized.quantizer
-        self._block, self._bits = BLOCKS[self._quantizer.kind][1], bits_of(self._quantizer.element)
+        self._block, self._bits = self._quantizer.kind.block, self._quantizer.element.bits
         self._targets = {
             part: [
                 context.arguments.tensors[output_name(i)]
@@ -135,7 +133,7 @@ class QuantizedPair:
                             )
 
     def _along_rows(self, subs: Sequence[SubTile], evaluators: Sequence[Any], segment: int) -> None:
-        """A block lies within a MMA group, all of whose warps come here, with rows or without."""
+        """A block lies within an MMA group, all of whose warps come here, with rows or without."""
         work, lane, columns = subs[0].work, subs[0].lane, self._output.columns
         with when(subs[0].columns_left(columns) > 0):
             values = [self._values(evaluator(), segment) for evaluator in evaluators]
@@ -158,9 +156,9 @@ class QuantizedPair:
                 opens_block = (sub.row % self._block == 0) & (sub.rows_left() > 0) & (lane < 4)
                 for column, pair in strip.items():
                     scale = scale_for(maxima[column], self._quantizer, self._whole)
-                    buffer = restart + sub.row // self._block
+                    block = restart + sub.row // self._block
                     self._store_scale(
-                        work.batch, buffer, first + column, scale, opens_block & (left > column)
+                        work.batch, block, first + column, scale, opens_block & (left > column)
                     )
                     for ahead, value in zip(_ROWS, pair, strict=True):
                         row = (lane >> 2) + ahead

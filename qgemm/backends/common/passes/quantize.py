@@ -20,8 +20,6 @@ from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.dsl.flow import Cell, clamp, loop, repeat_while, select
 from qgemm.backends.common.epilogue.maths import fold_lanes
 from qgemm.backends.common.passes.base import Pass
-from qgemm.frontend.formats.elements import bits_of
-from qgemm.frontend.formats.scales import BLOCKS, MICROSCALED
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.config.kernel import WARP
 from qgemm.values import ceil_div
@@ -53,13 +51,13 @@ class Quantize(Pass):
 
     @property
     def threads(self) -> int:  # type: ignore[override]
-        return _LANES * (128 if self.option.kind == "128x128" else 32)
+        return _LANES * max(self.option.kind.height, 32)
 
     def _stretches(self, tensors: dict[str, GlobalTensor]) -> Any:
         """How many CTAs lie side by side along K."""
-        if self.option.kind in BLOCKS:
-            return ceil_div(tensors["scales"].view.columns * BLOCKS[self.option.kind][1], _STRETCH)
-        return 1 if self.option.kind == "channel" else ceil_div(self._depth(tensors), _STRETCH)
+        if self.option.kind.block:
+            return ceil_div(tensors["scales"].view.columns * self.option.kind.block, _STRETCH)
+        return 1 if self.option.kind.per_channel else ceil_div(self._depth(tensors), _STRETCH)
 
     def _depth(self, tensors: dict[str, GlobalTensor]) -> Any:
         return Int32(tensors.get("index", tensors["x"]).view.columns)
@@ -82,7 +80,7 @@ class Quantize(Pass):
             block // stretches % bands * height + thread // _LANES,
         )
         place = block % stretches * _STRETCH + thread % _LANES * RUN
-        if self.option.kind == "channel":
+        if self.option.kind.per_channel:
             line.quantize_whole(place)
         else:
             line.quantize_run(place)
@@ -125,7 +123,7 @@ class _Line:
         return values
 
     def write(self, k: Any, count: Any, values: Sequence[Any], scale: Scale) -> None:
-        element, bits = self.quantizer.element, bits_of(self.quantizer.element)
+        element, bits = self.quantizer.element, self.quantizer.element.bits
         codes = [
             select(count > i, quantize_value(x, scale, element, exact=True), 0)
             for i, x in enumerate(values)
@@ -157,11 +155,11 @@ class _Line:
         """A run's start, and how much of it lies within K."""
         return k, clamp(self.depth - k, 0, RUN)
 
-    def store_scale(self, scale: Scale, row: Any, slot: Any, valid: Any) -> None:
+    def store_scale(self, scale: Scale, row: Any, column: Any, valid: Any) -> None:
         scales = self.tensors["scales"]
-        valid &= self.exists & (slot < scales.view.columns)
+        valid &= self.exists & (column < scales.view.columns)
         ptx.store_global(
-            scales.address(self.batch, row, slot),
+            scales.address(self.batch, row, column),
             scales.storage.element_bytes,
             [scale.stored],
             valid,
@@ -178,14 +176,14 @@ class _Line:
             self.write(*self.owned(k), self.read(*self.owned(k)), scale)
 
     def quantize_run(self, place: Any) -> None:
-        """`place` counts along K as the scales do, with each group moved to its first slot."""
+        """`place` counts along K as the scales do, with each group moved to its first block."""
         whole = self.tensors.get("whole")
         whole = whole and whole.load(whole.base)
         k, count = self.owned(place)
-        if self.quantizer.kind == "tensor":
+        if self.quantizer.kind.per_tensor:
             self.write(k, count, self.read(k, count), Scale(None, whole))
             return
-        height, block = BLOCKS[self.quantizer.kind]
+        height, block = self.quantizer.kind.height, self.quantizer.kind.block
         if offsets := self.tensors.get("cu_seqlens"):
             group, start, end = _find_group(
                 offsets, self.depth, lambda g, at: (at // block + g) * block <= place
@@ -221,7 +219,7 @@ class Dequantize(Pass):
         return ceil_div(view.matrices * view.rows * ceil_div(view.columns, 4), self.threads)
 
     def run(self, tensors: dict[str, GlobalTensor]) -> None:
-        values, out, bits = tensors["values"], tensors["out"], bits_of(self.option.element)
+        values, out, bits = tensors["values"], tensors["out"], self.option.element.bits
         thread, runs = self.thread_in_grid(), ceil_div(out.view.columns, 4)
         line = thread // runs
         batch = line // out.view.rows
@@ -253,15 +251,14 @@ class Dequantize(Pass):
         self, tensors: dict[str, GlobalTensor], batch: Any, row: Any, k: Any, valid: Any
     ) -> Any:
         scales, kind = tensors["scales"], self.option.kind
-        row, slot = (0 if kind == "tensor" else row), 0
-        if kind in BLOCKS:
-            height, block = BLOCKS[kind]
-            row, slot = row // height, k // block
+        row, column = (0 if kind.per_tensor else row), 0
+        if block := kind.block:
+            row, column = row // kind.height, k // block
             if offsets := tensors.get("cu_seqlens"):
                 group, start, end = _find_group(
                     offsets, Int32(tensors["out"].view.columns), lambda _, at: at <= k
                 )
-                slot = start // block + group + (k - start) // block
+                column = start // block + group + (k - start) // block
                 valid = valid & (k >= start) & (k < end)
-        scale = scales.load(scales.address(batch, row, slot), valid)
-        return decode_scale(scale, kind) if kind in MICROSCALED else scale
+        scale = scales.load(scales.address(batch, row, column), valid)
+        return decode_scale(scale, kind) if kind.micro else scale

@@ -9,7 +9,6 @@ from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import select, when
 from qgemm.backends.common.epilogue.fragments import Pair
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.formats.scales import BLOCKS
 from qgemm.planner.config.kernel import SCALE_BYTES, ScaleLoad
 
 
@@ -27,12 +26,12 @@ class ScaleCopier:
         arguments, operand = context.arguments, context.desc.arithmetic.operand(load.name)
         self._context, self._load, self._work = context, load, work
         tensor = arguments.tensors[operand.scale_key]
-        height, self._block = BLOCKS[str(operand.scale)]
+        height, self._block = operand.scale.height, operand.scale.block
         self._step = tensor.offset(*((0, 1) if load.name == "a" else (1, 0)))
         self._entries = []
         for first in range(0, load.entries, threads):
             line = work.source_line(arguments, load.name, (first + thread) * load.run)
-            at = line >> (height.bit_length() - 1), work.first_slot(arguments, self._block)
+            at = line >> (height.bit_length() - 1), work.first_block(arguments, self._block)
             start = tensor.address(work.batch, *(at if load.name == "a" else at[::-1]))
             exists = first + thread < load.entries if first + threads > load.entries else True
             self._entries.append((first + thread, exists, start, line >= 0))

@@ -11,7 +11,6 @@ from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, clamp, loop, select, when
 from qgemm.backends.common.smem import swizzled
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.formats.scales import BLOCKS, MICROSCALED
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.config.kernel import DEQUANT_CHUNK, WARP, OperandLoad
 
@@ -35,7 +34,6 @@ class _Chunk:
             -1,
         )
         self._bytes = DEQUANT_CHUNK * self._operand.bits // 8
-        self._kind = self._operand.scale if self._operand.scale in MICROSCALED else None
 
     def _at(self, along_k: Any) -> tuple[Any, Any]:
         return (self._line, along_k) if self._load.name == "a" else (along_k, self._line)
@@ -56,14 +54,13 @@ class _Chunk:
             for offset in range(0, self._bytes, unit)
             for word in ptx.load_global(address + offset, unit, left > 8 * offset, whole_line=True)
         ]
-        if self._kind:
-            block, scales = BLOCKS[self._kind][1], arguments.tensors[self._operand.scale_key]
-            slot = work.first_slot(arguments, block) + (
-                (k + self._start) >> (block.bit_length() - 1)
-            )
+        if self._operand.scale_at == "shared memory":
+            block, scales = self._operand.scale.block, arguments.tensors[self._operand.scale_key]
+            first = work.first_block(arguments, block)
+            first += (k + self._start) >> (block.bit_length() - 1)
             for i in range(DEQUANT_CHUNK // block):
                 valid = left > i * block * self._operand.bits
-                address = scales.scale_address(self._load.name, work.batch, self._line, slot + i)
+                address = scales.scale_address(self._load.name, work.batch, self._line, first + i)
                 words += ptx.load_global(address, 1, valid, whole_line=True)
         return words
 
@@ -75,15 +72,13 @@ class _Chunk:
 
     def store(self, words: Sequence[Any], stage: Any) -> None:
         load, per_run = self._load, RUN * self._operand.bits // 32
-        target = self._context.desc.arithmetic.staged(load.name)
-        scales = [decode_scale(byte, str(self._kind)) for byte in words[self._bytes // 4 :]] or [
-            None
-        ]
+        codes = words[self._bytes // 4 :]
+        scales = [decode_scale(byte, self._operand.scale) for byte in codes] or [None]
         base = self._context.stage_address(load, stage)
         with when(self._exists):
             for run, scale in enumerate((scales[0], scales[-1])):
                 narrow = words[run * per_run : (run + 1) * per_run]
-                wide = dequantize(narrow, self._operand.element, target, scale)
+                wide = dequantize(narrow, self._operand.element, self._operand.staged, scale)
                 for half in (0, 1):
                     address = base + (self._offset ^ ((2 * run + half) * ALIGNMENT))
                     ptx.store_shared(address, ALIGNMENT, wide[4 * half : 4 * half + 4])

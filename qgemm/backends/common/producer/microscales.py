@@ -6,7 +6,7 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import clamp, select, when
 from qgemm.backends.common.work import WorkTile
-from qgemm.frontend.formats.scales import BLOCKS, TILE_COLUMNS, TILE_ROWS, blocked_offset
+from qgemm.frontend.formats.scales import TILE_COLUMNS, TILE_ROWS, blocked_offset
 from qgemm.planner.config.kernel import K_BLOCKS, MicroscaleLoad
 from qgemm.values import ceil_div
 
@@ -46,7 +46,7 @@ class MicroscaleCopier:
         arguments, operand = context.arguments, context.desc.arithmetic.operand(load.name)
         self._context, self._load, self._work = context, load, work
         self._tensor = arguments.tensors[operand.scale_key]
-        self._block = BLOCKS[str(operand.scale)][1]
+        self._block = operand.scale.block
         self._lines = [
             (
                 first + thread,
@@ -57,9 +57,7 @@ class MicroscaleCopier:
         ]
 
     def copy(self, stage: Any, k_tile: Any) -> None:
-        context = self._context
-        load = self._load
-        work = self._work
+        context, load, work = self._context, self._load, self._work
         shift = self._block.bit_length() - 1
         first = k_tile * load.k_tiles * TILE_COLUMNS
         left = ceil_div(work.depth(context.arguments), self._block) - first
@@ -67,10 +65,10 @@ class MicroscaleCopier:
         for line, exists, source in self._lines:
             with when(exists):
                 for tile in range(load.k_tiles):
-                    slot, nbytes = tile * TILE_COLUMNS, clamp(left - tile * TILE_COLUMNS, 0, 4)
+                    ahead, nbytes = tile * TILE_COLUMNS, clamp(left - tile * TILE_COLUMNS, 0, 4)
                     ptx.copy_bytes(
                         staged_address(context, load, stage, line, tile),
-                        self._tensor.scale_address(load.name, work.batch, source, first + slot),
+                        self._tensor.scale_address(load.name, work.batch, source, first + ahead),
                         TILE_COLUMNS,
                         select(source >= 0, nbytes, 0),
                     )

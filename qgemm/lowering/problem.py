@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from qgemm.errors import SpecError
-from qgemm.frontend.arithmetic import Arithmetic
 from qgemm.frontend.call import Call
-from qgemm.frontend.flatten import flatten_batches
 from qgemm.frontend.ir.program import WHOLE, Program
-from qgemm.frontend.placement import Placed, place_all, spreads_groups
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import Copy, Storage
+from qgemm.lowering.arithmetic import Arithmetic, lower
+from qgemm.lowering.flatten import flatten_batches
+from qgemm.lowering.placement import Placed, place_all, spreads_groups
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
 MAX_GRAIN = 256
@@ -51,7 +51,7 @@ class GemmDesc:
 
     @property
     def gathers_by_copy(self) -> bool:
-        """Whether `cp.async` fetches A. Threads that widen A look its rows up themselves."""
+        """Whether `cp.async` fetches A. Threads that dequantise A look its rows up themselves."""
         return self.gather and not self.spreads_groups and not self.arithmetic.dequantizes("a")
 
     @property
@@ -84,8 +84,8 @@ def build_problem(call: Call, arch: str) -> tuple[Problem, list[Placed]]:
             f"the epilogue {call.epilogue.name} has {len(program.nodes):,} operations; a kernel "
             f"takes at most {MAX_OPERATIONS:,}"
         )
-    arithmetic = Arithmetic(*call.operands, arch)
-    if arithmetic.a.element == "float64":
+    arithmetic = lower(*call.operands, arch)
+    if arithmetic.a.bits > 32:
         raise SpecError("a and b have dtype float64, which only the reference takes; use float32")
 
     halves_whole = any(WHOLE in columns.folds for columns in program.widths)

@@ -8,17 +8,10 @@ import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
-from qgemm.frontend.arithmetic import GROUP_ALIGNMENT, Arithmetic
 from qgemm.frontend.call import INDEX_KEYS, SCALE_KEYS, Call
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats.scales import (
-    BLOCKS,
-    MICROSCALED,
-    TILE_COLUMNS,
-    Geometry,
-    k_last,
-    slot_count,
-)
+from qgemm.frontend.formats.scale_kinds import ScaleKind
+from qgemm.frontend.formats.scales import TILE_COLUMNS, Geometry, block_count, k_last
 from qgemm.frontend.ir.program import Program, output_name
 from qgemm.frontend.operands import Operand
 from qgemm.frontend.spec import Varlen
@@ -35,6 +28,7 @@ from qgemm.frontend.storage import (
     view_of,
     with_legal_strides,
 )
+from qgemm.lowering.arithmetic import GROUP_ALIGNMENT, Arithmetic
 from qgemm.values import round_up
 
 MAX_GATHER_BYTES = ALIGNMENT * (2**32 - 1)  # gathered lines are counted in 32 bits
@@ -160,7 +154,7 @@ def _place_operand(call: Call, arithmetic: Arithmetic, name: str, grain: int) ->
     if spec.gather and name == "a" and lines * stride * tensor.element_size() > MAX_GATHER_BYTES:
         raise SpecError(f"a spans {lines * stride:,} elements; gather reaches at most 64 GiB")
     batching = view.batching(math.prod(batch))
-    storage = Storage(name, arithmetic.operand(name).element, order, True, batching)
+    storage = Storage(name, arithmetic.operand(name).element.name, order, True, batching)
     return Placed(storage, view, _MATRIX, copy)
 
 
@@ -171,19 +165,19 @@ def _stand_in(name: str, dtype: torch.dtype, *shape: int) -> Tensor:
 
 def _place_spread(call: Call, operand: Operand) -> Placed:
     name, shapes, tensor = operand.name, call.shapes, call.arguments[operand.name]
-    length = slot_count(shapes.k, GROUP_ALIGNMENT, shapes.groups[0]) * GROUP_ALIGNMENT
+    length = block_count(shapes.k, GROUP_ALIGNMENT, shapes.groups[0]) * GROUP_ALIGNMENT
     stored = length * operand.bits // 8 // tensor.element_size()
     order: Order = "row" if name == "a" else "col"
     reason = "this product needs K contiguous, and so each group of a ragged K on a boundary"
     spread = _stand_in(name, tensor.dtype, call.geometry(operand).rows, stored)
     copy, spread = _copy(name, spread, (), order, reason)
     view = with_legal_strides(_view(spread, ()), order)
-    storage = Storage(name, operand.element, order, True)
+    storage = Storage(name, operand.element.name, order, True)
     return Placed(storage, view, _MATRIX, replace(copy, rearrangement="spread groups"))
 
 
 def _why_unblock(
-    tensor: Tensor, kind: str, geometry: Geometry, batch: tuple[int, ...]
+    tensor: Tensor, kind: ScaleKind, geometry: Geometry, batch: tuple[int, ...]
 ) -> str | None:
     if geometry.ragged:
         return "where a blocked group's scales start depends on every group before it"
@@ -198,15 +192,17 @@ def _place_microscales(call: Call, operand: Operand, in_fours: bool) -> Placed:
     """They count as bytes. Tensor cores that apply them need them `in_fours`: four aligned ones
     along K. Such scales get the order of their operand, and whole blocked tiles are `aligned`.
     """
-    name, kind = operand.scale_key, str(operand.scale)
+    name, kind = operand.scale_key, operand.scale
     tensor, batch = call.arguments[name].detach().view(torch.uint8), call.shapes.groups
-    geometry, block = call.geometry(operand), BLOCKS[kind][1]
+    geometry, block = call.geometry(operand), kind.block
     order: Order = "row" if operand.name == "a" else "col"
     rearrangement: Rearrangement = "none"
     reason = None
     if in_fours and geometry.ragged == "k":
-        slots = slot_count(geometry.k, GROUP_ALIGNMENT, geometry.groups) * GROUP_ALIGNMENT // block
-        tensor = _stand_in(name, torch.uint8, geometry.rows, slots)
+        blocks = (
+            block_count(geometry.k, GROUP_ALIGNMENT, geometry.groups) * GROUP_ALIGNMENT // block
+        )
+        tensor = _stand_in(name, torch.uint8, geometry.rows, blocks)
         rearrangement, reason = "spread groups", "each group's scales move with its elements"
     elif operand.blocked and (reason := _why_unblock(tensor, kind, geometry, batch)):
         tensor = _stand_in(name, torch.uint8, *geometry.leading, *geometry.scale_extents(kind))
@@ -238,9 +234,9 @@ def _place_microscales(call: Call, operand: Operand, in_fours: bool) -> Placed:
 def _place_scale(call: Call, arithmetic: Arithmetic, name: str) -> Placed:
     """Those in fp32 are read one at a time, with any strides."""
     operand, tensor = call.operands[name[0] == "b"], call.arguments[name].detach()
-    if name == operand.scale_key and operand.scale in MICROSCALED:
+    if name == operand.scale_key and operand.scale.micro:
         return _place_microscales(call, operand, arithmetic.block_scaled)
-    if operand.scale == "tensor" or name == operand.global_key:
+    if operand.scale.per_tensor or name == operand.global_key:
         leading = (
             () if tensor.numel() == 1 else call.geometry(operand).leading or call.shapes.groups
         )
@@ -251,7 +247,7 @@ def _place_scale(call: Call, arithmetic: Arithmetic, name: str) -> Placed:
                 f"{name} has strides {tensor.stride()}; it needs to be contiguous"
             ) from None
     place = _place(name, tensor, _MATRIX, call.shapes.groups)
-    contiguous = operand.scale == "channel" and name == "b_scale" and place.view.order() == "row"
+    contiguous = operand.scale.per_channel and name == "b_scale" and place.view.order() == "row"
     return place._replace(storage=replace(place.storage, order="row" if contiguous else "strided"))
 
 

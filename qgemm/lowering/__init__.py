@@ -1,0 +1,1 @@
+"""Where each part of a product runs on an architecture, and how a kernel finds its tensors."""

@@ -1,0 +1,95 @@
+"""The lowering pass: where each operand's decode and scales run, and what the MMA multiplies."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from qgemm.frontend.formats.elements import BF16, Element
+from qgemm.frontend.operands import Operand
+
+GROUP_ALIGNMENT = 128  # elements; where a ragged K is copied, each group starts at a multiple
+
+Site = Literal["tensor core", "registers", "shared memory", "promotion", "epilogue"]
+
+
+@dataclass(frozen=True)
+class LoweredOperand(Operand):
+    staged: Element  # what the tensor cores read
+    decode_at: Site
+    scale_at: Site | None  # a global scale always applies in the epilogue
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    a: LoweredOperand
+    b: LoweredOperand
+    arch: str
+    staged_bits: int  # the room that a staged element takes
+    promotes: bool  # whether each stage's sum is added to fp32 registers
+
+    @property
+    def operands(self) -> tuple[LoweredOperand, LoweredOperand]:
+        return self.a, self.b
+
+    def operand(self, name: str) -> LoweredOperand:
+        return self.a if name == "a" else self.b
+
+    @cached_property
+    def swapped(self) -> "Arithmetic":
+        """With `swap_ab`, B is the operand that WGMMA can take from registers."""
+        if self.b.decode_at != "shared memory" or not self.b.element.decodes_in_fragments:
+            return self
+        scale_at = "registers" if self.b.scale_at == "shared memory" else self.b.scale_at
+        return replace(self, b=replace(self.b, decode_at="registers", scale_at=scale_at))
+
+    @property
+    def block_scaled(self) -> bool:
+        return self.a.scale_at == "tensor core"
+
+    def dequantizes(self, name: str) -> bool:
+        return self.operand(name).decode_at != "tensor core"
+
+    def staged(self, name: str) -> Element:
+        return self.operand(name).staged
+
+    def pads(self, name: str) -> bool:
+        """Whether each run of 16 packed elements is staged in 16 bytes, as mixed formats need."""
+        return self.block_scaled and self.operand(name).bits < self.staged_bits
+
+    def needs_k_major(self, name: str) -> bool:
+        """Only 16-bit operands can be read transposed."""
+        return self.operand(name).bits != 16
+
+    def describe(self) -> str:
+        text = f"the tensor cores multiply {self.a.staged} by {self.b.staged}"
+        if self.staged_bits == 32:
+            text = "fp32 operands are multiplied as TF32, with 10 bits of mantissa"
+        if self.block_scaled:
+            text += f", and apply the {self.a.scale} scales"
+        if dequantized := [name for name in "ab" if self.dequantizes(name)]:
+            text += f"; {' and '.join(dequantized)} widened in the kernel"
+        return text + "; each stage's sum is promoted to fp32" * self.promotes
+
+
+def lower(a: Operand, b: Operand, arch: str) -> Arithmetic:
+    hopper, known = arch == "sm90", all(x.element.ptx for x in (a, b))
+    block_scaled = not hopper and known and a.scale is b.scale and a.scale.micro
+    foreign = not known or any(x.element.packed or x.scale.micro for x in (a, b))
+    in_16_bits = (foreign or a.bits == 16) and not block_scaled
+
+    def place(x: Operand) -> LoweredOperand:
+        staged = x.element
+        decode_at: Site = "tensor core"
+        if in_16_bits and x.element.narrow:
+            staged, decode_at = a.element if a.bits == 16 else BF16, "shared memory"
+        # A one-byte scale multiplies an element exactly, so it goes with the decode.
+        scale_at = decode_at if x.scale.micro else "promotion" if x.scale.block else "epilogue"
+        return LoweredOperand(
+            x.name, x.element, x.scale, x.blocked, staged, decode_at, scale_at if x.scale else None
+        )
+
+    a, b = place(a), place(b)
+    staged_bits = 4 if a.staged.bits == b.staged.bits == 4 else max(a.staged.bits, 8)
+    # Hopper's FP8 tensor cores keep too few bits for a long K.
+    promotes = (hopper and a.staged.narrow_float) or "promotion" in (a.scale_at, b.scale_at)
+    return Arithmetic(a, b, arch, staged_bits, promotes)
