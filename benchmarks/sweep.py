@@ -20,9 +20,10 @@ import torch
 
 import qgemm
 from qgemm.bench.cases import FAMILIES, BenchCase, Contender, Tensors, operands
-from qgemm.bench.timing import capture, input_sets, relative_error, replay_us
+from qgemm.bench.timing import input_sets, relative_error
 from qgemm.planner.plan import candidates
 from qgemm.runtime.cache import binary_for
+from qgemm.tuning.timing import capture, replay_us
 
 RANDOM_CASES = 40
 BURST_SECONDS, PAUSE_SECONDS = 0.1, 0.03

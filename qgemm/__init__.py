@@ -4,7 +4,8 @@ import importlib as _importlib
 from types import ModuleType as _Module
 
 from qgemm import epilogues, language
-from qgemm.api import compile, matmul, plan
+from qgemm import plan_methods as _plan_methods  # noqa: F401  (it completes Plan)
+from qgemm.api import Kernel, compile, matmul, plan
 from qgemm.errors import DeviceError, Error, PlanError, SpecError
 from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.spec import Spec
@@ -12,7 +13,6 @@ from qgemm.planner.plan import Plan
 from qgemm.quantization import dequantize, quantize
 from qgemm.reference import reference
 from qgemm.routing import Routing, combine, route
-from qgemm.runtime.kernel import Kernel
 from qgemm.serialization import pickles as _pickles  # noqa: F401  (it registers with pickle)
 from qgemm.tuning.autotuner import autotune
 from qgemm.version import VERSION as __version__

@@ -1,17 +1,22 @@
 """The public functions on products."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
-from qgemm.errors import PlanError, SpecError
+from torch.compiler import is_dynamo_compiling
+
+from qgemm.errors import SpecError
 from qgemm.frontend.call import check_call
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import as_matrices
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
-from qgemm.runtime.dispatch import run
-from qgemm.runtime.kernel import Kernel
+from qgemm.runtime.cache import binary_for
+from qgemm.runtime.dispatch import execute, require_plan
+from qgemm.runtime.modes import MAPPINGS, involves_torch
 from qgemm.runtime.planning import plan_call
+from qgemm.runtime.resources import Resources, read_resources, read_sass
 
 
 def matmul(
@@ -28,7 +33,13 @@ def matmul(
         if twice := named.keys() & tensors.keys():
             raise SpecError(f"{min(twice)} was given twice, in tensors and as a keyword")
         tensors = {**tensors, **named}
-    return run(spec, tensors, plan)
+    if is_dynamo_compiling() or (
+        isinstance(tensors, MAPPINGS) and involves_torch(tensors.values())
+    ):
+        from qgemm.torch.products import product
+
+        return product(spec, tensors, plan)
+    return execute(spec, tensors, plan)
 
 
 def plan(spec: Spec, tensors: Mapping[str, Any], target: str | None = None, **pins: Any) -> Plan:
@@ -36,8 +47,37 @@ def plan(spec: Spec, tensors: Mapping[str, Any], target: str | None = None, **pi
     return plan_call(check_call(spec, as_matrices(spec, tensors)), target, Pins.parse(pins))
 
 
+class Kernel:
+    """A compiled plan."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._binary = binary_for(plan.config)
+
+    def __call__(self, tensors: Mapping[str, Any]) -> Any:
+        """As `matmul` with this plan and its spec. The tensors may have other sizes."""
+        return matmul(self.plan.problem.spec, tensors, plan=self.plan)
+
+    @property
+    def ptx(self) -> str:
+        return self._binary.ptx.decode().rstrip("\0")
+
+    @property
+    def cubin(self) -> bytes:
+        return self._binary.cubin
+
+    @cached_property
+    def sass(self) -> str:
+        return read_sass(self.cubin)
+
+    @cached_property
+    def resources(self) -> Resources:
+        return read_resources(self.cubin, self.plan.smem_bytes)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.plan.config.tiling} for {self.plan.arch}>"
+
+
 def compile(plan: Plan) -> Kernel:
     """Builds a plan's kernel, or finds it in the cache. It needs no GPU."""
-    if not isinstance(plan, Plan):
-        raise PlanError(f"plan is a {type(plan).__name__}; it needs to come from qgemm.plan")
-    return Kernel(plan)
+    return Kernel(require_plan(plan))

@@ -160,31 +160,6 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool] | None:
     return _TensorGuards and _TensorGuards(*tensors, **static).check
 
 
-def identity_guard() -> Callable[[Any], None] | None:
-    """A function that, while Dynamo traces it, has the graph guarded on its argument's identity.
-
-    Asking for it imports Dynamo, which is slow.
-    """
-    comptime = _private("torch._dynamo.comptime:comptime")
-    install = _private("torch._dynamo.guards:install_guard")
-    by_identity = _private("torch._dynamo.guards:GuardBuilder.ID_MATCH")
-    tracker = _private(
-        "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker"
-    )
-    if not (comptime and install and by_identity and tracker):
-        return None
-
-    def install_on_value(context: Any) -> None:
-        source = tracker(context.get_local("value")).source
-        if source is not None:
-            install(source.make_guard(by_identity))
-
-    def guard(value: Any) -> None:
-        comptime(install_on_value)
-
-    return guard
-
-
 def likeness_guard() -> Callable[[Any], str]:
     """A function that, while Dynamo traces it, gives an epilogue's handle, and guards the graph
     on `epilogue.likeness[handle]`. The stand-in guards it on the handle.

@@ -1,10 +1,28 @@
-"""Small helpers for the immutable values that pass from step to step."""
+"""Small helpers that every layer uses."""
 
 import difflib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
+
+
+class BoundedCache(dict[Hashable, T]):
+    """For hot paths, whose keys hold `id`s because hashing a spec, as `lru_cache` would, is slow.
+
+    An entry must hold each object whose id is in its key, so that the id is not reused.
+    """
+
+    def __init__(self, limit: int = 4096) -> None:
+        self._limit = limit
+
+    def keep(self, key: Hashable, entry: T) -> T:
+        if len(self) >= self._limit:
+            self.clear()
+        self[key] = entry
+        return entry
 
 
 def ceil_div(dividend: Any, divisor: Any) -> Any:

@@ -1,8 +1,9 @@
-"""The rules on who imports whom."""
+"""The rules on imports that import-linter cannot hold. The others are in pyproject.toml."""
 
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import qgemm
@@ -10,19 +11,25 @@ import qgemm
 ROOT = Path(qgemm.__file__).parent
 
 
-def files(pattern):
-    found = sorted(ROOT.glob(pattern))
-    assert found, f"{pattern} matches nothing, so its rule checks nothing"
-    return found
-
-
-def imports(path):
+def imports(path, modules):
+    """Those in functions too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import, which these rules cannot see"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert not node.level, f"{path} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in modules else node.module for name in names)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {
+        ".".join(p.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): p
+        for p in ROOT.rglob("*.py")
+    }
+    graph = {name: set(imports(path, modules)) for name, path in modules.items()}
+    assert "qgemm.torch.products" in graph["qgemm.api"]
+    TopologicalSorter(graph).prepare()  # its CycleError names the circle
 
 
 def test_planning_never_loads_the_dsl():
@@ -33,20 +40,3 @@ qgemm.cli.main("plan --m 64 --n 64 --k 64".split())
 print({"cutlass", "tvm_ffi"} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("set()\n")
-    for pattern in (
-        "frontend/**/*.py",
-        "planner/**/*.py",
-        "serialization/*.py",
-    ):
-        for path in files(pattern):
-            assert not [name for name in imports(path) if name.startswith("cutlass")], path
-
-
-def test_a_backend_imports_only_itself_and_the_common_parts():
-    seen = set()
-    for path in files("backends/*/**/*.py"):
-        own = path.relative_to(ROOT).parts[1]
-        used = {name.split(".")[2] for name in imports(path) if name.startswith("qgemm.backends.")}
-        assert used <= {own, "common"}, path
-        seen |= used
-    assert "common" in seen

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from qgemm.bench.layers import LAYERS, OURS, Layer
-from qgemm.bench.timing import relative_error, take_turns, wall_seconds
+from qgemm.bench.timing import relative_error, wall_seconds
 from qgemm.errors import Error
+from qgemm.tuning.timing import take_turns
 
 _ROUND_SECONDS = 0.06
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from qgemm.bench.cases import FAMILIES, BenchCase, Contender
-from qgemm.bench.timing import input_bytes, input_sets, race, relative_error
+from qgemm.bench.timing import input_bytes, input_sets, relative_error
 from qgemm.errors import Error
 from qgemm.serialization.bench import encode
+from qgemm.tuning.timing import race
 from qgemm.version import VERSION
 
 _TOLERANCE = 1e-2  # two bf16 results, one of them rounded twice

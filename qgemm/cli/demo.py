@@ -3,8 +3,9 @@
 import torch
 
 import qgemm
-from qgemm.bench.timing import race, relative_error
+from qgemm.bench.timing import relative_error
 from qgemm.runtime.device import target_of
+from qgemm.tuning.timing import race
 
 _SIZE, _CPU_SIZE = 4096, 256
 

@@ -5,15 +5,12 @@ its epilogue for, and serves any other that gives the same programs for them.
 """
 
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from qgemm.errors import SpecError
 from qgemm.frontend.formats.dtypes import BYTES, Kind, from_name
-
-if TYPE_CHECKING:
-    from qgemm.frontend.epilogue import Epilogue
 
 # Tracing reads only a tensor's dtype, and a graph's own tensors must not be kept.
 _STAND_INS = {dtype: torch.empty(0, dtype=dtype, device="meta") for dtype in map(from_name, BYTES)}
@@ -23,7 +20,7 @@ _in_graphs: dict[str, "Likeness"] = {}
 class Likeness:
     """`likeness[handle]` is the answer, since Dynamo's guards can index but cannot call."""
 
-    def __init__(self, epilogue: "Epilogue") -> None:
+    def __init__(self, epilogue: Any) -> None:
         self._epilogue = epilogue
         self._uses: dict[Hashable, tuple[dict[str, Any], Kind]] = {}
         self._answers: dict[tuple[str, int], bool] = {}
@@ -52,12 +49,12 @@ class Likeness:
         other = _in_graphs.get(handle)
         if other is None:
             return False
-        question = handle, len(other._uses)
-        if question not in self._answers:
-            self._answers[question] = self._epilogue.keys == other._epilogue.keys and all(
+        key = handle, len(other._uses)
+        if key not in self._answers:
+            self._answers[key] = self._epilogue.keys == other._epilogue.keys and all(
                 self._traced(*use) == other._traced(*use) for use in list(other._uses.values())
             )
-        return self._answers[question]
+        return self._answers[key]
 
     def _traced(self, given: Mapping[str, Any], acc: Kind) -> Any:
         try:

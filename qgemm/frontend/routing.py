@@ -1,4 +1,4 @@
-"""The two ends of a top-k expert layer. Neither waits for the GPU."""
+"""A top-k routing, and the checks and the reference of `combine`."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,7 @@ from torch import Tensor
 from qgemm.errors import SpecError
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.sizes import holds, same_shape
-from qgemm.runtime.dispatch import is_traced, is_transformed
-from qgemm.runtime.passes import in_memory, run_pass
 from qgemm.values import python_number
-
-MAX_TOP_K = 64
 
 
 class Routing(NamedTuple):
@@ -22,6 +18,9 @@ class Routing(NamedTuple):
     a_index: Tensor  # (tokens * top_k): each row's token, or -1 past the last expert's rows
     positions: Tensor  # (tokens, top_k): each choice's row, or -1 if it named no expert
     order: Tensor  # (tokens * top_k): each row's choice, so weights.flatten()[order] is per row
+
+
+Routing.__module__ = "qgemm.routing"  # the name that pickles use
 
 
 def route(expert_ids: Tensor, experts: int) -> Routing:
@@ -46,11 +45,8 @@ def route(expert_ids: Tensor, experts: int) -> Routing:
     return Routing(cu_seqlens, a_index, positions.view(expert_ids.shape), order)
 
 
-def combine(y: Tensor, routing: Routing, weights: Tensor | None = None) -> Tensor:
-    """Sums each token's rows of `y`, times `weights` (tokens, top_k), in fp32 and a fixed order."""
-    if not isinstance(routing, Routing):
-        raise SpecError(f"routing is a {type(routing).__name__}; it needs to come from qgemm.route")
-    positions = routing.positions
+def check_combine(y: Tensor, routing: Routing, weights: Tensor | None) -> None:
+    positions = require_routing(routing).positions
     _require("y", y, dtypes.FLOATS, "(tokens * top_k, width)")
     _require("routing.positions", positions, dtypes.INDICES, "(tokens, top_k)")
     if not holds(y.shape[0] == positions.numel()):
@@ -66,26 +62,12 @@ def combine(y: Tensor, routing: Routing, weights: Tensor | None = None) -> Tenso
     for name, tensor in inputs.items():
         if tensor.device != y.device:
             raise SpecError(f"{name} is on {tensor.device}; it needs to be on {y.device}, with y")
-    return sum_rows(y, positions, weights)
 
 
-def sum_rows(y: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
-    """`combine`, on checked tensors."""
-    floats = [y] if weights is None else [y, weights]
-    if not torch.compiler.is_dynamo_compiling():
-        if is_transformed(floats):
-            return _combine_in_torch(y, positions, weights)
-        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats)
-        if not (tracked or is_traced((*floats, positions))):
-            return launch_combine(y, positions, weights)
-    from qgemm.torch.combining import combine_operator
-
-    return combine_operator(y, positions, weights)
-
-
-def launch_combine(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
-    y, positions, weights = in_memory(y=y, positions=positions, weights=weights)
-    return (_combine_on_gpu if y.is_cuda else _combine_in_torch)(y, positions, weights)
+def require_routing(routing: object) -> Routing:
+    if not isinstance(routing, Routing):
+        raise SpecError(f"routing is a {type(routing).__name__}; it needs to come from qgemm.route")
+    return routing
 
 
 def _require(name: str, tensor: object, allowed: tuple[str, ...], shape: str) -> None:
@@ -97,7 +79,7 @@ def _require(name: str, tensor: object, allowed: tuple[str, ...], shape: str) ->
         raise SpecError(f"{name} has dtype {tensor.dtype}; it needs one of {', '.join(allowed)}")
 
 
-def _combine_in_torch(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
+def combine_in_torch(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
     dtype = torch.promote_types(y.dtype, torch.float32)
     total = y.new_zeros((len(positions), y.shape[1]), dtype=dtype)
     if len(y) == 0:
@@ -109,16 +91,3 @@ def _combine_in_torch(y: Tensor, positions: Tensor, weights: Tensor | None) -> T
             term = term * torch.where(routed, weights[:, choice, None].to(dtype), 0)
         total = total + term
     return total.to(y.dtype)
-
-
-def _combine_on_gpu(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
-    tokens, top_k = positions.shape
-    if top_k > MAX_TOP_K or y.dtype == torch.float64:
-        raise SpecError(
-            f"y is {y.dtype} with a top_k of {top_k}; the GPU takes at most float32 and {MAX_TOP_K}"
-        )
-    out = y.new_empty((tokens, y.shape[1]))
-    if y.numel() == 0:
-        return out.zero_()
-    run_pass("combine", top_k, {"y": y, "positions": positions, "weights": weights, "out": out})
-    return out

@@ -12,6 +12,7 @@ from qgemm.frontend.epilogue import Epilogue, TracedEpilogue
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.elements import PACKED
 from qgemm.frontend.formats.scale_kinds import SCALE_KINDS, kinds_that, scale_kind
+from qgemm.values import BoundedCache
 
 Layout = Literal["row", "col"]
 Varlen = Literal["m", "k", "masked"]
@@ -86,20 +87,13 @@ class Spec(metaclass=_Interned):
         vars(self).update(defaults | state)
 
 
-_MAX_VARIANTS = 4096
-_variants: dict[tuple[Any, ...], tuple[Spec, Spec, dict[str, Any]]] = {}
+_variants: BoundedCache[tuple[Spec, Spec, dict[str, Any]]] = BoundedCache()
 
 
 def variant(spec: Spec, **changes: Any) -> Spec:
     """`dataclasses.replace`, remembered by identity: hashing a traced epilogue is slow."""
     key = (id(spec), *changes, *map(id, changes.values()))
-    found = _variants.get(key)
-    if found is None:
-        if len(_variants) >= _MAX_VARIANTS:
-            _variants.clear()
-        # It holds its arguments, so that their ids are not reused.
-        found = _variants[key] = replace(spec, **changes), spec, changes
-    return found[0]
+    return (_variants.get(key) or _variants.keep(key, (replace(spec, **changes), spec, changes)))[0]
 
 
 def _check_options(options: dict[str, Any]) -> None:

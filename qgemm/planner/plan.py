@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -165,27 +165,11 @@ class Plan:
         pins |= {"swizzle": self.swizzle, "max_sms": self.pins.max_sms}
         return {name: value for name, value in pins.items() if value is not None}
 
-    def explain(self) -> str:
-        """The choice, its resources, its forecast, and why the others lost."""
-        from qgemm.planner.report.explain import explain
-
-        return explain(self)
-
-    def to_json(self) -> str:
-        from qgemm.serialization.plan import to_json
-
-        return to_json(self)
-
-    @staticmethod
-    def from_json(text: str) -> "Plan":
-        from qgemm.serialization.plan import from_json
-
-        return from_json(text)
-
-    def _repr_html_(self) -> str:
-        from qgemm.planner.report.page import render
-
-        return render(self)
+    # The reports and the stored format are built on plans, so `plan_methods.py` supplies these.
+    explain: ClassVar[Callable[["Plan"], str]]
+    to_json: ClassVar[Callable[["Plan"], str]]
+    from_json: ClassVar["staticmethod[[str], Plan]"]
+    _repr_html_: ClassVar[Callable[["Plan"], str]]
 
     def __repr__(self) -> str:
         problem = self.problem

@@ -6,12 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
-from qgemm.compat import any_autocast, dispatch_modes, in_functorch, may_have_tangents
 from qgemm.environment import checks_indices
-from qgemm.errors import PlanError, SpecError
+from qgemm.errors import PlanError
 from qgemm.frontend.call import INDEX_KEYS, Call, check_call
 from qgemm.frontend.constants import constant_key
 from qgemm.frontend.index_checks import check_index_values
@@ -22,13 +19,12 @@ from qgemm.frontend.vectors import has_vectors, through_matrices
 from qgemm.planner.plan import Plan
 from qgemm.reference import run_reference
 from qgemm.runtime.launch import Launch, Shortcut
+from qgemm.runtime.modes import SEQUENCES
 from qgemm.runtime.planning import check_plan_serves, prepare_launch
+from qgemm.values import BoundedCache
 
-_MAX_LAUNCHES = 32_768
 # What a bad call raises on its way to the checks, which then name the cause.
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)
-_SEQUENCES = (tuple, list)  # `tuple | list` would be built at every call
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class _Prepared(NamedTuple):
@@ -37,8 +33,8 @@ class _Prepared(NamedTuple):
     held: tuple[Spec, Plan | None]  # so that their ids are not reused
 
 
-_launches: dict[tuple[Any, ...], _Prepared] = {}
-_shortcuts: dict[tuple[Any, ...], tuple[Shortcut, _Prepared]] = {}
+_launches: BoundedCache[_Prepared] = BoundedCache(32_768)  # by fingerprint
+_shortcuts: BoundedCache[tuple[Shortcut, _Prepared]] = BoundedCache(32_768)  # by operand shapes
 
 
 def forget_launches() -> None:
@@ -61,7 +57,7 @@ def fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) ->
                 value.is_neg() or (address < MAX_OFFSET and lacks_address(value)),
                 value.requires_grad,
             )
-        elif name == "out" and isinstance(value, _SEQUENCES):
+        elif name == "out" and isinstance(value, SEQUENCES):
             fingerprint(spec, enumerate(value), key).append(len(value))
         elif name == "expected_rows" or name in spec.epilogue.constexprs:
             key += (name, constant_key(name, value))
@@ -72,62 +68,13 @@ def fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) ->
     return key
 
 
-def run(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
-    """A call as the user means it. One that torch has no part in goes straight to its launch."""
-    if is_dynamo_compiling() or involves_torch(tensors):
-        from qgemm.torch.products import product
-
-        return product(spec, tensors, plan)
-    return execute(spec, tensors, plan)
-
-
-def involves_torch(tensors: Mapping[Any, Any]) -> bool:
-    """Autograd, autocast, a tracer or a tensor subclass. Every plain call pays for this."""
-    if any_autocast() or dispatch_modes() or may_have_tangents():
-        return True
-    try:
-        for value in tensors.values():
-            if type(value) in _PLAIN:
-                if value.requires_grad and torch.is_grad_enabled():
-                    return True
-            elif isinstance(value, Tensor) or (
-                isinstance(value, _SEQUENCES) and involves_torch(dict(enumerate(value)))
-            ):
-                return True
-    except MALFORMED:
-        pass
-    return False
-
-
-def is_traced(values: Iterable[Any]) -> bool:
-    """Whether a launch on these must be an operator, for a mode or a tensor subclass to see."""
-    subclassed = any(isinstance(value, Tensor) and type(value) not in _PLAIN for value in values)
-    return subclassed or dispatch_modes() > 0
-
-
-def is_transformed(values: Iterable[Any]) -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work, which only torch's own
-    operations follow. It raises for CUDA tensors, whose tangents a kernel would drop."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    if not in_functorch(tensors) and not (
-        may_have_tangents() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
-    ):
-        return False
-    if any(tensor.is_cuda for tensor in tensors):
-        raise SpecError(
-            "qgemm's kernels have no forward-mode gradient and no torch.func transform; use "
-            "backward(), torch.autograd.grad or qgemm.reference"
-        )
-    return True
-
-
 def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     """Tries a shortcut, then a launch with the same fingerprint, and only then checks and plans."""
     try:
-        outline = (id(spec), id(plan), tensors["a"].shape, tensors["b"].shape, *tensors)
-        shortcut, found = _shortcuts.get(outline) or (None, None)
+        shapes = (id(spec), id(plan), tensors["a"].shape, tensors["b"].shape, *tensors)
+        shortcut, found = _shortcuts.get(shapes) or (None, None)
     except MALFORMED:
-        outline, shortcut, found = (), None, None
+        shapes, shortcut, found = (), None, None
     if shortcut and found and not (found.has_indices and checks_indices()):
         result = shortcut(tensors)
         if result is not None:
@@ -156,19 +103,22 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     if found is None:
         has_indices = any(name in call.arguments for name in INDEX_KEYS)
         found = _Prepared(prepare_launch(call, plan), has_indices, (spec, plan))
-        if len(_launches) >= _MAX_LAUNCHES:
-            forget_launches()
         if key:
-            _launches[key] = found
+            _launches.keep(key, found)
         if not spec.epilogue.changing_defaults and (shortcut := found.launch.shortcut(tensors)):
-            _shortcuts[outline] = shortcut, found
+            _shortcuts.keep(shapes, (shortcut, found))
     return found.launch(tensors)
 
 
 def check(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Call:
-    if not isinstance(plan, Plan | None):
+    read = () if plan is None else require_plan(plan).problem.desc.program.arguments
+    return check_call(spec, tensors, frozenset(read))
+
+
+def require_plan(plan: object) -> Plan:
+    if not isinstance(plan, Plan):
         raise PlanError(f"plan is a {type(plan).__name__}; it needs to come from qgemm.plan")
-    return check_call(spec, tensors, frozenset(plan.problem.desc.program.arguments if plan else ()))
+    return plan
 
 
 def _check_indices(call: Call) -> None:

@@ -12,9 +12,9 @@ from qgemm.frontend.storage import ALIGNMENT, Order, Storage, is_aligned, view_o
 from qgemm.runtime.cache import launcher_for
 from qgemm.runtime.compiler import PassRecipe
 from qgemm.runtime.device import target_of
+from qgemm.values import BoundedCache
 
-_MAX_PREPARED = 4096
-_prepared: dict[tuple[Any, ...], tuple[Callable[..., None], list[int]]] = {}
+_prepared: BoundedCache[tuple[Callable[..., None], list[int]]] = BoundedCache()
 
 
 def in_memory(**tensors: Tensor | None) -> list[Any]:
@@ -41,9 +41,7 @@ def run_pass(
         found = launcher_for(PassRecipe(gpu.arch, gpu.chip, name, storages, option)), views
         originals, pointers = pointers, list(map(Tensor.data_ptr, batches.values()))
         if pointers == originals:  # else a tensor was copied, as it must be at every call
-            if len(_prepared) >= _MAX_PREPARED:
-                _prepared.clear()
-            _prepared[fingerprint] = found
+            _prepared.keep(fingerprint, found)
     launcher, views = found
     launcher(pointers, views, compat.current_stream(index))
 

@@ -1,103 +1,70 @@
-"""`quantize` and `dequantize`: between wide tensors and narrow elements with their scales."""
+"""The checks and launches of `quantize` and `dequantize`, without autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
-from qgemm import compat
 from qgemm.errors import SpecError
 from qgemm.frontend.formats import dtypes, scales
-from qgemm.frontend.formats.elements import ELEMENTS
 from qgemm.frontend.formats.quantizer import (
     Quantizer,
     check_quantizer,
     dequantize_in_torch,
     global_scale_of,
     largest_overall,
-    moves_scales_as_bits,
     quantize_in_torch,
 )
-from qgemm.frontend.formats.scale_kinds import PER_TENSOR, ScaleKind, scale_kind
+from qgemm.frontend.formats.scale_kinds import PER_TENSOR, ScaleKind
 from qgemm.frontend.formats.scales import Geometry
 from qgemm.frontend.sizes import holds
-from qgemm.runtime.dispatch import is_traced
 from qgemm.runtime.passes import in_memory, run_pass
 
-_QUANTIZE_REFUSAL = (
-    "qgemm.quantize has no gradient; detach its x, or train with the FP8 modules of qgemm.torch"
-)
-_DEQUANTIZE_REFUSAL = (
-    "qgemm.dequantize has no gradient on the GPU, nor for MX, NVFP4 or ragged scales; detach its "
-    "values and scales"
-)
 
-
-def quantize(
+def run_quantize(
     x: Tensor,
     scale: str,
     dtype: torch.dtype | str,
-    axis: int = -1,
-    *,
-    rounding: str = "ceil",
-    cu_seqlens: Tensor | None = None,
-    index: Tensor | None = None,
+    axis: int,
+    rounding: str,
+    cu_seqlens: Tensor | None,
+    index: Tensor | None,
+    launch: Callable[..., list[Tensor]],
 ) -> tuple[Tensor, ...]:
-    """`(values, scales)`, and for "nvfp4" also its global scale. `axis` is the K axis.
-
-    Values round to nearest even and saturate. They come back contiguous along K, as kernels want
-    them. With `cu_seqlens`, blocks restart at each group; `index` gathers along K first.
-    A backward pass through the results raises.
-    """
-    if is_dynamo_compiling():
-        from qgemm.torch.compiling import quantize_in_graph
-
-        return quantize_in_graph(x, scale, dtype, axis, rounding, cu_seqlens, index)
+    """Checks a call, launches it with K last, and returns the results in `x`'s orientation."""
     quantizer = check_quantizer(scale, dtype, rounding, SpecError)
-    lying = _k_last("x", x, axis)
+    k_last = with_k_last("x", x, axis)
     if dtypes.name_of(x.dtype) not in dtypes.FLOATS:
         raise SpecError(f"x has dtype {x.dtype}; it needs one of {', '.join(dtypes.FLOATS)}")
     _check_ragged(x, cu_seqlens=cu_seqlens, index=index)
-    k = lying.shape[-1] if index is None else index.shape[0]
+    k = k_last.shape[-1] if index is None else index.shape[0]
     if not holds(k * quantizer.element.bits % 8 == 0):
         raise SpecError(f"x has {k} elements along K; {quantizer.element} needs them to fill bytes")
 
-    lying, cu_seqlens = lying.detach(), cu_seqlens if quantizer.kind.block else None
-    if is_traced((x, cu_seqlens, index)):
-        from qgemm.torch.quantizing import quantize_operator
-
-        values, factors, *whole = quantize_operator(lying, *map(str, quantizer), cu_seqlens, index)
-    else:
-        values, factors, *whole = launch_quantize(lying, quantizer, cu_seqlens, index)
-    factors = factors if quantizer.kind.per_tensor else _k_last("x", factors, axis)
-    values, *rest = _tied([_k_last("x", values, axis), factors, *whole], [x], _QUANTIZE_REFUSAL)
+    k_last, cu_seqlens = k_last.detach(), cu_seqlens if quantizer.kind.block else None
+    values, factors, *whole = launch(k_last, quantizer, cu_seqlens, index)
+    factors = factors if quantizer.kind.per_tensor else with_k_last("x", factors, axis)
+    values = with_k_last("x", values, axis)
     if dtypes.name_of(dtype) == quantizer.element.packed_dtype:
         values = values.view(dtypes.from_name(quantizer.element.packed_dtype))
-    return (values, *rest)
+    return values, factors, *whole
 
 
-def dequantize(
+def check_dequantize(
     values: Tensor,
     scales: Tensor,
     scale: str,
-    dtype: torch.dtype | str | None = None,
-    axis: int = -1,
-    *,
-    global_scale: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-) -> Tensor:
-    """Undoes `quantize`, to fp32. `dtype` is needed only for elements packed in uint8."""
-    if is_dynamo_compiling():
-        from qgemm.torch.compiling import dequantize_in_graph
-
-        return dequantize_in_graph(values, scales, scale, dtype, axis, global_scale, cu_seqlens)
-    lying = _k_last("values", values, axis)
+    dtype: torch.dtype | str | None,
+    axis: int,
+    global_scale: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor, Quantizer, Tensor | None, Tensor | None]:
+    """The arguments of `launch_dequantize`."""
+    k_last = with_k_last("values", values, axis)
     kind, element, _ = quantizer = check_quantizer(scale, dtype or values.dtype, "ceil", SpecError)
     stored, bits = element.stored_as, element.bits
-    if dtypes.name_of(values.dtype) not in stored or not holds(lying.shape[-1] * 8 % bits == 0):
+    if dtypes.name_of(values.dtype) not in stored or not holds(k_last.shape[-1] * 8 % bits == 0):
         raise SpecError(
             f"values has shape {tuple(values.shape)} and dtype {values.dtype}; {element} needs "
             f"whole elements in {' or '.join(stored)}"
@@ -105,22 +72,10 @@ def dequantize(
     _check_ragged(values, cu_seqlens=cu_seqlens)
     groups = () if cu_seqlens is None else ("k", cu_seqlens.shape[0] - 1)
     geometry = Geometry(
-        tuple(lying.shape[:-2]), lying.shape[-2], lying.shape[-1] * 8 // bits, *groups
+        tuple(k_last.shape[:-2]), k_last.shape[-2], k_last.shape[-1] * 8 // bits, *groups
     )
     factors = _checked_scales(values, scales, global_scale, kind, axis, geometry)
-    bits_lost = moves_scales_as_bits(kind, bool(groups)) and _is_tracked(scales)
-    given = [x for x in (values, scales, global_scale) if x is not None]
-    if not (values.is_cuda or bits_lost) and any(map(_is_tracked, given)):  # autograd can follow
-        wide = dequantize_in_torch(lying, factors, quantizer, global_scale, cu_seqlens)
-        return _k_last("values", wide, axis)
-    compute: Callable[..., Tensor] = launch_dequantize
-    if is_traced((*given, cu_seqlens)):
-        from qgemm.torch.quantizing import dequantize_operator
-
-        compute = dequantize_operator
-    whole = None if global_scale is None else global_scale.detach()
-    wide = compute(lying.detach(), factors.detach(), scale, element.name, whole, cu_seqlens)
-    return _tied([_k_last("values", wide, axis)], given, _DEQUANTIZE_REFUSAL)[0]
+    return k_last, factors, quantizer, global_scale, cu_seqlens
 
 
 def launch_quantize(
@@ -139,8 +94,7 @@ def launch_quantize(
 def launch_dequantize(
     values: Tensor,
     factors: Tensor,
-    kind: str,
-    element: str,
+    quantizer: Quantizer,
     whole: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> Tensor:
@@ -149,9 +103,7 @@ def launch_dequantize(
         values=values, scales=factors, global_scale=whole, cu_seqlens=cu_seqlens
     )
     compute = _dequantize_on_gpu if values.is_cuda and values.numel() else dequantize_in_torch
-    return compute(
-        values, factors, Quantizer(scale_kind(kind), ELEMENTS[element]), whole, cu_seqlens
-    )
+    return compute(values, factors, quantizer, whole, cu_seqlens)
 
 
 def quantized_geometry(x: Tensor, cu_seqlens: Tensor | None, index: Tensor | None) -> Geometry:
@@ -160,21 +112,7 @@ def quantized_geometry(x: Tensor, cu_seqlens: Tensor | None, index: Tensor | Non
     return Geometry(tuple(x.shape[:-2]), x.shape[-2], k, *groups)
 
 
-def _is_tracked(x: Tensor) -> bool:
-    if x.requires_grad and torch.is_grad_enabled():
-        return True
-    return compat.may_have_tangents() and forward_ad.unpack_dual(x).tangent is not None
-
-
-def _tied(results: Sequence[Tensor], sources: Sequence[Tensor], reason: str) -> Sequence[Tensor]:
-    if not (tracked := list(filter(_is_tracked, sources))):
-        return results
-    from qgemm.torch.refusal import without_gradient
-
-    return without_gradient(results, tracked, reason)
-
-
-def _k_last(name: str, tensor: Any, axis: int) -> Tensor:
+def with_k_last(name: str, tensor: Any, axis: int) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.dim() < 2:
         found = f"shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor)
         raise SpecError(f"{name} has {found}; it needs to be a tensor of at least two dimensions")
@@ -212,7 +150,7 @@ def _checked_scales(
         scales.check_scale("global_scale", whole, PER_TENSOR, False, geometry)
     transposed = axis not in (-1, values.dim() - 1)
     scales.check_scale("scales", factors, kind, False, geometry, transposed)
-    return factors.reshape(()) if kind.per_tensor else _k_last("scales", factors, axis)
+    return factors.reshape(()) if kind.per_tensor else with_k_last("scales", factors, axis)
 
 
 def _quantize_on_gpu(

@@ -1,6 +1,6 @@
 """Layers and functions for training, made of qgemm products. See docs/pytorch.md."""
 
-from qgemm.torch import combining, quantizing  # noqa: F401  (they register operators)
+from qgemm.torch.autograd import combine as _combine  # noqa: F401  (it registers a gradient)
 from qgemm.torch.functional import grouped_mm, newton_schulz, scaled_mm
 from qgemm.torch.loss import linear_cross_entropy
 from qgemm.torch.modules import Experts, GatedMLP, Linear

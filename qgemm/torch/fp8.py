@@ -2,24 +2,16 @@
 
 from typing import Any
 
-import torch
-
 from qgemm.frontend.sizes import known
 from qgemm.frontend.spec import Spec, variant
-from qgemm.planner.plan import Plan
-from qgemm.quantization import quantize
-from qgemm.runtime.dispatch import run
-from qgemm.torch.operators import as_tuple
+from qgemm.torch.quantizing import tracked_quantize
 
 
-def multiply(
-    spec: Spec, tensors: dict[str, Any], fp8: bool, plan: Plan | None = None
-) -> tuple[torch.Tensor, ...]:
-    """A product of wide operands, which with `fp8` are quantised on their way in."""
-    if fp8 and not known(tensors["a"].shape[-1] == 0):
-        out_dtype = spec.out_dtype or tensors["a"].dtype
-        a, a_scale = quantize(tensors["a"].detach(), "1x128", "e4m3")
-        b, b_scale = quantize(tensors["b"].detach(), "128x128", "e4m3", axis=-2)
-        spec = variant(spec, a_scale="1x128", b_scale="128x128", out_dtype=out_dtype)
-        tensors = tensors | {"a": a, "a_scale": a_scale, "b": b, "b_scale": b_scale}
-    return as_tuple(run(spec, tensors, plan))
+def with_fp8_operands(spec: Spec, tensors: dict[str, Any]) -> tuple[Spec, dict[str, Any]]:
+    if known(tensors["a"].shape[-1] == 0):
+        return spec, tensors
+    out_dtype = spec.out_dtype or tensors["a"].dtype
+    a, a_scale = tracked_quantize(tensors["a"].detach(), "1x128", "e4m3", -1, "ceil", None, None)
+    b, b_scale = tracked_quantize(tensors["b"].detach(), "128x128", "e4m3", -2, "ceil", None, None)
+    spec = variant(spec, a_scale="1x128", b_scale="128x128", out_dtype=out_dtype)
+    return spec, tensors | {"a": a, "a_scale": a_scale, "b": b, "b_scale": b_scale}

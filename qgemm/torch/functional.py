@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
-from qgemm.api import matmul
 from qgemm.epilogues import linear
 from qgemm.errors import SpecError
 from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.frontend.sizes import known
 from qgemm.frontend.spec import Spec
+from qgemm.torch.products import product
 from qgemm.values import ceil_div
 
 _SYMMETRIC, _GENERAL = Spec(symmetric=True), Spec()
@@ -53,10 +53,12 @@ def newton_schulz(
     tall = not known(x.shape[-2] <= x.shape[-1])  # either way gives the same iteration
     for _ in range(steps):
         wide = x.mT if tall else x
-        gram = matmul(_SYMMETRIC, a=wide, b=wide.mT)
-        update = matmul(_SYMMETRIC, a=gram, b=gram.mT, alpha=quintic, c=gram, beta=cubic)
+        gram = product(_SYMMETRIC, {"a": wide, "b": wide.mT})
+        update = product(
+            _SYMMETRIC, {"a": gram, "b": gram.mT, "alpha": quintic, "c": gram, "beta": cubic}
+        )
         a, b = (x, update.mT) if tall else (update, x)
-        x = matmul(_GENERAL, a=a, b=b, c=x, beta=first)
+        x = product(_GENERAL, {"a": a, "b": b, "c": x, "beta": first})
     return x.to(dtype)
 
 
@@ -74,12 +76,15 @@ def grouped_mm(
     if (offs is None) != (ranks == (3, 3)):
         raise SpecError("offs is needed exactly when mat_a or mat_b has two dimensions")
     if ranks == (3, 2):  # a ragged N is the transpose of a ragged M
-        result = matmul(
-            _spec(varlen="m", out_dtype=out_dtype), a=mat_b.mT, b=mat_a.mT, offs=offs
+        result = product(
+            _spec(varlen="m", out_dtype=out_dtype), {"a": mat_b.mT, "b": mat_a.mT, "offs": offs}
         ).mT
         return result if bias is None else (result + bias).to(result.dtype)
     varlen: Any = None if offs is None else "m" if ranks == (2, 3) else "k"
-    return matmul(_spec(varlen=varlen, out_dtype=out_dtype), a=mat_a, b=mat_b, offs=offs, bias=bias)
+    return product(
+        _spec(varlen=varlen, out_dtype=out_dtype),
+        {"a": mat_a, "b": mat_b, "offs": offs, "bias": bias},
+    )
 
 
 def scaled_mm(mat_a: Tensor, mat_b: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
@@ -164,11 +169,11 @@ def _kind_from_shape(scale: Tensor, lines: int, axis: int) -> str:
 
 def _scaled(fields: dict[str, Any], tensors: dict[str, Any], dtype: torch.dtype) -> Tensor:
     if dtype.itemsize > 1:
-        return matmul(_spec(out_dtype=dtype, **fields), tensors)
+        return product(_spec(out_dtype=dtype, **fields), tensors)
     if dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
         raise SpecError(f"the output's dtype is {dtype}; it needs to be FP8 or wider")
     largest = torch.finfo(dtype).max
-    wide = matmul(_spec(out_dtype=torch.float32, **fields), tensors)
+    wide = product(_spec(out_dtype=torch.float32, **fields), tensors)
     return wide.clamp(-largest, largest).to(dtype)
 
 

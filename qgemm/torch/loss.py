@@ -16,7 +16,6 @@ from torch import Tensor
 
 import qgemm.language as ql
 from qgemm import epilogues
-from qgemm.api import matmul
 from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.formats import dtypes
@@ -24,8 +23,8 @@ from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.storage import ALIGNMENT
-from qgemm.torch.products import autocast
-from qgemm.torch.saved_product import empty_product
+from qgemm.torch.autograd.saved_product import empty_product
+from qgemm.torch.products import autocast, product
 from qgemm.values import ceil_div, round_up
 
 _LEAST_CHUNK = 1024  # tokens; fewer would leave the products bound by the weight's bytes
@@ -88,11 +87,19 @@ def sweep(
         chosen = target[rows].clamp(0, classes - 1).long()
         at_target = share[rows] * torch.where(chosen == target[rows], losses[rows], 0).neg().expm1()
         if needs[0]:
-            matmul(_PLAIN, a=d_logits, b=weight, out=d_x[rows])
+            product(_PLAIN, {"a": d_logits, "b": weight, "out": d_x[rows]})
             d_x[rows].addcmul_(weight[chosen], at_target[:, None])
         # On a GPU, index_put_ gives the same bits on every run, and index_add_ does not.
         if needs[1]:
-            matmul(_PLAIN, a=d_logits.mT, b=chunk, c=d_weight if rows.start else None, out=d_weight)
+            product(
+                _PLAIN,
+                {
+                    "a": d_logits.mT,
+                    "b": chunk,
+                    "c": d_weight if rows.start else None,
+                    "out": d_weight,
+                },
+            )
             d_weight.index_put_((chosen,), chunk * at_target[:, None], accumulate=True)
         if needs[2]:
             d_bias += d_logits.sum(0, dtype=d_bias.dtype)
@@ -108,14 +115,15 @@ def _differentiate(
     buffer, losses = _buffer(share, pieces[0].stop, classes), torch.empty_like(share)
     for rows in pieces:
         logits, piece = buffer[: rows.stop - rows.start], {"target": target[rows]}
-        _, logsumexp, target_logit = matmul(
-            _LOGITS, piece, a=x[rows], b=weight.mT, bias=bias, out=(logits, None, None)
+        _, logsumexp, target_logit = product(
+            _LOGITS,
+            piece | {"a": x[rows], "b": weight.mT, "bias": bias, "out": (logits, None, None)},
         )
         torch.sub(logsumexp, target_logit, out=losses[rows])
         piece |= {"logits": logits, "logsumexp": logsumexp, "share": share[rows]}
         shapes = Shapes(len(logits), classes, 0, (), ())
         spec, empty = empty_product(_other_classes, None, shapes, x)
-        matmul(spec, empty | piece, out=d_logits[rows])
+        product(spec, empty | piece | {"out": d_logits[rows]})
     return losses
 
 
@@ -124,7 +132,9 @@ _sweep_operator.register_fake(_allocate)
 
 
 def _losses(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
-    logsumexp, target_logit = matmul(_LOSS, a=x, b=weight.mT, bias=bias, target=target)
+    logsumexp, target_logit = product(
+        _LOSS, {"a": x, "b": weight.mT, "bias": bias, "target": target}
+    )
     return logsumexp - target_logit
 
 
@@ -191,9 +201,10 @@ def linear_cross_entropy(
     A target that is neither a class nor `ignore_index` makes its loss and the gradients NaN.
     """
     if torch.compiler.is_dynamo_compiling():
-        from qgemm.torch.compiling import loss_in_graph
+        from qgemm.torch.compile.graph import call_in_graph
 
-        return loss_in_graph(x, weight, target, bias, ignore_index, reduction)
+        options = {"ignore_index": ignore_index, "reduction": reduction}
+        return call_in_graph(linear_cross_entropy, x, weight, target, bias, **options)
     x, weight = autocast(x), autocast(weight)
     _check(x, weight, target, bias, reduction)
     shape = target.shape

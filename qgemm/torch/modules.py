@@ -8,9 +8,9 @@ from torch import Tensor, nn
 import qgemm.language as ql
 from qgemm import compat
 from qgemm.errors import SpecError
+from qgemm.frontend.routing import route
 from qgemm.frontend.sizes import holds, same_shape
 from qgemm.frontend.spec import Spec
-from qgemm.routing import route
 from qgemm.torch.gate import Activation, Gate, apply_gate, gated
 from qgemm.torch.products import chain, product
 
@@ -30,7 +30,7 @@ def _is_ordinary(tensor: Tensor | None) -> bool:
     if tensor is None or type(tensor) is nn.Parameter or type(tensor) is Tensor:
         return True
     if torch.compiler.is_dynamo_compiling():
-        from qgemm.torch.compiling import constant_call
+        from qgemm.torch.compile.graph import constant_call
 
         return not constant_call(redefines_operations, type(tensor))
     return not redefines_operations(type(tensor))

@@ -12,24 +12,26 @@ from qgemm.errors import SpecError
 from qgemm.frontend.call import SCALE_KEYS
 from qgemm.frontend.formats.quantizer import moves_scales_as_bits
 from qgemm.frontend.formats.scale_kinds import scale_kind
+from qgemm.frontend.routing import Routing, check_combine, require_routing
 from qgemm.frontend.sizes import same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import has_vectors, through_matrices
 from qgemm.planner.plan import Plan
-from qgemm.routing import Routing, combine
-from qgemm.runtime.dispatch import check, execute, involves_torch, is_traced, is_transformed
-from qgemm.torch.autograd import record
-from qgemm.torch.backward_plan import (
+from qgemm.runtime.dispatch import check, execute
+from qgemm.runtime.modes import MAPPINGS, involves_torch, is_traced, is_transformed
+from qgemm.torch.autograd.backward_plan import (
     POSITIONS,
     chain_backward_plan,
     product_backward_plan,
     requiring_gradients,
 )
-from qgemm.torch.fp8 import multiply
-from qgemm.torch.operand_gradients import GROUP_KEYS
+from qgemm.torch.autograd.function import differentiate_operator, record
+from qgemm.torch.autograd.operand_gradients import GROUP_KEYS
+from qgemm.torch.autograd.refusal import has_gradient, without_gradient
+from qgemm.torch.autograd.saved_product import quantized_results_refusal
+from qgemm.torch.combining import sum_rows
+from qgemm.torch.fp8 import with_fp8_operands
 from qgemm.torch.operators import as_tuple, run_as_operator
-from qgemm.torch.refusal import has_gradient, without_gradient
-from qgemm.torch.saved_product import quantized_results_refusal
 from qgemm.torch.sharding import is_sharded, sharded_product
 
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
@@ -57,10 +59,10 @@ def product(
 ) -> Any:
     """`qgemm.matmul`. With `fp8`, operands are quantised and gradients pass straight through."""
     if is_dynamo_compiling():
-        from qgemm.torch.compiling import product_in_graph
+        from qgemm.torch.compile.graph import product_in_graph
 
-        return product_in_graph(spec, tensors, plan, fp8)
-    if not isinstance(tensors, Mapping) or not (fp8 or involves_torch(tensors)):
+        return product_in_graph(product, spec, tensors, plan, fp8)
+    if not isinstance(tensors, MAPPINGS) or not (fp8 or involves_torch(tensors.values())):
         return execute(spec, tensors, plan)
     if has_vectors(spec, tensors):
         return through_matrices(partial(product, spec, plan=plan, fp8=fp8), spec, tensors)
@@ -78,15 +80,18 @@ def product(
     if tracked := _tracked(tensors):
         if not fp8 and _needs_the_reference(spec, tensors, tracked):
             return _through_reference(spec, tensors, plan, tracked)
-        bwd = product_backward_plan(spec, tensors, plan, fp8)
+        bwd = product_backward_plan(spec, tensors, plan, product, fp8)
         outputs = record(bwd, tensors)
         return outputs if bwd.products[0].returns_tuple else outputs[0]
     if fp8:
-        outputs = multiply(spec, dict(tensors), fp8)
+        outputs = as_tuple(product(*with_fp8_operands(spec, dict(tensors))))
         return outputs if len(outputs) > 1 else outputs[0]
     if is_traced(tensors.values()):
         return run_as_operator(check(spec, tensors, plan), plan)
     return execute(spec, tensors, plan)
+
+
+differentiate_operator(product)
 
 
 def _refuse_gradient_with_out(arguments: Mapping[str, Any]) -> None:
@@ -142,9 +147,9 @@ def chain(
     its rows by expert, and the second's are summed back to tokens.
     """
     if is_dynamo_compiling():
-        from qgemm.torch.compiling import chain_in_graph
+        from qgemm.torch.compile.graph import chain_in_graph
 
-        return chain_in_graph(first, first_tensors, second, second_tensors, routing, fp8)
+        return chain_in_graph(chain, first, first_tensors, second, second_tensors, routing, fp8)
     _check_chain(first, first_tensors, second, second_tensors, routing)
     early, late = _with_autocast(first_tensors), _with_autocast(second_tensors)
     if routing is not None:
@@ -154,14 +159,15 @@ def chain(
 
     bwd, sharded = None, is_sharded(early) or is_sharded(late)
     if _tracked(early) and not (sharded or is_transformed([*early.values(), *late.values()])):
-        bwd = chain_backward_plan(first, early, second, late, routing is not None, fp8)
+        bwd = chain_backward_plan(first, early, second, late, routing is not None, product, fp8)
     if bwd is not None:
         outputs = record(bwd, early | {POSITIONS: routing and routing.positions}, late)
     else:
         *others, hidden = as_tuple(product(first, early, fp8=fp8))
         outputs = (*others, *as_tuple(product(second, late | {"a": hidden}, fp8=fp8)))
     if routing is not None and not (bwd and bwd.combines):
-        outputs = (*outputs[:-1], combine(outputs[-1], routing))
+        check_combine(outputs[-1], routing, None)
+        outputs = (*outputs[:-1], sum_rows(outputs[-1], routing.positions))
     return outputs if len(outputs) > 1 else outputs[0]
 
 
@@ -184,8 +190,7 @@ def _check_chain(first: Any, early: Any, second: Any, late: Any, routing: Any) -
             raise SpecError(f"second_tensors has {name}, which comes from the first product")
     if routing is None:
         return
-    if not isinstance(routing, Routing):
-        raise SpecError(f"routing is a {type(routing).__name__}; it needs to come from qgemm.route")
+    require_routing(routing)
     if first.varlen != "m" or not first.gather:
         raise SpecError("with routing, first needs varlen='m' and gather=True")
     for name in ("a_index", *GROUP_KEYS):

@@ -18,6 +18,7 @@ from qgemm.planner.plan import candidates as best_plans
 from qgemm.runtime import tuned
 from qgemm.runtime.dispatch import forget_launches
 from qgemm.tuning.replicas import replicate, spanned_bytes, tensors_in
+from qgemm.tuning.timing import race
 from qgemm.values import python_number
 
 Tensors = Mapping[str, Any]
@@ -42,8 +43,6 @@ def autotune(spec: Spec, tensors: Tensors, *, candidates: int = CANDIDATES) -> P
 
 
 def time_candidates(spec: Spec, tensors: Tensors, count: int) -> list[Timing]:
-    from qgemm.bench.timing import race
-
     count, tensors = python_number(count), as_matrices(spec, tensors)
     if type(count) is not int or count < 1:
         raise PlanError(f"candidates is {count!r}; it needs a positive integer")

@@ -17,6 +17,7 @@ _ORDERS = {"row": "row-major", "col": "column-major", "strided": "strided"}
 
 
 def explain(plan: Plan) -> str:
+    """The choice, its resources, its forecast, and why the others lost."""
     sections = {
         "Product": _product(plan),
         f"Plan for {plan.target.name} ({plan.arch})": _tiling(plan),

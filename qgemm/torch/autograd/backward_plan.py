@@ -10,14 +10,16 @@ from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.sizes import known_shape
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
-from qgemm.runtime.dispatch import MALFORMED, check, fingerprint, is_traced
-from qgemm.torch.saved_product import SavedProduct
+from qgemm.runtime.dispatch import MALFORMED, check, fingerprint
+from qgemm.runtime.modes import is_traced
+from qgemm.torch.autograd.operand_gradients import Matmul
+from qgemm.torch.autograd.saved_product import SavedProduct
+from qgemm.values import BoundedCache
 
 Key = tuple[int, str]  # a product's position, and a tensor's name in it
 POSITIONS = "routing.positions"
 
-_MAX_PLANS = 4096
-_plans: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+_plans: BoundedCache[tuple[Any, Any]] = BoundedCache()
 
 
 class BackwardPlan(NamedTuple):
@@ -48,29 +50,31 @@ def _remembered(
         found = _plans.get(tuple(key))
     except MALFORMED:
         return make()
-    if found is None:
-        if len(_plans) >= _MAX_PLANS:
-            _plans.clear()
-        # It holds the specs, so that their ids are not reused.
-        found = _plans[tuple(key)] = make(), [spec for spec, _ in products]
-    return found[0]
+    return (found or _plans.keep(tuple(key), (make(), [spec for spec, _ in products])))[0]
 
 
 def product_backward_plan(
-    spec: Spec, tensors: Mapping[str, Any], plan: Plan | None, fp8: bool
+    spec: Spec, tensors: Mapping[str, Any], plan: Plan | None, matmul: Matmul, fp8: bool
 ) -> BackwardPlan:
     def make() -> BackwardPlan:
         call = check(spec, tensors, plan)
         # A plan is made for one program, which therefore cannot gain an output.
         return BackwardPlan.of(
-            SavedProduct(call, requiring_gradients(tensors), fp8=fp8, extends=not plan), plan
+            SavedProduct(call, requiring_gradients(tensors), matmul, fp8=fp8, extends=not plan),
+            plan,
         )
 
     return _remembered([(spec, tensors)], [id(plan), fp8], make)
 
 
 def chain_backward_plan(
-    first: Spec, early: dict[str, Any], second: Spec, late: dict[str, Any], routed: bool, fp8: bool
+    first: Spec,
+    early: dict[str, Any],
+    second: Spec,
+    late: dict[str, Any],
+    routed: bool,
+    matmul: Matmul,
+    fp8: bool,
 ) -> BackwardPlan | None:
     """None where no kernel of the second product can take the first's backward epilogue."""
     device = early["a"].device.type if isinstance(early.get("a"), Tensor) else "meta"
@@ -88,9 +92,11 @@ def chain_backward_plan(
         following = check_call(second, late | {"a": hidden.allocate(call.device)})
         if not known_shape(following.shapes.batch, call.shapes.batch):
             return None
-        down = SavedProduct(following, ["a", *requiring_gradients(late)], fp8=fp8)
+        down = SavedProduct(following, ["a", *requiring_gradients(late)], matmul, fp8=fp8)
         rebuilds = "b" in down.wanted and not down.repeats_product
-        up = SavedProduct(call, requiring_gradients(early), fp8=fp8, feeds=True, rebuilds=rebuilds)
+        up = SavedProduct(
+            call, requiring_gradients(early), matmul, fp8=fp8, feeds=True, rebuilds=rebuilds
+        )
         inputs = [(0, name) for name in (*up.names, *[POSITIONS] * routed)]
         inputs += [(1, name) for name in down.names if name != "a"]
         combines = routed and _returns_accumulator(following)

@@ -1,4 +1,4 @@
-"""`qgemm.combine` as an operator, with its gradient."""
+"""The gradient of `qgemm.combine`."""
 
 from typing import Any
 
@@ -7,22 +7,12 @@ from torch import Tensor
 
 import qgemm.language as ql
 from qgemm import compat
-from qgemm.api import matmul
 from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.shapes import Shapes
 from qgemm.reference import gather_rows
-from qgemm.routing import launch_combine, sum_rows
-from qgemm.torch.saved_product import empty_product
-
-
-@torch.library.custom_op("qgemm::combine", mutates_args=())
-def combine_operator(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
-    return launch_combine(y, positions, weights)
-
-
-@combine_operator.register_fake
-def _tokens(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
-    return y.new_empty((positions.shape[0], y.shape[1]))
+from qgemm.torch.autograd.saved_product import empty_product
+from qgemm.torch.combining import combine_operator, sum_rows
+from qgemm.torch.products import product
 
 
 @epilogue
@@ -56,7 +46,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor |
     if y is not None:
         spec, empty = empty_product(_row_products, None, Shapes(rows, y.shape[1], 0, (), ()), y)
         with compat.autocast_disabled():
-            by_row = matmul(spec, empty, x=spread(None), y=y)
+            by_row = product(spec, empty | {"x": spread(None), "y": y})
         d_weights = gather_rows(by_row[:, None], places).view(positions.shape).to(weights.dtype)
     if ctx.needs_input_grad[0]:
         d_y = spread(None if weights is None else gather_rows(weights.reshape(-1, 1), choice))

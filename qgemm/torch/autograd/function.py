@@ -11,13 +11,18 @@ from qgemm import compat
 from qgemm.frontend.call import check_call
 from qgemm.frontend.ir.gradient import ACCUMULATOR, REBUILT
 from qgemm.frontend.spec import Spec
-from qgemm.routing import sum_rows
-from qgemm.torch.backward_plan import POSITIONS, BackwardPlan, Key, requiring_gradients
-from qgemm.torch.fp8 import multiply
-from qgemm.torch.operand_gradients import backward_rows, gradient_of_a, gradient_of_b, groups_of
-from qgemm.torch.operators import decode, matmul_operator
-from qgemm.torch.refusal import refuse_gradient
-from qgemm.torch.saved_product import Gradients, SavedProduct
+from qgemm.torch.autograd.backward_plan import POSITIONS, BackwardPlan, Key, requiring_gradients
+from qgemm.torch.autograd.operand_gradients import (
+    Matmul,
+    backward_rows,
+    gradient_of_a,
+    gradient_of_b,
+    groups_of,
+)
+from qgemm.torch.autograd.refusal import refuse_gradient
+from qgemm.torch.autograd.saved_product import Gradients, SavedProduct
+from qgemm.torch.combining import sum_rows
+from qgemm.torch.operators import as_tuple, decode, matmul_operator
 
 Numbers = list[dict[str, Any]]  # each product's arguments that are not tensors
 
@@ -56,13 +61,13 @@ class _Products(torch.autograd.Function):
     def forward(
         ctx: Any, bwd: BackwardPlan, numbers: Numbers, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        products, arguments = (bwd.products, _by_product(numbers, bwd.inputs, tensors))
+        products, arguments = bwd.products, _by_product(numbers, bwd.inputs, tensors)
         positions = arguments[0].pop(POSITIONS, None)
         saved = {} if positions is None else {(0, POSITIONS): positions}
         outputs: list[tuple[Tensor, ...]] = []
         for position, (product, given) in enumerate(zip(products, arguments, strict=True)):
             fed = {"a": outputs[0][products[0].returned - 1]} if position else {}
-            outputs.append(multiply(product.spec, given | fed, product.fp8, bwd.plan))
+            outputs.append(as_tuple(product.multiply(product.spec, given | fed, bwd.plan)))
             own = {name: x for name, x in given.items() if isinstance(x, Tensor)}
             kept = product.to_save(own if bwd.rebuilds else own | fed, outputs[-1])
             saved |= {(position, name): tensor for name, tensor in kept.items()}
@@ -121,15 +126,17 @@ def _through_operands(
 ) -> None:
     if ACCUMULATOR not in found:
         return
-    saved, d_acc = product.widened(saved, found.pop(ACCUMULATOR))
+    saved, d_acc = product.dequantized(saved, found.pop(ACCUMULATOR))
     if (0, "a") in asked and POSITIONS in saved:  # a routing knows each token's rows
-        (rows,) = multiply(*backward_rows(product.spec, saved, d_acc), product.fp8)
+        rows = product.multiply(*backward_rows(product.spec, saved, d_acc))
         found["a"] = sum_rows(rows, saved[POSITIONS])
         del rows
     elif (0, "a") in asked:
-        found["a"] = gradient_of_a(product.spec, saved, d_acc, product.wanted["a"], product.fp8)
+        found["a"] = gradient_of_a(
+            product.spec, saved, d_acc, product.wanted["a"], product.multiply
+        )
     if (0, "b") in asked:
-        found["b"] = gradient_of_b(product.spec, saved, d_acc, product.wanted["b"])
+        found["b"] = gradient_of_b(product.spec, saved, d_acc, product.wanted["b"], product.matmul)
 
 
 def _through_second(
@@ -140,7 +147,7 @@ def _through_second(
     late = second.through_epilogue(saved[1], arriving[1])
     if ACCUMULATOR not in late:
         return [first.through_epilogue(saved[0], arriving[0]), late]
-    given, d_acc = second.widened(saved[1], late.pop(ACCUMULATOR))
+    given, d_acc = second.dequantized(saved[1], late.pop(ACCUMULATOR))
     # A sum's gradient is a gather, which both products of the second product do as they load.
     gathered = {"a_index": saved[0]["a_index"]} if bwd.combines else {}
     spec, tensors = backward_rows(second.spec, given, d_acc)
@@ -151,22 +158,25 @@ def _through_second(
         hidden = early.pop(REBUILT) if bwd.rebuilds else given["a"]
         if bwd.combines:
             swapped = groups_of(given) | gathered | {"a": d_acc}
-            late["b"] = gradient_of_b(fused[0], swapped, hidden, like.transposed).mT
+            late["b"] = gradient_of_b(fused[0], swapped, hidden, like.transposed, second.matmul).mT
         else:
-            late["b"] = gradient_of_b(second.spec, given | {"a": hidden}, d_acc, like)
+            late["b"] = gradient_of_b(
+                second.spec, given | {"a": hidden}, d_acc, like, second.matmul
+            )
     return [early, late]
 
 
-def _record_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    spec, arguments, _ = decode(*inputs)
-    product = SavedProduct(
-        check_call(spec, arguments), requiring_gradients(arguments), extends=False
+def differentiate_operator(matmul: Matmul) -> None:
+    """Gives `qgemm::matmul` its gradient, for exported programs that are trained."""
+
+    def setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        spec, arguments, _ = decode(*inputs)
+        call, wanted = check_call(spec, arguments), requiring_gradients(arguments)
+        product = SavedProduct(call, wanted, matmul, extends=False)
+        kept = product.to_save({name: arguments[name] for name in product.names}, output)
+        saved = {(0, name): tensor for name, tensor in kept.items()}
+        _save(ctx, BackwardPlan.of(product), [product.numbers_in(arguments)], saved)
+
+    matmul_operator.register_autograd(
+        lambda ctx, gradients: (None, None, _backward(ctx, gradients)), setup_context=setup
     )
-    kept = product.to_save({name: arguments[name] for name in product.names}, output)
-    saved = {(0, name): tensor for name, tensor in kept.items()}
-    _save(ctx, BackwardPlan.of(product), [product.numbers_in(arguments)], saved)
-
-
-matmul_operator.register_autograd(
-    lambda ctx, gradients: (None, None, _backward(ctx, gradients)), setup_context=_record_operator
-)

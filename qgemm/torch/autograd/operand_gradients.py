@@ -1,18 +1,18 @@
 """The gradients of `a` and `b` from the accumulator's, as products, in each mode."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qgemm.api import matmul
 from qgemm.frontend.sizes import known, known_shape
 from qgemm.frontend.spec import Layout, Spec, variant
 from qgemm.reference import gather_rows
-from qgemm.torch.fp8 import multiply
+
+Matmul = Callable[..., Any]  # takes a spec, tensors and optionally a plan
 
 GROUP_KEYS = ("cu_seqlens", "offs", "counts", "expected_rows")
 
@@ -80,19 +80,19 @@ def backward_rows(
 
 
 def gradient_of_a(
-    spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor, like: Like, fp8: bool
+    spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor, like: Like, matmul: Matmul
 ) -> Tensor:
     product, tensors = backward_rows(spec, arguments, d_acc)
     along_k = spec.varlen == "k"
     like = like.transposed if along_k else like
     if spec.gather:
-        (rows,) = multiply(variant(product, out_dtype=like.sum_dtype), tensors, fp8)
+        rows = matmul(variant(product, out_dtype=like.sum_dtype), tensors)
         gradient = _sum_repeated_rows(rows, arguments["a_index"], like.shape[-2])
     elif spec.varlen:
-        (gradient,) = multiply(product, tensors, fp8)
+        gradient = matmul(product, tensors)
     else:
         product = like.spec(d_acc.shape[:-2], batch_invariant=spec.batch_invariant)
-        (gradient,) = multiply(product, tensors, fp8)
+        gradient = matmul(product, tensors)
     return like.fit(gradient).mT if along_k else like.fit(gradient)
 
 
@@ -107,7 +107,9 @@ def _sum_repeated_rows(rows: Tensor, index: Tensor, tokens: int) -> Tensor:
     return total.reshape(*batch, tokens + 1, width)[..., :tokens, :]
 
 
-def gradient_of_b(spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor, like: Like) -> Tensor:
+def gradient_of_b(
+    spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor, like: Like, matmul: Matmul
+) -> Tensor:
     a, index, batch = arguments["a"], arguments.get("a_index"), d_acc.shape[:-2]
     if spec.varlen in ("m", "k"):
         # A ragged M becomes a ragged K, and the other way round.
@@ -123,9 +125,9 @@ def gradient_of_b(spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor, like:
     elif index is not None and not batch:  # only a ragged K can be gathered: make it one group
         one_group = Spec(varlen="k", gather=True, out_layout=like.layout)
         end = torch.full((1,), index.shape[0], dtype=torch.int32, device=a.device)
-        return matmul(one_group, a=a.mT, b=d_acc, a_index=index, offs=end)[0]
+        return matmul(one_group, {"a": a.mT, "b": d_acc, "a_index": index, "offs": end})[0]
     elif index is not None:
         a = gather_rows(a, index)
     if batch and known(math.prod(like.shape[:-2]) == 1):  # a shared b sums the batches along K
         a, d_acc, batch = a.flatten(0, -2), d_acc.flatten(0, -2), torch.Size()
-    return like.fit(matmul(like.spec(batch), a=a.mT, b=d_acc))
+    return like.fit(matmul(like.spec(batch), {"a": a.mT, "b": d_acc}))

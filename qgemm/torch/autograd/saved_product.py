@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import qgemm.language as ql
-from qgemm.api import matmul
 from qgemm.errors import PlanError, SpecError
 from qgemm.frontend.call import SCALE_KEYS, Call
 from qgemm.frontend.epilogue import PRODUCT_KEYS, Epilogue, TracedEpilogue, epilogue
@@ -28,9 +27,10 @@ from qgemm.frontend.ir.program import Columns, Output, Program
 from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import known_shape
 from qgemm.frontend.spec import Spec, variant
-from qgemm.torch.fp8 import multiply
-from qgemm.torch.operand_gradients import GROUP_KEYS, Like, cast, groups_of
-from qgemm.torch.operators import arguments_read, with_program
+from qgemm.planner.plan import Plan
+from qgemm.torch.autograd.operand_gradients import GROUP_KEYS, Like, Matmul, cast, groups_of
+from qgemm.torch.fp8 import with_fp8_operands
+from qgemm.torch.operators import arguments_read, as_tuple, with_program
 
 Gradients = Sequence[Tensor | None]
 Product = tuple[Spec, dict[str, Any]]
@@ -60,15 +60,17 @@ def _maxima(
 class SavedProduct:
     """It holds no tensor, so that autograd's hooks see everything that is saved.
 
-    `wanted` names the tensors that need gradients. With `feeds`, the last output is the next
-    product's `a`, and with `rebuilds` the backward pass makes that again. `extends` allows one
-    more output, for the backward pass to read; without it, that pass may repeat the product.
+    `wanted` names the tensors that need gradients, and `matmul` runs the products of both passes.
+    With `feeds`, the last output is the next product's `a`, and with `rebuilds` the backward pass
+    recomputes it. `extends` allows one more output, for the backward pass to read; without it,
+    that pass may repeat the product.
     """
 
     def __init__(
         self,
         call: Call,
         wanted: Collection[str],
+        matmul: Matmul,
         *,
         fp8: bool = False,
         extends: bool = True,
@@ -79,7 +81,7 @@ class SavedProduct:
         self.names = [name for name, value in arguments.items() if isinstance(value, Tensor)]
         self._defaults = {name: x for name, x in arguments.items() if not isinstance(x, Tensor)}
         self.wanted = {name: Like.of(arguments[name]) for name in self.names if name in wanted}
-        self.fp8, self.returned = fp8, len(program.outputs)
+        self.matmul, self._fp8, self.returned = matmul, fp8, len(program.outputs)
         self.returns_tuple = program.returns_tuple
         self._derived: dict[Any, Backward] = {}
         self._name, self._shapes = call.epilogue.name, call.shapes
@@ -92,7 +94,7 @@ class SavedProduct:
         narrow = call.operands[0].element.narrow
         self._dtype = torch.bfloat16 if narrow else arguments["a"].dtype
         self._exact = dtypes.name_of(torch.promote_types(self._dtype, torch.float32))
-        self._request = self._ask(call, feeds, rebuilds)
+        self._request = self._make_request(call, feeds, rebuilds)
         if extends:
             self._keep_a_value(call)
         self.spec = with_program(call.spec, self._name, self.program)
@@ -107,7 +109,13 @@ class SavedProduct:
     def program(self) -> Program:
         return self._request.program
 
-    def _ask(self, call: Call, feeds: bool, rebuilds: bool) -> VjpRequest:
+    def multiply(self, spec: Spec, tensors: dict[str, Any], plan: Plan | None = None) -> Any:
+        """`matmul`, in FP8 if the forward product is."""
+        if self._fp8:
+            spec, tensors = with_fp8_operands(spec, tensors)
+        return self.matmul(spec, tensors, plan)
+
+    def _make_request(self, call: Call, feeds: bool, rebuilds: bool) -> VjpRequest:
         program, last = call.program, self.returned - 1
         operands = self.wanted.keys() & set("ab") - self._quantized.keys()
         wanted = {ACCUMULATOR: dtypes.name_of(self._dtype)} if operands else {}
@@ -205,7 +213,7 @@ class SavedProduct:
             if fused is None:
                 raise
             # Beside a much narrower accumulator, an epilogue's tiles may fit no kernel.
-            (gradient,), last = multiply(*fused, self.fp8), self.returned - 1
+            gradient, last = self.multiply(*fused), self.returned - 1
             earlier = gradients[last]
             gradient = gradient if earlier is None else gradient + earlier
             return self.through_epilogue(
@@ -245,7 +253,7 @@ class SavedProduct:
             return self._pass(backward.epilogue, self._shapes, arguments)
         spec, tensors = fused or self._forward_product(arguments)
         tensors = tensors | {name: arguments[name] for name in backward.epilogue.keys}
-        return multiply(variant(spec, epilogue=backward.epilogue), tensors, self.fp8)
+        return as_tuple(self.multiply(variant(spec, epilogue=backward.epilogue), tensors))
 
     def _forward_product(self, arguments: Mapping[str, Any]) -> Product:
         tensors = {name: value for name, value in arguments.items() if name in PRODUCT_KEYS}
@@ -259,7 +267,7 @@ class SavedProduct:
         integers = isinstance(epilogue, TracedEpilogue) and epilogue.program.nodes[0].kind == "int"
         like = like.new_empty(0, dtype=torch.int8 if integers else self._operand_dtype)
         spec, tensors = empty_product(epilogue, self.spec.varlen, shapes, like.detach())
-        return matmul(spec, tensors | read | (groups_of(arguments) if spec.varlen else {}))
+        return self.matmul(spec, tensors | read | (groups_of(arguments) if spec.varlen else {}))
 
     @property
     def _operand_dtype(self) -> torch.dtype:
@@ -274,7 +282,7 @@ class SavedProduct:
         spec, tensors = self._forward_product(arguments)
         spec = with_program(spec, self._name, replace(program, outputs=both, returns_tuple=True))
         tensors |= {name: arguments[name] for name in program.arguments}
-        value, largest = multiply(spec, tensors, self.fp8)
+        value, largest = self.multiply(spec, tensors)
         given = groups_of(arguments) | {"value": value, "row" if output.axis else "column": largest}
         return self._pass(_maxima, self._shapes._replace(n=value.shape[-1]), given)
 
@@ -303,7 +311,7 @@ class SavedProduct:
             return gradients
         return [None if g is None else g.tril() + g.mT.tril(-1) for g in gradients]
 
-    def widened(self, saved: dict[str, Any], d_acc: Tensor) -> tuple[dict[str, Any], Tensor]:
+    def dequantized(self, saved: dict[str, Any], d_acc: Tensor) -> tuple[dict[str, Any], Tensor]:
         """Puts a frozen, quantised operand's values in its place, for the other's gradient."""
         for name, (operand, geometry) in self._quantized.items():
             values, whole = operand.values(geometry, saved)

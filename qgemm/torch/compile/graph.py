@@ -1,7 +1,6 @@
-"""Hands a product to Dynamo as one node, which AOTAutograd then traces down to operators.
+"""Hands a call to Dynamo as one node, which AOTAutograd then traces down to operators.
 
-A node's arguments are tensors and constants, so a spec travels as a key. This file imports Dynamo,
-which is slow, so only a compilation imports it.
+A node's arguments are tensors and constants, so a function or a spec travels as a key.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,20 +12,19 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from qgemm import compat
-from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import Epilogue, constant_key, epilogue_named
+from qgemm.frontend.routing import Routing
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
-from qgemm.quantization import dequantize, quantize
-from qgemm.routing import Routing
-from qgemm.torch.loss import linear_cross_entropy
-from qgemm.torch.products import chain, product
-from qgemm.torch.watching import watch_constants
+from qgemm.torch.compile.guards import watch_constants
+
+Function = Callable[..., Any]
 
 _OPTIONS = tuple(field.name for field in fields(Spec) if field.name != "epilogue")
 _SYMBOLIC = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
-_guard_identity, _guarded_handle = compat.identity_guard(), compat.likeness_guard()
+_guarded_handle = compat.likeness_guard()
+_functions: dict[str, Function] = {}
 _keys: dict[Any, str] = {}
 _frozen: dict[str, tuple[Spec, dict[str, Any]]] = {}
 
@@ -43,23 +41,23 @@ def _key_of(handle: str, options: tuple[Any, ...], names: tuple[str, ...], *cons
 
 
 @torch.compiler.assume_constant_result
-def constant_call(function: Callable[..., Any], *constants: Any) -> Any:
+def constant_call(function: Function, *constants: Any) -> Any:
     """Runs a function that Dynamo need not trace."""
     return function(*constants)
 
 
-def _constant(value: Any) -> Any:
-    if callable(value):  # Dynamo would take two closures of the same code for one function
-        if _guard_identity is None:
-            raise SpecError("this torch cannot compile a function that is passed as a ql.constexpr")
-        _guard_identity(value)
-    return guard_scalar(value) if isinstance(value, (int, float)) else value
+@torch.compiler.assume_constant_result
+def _name_of(function: Function) -> str:
+    _functions[function.__name__] = function
+    return function.__name__
 
 
 def _freeze(spec: Spec, tensors: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     epilogue: Any = spec.epilogue
     names = tuple([name for name in tensors if name in epilogue.constexprs])
-    constants = [_constant(tensors[name]) for name in names]
+    watch_constants(epilogue, tensors)
+    given = [tensors[name] for name in names]
+    constants = [guard_scalar(x) if isinstance(x, (int, float)) else x for x in given]
     options = tuple([getattr(spec, name) for name in _OPTIONS])
     rest = {name: value for name, value in tensors.items() if name not in names}
     return _key_of(_guarded_handle(epilogue), options, names, *constants), rest
@@ -81,53 +79,42 @@ def _thaw(key: str, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
 
 
 @torch.compiler.allow_in_graph
-def _product(key: str, tensors: dict[str, Any], fp8: bool) -> Any:
-    return product(*_thaw(key, tensors), None, fp8)
+def _call(name: str, *arguments: Any, **keywords: Any) -> Any:
+    return _functions[name](*arguments, **keywords)
 
 
 @torch.compiler.allow_in_graph
-def _chain(first: Any, second: Any, routing: tuple[Tensor, ...] | None, fp8: bool) -> Any:
+def _product(name: str, key: str, tensors: dict[str, Any], fp8: bool) -> Any:
+    return _functions[name](*_thaw(key, tensors), None, fp8)
+
+
+@torch.compiler.allow_in_graph
+def _chain(name: str, first: Any, second: Any, routing: Any, fp8: bool) -> Any:
     routed = None if routing is None else Routing(*routing)
-    return chain(*_thaw(*first), *_thaw(*second), routing=routed, fp8=fp8)
+    return _functions[name](*_thaw(*first), *_thaw(*second), routing=routed, fp8=fp8)
 
 
-def product_in_graph(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None, fp8: bool) -> Any:
+@torch.compiler.disable(
+    reason="a product with a plan, or with a plan's spec, runs outside the graph"
+)
+def _outside_graph(product: Function, *arguments: Any) -> Any:
+    return product(*arguments)
+
+
+def call_in_graph(function: Function, *arguments: Any, **keywords: Any) -> Any:
+    return _call(_name_of(function), *arguments, **keywords)
+
+
+def product_in_graph(
+    product: Function, spec: Spec, tensors: Mapping[str, Any], plan: Plan | None, fp8: bool
+) -> Any:
     if plan is not None or not isinstance(spec.epilogue, Epilogue):
-        return _outside_graph(spec, tensors, plan, fp8)
-    watch_constants(spec.epilogue, tensors)
-    return _product(*_freeze(spec, tensors), fp8)
+        return _outside_graph(product, spec, tensors, plan, fp8)
+    return _product(_name_of(product), *_freeze(spec, tensors), fp8)
 
 
 def chain_in_graph(
-    first: Spec, early: Any, second: Spec, late: Any, routing: Routing | None, fp8: bool
+    chain: Function, first: Spec, early: Any, second: Spec, late: Any, routing: Any, fp8: bool
 ) -> Any:
-    watch_constants(first.epilogue, early)
-    watch_constants(second.epilogue, late)
     routed = None if routing is None else tuple(routing)
-    return _chain(_freeze(first, early), _freeze(second, late), routed, fp8)
-
-
-@torch.compiler.allow_in_graph
-def loss_in_graph(
-    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, ignored: int, reduction: str
-) -> Tensor:
-    return linear_cross_entropy(x, weight, target, bias, ignore_index=ignored, reduction=reduction)
-
-
-@torch.compiler.allow_in_graph
-def quantize_in_graph(
-    x: Tensor, scale: str, dtype: Any, axis: int, rounding: str, cu_seqlens: Any, index: Any
-) -> tuple[Tensor, ...]:
-    return quantize(x, scale, dtype, axis, rounding=rounding, cu_seqlens=cu_seqlens, index=index)
-
-
-@torch.compiler.allow_in_graph
-def dequantize_in_graph(
-    values: Tensor, scales: Tensor, scale: str, dtype: Any, axis: int, whole: Any, cu_seqlens: Any
-) -> Tensor:
-    return dequantize(values, scales, scale, dtype, axis, global_scale=whole, cu_seqlens=cu_seqlens)
-
-
-_outside_graph = torch.compiler.disable(
-    product, reason="a product with a plan, or with a plan's spec, runs outside the graph"
-)
+    return _chain(_name_of(chain), _freeze(first, early), _freeze(second, late), routed, fp8)

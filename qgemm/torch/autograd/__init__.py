@@ -1,0 +1,1 @@
+"""Gradients. A backward pass is made of products too, so it can be differentiated again."""

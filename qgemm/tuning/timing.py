@@ -1,0 +1,54 @@
+"""Times contenders side by side, as CUDA graphs replayed in a rotating order."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+Contender = Callable[[Any], object]
+_ROUNDS = 9
+
+
+def capture(
+    contenders: Mapping[str, Contender], calls: list[Any]
+) -> dict[str, torch.cuda.CUDAGraph]:
+    """A graph of all the calls for each contender, which must have run once before."""
+    graphs, pool = {}, torch.cuda.graph_pool_handle()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for name, contender in contenders.items():
+            graphs[name] = torch.cuda.CUDAGraph()
+            graphs[name].capture_begin(pool)
+            for tensors in calls:
+                contender(tensors)
+            graphs[name].capture_end()
+    return graphs
+
+
+def replay_us(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
+def take_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """What each timer returns: the median of nine rounds, after one to warm up."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    order = list(timers)
+    for turn in range(_ROUNDS + 1):
+        # One contender heats the card for the next, so none keeps its neighbours.
+        order.append(order.pop(0))
+        for name in order[:: -1 if turn % 2 and len(order) > 2 else 1]:
+            times[name].append(timers[name]())
+    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+
+def race(contenders: Mapping[str, Contender], calls: list[Any]) -> dict[str, float]:
+    """Microseconds a call."""
+    timers = {name: partial(replay_us, graph) for name, graph in capture(contenders, calls).items()}
+    return {name: us / len(calls) for name, us in take_turns(timers).items()}
