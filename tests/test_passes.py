@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from qgemm import compat
 from qgemm.planner.target import TARGETS
 from qgemm.runtime import passes
+from qgemm.values import BoundedCache
 
 
 @pytest.fixture
@@ -16,11 +18,11 @@ def launched(monkeypatch):
         recipes.append(recipe)
         return lambda pointers, views, stream: launches.append((recipe, pointers, views))
 
-    monkeypatch.setattr(passes, "_prepared", {})
+    monkeypatch.setattr(passes, "_prepared", BoundedCache())
     monkeypatch.setattr(passes, "launcher_for", launcher_for)
     monkeypatch.setattr(passes, "target_of", lambda index: TARGETS["h100"])
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    monkeypatch.setattr(compat, "current_device", lambda: None)
+    monkeypatch.setattr(compat, "current_stream", lambda index: 0)
     return recipes, launches
 
 
