@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeAlias
 
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.quantizer import check_quantizer
-from qgemm.frontend.formats.scale_kinds import ScaleKind, kinds_that
+from qgemm.frontend.formats.scale_kinds import kinds_that
 from qgemm.frontend.ir.program import WHOLE, Columns, Output, Quantized
 from qgemm.frontend.ir.trace import current_trace, mistake
 from qgemm.frontend.ir.value import (
@@ -185,28 +185,22 @@ def _check_axis(function: str, axis: int, choices: str) -> int:
     return axis % 2
 
 
-def _fits_a_tile(kind: ScaleKind) -> bool:
-    return kind.height == 1 and kind.block > 0
-
-
 def quantize(
     x: Operand, scale: str, dtype: Any, axis: int = 1, global_scale: Operand = 1
 ) -> tuple[Finished, Finished]:
     """Values and scales, ready to be the next product's operand. `axis` will be its K."""
     quantizer = check_quantizer(scale, dtype, "ceil", mistake)
-    if not _fits_a_tile(quantizer.kind):
-        raise mistake(f"scale is {scale!r}; ql.quantize needs {kinds_that(_fits_a_tile)}")
+    if not quantizer.kind.along_k:
+        raise mistake(f"scale is {scale!r}; ql.quantize needs {kinds_that('along_k')}")
     axis = _check_axis("quantize", axis, "axis=1 (blocks along a row) or axis=0 (down a column)")
     value, whole = promote(lift(x), "float"), lift(global_scale)
     if whole.trace.nodes[whole.node].op not in ("constant", "scalar"):
         raise mistake("global_scale needs to be a number or a ql.Scalar")
     if not quantizer.kind.global_scale and (isinstance(global_scale, Value) or global_scale != 1):
-        kinds = kinds_that(lambda x: x.global_scale)
+        kinds = kinds_that("global_scale")
         raise mistake(f"{scale!r} scales have no global_scale; only {kinds} does")
     how = Quantized(quantizer, axis, promote(whole, "float").node, "values")
-    pairs = (
-        dtypes.name_of(dtype) if dtypes.name_of(dtype) == quantizer.element.packed_dtype else None
-    )
+    pairs = name if (name := dtypes.name_of(dtype)) == quantizer.element.packed_dtype else None
     values, scales = (
         Finished(
             value,

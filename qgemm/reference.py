@@ -161,11 +161,8 @@ def _reduce(op: str, value: Tensor, axis: int) -> Tensor:
 
 def _quantize(call: Call, how: Quantized, value: Tensor, whole: Tensor) -> Tensor:
     """As bytes, for a narrow result."""
-    bounds = (
-        boundaries(call.arguments, call.shapes.m)
-        if call.spec.varlen == "m" and not how.axis
-        else None
-    )
+    ragged = call.spec.varlen == "m" and not how.axis
+    bounds = boundaries(call.arguments, call.shapes.m) if ragged else None
     global_scale = whole.float() if how.quantizer.kind.global_scale else None
     parts = quantize_in_torch(
         value if how.axis else value.mT, how.quantizer, global_scale, bounds, None

@@ -16,6 +16,7 @@ import qgemm
 import qgemm.language as ql
 from qgemm import Spec, epilogues
 from qgemm.compat import torch_grouped_mm, torch_scaled_mm
+from qgemm.frontend.formats.scale_kinds import scale_kind
 
 Tensors = dict[str, Any]
 Contender = Callable[[Tensors], Tensor]
@@ -270,7 +271,7 @@ def _dequantized(t: Tensors, name: str, kind: str, dtype: Any = None) -> Tensor:
 def _fp8() -> Iterator[BenchCase]:
     def make(m: int, n: int, k: int, a: str, b: str) -> Tensors:
         t = _quantized(operands([], m, n, k), torch.float8_e4m3fn, a=a, b=b)
-        if a == "1x128":  # the strides that torch asks for
+        if scale_kind(a).along_k:  # the strides that torch asks for
             t |= {key: t[key].mT.contiguous().mT for key in ("a_scale", "b_scale")}
         return t
 

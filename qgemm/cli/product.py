@@ -15,12 +15,8 @@ from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES
 from qgemm.planner.pins import Pins
 from qgemm.testing.template import ProductTemplate, Sizes, meta_outputs, meta_tensors
 
-_ELEMENTS = (
-    "bf16",
-    "fp16",
-    "fp32",
-    *(x.alias or x.name for x in sorted(NARROW, key=lambda x: x.packed)),
-)
+_NARROW = [x.alias or x.name for x in sorted(NARROW, key=lambda x: x.packed)]
+_ELEMENTS = ("bf16", "fp16", "fp32", *_NARROW)
 _LAYOUTS = ("row", "col")
 _SPEC_FLAGS = (
     "a_layout", "b_layout", "out_layout", "varlen", "gather", "scatter", "a_scale", "b_scale",

@@ -53,16 +53,21 @@ class Operand:
         return Geometry(tuple(leading), rows, k)
 
     def check_scales(self, geometry: Geometry, given: Mapping[str, Any]) -> None:
-        if not self.scale:
-            return
-        if self.scale_key not in given:
-            needed = scales.requirement(self.scale_key, self.scale, self.blocked, geometry)
-            raise SpecError(f"{self.scale_key} is missing: {needed}")
-        scales.check_scale(
-            self.scale_key, given[self.scale_key], self.scale, self.blocked, geometry
-        )
+        if self.scale:
+            key, layout = self.scale_key, "blocked" if self.blocked else "plain"
+            scales.check_scale(key, given.get(key), self.scale, geometry, layout)
         if self.global_key in given:
-            scales.check_scale(self.global_key, given[self.global_key], PER_TENSOR, False, geometry)
+            scales.check_scale(self.global_key, given[self.global_key], PER_TENSOR, geometry)
+
+    def plain_scales(
+        self, stored: Tensor, geometry: Geometry, given: Mapping[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        """With K last; and the boundaries of any ragged groups."""
+        total = geometry.k if geometry.ragged == "k" else geometry.rows
+        bounds = scales.boundaries(given, total) if geometry.ragged else None
+        if self.blocked:
+            return scales.unblock(stored, self.scale, geometry, bounds), bounds
+        return k_last(self.name, stored), bounds
 
     def values(self, geometry: Geometry, given: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
         """Elements times their blocks' scales; and the scale of the whole, or of each group."""
@@ -72,12 +77,7 @@ class Operand:
         whole = given[self.scale_key] if self.scale.per_tensor else given.get(self.global_key)
         if not self.scale.height:
             return stored, whole
-        total = geometry.k if geometry.ragged == "k" else geometry.rows
-        bounds = scales.boundaries(given, total) if geometry.ragged else None
-        if self.blocked:
-            plain = scales.unblock(given[self.scale_key], self.scale, geometry, bounds)
-        else:
-            plain = k_last(self.name, given[self.scale_key])
+        plain, bounds = self.plain_scales(given[self.scale_key], geometry, given)
         along_k = bounds if geometry.ragged == "k" else None
         factors = scales.expand(plain, self.scale, geometry.rows, geometry.k, along_k)
         return stored * k_last(self.name, factors), whole

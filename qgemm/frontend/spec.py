@@ -116,5 +116,5 @@ def _check_options(options: dict[str, Any]) -> None:
             "gather=True with varlen='k' takes no packed a_dtype, nor an a_scale in blocks along K"
         )
     if options["scale_layout"] == "blocked" and not (a_scale.micro or b_scale.micro):
-        kinds = kinds_that(lambda x: x.micro)
+        kinds = kinds_that("micro")
         raise SpecError(f"scale_layout='blocked' needs an a_scale or b_scale of {kinds}")

@@ -49,9 +49,6 @@ class Arithmetic:
     def dequantizes(self, name: str) -> bool:
         return self.operand(name).decode_at != "tensor core"
 
-    def staged(self, name: str) -> Element:
-        return self.operand(name).staged
-
     def pads(self, name: str) -> bool:
         """Whether each run of 16 packed elements is staged in 16 bytes, as mixed formats need."""
         return self.block_scaled and self.operand(name).bits < self.staged_bits

@@ -25,10 +25,8 @@ def flatten_batches(call: Call) -> Call:
     roles = {name: node.op for name, node in call.program.arguments.items()}
     by_row = {"a": 1} | {name: int(op == "tile") for name, op in roles.items() if op in _BY_ROW}
     for name, trailing in by_row.items():
-        whole = arguments[name].shape[: arguments[name].dim() - trailing] == (
-            *shapes.batch,
-            shapes.m,
-        )
+        leading = arguments[name].shape[: arguments[name].dim() - trailing]
+        whole = leading == (*shapes.batch, shapes.m)
         arguments[name] = _merged(arguments[name], rank) if whole else None
         if arguments[name] is None:
             return call

@@ -297,12 +297,8 @@ def _place_output(call: Call, position: int) -> Placed:
     axis = call.program.outputs[position].axis
     tensor = call.arguments[name] if result.given else result.allocate("meta")
     if call.program.outputs[position].quantized:
-        return _place(
-            name,
-            tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor,
-            _MATRIX,
-            shapes.batch,
-        )
+        tensor = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+        return _place(name, tensor, _MATRIX, shapes.batch)
     if axis == 0:
         return _place(name, tensor, _ROW, shapes.groups)
     place = _place(name, tensor, _COLUMN if axis else _MATRIX, shapes.batch, tiled=not axis)

@@ -1,4 +1,4 @@
-"""A checked call as the planner and the kernels see it: a static form, and sizes."""
+"""A checked call as the planner and the kernels see it: a static description, and sizes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ class GemmDesc:
     epilogue_name: str = "linear"  # for the kernel's name
 
     def __hash__(self) -> int:
-        """Of a few telling fields, since the planner looks forms up thousands of times."""
+        """Of a few telling fields, since the planner looks descriptions up thousands of times."""
         return hash((self.varlen, self.storages[-1], self.arithmetic, len(self.program.nodes)))
 
     @cached_property
@@ -95,14 +95,7 @@ def build_problem(call: Call, arch: str) -> tuple[Problem, list[Placed]]:
     modes = spec.varlen, spec.gather, spec.scatter, spec.symmetric
     desc = GemmDesc(*modes, arithmetic, program, storages, grain, call.epilogue.name)
     expected = call.arguments.get("expected_rows")
-    problem = Problem(
-        replace(spec, epilogue=call.epilogue),
-        desc,
-        shapes.m,
-        shapes.n,
-        shapes.k,
-        batches,
-        None if expected is None else math.ceil(expected),
-        tuple(place.copy for place in placed if place.copy),
-    )
-    return problem, placed
+    rows = None if expected is None else math.ceil(expected)
+    copies = tuple(place.copy for place in placed if place.copy)
+    traced = replace(spec, epilogue=call.epilogue)
+    return Problem(traced, desc, shapes.m, shapes.n, shapes.k, batches, rows, copies), placed

@@ -87,7 +87,7 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
     # Only WGMMA makes a warp wait for each part of its sums.
     waits = config.arch == "sm90"
     promotions = 2 * sums / config.mma_columns if waits else arithmetic.promotes
-    by_column = arithmetic.b.scale_at == "promotion" and arithmetic.b.scale.height == 1
+    by_column = arithmetic.b.scale_at == "promotion" and arithmetic.b.scale.along_k
     each_its_own = config.scale_loads if config.swap_ab else by_column
     shared_scales = sum(load.entries for load in config.scale_loads if load.run > 1)
     in_registers = config.dequantizes_in_registers

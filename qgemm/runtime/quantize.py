@@ -140,16 +140,13 @@ def _checked_scales(
     values: Tensor, factors: Any, whole: Any, kind: ScaleKind, axis: int, geometry: Geometry
 ) -> Tensor:
     """The scales with K last."""
-    for name, tensor in {
-        "scales": factors,
-        "global_scale": values if whole is None else whole,
-    }.items():
+    for name, tensor in (("scales", factors), ("global_scale", values if whole is None else whole)):
         if not isinstance(tensor, Tensor) or tensor.device != values.device:
             raise SpecError(f"{name} needs to be a tensor on {values.device}, with values")
     if whole is not None:
-        scales.check_scale("global_scale", whole, PER_TENSOR, False, geometry)
-    transposed = axis not in (-1, values.dim() - 1)
-    scales.check_scale("scales", factors, kind, False, geometry, transposed)
+        scales.check_scale("global_scale", whole, PER_TENSOR, geometry)
+    layout = "plain" if axis in (-1, values.dim() - 1) else "transposed"
+    scales.check_scale("scales", factors, kind, geometry, layout)
     return factors.reshape(()) if kind.per_tensor else with_k_last("scales", factors, axis)
 
 
@@ -185,12 +182,7 @@ def _dequantize_on_gpu(
 ) -> Tensor:
     k = values.shape[-1] * 8 // quantizer.element.bits
     out = torch.empty((*values.shape[:-1], k), dtype=torch.float32, device=values.device)
-    tensors = {
-        "values": values,
-        "scales": factors,
-        "out": out,
-        "whole": whole,
-        "cu_seqlens": cu_seqlens,
-    }
+    tensors = {"values": values, "scales": factors, "out": out, "whole": whole}
+    tensors["cu_seqlens"] = cu_seqlens
     run_pass("dequantize", quantizer, tensors, vectors=False)
     return out

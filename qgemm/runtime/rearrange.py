@@ -21,12 +21,7 @@ class Rearranger:
         operand, geometry = self._operands[copy.name[0]]
         element, kind = operand.element, operand.scale
         if copy.name == operand.scale_key:
-            bounds = scales.boundaries(tensors, self._total) if geometry.ragged else None
-            plain = (
-                scales.unblock(tensor, kind, geometry, bounds)
-                if operand.blocked
-                else k_last(copy.name, tensor)
-            )
+            plain, bounds = operand.plain_scales(tensor, geometry, tensors)
             if copy.rearrangement == "spread groups" and bounds is not None:
                 plain = scales.spread_scales(
                     plain, bounds, self._total, kind.block, GROUP_ALIGNMENT

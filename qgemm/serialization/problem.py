@@ -49,13 +49,8 @@ PROBLEM = {
 def write_problem(problem: Problem) -> Record:
     desc, arithmetic = problem.desc, problem.desc.arithmetic
     operands = {
-        x.name: {
-            "name": x.name,
-            "element": x.element.name,
-            "scale": x.scale.name or None,
-            "blocked": x.blocked,
-        }
-        for x in arithmetic.operands
+        x.name: {"name": x.name, "element": x.element.name, "scale": scale, "blocked": x.blocked}
+        for x, scale in ((arithmetic.a, problem.spec.a_scale), (arithmetic.b, problem.spec.b_scale))
     }
     spec = write_spec(problem.spec)
     return {

@@ -121,7 +121,7 @@ def _with_recipes(
             raise SpecError(f"scale_recipe_{name} is {recipe!r}; it needs to be a ScalingType")
         if scale_kind(kind).height > 1:  # torch pads these along K, and lays a's out as b's
             scale = scale[:k_blocks].mT if name == "a" else scale[:k_blocks]
-        elif name == "b" and scale_kind(kind).block and not scale_kind(kind).micro:
+        elif name == "b" and scale_kind(kind).along_k and not scale_kind(kind).micro:
             scale = scale.mT
         fields[f"{name}_scale"], tensors[f"{name}_scale"] = kind, scale
         tensors[f"{name}_global_scale"] = whole[0] if whole else None

@@ -9,25 +9,19 @@ from qgemm.backends.common.smem import matrix_strides, swizzle_bits
 from qgemm.lowering.arithmetic import Arithmetic
 from qgemm.planner.config.kernel import KernelConfig, OperandLoad
 
+# Each type's kind of instruction when it has no block scales, and its code in a descriptor.
 _TYPES = {
-    "float16": 0, "bfloat16": 1, "float32": 2, "int8": 1,
-    "float8_e4m3fn": 0, "float8_e5m2": 1, "e2m3": 3, "e3m2": 4, "e2m1": 5,
+    "f16": ("f16", 0), "bf16": ("f16", 1), "tf32": ("tf32", 2), "s8": ("i8", 1),
+    "e4m3": ("f8f6f4", 0), "e5m2": ("f8f6f4", 1),
+    "e2m3": ("f8f6f4", 3), "e3m2": ("f8f6f4", 4), "e2m1": ("f8f6f4", 5),
 }  # fmt: skip
-_KINDS = {
-    "tf32": "tf32",
-    "s8": "i8",
-    "bf16": "f16",
-    "f16": "f16",
-    "e4m3": "f8f6f4",
-    "e5m2": "f8f6f4",
-}
 _PACKED_FP4 = 1  # its code in the kinds that take nothing else
 _SWIZZLES = (0, 6, 4, 2)  # none, 32, 64 and 128 bytes
 
 
 def kind(arithmetic: Arithmetic) -> str:
     if not arithmetic.block_scaled:
-        return _KINDS[arithmetic.a.staged.ptx]
+        return _TYPES[arithmetic.a.staged.ptx][0]
     block = arithmetic.a.scale.block
     return f"{BLOCK_SCALED_KINDS[arithmetic.staged_bits, block]}.block_scale.block{block}"
 
@@ -35,8 +29,8 @@ def kind(arithmetic: Arithmetic) -> str:
 def instruction(config: KernelConfig, scale_byte: int = 0) -> int:
     arithmetic, (m, n), (a, b) = config.desc.arithmetic, config.tiling.tile, config.loads
     a_type, b_type = (
-        _PACKED_FP4 if arithmetic.staged_bits == 4 else _TYPES[arithmetic.staged(name).name]
-        for name in "ab"
+        _PACKED_FP4 if arithmetic.staged_bits == 4 else _TYPES[x.staged.ptx][1]
+        for x in arithmetic.operands
     )
     fields = {7: a_type, 10: b_type, 15: not a.k_major, 16: not b.k_major, 17: n >> 3, 24: m >> 4}
     if arithmetic.block_scaled:

@@ -57,13 +57,9 @@ def commit(barrier: Any, receivers: Any, ctas: int) -> None:
     if receivers is None:
         _elected(f"{text}.b64 [$0]", Int32(barrier))
     else:
-        narrow = ".reg .b16 mask; cvt.u16.u32 mask, $1;"
-        _elected(
-            f"{text}.multicast::cluster.b64 [$0], mask",
-            Int32(barrier),
-            Int32(receivers),
-            before=narrow,
-        )
+        mask = ".reg .b16 mask; cvt.u16.u32 mask, $1;"
+        text += ".multicast::cluster.b64 [$0], mask"
+        _elected(text, Int32(barrier), Int32(receivers), before=mask)
 
 
 def load(address: Any, columns: int) -> Words:

@@ -23,11 +23,10 @@ class _WarpMainloop(Mainloop):
     def __init__(self, context: Context, mma_group: MmaGroup) -> None:
         super().__init__(context, mma_group)
         config = context.config
-        self.rows = range(
-            0, config.mma_group_rows, mma_group.warps * STRIP_ROWS
-        )  # past the first strip
+        # Counted from the first strip.
+        self.rows = range(0, config.mma_group_rows, mma_group.warps * STRIP_ROWS)
         self.columns = range(0, config.tile[1], LINES)
-        self.elements = [context.desc.arithmetic.staged(name) for name in "ab"]
+        self.elements = [operand.staged for operand in context.desc.arithmetic.operands]
 
     def make_room(self, of_a: int, of_b: int) -> None:
         a, b = self.context.config.loads

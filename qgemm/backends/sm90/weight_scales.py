@@ -46,17 +46,12 @@ class StripScales:
         """Padding is never read."""
         arguments, first = self._context.arguments, self._next.value
         self._next.value += self._blocks.stop
-        return [
-            ptx.load_global(
-                arguments.tensors["b_scale"].scale_address(
-                    "b", self._work.batch, self._column, block
-                ),
-                1,
-                (self._column >= 0) & (block * self._block < arguments.sizes.k),
-                whole_line=True,
-            )[0]
-            for block in (first + ahead for ahead in self._blocks)
-        ]
+        scales, codes = arguments.tensors["b_scale"], []
+        for block in (first + ahead for ahead in self._blocks):
+            address = scales.scale_address("b", self._work.batch, self._column, block)
+            valid = (self._column >= 0) & (block * self._block < arguments.sizes.k)
+            codes.append(ptx.load_global(address, 1, valid, whole_line=True)[0])
+        return codes
 
     def look_ahead(self) -> None:
         if self._load is None:

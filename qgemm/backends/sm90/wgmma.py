@@ -58,9 +58,7 @@ def declare_descriptor(name: str, load: OperandLoad, operand: int) -> str:
 class Wgmma:
     def __init__(self, context: Context, mma_tile: MmaTile) -> None:
         self._context, self._columns, self._loads = context, mma_tile.columns, _sides(context)
-        self._elements = [
-            DSL_TYPES[context.desc.arithmetic.staged(f.name).name] for f in self._loads
-        ]
+        self._element = DSL_TYPES[context.desc.arithmetic.a.staged.name]  # and b's
         mma = self._instruction()
         thread = mma.get_slice(0)
         self._a = mma.make_fragment_A(thread.partition_A(self._staged(0, *mma_tile[:2])))
@@ -70,7 +68,7 @@ class Wgmma:
         majors = (OperandMajorMode.K if f.k_major else OperandMajorMode.MN for f in self._loads)
         sums = sum_type(self._context.desc)
         return hopper_helpers.make_trivial_tiled_mma(
-            *self._elements, *majors, sums, (1, 1, 1), (WGMMA_ROWS, self._columns)
+            self._element, self._element, *majors, sums, (1, 1, 1), (WGMMA_ROWS, self._columns)
         )
 
     def _staged(self, side: int, first: Any, extent: int) -> Any:
@@ -85,9 +83,7 @@ class Wgmma:
                 load.extent * depth,
             ),
         )
-        pointer = shared_pointer(
-            self._elements[side], _first_address(self._context, load, first), 1024
-        )
+        pointer = shared_pointer(self._element, _first_address(self._context, load, first), 1024)
         swizzle = cute.make_swizzle(swizzle_bits(load.box), 4, 3)
         return cute.make_tensor(cute.recast_ptr(pointer, swizzle), layout)
 
@@ -114,7 +110,7 @@ class InlineWgmma:
         self._descriptors = [
             uniform(descriptor(load, _first_address(context, load, first))) for load, first in pairs
         ]
-        types = ".".join(context.desc.arithmetic.staged(f.name).ptx for f in self._loads)
+        types = ".".join(context.desc.arithmetic.operand(f.name).staged.ptx for f in self._loads)
         depth = context.config.tile[2] // K_BLOCKS
         self._name = f"wgmma.mma_async.sync.aligned.m64n{mma_tile.columns}k{depth}.f32.{types}"
 

@@ -43,10 +43,8 @@ def check_quantizer(
         listed = ", ".join(map(str, allowed))
         raise error(f"dtype is {dtype!r}; {name!r} scales need one of {listed}")
     if rounding != "ceil" and (rounding != "floor" or not kind.power_of_two):
-        kinds = kinds_that(lambda x: x.power_of_two)
-        raise error(
-            f"rounding is {rounding!r}; it needs to be 'ceil', or for {kinds} scales 'floor'"
-        )
+        roundings = f"'ceil', or for {kinds_that('power_of_two')} scales 'floor'"
+        raise error(f"rounding is {rounding!r}; it needs to be {roundings}")
     return Quantizer(kind, element, str(rounding))
 
 

@@ -1,7 +1,6 @@
 """Kinds of scale. Each is one record: its block, its type, and how a block's scale is found."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +37,11 @@ class ScaleKind:
     @property
     def per_channel(self) -> bool:
         return self.height == 1 and not self.block
+
+    @property
+    def along_k(self) -> bool:
+        """Whether each row has its own scale for each block along K."""
+        return self.height == 1 and self.block > 0
 
     @property
     def micro(self) -> bool:
@@ -90,7 +94,7 @@ def scale_kind(name: str | None) -> ScaleKind:
     return UNSCALED if name is None else SCALE_KINDS[name]
 
 
-def kinds_that(qualify: Callable[[ScaleKind], object]) -> str:
-    """Their names, for an error message."""
-    *others, last = (repr(name) for name, kind in SCALE_KINDS.items() if qualify(kind))
+def kinds_that(are: str) -> str:
+    """The names of those with a property, for an error message."""
+    *others, last = (repr(name) for name, kind in SCALE_KINDS.items() if getattr(kind, are))
     return f"{', '.join(others)} or {last}" if others else last

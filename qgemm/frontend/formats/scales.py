@@ -80,16 +80,7 @@ def spread_scales(scales: Tensor, bounds: Tensor, total: int, block: int, apart:
     return take(scales, first[group] + offset, valid)
 
 
-def places_along_k(bounds: Tensor, total: int, block: int) -> tuple[Tensor, Tensor]:
-    """Each place of a ragged K: where `spread_groups` puts it, and whether a group owns it."""
-    group, offset, owned = locate(bounds[:-1], bounds.diff(), total)
-    first = torch.nn.functional.pad(first_blocks(bounds, block), (0, 1))
-    return first[group] * block + offset, owned
-
-
-def expand(
-    scales: Tensor, kind: ScaleKind, rows: int, k: int, bounds: Tensor | None = None
-) -> Tensor:
+def expand(scales: Tensor, kind: ScaleKind, rows: int, k: int, bounds: Tensor | None) -> Tensor:
     """The fp32 scale of each element of a (..., rows, k) operand, or what broadcasts to that."""
     scales, height, block = kind.decode(scales), kind.height, kind.block
     if not block:
@@ -97,8 +88,9 @@ def expand(
     scales = scales.repeat_interleave(height, -2)[..., :rows, :]
     if bounds is None:
         return scales.repeat_interleave(block, -1)[..., :k]
-    places, owned = places_along_k(bounds, k, block)
-    return take(scales, places // block, owned)
+    group, offset, owned = locate(bounds[:-1], bounds.diff(), k)
+    first = torch.nn.functional.pad(first_blocks(bounds, block), (0, 1))
+    return take(scales, first[group] + offset // block, owned)
 
 
 class Geometry(NamedTuple):
@@ -134,11 +126,10 @@ def unblock(blocked: Tensor, kind: ScaleKind, geometry: Geometry, bounds: Tensor
     row, column = torch.arange(rows, device=device)[:, None], torch.arange(columns, device=device)
     flat = blocked.view(torch.uint8).flatten()
     if bounds is None or geometry.ragged is None or geometry.groups == 0:
-        matrices = flat[: math.prod(geometry.leading) * padded_rows * padded_columns]
+        each = padded_rows * padded_columns
+        matrices = flat[: math.prod(geometry.leading) * each]
         offset = blocked_offset(row, column, padded_columns)
-        return take(
-            matrices.view(*geometry.leading, padded_rows * padded_columns), offset, offset >= 0
-        )
+        return take(matrices.view(*geometry.leading, each), offset, offset >= 0)
     if geometry.ragged == "rows":
         padded = ceil_div(bounds.diff(), TILE_ROWS) * TILE_ROWS
         group, within, valid = (x[:, None] for x in locate(bounds[:-1], bounds.diff(), rows))
@@ -160,49 +151,32 @@ def _tensor_counts(name: str, geometry: Geometry) -> list[int]:
     return [1] if known(each == 1) else [1, each]
 
 
-def _plain_shape(
-    name: str, kind: ScaleKind, geometry: Geometry, transposed: bool
-) -> tuple[int, ...]:
-    extents = geometry.scale_extents(kind)
-    return (*geometry.leading, *(extents[::-1] if transposed or name[0] == "b" else extents))
-
-
-def _blocked_count(kind: ScaleKind, geometry: Geometry) -> int:
-    return math.prod((*geometry.leading, *geometry.blocked_extents(kind)))
-
-
-def requirement(
-    name: str, kind: ScaleKind, blocked: bool, geometry: Geometry, transposed: bool = False
-) -> str:
-    if kind.per_tensor:
-        shape = " or ".join(map(str, _tensor_counts(name, geometry))) + " element(s)"
-    elif blocked:
-        count = "each group's" if geometry.ragged else _blocked_count(kind, geometry)
-        shape = f"{count} elements, contiguous in the blocked layout,"
-    else:
-        shape = f"shape {_plain_shape(name, kind, geometry, transposed)}"
-    return f"{kind.name!r} scales need {shape} and dtype {' or '.join(kind.stored_as)}"
-
-
 def check_scale(
-    name: str,
-    scale: Tensor,
-    kind: ScaleKind,
-    blocked: bool,
-    geometry: Geometry,
-    transposed: bool = False,
+    name: str, scale: Any, kind: ScaleKind, geometry: Geometry, layout: str = "plain"
 ) -> None:
+    """`layout` is "plain", "transposed" or "blocked". `scale` is None if it is missing."""
+    given = scale is not None
     if kind.per_tensor:
-        fits = known(scale.numel() == 1) or holds(
-            scale.numel() == _tensor_counts(name, geometry)[-1]
-        )
-    elif blocked:
-        sized = geometry.ragged is not None or holds(
-            scale.numel() == _blocked_count(kind, geometry)
-        )
+        counts = _tensor_counts(name, geometry)
+        fits = given and (known(scale.numel() == 1) or holds(scale.numel() == counts[-1]))
+    elif layout == "blocked":
+        count = math.prod((*geometry.leading, *geometry.blocked_extents(kind)))
+        sized = given and (geometry.ragged is not None or holds(scale.numel() == count))
         fits = sized and scale.is_contiguous()
     else:
-        fits = same_shape(scale.shape, _plain_shape(name, kind, geometry, transposed))
-    if not fits or dtypes.name_of(scale.dtype) not in kind.stored_as:
-        needed = requirement(name, kind, blocked, geometry, transposed)
-        raise SpecError(f"{name} has shape {tuple(scale.shape)} and dtype {scale.dtype}; {needed}")
+        order = -1 if layout == "transposed" or name[0] == "b" else 1
+        shape = (*geometry.leading, *geometry.scale_extents(kind)[::order])
+        fits = given and same_shape(scale.shape, shape)
+    if fits and dtypes.name_of(scale.dtype) in kind.stored_as:
+        return
+    # Only now, since printing a symbolic size would fix it.
+    if kind.per_tensor:
+        size = " or ".join(map(str, counts)) + " element(s)"
+    elif layout == "blocked":
+        size = "each group's" if geometry.ragged else str(count)
+        size += " elements, contiguous in the blocked layout,"
+    else:
+        size = f"shape {shape}"
+    found = f"has shape {tuple(scale.shape)} and dtype {scale.dtype};" if given else "is missing:"
+    stored = " or ".join(kind.stored_as)
+    raise SpecError(f"{name} {found} {kind.name!r} scales need {size} and dtype {stored}")

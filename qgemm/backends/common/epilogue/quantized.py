@@ -83,12 +83,8 @@ class QuantizedPair:
 
     def _store_scale(self, batch: Any, row: Any, column: Any, scale: Scale, valid: Any) -> None:
         for tensor in self._targets["scales"]:
-            ptx.store_global(
-                tensor.address(batch, row, column),
-                tensor.storage.element_bytes,
-                [scale.stored],
-                valid,
-            )
+            address = tensor.address(batch, row, column)
+            ptx.store_global(address, tensor.storage.element_bytes, [scale.stored], valid)
 
     def _store_codes(self, batch: Any, line: Any, k: Any, codes: Sequence[Any], valid: Any) -> None:
         """Neighbours along K. Lines are padded, so a pair may end one element past the last."""
@@ -116,9 +112,7 @@ class QuantizedPair:
                     row = sub.tensor_row() + (sub.lane >> 2) + ahead
                     exists = sub.rows_left() > (sub.lane >> 2) + ahead
                     for start in range(0, max(values) + 1, self._block):
-                        held = [
-                            column for column in values if start <= column < start + self._block
-                        ]
+                        held = [c for c in values if start <= c < start + self._block]
                         largest = largest_magnitude([values[column][side] for column in held])
                         scale = scale_for(
                             fold_lanes("max", largest, (1, 2)), self._quantizer, self._whole
@@ -137,16 +131,11 @@ class QuantizedPair:
         work, lane, columns = subs[0].work, subs[0].lane, self._output.columns
         with when(subs[0].columns_left(columns) > 0):
             values = [self._values(evaluator(), segment) for evaluator in evaluators]
-            largest = self._across_strips(
-                subs,
-                [
-                    {
-                        c: fold_lanes("max", largest_magnitude(pair), (4, 8, 16))
-                        for c, pair in strip.items()
-                    }
-                    for strip in values
-                ],
-            )
+            own = [
+                {c: fold_lanes("max", largest_magnitude(x), (4, 8, 16)) for c, x in strip.items()}
+                for strip in values
+            ]
+            largest = self._across_strips(subs, own)
             first = subs[0].first_column(columns, segment) + 2 * (lane & 3)
             left = subs[0].columns_left(columns) - 2 * (lane & 3)
             restart = (
@@ -163,13 +152,8 @@ class QuantizedPair:
                     for ahead, value in zip(_ROWS, pair, strict=True):
                         row = (lane >> 2) + ahead
                         valid = (left > column) & (sub.rows_left() > row)
-                        self._store_codes(
-                            work.batch,
-                            first + column,
-                            sub.tensor_row() + row,
-                            [self._code(value, scale)],
-                            valid,
-                        )
+                        line, k = first + column, sub.tensor_row() + row
+                        self._store_codes(work.batch, line, k, [self._code(value, scale)], valid)
 
     def _across_strips(
         self, subs: Sequence[SubTile], maxima: list[dict[int, Any]]
@@ -194,21 +178,14 @@ class QuantizedPair:
                 for column, value in strip.items():
                     ptx.store_shared(address(number, column), SCALE_BYTES, [value.bitcast(Int32)])
         mma_group.sync()
-        return [
-            {
-                column: fold(
-                    "max",
-                    [
-                        ptx.load_shared(address((number & -together) + i, column), SCALE_BYTES)[
-                            0
-                        ].bitcast(Float32)
-                        for i in range(together)
-                    ],
-                )
-                for column in strip
-            }
-            for number, strip in zip(numbers, maxima, strict=True)
-        ]
+
+        def maximum(number: Any, column: int) -> Any:
+            places = (address((number & -together) + i, column) for i in range(together))
+            words = (ptx.load_shared(place, SCALE_BYTES)[0] for place in places)
+            return fold("max", [word.bitcast(Float32) for word in words])
+
+        pairs = zip(numbers, maxima, strict=True)
+        return [{column: maximum(number, column) for column in strip} for number, strip in pairs]
 
 
 def quantized_pairs(context: Context) -> list[QuantizedPair]:

@@ -1,6 +1,7 @@
 """The kernels behind `qgemm.quantize` and `qgemm.dequantize`. Every tensor has K last."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -20,6 +21,7 @@ from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.dsl.flow import Cell, clamp, loop, repeat_while, select
 from qgemm.backends.common.epilogue.maths import fold_lanes
 from qgemm.backends.common.passes.base import Pass
+from qgemm.frontend.formats.quantizer import Quantizer
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.config.kernel import WARP
 from qgemm.values import ceil_div
@@ -72,13 +74,9 @@ class Quantize(Pass):
         block, thread = Int32(cute.arch.block_idx()[0]), cute.arch.thread_idx()[0]
         height, stretches = self.threads // _LANES, Int32(self._stretches(tensors))
         bands = ceil_div(Int32(tensors["x"].view.rows), height)
-        line = _Line(
-            self.option,
-            tensors,
-            self._depth(tensors),
-            block // stretches // bands,
-            block // stretches % bands * height + thread // _LANES,
-        )
+        depth, batch = self._depth(tensors), block // stretches // bands
+        row = block // stretches % bands * height + thread // _LANES
+        line = _Line(self.option, tensors, depth, batch, row)
         place = block % stretches * _STRETCH + thread % _LANES * RUN
         if self.option.kind.per_channel:
             line.quantize_whole(place)
@@ -86,18 +84,18 @@ class Quantize(Pass):
             line.quantize_run(place)
 
 
+@dataclass
 class _Line:
     """One row of x."""
 
-    def __init__(
-        self, quantizer: Any, tensors: dict[str, GlobalTensor], depth: Any, batch: Any, row: Any
-    ) -> None:
-        self.quantizer = quantizer
-        self.tensors = tensors
-        self.depth = depth
-        self.batch = batch
-        self.row = row
-        self.exists = row < tensors["x"].view.rows
+    quantizer: Quantizer
+    tensors: dict[str, GlobalTensor]
+    depth: Any
+    batch: Any
+    row: Any
+
+    def __post_init__(self) -> None:
+        self.exists = self.row < self.tensors["x"].view.rows
 
     def read(self, k: Any, count: Any) -> list[Any]:
         """Up to 16 values from `k` on, then zeros."""
@@ -128,17 +126,7 @@ class _Line:
             select(count > i, quantize_value(x, scale, element, exact=True), 0)
             for i, x in enumerate(values)
         ]
-        words = [
-            reduce(
-                or_,
-                (
-                    code << at if at >= 0 else code >> -at
-                    for i, code in enumerate(codes)
-                    if -bits < (at := i * bits - first) < 32
-                ),
-            )
-            for first in range(0, RUN * bits, 32)
-        ]
+        words = [_word_from(first, codes, bits) for first in range(0, RUN * bits, 32)]
         start = self.tensors["values"].address(self.batch, self.row)
         if "cu_seqlens" in self.tensors:  # a group may start within a byte
             for i, word in enumerate(words):
@@ -158,12 +146,8 @@ class _Line:
     def store_scale(self, scale: Scale, row: Any, column: Any, valid: Any) -> None:
         scales = self.tensors["scales"]
         valid &= self.exists & (column < scales.view.columns)
-        ptx.store_global(
-            scales.address(self.batch, row, column),
-            scales.storage.element_bytes,
-            [scale.stored],
-            valid,
-        )
+        address = scales.address(self.batch, row, column)
+        ptx.store_global(address, scales.storage.element_bytes, [scale.stored], valid)
 
     def quantize_whole(self, first: Any) -> None:
         """Eight lanes read the row twice. The second time, it comes from the cache."""
@@ -194,13 +178,15 @@ class _Line:
         lanes = [distance for distance in (1, 2, 4, 8, 16) if distance < height * block // RUN]
         largest = fold_lanes("max", largest_magnitude(values), lanes)
         scale = scale_for(_across_warps(largest) if height > 1 else largest, self.quantizer, whole)
-        self.store_scale(
-            scale,
-            self.row // height,
-            place // block,
-            (place % block == 0) & (self.row % height == 0),
-        )
+        row, column = self.row // height, place // block
+        self.store_scale(scale, row, column, (place % block == 0) & (self.row % height == 0))
         self.write(k, count, values, scale)
+
+
+def _word_from(first: int, codes: Sequence[Any], bits: int) -> Any:
+    """32 bits of the packed codes, from bit `first` on."""
+    placed = ((code, i * bits - first) for i, code in enumerate(codes))
+    return reduce(or_, (x << at if at >= 0 else x >> -at for x, at in placed if -bits < at < 32))
 
 
 def _across_warps(largest: Any) -> Any:
@@ -229,23 +215,16 @@ class Dequantize(Pass):
         word = Int32(0)
         for i in range(bits // 2):
             byte = (k >> 2) * (bits // 2) + i
-            word |= (
-                ptx.load_global(
-                    values.address(batch, row, byte), 1, exists & (byte < values.view.columns)
-                )[0]
-                << 8 * i
-            )
+            address, valid = values.address(batch, row, byte), exists & (byte < values.view.columns)
+            word |= ptx.load_global(address, 1, valid)[0] << 8 * i
         whole, shared_scale = tensors.get("whole"), None
         for i, value in enumerate(decode_four(word, self.option.element)):
             valid = exists & (k + i < out.view.columns)
             if shared_scale is None or "cu_seqlens" in tensors:
                 shared_scale = self._scale(tensors, batch, row, k + i, valid)
             value *= shared_scale
-            out.store(
-                out.address(batch, row, k + i),
-                value * whole.load(whole.base) if whole else value,
-                valid,
-            )
+            address = out.address(batch, row, k + i)
+            out.store(address, value * whole.load(whole.base) if whole else value, valid)
 
     def _scale(
         self, tensors: dict[str, GlobalTensor], batch: Any, row: Any, k: Any, valid: Any
