@@ -1,6 +1,6 @@
-"""Every private name of torch that qgemm uses, and what stands in for one that has gone.
+"""Every private name of torch that qgemm uses, and a fallback for a torch that lacks it.
 
-A stand-in is slower, or more cautious, and gives the same results or a refusal.
+A fallback is slower, or more cautious, and gives the same results or a refusal.
 """
 
 import itertools
@@ -61,9 +61,9 @@ any_autocast: Callable[[], bool] = _private(
 )
 autocast_disabled: Callable[[], Any] = _private("torch:_C._DisableAutocast", _autocast_disabled)
 
-# Not knowing, assume a mode: every launch is then an operator, which one would see.
+# The fallback assumes a dispatch mode, so that every launch is an operator, which a mode can see.
 dispatch_modes: Callable[[], int] = _private("torch:_C._len_torch_dispatch_stack", lambda: 1)
-# Not knowing, compute every gradient.
+# The fallback computes every gradient.
 will_execute_node: Callable[[Any], bool] = _private(
     "torch:_C._will_engine_execute_node", lambda node: True
 )
@@ -99,22 +99,29 @@ def in_functorch(tensors: Iterable[Tensor]) -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    """It changes when the tensor is written in place. Not knowing, it changes every time."""
+    """It changes when the tensor is written in place. The fallback always changes."""
     return tensor._version if _knows_versions and not tensor.is_inference() else next(_serials)
+
+
+def _dynamo_hooks() -> tuple[Any, Any, Any]:
+    """To run code as Dynamo traces, to install a guard, and to see a traced variable."""
+    return (
+        _private("torch._dynamo.comptime:comptime"),
+        _private("torch._dynamo.guards:install_guard"),
+        _private(
+            "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker"
+        ),
+    )
 
 
 def state_guard(state_of: Callable[[Any], Any]) -> Callable[[Any], None]:
     """A function that, while Dynamo traces it, has the graph guarded on `state_of` its argument.
 
-    The stand-in refuses. Asking for it imports Dynamo, which is slow.
+    The fallback refuses. Asking for it imports Dynamo, which is slow.
     """
-    comptime = _private("torch._dynamo.comptime:comptime")
-    install = _private("torch._dynamo.guards:install_guard")
+    comptime, install, tracker = _dynamo_hooks()
     helpers = _private("torch._dynamo.guards:_get_closure_vars")
     add = _private("torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root")
-    tracker = _private(
-        "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker"
-    )
 
     def refuse(value: Any) -> None:
         raise SpecError("this torch cannot compile a function, object or 0.0 as a ql.constexpr")
@@ -162,18 +169,14 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool] | None:
 
 def likeness_guard() -> Callable[[Any], str]:
     """A function that, while Dynamo traces it, gives an epilogue's handle, and guards the graph
-    on `epilogue.likeness[handle]`. The stand-in guards it on the handle.
+    on `epilogue.likeness[handle]`. The fallback guards it on the handle.
 
     Asking for it imports Dynamo, which is slow.
     """
-    comptime = _private("torch._dynamo.comptime:comptime")
-    install = _private("torch._dynamo.guards:install_guard")
+    comptime, install, tracker = _dynamo_hooks()
     by_value = _private("torch._dynamo.guards:GuardBuilder.CONSTANT_MATCH")
     attribute = _private("torch._dynamo.source:AttrSource")
     item = _private("torch._dynamo.source:GetItemSource")
-    tracker = _private(
-        "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker"
-    )
     if not (comptime and install and by_value and attribute and item and tracker):
         return lambda epilogue: epilogue.handle
     handles: list[str] = []  # Dynamo compiles one frame at a time
@@ -197,7 +200,7 @@ def likeness_guard() -> Callable[[Any], str]:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling a module would run a hook. Not knowing, assume so."""
+    """Whether calling a module would run a hook. The fallback assumes so."""
     if not _knows_hooks:
         return True
     every = torch.nn.modules.module

@@ -103,8 +103,8 @@ x = torch.empty(64, 64, dtype=torch.bfloat16, device="meta")
 plan = qgemm.plan(qgemm.Spec(), {"a": x, "b": x})
 assert "cutlass" not in sys.modules
 kernel = qgemm.compile(plan)
-assert kernel.resources.registers and kernel.sass and cache.launcher_for(plan.blueprint)
-assert cache.is_saved(plan.blueprint)
+assert kernel.resources.registers and kernel.sass and cache.launcher_for(plan.config)
+assert cache.is_saved(plan.config)
 """
     environment = os.environ | {"TMPDIR": str(folder), "QGEMM_CACHE_DIR": str(folder / "cache")}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)

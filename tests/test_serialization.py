@@ -41,7 +41,7 @@ def test_every_field_has_a_key(plan):
         (copied, problem.PROBLEM),
         (copied.desc.storages[0], problem.STORAGE),
         (copied.copies[0], problem.COPY),
-        (plan.pins, plans.PINS),
+        (plan.pins, plans.PINS + plans.LATER_PINS),
     ):
         fields = [field for field in dataclasses.fields(value) if field.compare]
         assert len(fields) == len(named), type(value)

@@ -1,4 +1,4 @@
-"""What users store. Each format names its own keys, so the classes behind it are free to change.
+"""What users store. Each format names its own keys, apart from the classes behind it.
 
 See docs/compatibility.md.
 """

@@ -1,18 +1,26 @@
 """Format `qgemm.plan`. Loading reads the problem and the decisions, and derives the rest anew."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from qgemm.errors import PlanError
 from qgemm.planner.arch.registry import configure
-from qgemm.planner.config.kernel import Layout, Region, TileConfig
+from qgemm.planner.config.kernel import Layout, TileConfig
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, make_plan
 from qgemm.planner.target import TARGETS, Target
 from qgemm.serialization.problem import PROBLEM, read_problem, write_problem
-from qgemm.serialization.schema import POSITIVE, Later, check_format, conform, parse, refusing
+from qgemm.serialization.schema import (
+    POSITIVE,
+    Later,
+    check_format,
+    conform,
+    parse,
+    record_of,
+    refusing,
+)
 from qgemm.serialization.spec import Record
 
 FORMAT, VERSION = "qgemm.plan", 2
@@ -45,21 +53,14 @@ PLAN = {
     "target": TARGET,
     "problem": PROBLEM,
 }
+# Keys that `PLAN` lacks, such as these, are reports for people, their tools and 0.1.0.
+_ROLE = "name", "first_warp", "warps", "registers", "duty"
+_REGION = "name", "offset", "nbytes"
+_ESTIMATE = "us", "tiles", "clusters", "swizzle", "parts", "l2_bytes", "hbm_bytes", "limits"
 
 
 def to_json(plan: Plan) -> str:
-    """Keys that `PLAN` lacks are reports, for people, their tools and 0.1.0."""
-    config, estimate = plan.config, plan.estimate
-    roles = [
-        {
-            "name": role.name,
-            "first_warp": role.first_warp,
-            "warps": role.warps,
-            "registers": role.registers,
-            "duty": role.duty,
-        }
-        for role in plan.roles
-    ]
+    config = plan.config
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -74,21 +75,12 @@ def to_json(plan: Plan) -> str:
         "swizzle": plan.swizzle,
         "predicted_us": plan.predicted_us,
         "smem_bytes": plan.smem_bytes,
-        "roles": roles,
-        "shared_memory": _write_regions(config.regions),
-        "tensor_memory": _write_regions(config.tmem),
-        "estimate": {
-            "us": estimate.us,
-            "tiles": estimate.tiles,
-            "clusters": estimate.clusters,
-            "swizzle": estimate.swizzle,
-            "parts": estimate.parts,
-            "l2_bytes": estimate.l2_bytes,
-            "hbm_bytes": estimate.hbm_bytes,
-            "limits": estimate.limits,
-        },
+        "roles": [record_of(role, _ROLE) for role in plan.roles],
+        "shared_memory": [record_of(region, _REGION) for region in config.regions],
+        "tensor_memory": [record_of(region, _REGION) for region in config.tmem],
+        "estimate": record_of(plan.estimate, _ESTIMATE),
         "pins": write_pins(plan.pins),
-        "target": _write_target(plan.target),
+        "target": record_of(plan.target, TARGET),
         "problem": write_problem(plan.problem),
     }
     return json.dumps(document)
@@ -132,26 +124,7 @@ def read_plan(document: Record) -> Plan:
 
 def write_pins(pins: Pins) -> Record:
     later = {key: getattr(pins, key) for key in LATER_PINS if getattr(pins, key) is not None}
-    return {key: getattr(pins, key) for key in PINS} | later
-
-
-def _write_regions(regions: Iterable[Region]) -> list[Record]:
-    return [{"name": x.name, "offset": x.offset, "nbytes": x.nbytes} for x in regions]
-
-
-def _write_target(target: Target) -> Record:
-    return {
-        "name": target.name,
-        "arch": target.arch,
-        "chip": target.chip,
-        "sms": target.sms,
-        "smem_bytes": target.smem_bytes,
-        "l2_bytes": target.l2_bytes,
-        "hbm_bytes_per_us": target.hbm_bytes_per_us,
-        "cycles_per_us": target.cycles_per_us,
-        "flops_per_cycle": target.flops_per_cycle,
-        "unthrottled_gain": target.unthrottled_gain,
-    }
+    return record_of(pins, PINS) | later
 
 
 def _read_target(record: Record) -> Target:
@@ -161,14 +134,5 @@ def _read_target(record: Record) -> Target:
         raise ValueError(f"its target is {record['chip']} ({record['arch']}), which is unknown")
     if not all(0 < record[key] < 2**31 for key in ("hbm_bytes_per_us", "cycles_per_us")):
         raise ValueError("its target's bandwidth or clock cannot be right")
-    return replace(
-        next((known for known in alike if known.name == record["name"]), alike[0]),
-        name=record["name"],
-        sms=record["sms"],
-        smem_bytes=record["smem_bytes"],
-        l2_bytes=record["l2_bytes"],
-        hbm_bytes_per_us=record["hbm_bytes_per_us"],
-        cycles_per_us=record["cycles_per_us"],
-        flops_per_cycle=record["flops_per_cycle"],
-        unthrottled_gain=record["unthrottled_gain"],
-    )
+    known = next((known for known in alike if known.name == record["name"]), alike[0])
+    return replace(known, **record)

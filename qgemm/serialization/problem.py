@@ -7,11 +7,12 @@ from qgemm.frontend.operands import Operand
 from qgemm.frontend.storage import Copy, Storage
 from qgemm.lowering.arithmetic import lower
 from qgemm.lowering.problem import MAX_DIMENSION, GemmDesc, Problem
-from qgemm.serialization.schema import COUNT, POSITIVE, Nullable
+from qgemm.serialization.schema import COUNT, POSITIVE, Nullable, built, record_of
 from qgemm.serialization.spec import SPEC, Record, read_spec, write_program, write_spec
 
 _SIZE = range(MAX_DIMENSION + 1)
 _ORDER = {"row", "col", "strided", "blocked"}
+_MODES = "varlen", "gather", "scatter", "symmetric"
 _OPERAND = {"element": set(ELEMENTS), "blocked": bool}
 STORAGE = {
     "name": str,
@@ -31,7 +32,7 @@ COPY = {
 }
 PROBLEM = {
     "spec": SPEC,
-    # A form's other keys repeat the spec. They are written for 0.1.0, which reads them.
+    # The `GemmDesc`. Its other keys repeat the spec. They are written for 0.1.0, which reads them.
     "form": {
         "arithmetic": {"a": _OPERAND, "b": _OPERAND},
         "storages": [STORAGE],
@@ -53,22 +54,15 @@ def write_problem(problem: Problem) -> Record:
         for x, scale in ((arithmetic.a, problem.spec.a_scale), (arithmetic.b, problem.spec.b_scale))
     }
     spec = write_spec(problem.spec)
-    return {
-        "spec": spec,
-        "form": {
-            **{key: spec[key] for key in ("varlen", "gather", "scatter", "symmetric")},
-            "arithmetic": operands | {"arch": arithmetic.arch},
-            "program": write_program(desc.program),
-            "storages": [write_storage(storage) for storage in desc.storages],
-            "grain": desc.grain,
-        },
-        "m": problem.m,
-        "n": problem.n,
-        "k": problem.k,
-        "batches": problem.batches,
-        "expected_rows": problem.expected_rows,
-        "copies": [_write_copy(copy) for copy in problem.copies],
+    form = {
+        **{key: spec[key] for key in _MODES},
+        "arithmetic": operands | {"arch": arithmetic.arch},
+        "program": write_program(desc.program),
+        "storages": [record_of(storage, STORAGE) for storage in desc.storages],
+        "grain": desc.grain,
     }
+    copies = [record_of(copy, COPY) for copy in problem.copies]
+    return record_of(problem, PROBLEM, spec=spec, form=form, copies=copies)
 
 
 def read_problem(record: Record, arch: str) -> Problem:
@@ -80,67 +74,13 @@ def read_problem(record: Record, arch: str) -> Problem:
         for x in [stored["arithmetic"][name]]
     )
     desc = GemmDesc(
-        varlen=spec.varlen,
-        gather=spec.gather,
-        scatter=spec.scatter,
-        symmetric=spec.symmetric,
+        **{key: getattr(spec, key) for key in _MODES},
         arithmetic=lower(a, b, arch),
         program=spec.epilogue.program,
-        storages=tuple(map(_read_storage, stored["storages"])),
+        storages=tuple(Storage(**storage) for storage in stored["storages"]),
         grain=stored["grain"],
         epilogue_name=spec.epilogue.name,
     )
-    return Problem(
-        spec=spec,
-        desc=desc,
-        m=record["m"],
-        n=record["n"],
-        k=record["k"],
-        batches=record["batches"],
-        expected_rows=record["expected_rows"],
-        copies=tuple(map(_read_copy, record["copies"])),
-    )
-
-
-def write_storage(storage: Storage) -> Record:
-    return {
-        "name": storage.name,
-        "dtype": storage.dtype,
-        "order": storage.order,
-        "aligned": storage.aligned,
-        "batching": storage.batching,
-        "zero_unowned": storage.zero_unowned,
-    }
-
-
-def _read_storage(record: Record) -> Storage:
-    return Storage(
-        name=record["name"],
-        dtype=record["dtype"],
-        order=record["order"],
-        aligned=record["aligned"],
-        batching=record["batching"],
-        zero_unowned=record["zero_unowned"],
-    )
-
-
-def _write_copy(copy: Copy) -> Record:
-    return {
-        "name": copy.name,
-        "reason": copy.reason,
-        "order": copy.order,
-        "shape": copy.shape,
-        "nbytes": copy.nbytes,
-        "rearrangement": copy.rearrangement,
-    }
-
-
-def _read_copy(record: Record) -> Copy:
-    return Copy(
-        name=record["name"],
-        reason=record["reason"],
-        order=record["order"],
-        shape=record["shape"],
-        nbytes=record["nbytes"],
-        rearrangement=record["rearrangement"],
-    )
+    sizes = {key: value for key, value in record.items() if key != "form"}
+    copies = tuple(Copy(**copy) for copy in record["copies"])
+    return built(Problem, sizes, spec=spec, desc=desc, copies=copies)

@@ -8,7 +8,7 @@ from qgemm.frontend.formats.quantizer import check_quantizer
 from qgemm.frontend.ir.ops import OPS, REDUCTIONS
 from qgemm.frontend.ir.program import ARGUMENTS, RESHAPES, Columns, Node, Output, Program, Quantized
 from qgemm.frontend.spec import Spec
-from qgemm.serialization.schema import COUNT, Closed, Nullable, without_defaults
+from qgemm.serialization.schema import COUNT, Closed, Nullable, built, record_of, without_defaults
 
 Record = dict[str, Any]
 
@@ -61,76 +61,39 @@ SPEC = Closed(
 
 def write_spec(spec: Spec) -> Record:
     assert isinstance(spec.epilogue, TracedEpilogue)
-    record = {key: getattr(spec, key) for key in SPEC}
+    out_dtype = spec.out_dtype and dtypes.name_of(spec.out_dtype)
+    record = record_of(spec, SPEC, out_dtype=out_dtype, epilogue=write_epilogue(spec.epilogue))
     record |= {key: bool(record[key]) for key in SPEC if SPEC[key] is bool}  # Spec takes 1 for True
-    record["out_dtype"] = spec.out_dtype and dtypes.name_of(spec.out_dtype)
-    record["epilogue"] = write_epilogue(spec.epilogue)
     return without_defaults(record, SPEC)
 
 
 def read_spec(record: Record) -> Spec:
-    """Like every reader here, it takes a record that conforms to its schema."""
     out_dtype = record["out_dtype"] and dtypes.from_name(record["out_dtype"])
-    built: Record = {"out_dtype": out_dtype, "epilogue": read_epilogue(record["epilogue"])}
-    return Spec(**record | built)
+    return built(Spec, record, out_dtype=out_dtype, epilogue=read_epilogue(record["epilogue"]))
 
 
 def write_epilogue(epilogue: TracedEpilogue) -> Record:
-    return {
-        "name": epilogue.name,
-        "program": write_program(epilogue.program),
-        "defaults": epilogue.defaults,
-        "fixed": epilogue.fixed,
-        "unread": epilogue.unread,
-    }
+    return record_of(epilogue, EPILOGUE, program=write_program(epilogue.program))
 
 
 def read_epilogue(record: Record) -> TracedEpilogue:
-    return TracedEpilogue(
-        name=record["name"],
-        program=_read_program(record["program"]),
-        defaults=record["defaults"],
-        fixed=record["fixed"],
-        unread=record["unread"],
-    )
+    return built(TracedEpilogue, record, program=_read_program(record["program"]))
 
 
 def write_program(program: Program) -> Record:
-    return {
-        "nodes": [_write_node(node) for node in program.nodes],
-        "outputs": [_write_output(output) for output in program.outputs],
-        "returns_tuple": program.returns_tuple,
-    }
+    nodes = [record_of(x, NODE, columns=_write_columns(x.columns)) for x in program.nodes]
+    outputs = [_write_output(output) for output in program.outputs]
+    return record_of(program, PROGRAM, nodes=nodes, outputs=outputs)
 
 
 def _read_program(record: Record) -> Program:
-    nodes = tuple(map(_read_node, record["nodes"]))
+    nodes = tuple(built(Node, x, columns=_read_columns(x["columns"])) for x in record["nodes"])
     outputs = tuple(map(_read_output, record["outputs"]))
     roots = [x.node for x in outputs] + [x.quantized.global_scale for x in outputs if x.quantized]
     in_order = all(i < number for number, node in enumerate(nodes) for i in node.inputs)
     if not (in_order and roots and max(roots) < len(nodes) and nodes[0].op == "accumulator"):
         raise ValueError("its epilogue lacks a node that it reads, or an output")
-    return Program(nodes=nodes, outputs=outputs, returns_tuple=record["returns_tuple"])
-
-
-def _write_node(node: Node) -> Record:
-    return {
-        "op": node.op,
-        "inputs": node.inputs,
-        "kind": node.kind,
-        "detail": node.detail,
-        "columns": node.columns and _write_columns(node.columns),
-    }
-
-
-def _read_node(record: Record) -> Node:
-    return Node(
-        op=record["op"],
-        inputs=record["inputs"],
-        kind=record["kind"],
-        detail=record["detail"],
-        columns=record["columns"] and _read_columns(record["columns"]),
-    )
+    return built(Program, record, nodes=nodes, outputs=outputs)
 
 
 def _write_output(output: Output) -> Record:
@@ -138,14 +101,7 @@ def _write_output(output: Output) -> Record:
     if how := output.quantized:
         quantizer = how.quantizer.kind.name, how.quantizer.element.name, how.quantizer.rounding
         quantized = quantizer, how.axis, how.global_scale, how.part
-    return {
-        "node": output.node,
-        "columns": _write_columns(output.columns),
-        "dtype": output.dtype,
-        "reduction": output.reduction,
-        "axis": output.axis,
-        "quantized": quantized,
-    }
+    return record_of(output, OUTPUT, columns=_write_columns(output.columns), quantized=quantized)
 
 
 def _read_output(record: Record) -> Output:
@@ -154,19 +110,12 @@ def _read_output(record: Record) -> Output:
         (kind, element, rounding), axis, global_scale, part = record["quantized"]
         quantizer = check_quantizer(kind, element, rounding, ValueError)
         quantized = Quantized(quantizer=quantizer, axis=axis, global_scale=global_scale, part=part)
-    return Output(
-        node=record["node"],
-        columns=_read_columns(record["columns"]),
-        dtype=record["dtype"],
-        reduction=record["reduction"],
-        axis=record["axis"],
-        quantized=quantized,
-    )
+    return built(Output, record, columns=_read_columns(record["columns"]), quantized=quantized)
 
 
-def _write_columns(columns: Columns) -> Record:
-    return {"exponent": columns.exponent, "folds": columns.folds}
+def _write_columns(columns: Columns | None) -> Record | None:
+    return None if columns is None else record_of(columns, COLUMNS)
 
 
-def _read_columns(record: Record) -> Columns:
-    return Columns(exponent=record["exponent"], folds=record["folds"])
+def _read_columns(record: Record | None) -> Columns | None:
+    return None if record is None else Columns(**record)

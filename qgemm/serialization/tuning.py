@@ -7,7 +7,6 @@ from typing import NamedTuple
 from qgemm.lowering.problem import Problem
 from qgemm.planner.pins import Pins
 from qgemm.serialization.plan import write_pins
-from qgemm.serialization.problem import write_storage
 from qgemm.serialization.schema import Later, check_format, conform, parse
 from qgemm.serialization.spec import SPEC, Record, write_spec
 
@@ -68,12 +67,12 @@ def canonical_text(problem: Problem) -> str:
     It is a Python literal of words and numbers. A later field of the spec joins it where it is not
     at its default, so the text of older products stays.
     """
-    spec, storages = write_spec(problem.spec), map(write_storage, problem.desc.storages)
+    spec, storages = write_spec(problem.spec), problem.desc.storages
     modes = "varlen", "gather", "scatter", "symmetric", "batch_invariant"
     facts = (
         tuple(getattr(problem.spec, key) for key in modes),  # as given: 1 was never filed as True
         (spec["a_scale"], spec["b_scale"], spec["scale_layout"], problem.expected_rows),
-        [(x["name"], x["dtype"], x["order"]) for x in storages if x["name"] not in _INDICES],
+        [(x.name, x.dtype, x.order) for x in storages if x.name not in _INDICES],
         _program_text(spec["epilogue"]["program"]),
     )
     later = {key: value for key, value in spec.items() if isinstance(SPEC[key], Later)}
