@@ -5,8 +5,8 @@ from torch.compiler import is_dynamo_compiling
 
 from qgemm.compat import in_functorch
 from qgemm.frontend.routing import Routing, check_combine, route
-from qgemm.runtime.combine import launch_combine
 from qgemm.runtime.modes import involves_torch
+from qgemm.runtime.passes import launch_combine
 
 __all__ = ["Routing", "combine", "route"]
 
@@ -16,7 +16,7 @@ def combine(y: Tensor, routing: Routing, weights: Tensor | None = None) -> Tenso
     check_combine(y, routing, weights)
     given = [x for x in (y, routing.positions, weights) if x is not None]
     if is_dynamo_compiling() or involves_torch(given) or in_functorch(given):
-        from qgemm.torch.combining import sum_rows
+        from qgemm.torch.operators import sum_rows
 
         return sum_rows(y, routing.positions, weights)
     return launch_combine(y, routing.positions, weights)

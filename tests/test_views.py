@@ -11,7 +11,7 @@ from training import assert_near
 import qgemm
 import qgemm.torch as qt
 from qgemm import SpecError, compat
-from qgemm.runtime import combine
+from qgemm.runtime import passes
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="tests/gpu has the GPU's share")
 
@@ -36,7 +36,7 @@ def test_the_passes_read_values(disguise):
 def test_combines_kernel_is_given_memory_that_holds_the_values():
     routed = qgemm.route(ints([[0, 2], [2, -1], [1, 0]]), 3)
     y = torch.randn(6, 8, dtype=torch.complex64).conj().imag
-    with mock.patch.object(combine, "combine_in_torch", wraps=combine.combine_in_torch) as spy:
+    with mock.patch.object(passes, "combine_in_torch", wraps=passes.combine_in_torch) as spy:
         qgemm.combine(y, routed, torch._efficientzerotensor(3, 2))
     assert all(map(compat.is_materialized, spy.call_args.args))
 

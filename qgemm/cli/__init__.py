@@ -6,14 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import qgemm
-from qgemm.cli import bench, cache, checks, plan, tune
-
-
-def _demo(options: argparse.Namespace) -> None:
-    from qgemm.cli.demo import run_demo
-
-    run_demo()
-
+from qgemm.cli import bench, cache, checks, demo, plan, tune
 
 _COMMANDS = {
     "plan": ("show how a product would run; needs no GPU", plan.add_options),
@@ -22,7 +15,7 @@ _COMMANDS = {
     "selftest": ("check a kernel of each family against the reference", checks.add_selftest),
     "stress": ("fuzz, repeat or sanitize kernels", checks.add_stress),
     "bench": ("time qgemm beside torch, and quack if installed", bench.add_options),
-    "demo": ("plan, compile and run one product", lambda parser: parser.set_defaults(run=_demo)),
+    "demo": ("plan, compile and run one product", demo.add_options),
 }
 
 

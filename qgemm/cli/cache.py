@@ -6,19 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import qgemm
-from qgemm.cli.product import (
-    add_pins,
-    add_product,
-    read_pins,
-    read_sizes,
-    read_template,
-    read_tensors,
-)
+from qgemm.cli.product import DescribedProduct, add_pins, add_product
 from qgemm.cli.values import add_targets, count, table, targets
 from qgemm.environment import cache_directory, tuning_file
 from qgemm.planner.config.kernel import KernelConfig
 from qgemm.planner.portfolio import portfolio_for
-from qgemm.runtime import cache, tuned
+from qgemm.runtime import cache, prebuild, tuned
 from qgemm.serialization.plan import plans_in
 
 
@@ -85,27 +78,20 @@ def _clear(options: argparse.Namespace) -> None:
 
 
 def _described(options: argparse.Namespace, target: str) -> Iterator[KernelConfig]:
-    sizes, template = read_sizes(options), read_template(options)
-
-    def plan(**changes: int) -> qgemm.Plan:
-        tensors = read_tensors(options, template, sizes._replace(**changes))
-        return qgemm.plan(template.spec, tensors, target, **read_pins(options))
-
-    yield plan().config
+    product = DescribedProduct(options)
+    yield product.plan(target).config
     if not options.any_tokens:
         return
     axes = "k" if options.varlen == "k" else "mn" if options.symmetric else "m"
     for tokens in (1, 4097, 4096):  # a single row, or an odd number, can change a layout
         with contextlib.suppress(qgemm.SpecError):
-            made = plan(**dict.fromkeys(axes, tokens))
+            made = product.plan(target, **dict.fromkeys(axes, tokens))
             yield made.config
             if tokens > 1:
                 yield from portfolio_for(made.problem, made.target, made.pins).configs
 
 
 def _build(options: argparse.Namespace) -> None:
-    from qgemm.runtime.prebuild import prebuild
-
     sizes = [options.m, options.n, options.k]
     if None in sizes and (sizes != [None] * 3 or not options.plans):
         raise qgemm.Error("name stored plans, or a product with --m, --n and --k")
@@ -114,7 +100,7 @@ def _build(options: argparse.Namespace) -> None:
         wanted += [each for target in targets(options) for each in _described(options, target)]
     wanted = list(dict.fromkeys(wanted))
     before = sum(map(cache.holds, wanted))
-    for config, failure in prebuild(wanted, options.jobs).items():
+    for config, failure in prebuild.prebuild(wanted, options.jobs).items():
         raise qgemm.Error(f"{config.tiling} did not compile: {failure.reason}")
     if not all(map(cache.is_saved, wanted)):
         raise qgemm.Error(f"{cache_directory()} cannot be written; set QGEMM_CACHE_DIR")

@@ -3,6 +3,12 @@
 import argparse
 
 from qgemm.cli.values import TARGET_NAMES, count, size
+from qgemm.testing.families import families
+from qgemm.testing.fuzz import run_fuzzer
+from qgemm.testing.repeat import run_repeats
+from qgemm.testing.sanitize import run_sanitizer
+from qgemm.testing.selftest import run_selftest
+from qgemm.testing.session import Session
 
 _TOOLS = ("memcheck", "racecheck", "synccheck")
 
@@ -42,10 +48,6 @@ def add_selftest(parser: argparse.ArgumentParser) -> None:
 
 
 def _selftest(options: argparse.Namespace) -> bool:
-    from qgemm.testing.families import families
-    from qgemm.testing.selftest import run_selftest
-    from qgemm.testing.session import Session
-
     if not options.list:
         return run_selftest(options.target, options.patterns, options.timeout, options.jobs)
     for family in families(Session.open(options.target).target, options.patterns):
@@ -70,7 +72,7 @@ def add_stress(parser: argparse.ArgumentParser) -> None:
     _add_patterns(repeat)
     repeat.add_argument("--repeats", type=count, default=10_000, metavar="N", help="default: 10000")
     _add_limits(repeat, 120, "each family", "processes that share the GPU; default: 1")
-    repeat.set_defaults(run=_repeat)
+    repeat.set_defaults(run=lambda o: run_repeats(o.patterns, o.repeats, o.timeout, o.jobs))
 
     sanitize = tools.add_parser("sanitize", help="each family under compute-sanitizer")
     _add_patterns(sanitize)
@@ -79,25 +81,12 @@ def add_stress(parser: argparse.ArgumentParser) -> None:
         "--barriers", type=count, default=1024, metavar="N", help="that it tracks; default: 1024"
     )
     _add_limits(sanitize, 1200, "each process", "processes; default: one for each tool")
-    sanitize.set_defaults(run=_sanitize)
+    sanitize.set_defaults(
+        run=lambda o: run_sanitizer(o.patterns, o.tool or _TOOLS, o.timeout, o.barriers, o.jobs)
+    )
 
 
 def _fuzz(options: argparse.Namespace) -> bool:
-    from qgemm.testing.fuzz import run_fuzzer
-
     seeds = range(options.seed, options.seed + options.kernels)
     numbers = range(options.cases) if options.case is None else [options.case]
     return run_fuzzer(options.target, seeds, numbers, options.timeout, options.jobs)
-
-
-def _repeat(options: argparse.Namespace) -> bool:
-    from qgemm.testing.repeat import run_repeats
-
-    return run_repeats(options.patterns, options.repeats, options.timeout, options.jobs)
-
-
-def _sanitize(options: argparse.Namespace) -> bool:
-    from qgemm.testing.sanitize import run_sanitizer
-
-    tools = options.tool or _TOOLS
-    return run_sanitizer(options.patterns, tools, options.timeout, options.barriers, options.jobs)

@@ -1,5 +1,7 @@
 """`qgemm demo`: plans, compiles and runs one product."""
 
+import argparse
+
 import torch
 
 import qgemm
@@ -8,6 +10,10 @@ from qgemm.runtime.device import target_of
 from qgemm.tuning.timing import race
 
 _SIZE, _CPU_SIZE = 4096, 256
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_run)
 
 
 def _why_no_gpu() -> str | None:
@@ -25,18 +31,14 @@ def _operands(size: int, device: str) -> dict[str, torch.Tensor]:
     return {"a": a, "b": weight.mT}
 
 
-def run_demo() -> None:
+def _run(options: argparse.Namespace) -> None:
     spec, no_gpu = qgemm.Spec(), _why_no_gpu()
     if no_gpu:
         print(f"{no_gpu}. The kernel is planned and compiled for an H100, but not run.\n")
     tensors = _operands(_SIZE, "meta" if no_gpu else "cuda")
     plan = qgemm.plan(spec, tensors)
     print(plan.explain(), end="\n\n")
-    registers, spill_bytes, smem_bytes = qgemm.compile(plan).resources
-    print(
-        f"Compiled: {registers} registers a thread at launch, {spill_bytes} bytes of spills, "
-        f"{smem_bytes:,} bytes of shared memory"
-    )
+    print(f"Compiled: {qgemm.compile(plan).resources.describe()}")
 
     if no_gpu:
         tensors = _operands(_CPU_SIZE, "cpu")

@@ -7,14 +7,7 @@ from pathlib import Path
 
 import qgemm
 from qgemm import Plan
-from qgemm.cli.product import (
-    add_pins,
-    add_product,
-    read_pins,
-    read_sizes,
-    read_template,
-    read_tensors,
-)
+from qgemm.cli.product import DescribedProduct, add_pins, add_product
 from qgemm.cli.values import add_targets, count, table, targets
 from qgemm.planner.plan import candidates
 
@@ -50,12 +43,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def _run(options: argparse.Namespace) -> None:
     if options.json and (options.candidates or options.resources or options.ptx or options.sass):
         raise qgemm.Error("--json prints nothing else; drop it, or the other output flags")
-    sizes, template = read_sizes(options), read_template(options)
-    tensors = read_tensors(options, template, sizes)
-    plans, refusals = [], {}
+    product, plans, refusals = DescribedProduct(options), [], {}
     for target in targets(options):
         try:
-            plans.append(qgemm.plan(template.spec, tensors, target, **read_pins(options)))
+            plans.append(product.plan(target))
         except (qgemm.PlanError, qgemm.SpecError) as refusal:
             refusals[target] = refusal
     if not plans:
@@ -101,11 +92,7 @@ def _candidates(plan: Plan, count: int) -> str:
 def _compiled(plan: Plan, options: argparse.Namespace) -> Iterator[str]:
     kernel = qgemm.compile(plan)
     if options.resources:
-        registers, spill_bytes, smem_bytes = kernel.resources
-        yield (
-            f"Resources on {plan.target.name}\n  {registers} registers a thread at launch, "
-            f"{spill_bytes} bytes of spills, {smem_bytes:,} bytes of shared memory"
-        )
+        yield f"Resources on {plan.target.name}\n  {kernel.resources.describe()}"
     if options.ptx:
         yield kernel.ptx
     if options.sass:

@@ -84,17 +84,7 @@ def add_pins(parser: argparse.ArgumentParser) -> None:
         add(pin, type=count)
 
 
-def read_pins(options: argparse.Namespace) -> dict[str, Any]:
-    return {field.name: getattr(options, field.name, None) for field in fields(Pins)}
-
-
-def read_sizes(options: argparse.Namespace) -> Sizes:
-    if options.varlen and options.groups is None:
-        raise qgemm.SpecError(f"--varlen {options.varlen} needs --groups")
-    return Sizes(*(getattr(options, name) for name in Sizes._fields))
-
-
-def read_template(options: argparse.Namespace) -> ProductTemplate:
+def _read_template(options: argparse.Namespace) -> ProductTemplate:
     a, b = (
         DTYPES.get(name) or str(find_element(name))
         for name in (options.a_dtype or options.dtype, options.b_dtype or options.dtype)
@@ -115,10 +105,21 @@ def read_template(options: argparse.Namespace) -> ProductTemplate:
     )
 
 
-def read_tensors(
-    options: argparse.Namespace, template: ProductTemplate, sizes: Sizes
-) -> Mapping[str, Any]:
-    tensors = meta_tensors(template, sizes)
-    if options.with_out and "out" not in tensors:
-        tensors["out"] = meta_outputs(template.spec, tensors, None)
-    return tensors
+class DescribedProduct:
+    """What the flags describe. `sizes` replaces some of theirs."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        if options.varlen and options.groups is None:
+            raise qgemm.SpecError(f"--varlen {options.varlen} needs --groups")
+        self.sizes = Sizes(*(getattr(options, name) for name in Sizes._fields))
+        self.template, self._with_out = _read_template(options), options.with_out
+        self._pins = {field.name: getattr(options, field.name, None) for field in fields(Pins)}
+
+    def metas(self, **sizes: int) -> Mapping[str, Any]:
+        tensors = meta_tensors(self.template, self.sizes._replace(**sizes))
+        if self._with_out and "out" not in tensors:
+            tensors["out"] = meta_outputs(self.template.spec, tensors, None)
+        return tensors
+
+    def plan(self, target: str, **sizes: int) -> qgemm.Plan:
+        return qgemm.plan(self.template.spec, self.metas(**sizes), target, **self._pins)

@@ -5,7 +5,7 @@ import argparse
 import torch
 
 import qgemm
-from qgemm.cli.product import add_product, read_sizes, read_template, read_tensors
+from qgemm.cli.product import DescribedProduct, add_product
 from qgemm.cli.values import count, table
 from qgemm.environment import tuning_file
 from qgemm.runtime.device import local_gpu
@@ -22,15 +22,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    sizes, template = read_sizes(options), read_template(options)
-    metas = read_tensors(options, template, sizes)
+    product = DescribedProduct(options)
+    template, metas = product.template, product.metas()
     try:
         target = local_gpu()
     except qgemm.DeviceError as error:
         raise qgemm.DeviceError(f"tuning times kernels, but {error}") from None
-    qgemm.plan(template.spec, metas, target.name)  # a bad product is refused before any allocation
+    product.plan(target.name)  # a bad product is refused before any allocation
     try:
-        tensors = Sampler(template, sizes, 0, "cuda").tensors(metas)
+        tensors = Sampler(template, product.sizes, 0, "cuda").tensors(metas)
         timings = time_candidates(template.spec, tensors, options.candidates)
     except torch.OutOfMemoryError:
         raise qgemm.DeviceError("the product's tensors do not fit in the GPU's memory") from None

@@ -154,15 +154,15 @@ def _check_keys(spec: Spec, tensors: Mapping[str, Any]) -> None:
 
 def _check_placement(arguments: Mapping[str, Any], device: torch.device) -> None:
     for name, value in arguments.items():
-        if isinstance(value, Tensor):
-            _check_strided(name, value)
-            if value.device != device:
-                raise SpecError(f"{name} is on {value.device}; it needs to be on {device}, with a")
+        if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
+            raise SpecError(f"{name} is sparse or nested; it needs to be a dense, strided tensor")
+    check_devices(arguments, device, "a")
 
 
-def _check_strided(name: str, tensor: Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise SpecError(f"{name} is sparse or nested; it needs to be a dense, strided tensor")
+def check_devices(arguments: Mapping[str, Any], device: torch.device, owner: str) -> None:
+    for name, x in arguments.items():
+        if isinstance(x, Tensor) and x.device != device:
+            raise SpecError(f"{name} is on {x.device}; it needs to be on {device}, with {owner}")
 
 
 def _check_indices(given: Mapping[str, Any]) -> None:

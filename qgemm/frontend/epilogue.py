@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -67,6 +67,8 @@ class TracedEpilogue:
     defaults: tuple[tuple[str, bool | int | float], ...]  # of the scalars that have one
     fixed: tuple[tuple[str, str], ...]  # arguments that the program bakes in, as text
     unread: tuple[str, ...]
+    gates: ClassVar[tuple[str, ...]] = ()
+    changing_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -75,14 +77,6 @@ class TracedEpilogue:
     @property
     def constexprs(self) -> dict[str, str]:
         return dict(self.fixed)
-
-    @property
-    def gates(self) -> tuple[str, ...]:
-        return ()
-
-    @property
-    def changing_defaults(self) -> tuple[tuple[str, Any], ...]:
-        return ()
 
     def requirements(self, traced: "TracedEpilogue", given: Mapping[str, Any]) -> list[Requirement]:
         """A plan stores none, but those of a built-in come back when it is traced again."""

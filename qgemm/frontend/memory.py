@@ -1,4 +1,4 @@
-"""A call's memory: tensors whose memory is not their value, and outputs that share theirs."""
+"""Tensors that a kernel cannot address (negated views, zero tensors), and overlapping outputs."""
 
 from collections.abc import Callable, Mapping
 from itertools import combinations
@@ -13,7 +13,7 @@ from qgemm.environment import log
 from qgemm.errors import SpecError
 from qgemm.frontend.ir.program import output_name
 
-MAX_OFFSET = 2**40  # bytes into a storage; most addresses are higher, which spares a closer look
+MAX_OFFSET = 2**40  # a freed tensor's address is its offset, so higher addresses need no check
 _MAX_OVERLAP_WORK = 1_000_000  # candidate solutions; slices of one buffer take a handful
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
+from qgemm.frontend.call import check_devices
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.sizes import holds, same_shape
 from qgemm.values import python_number
@@ -31,10 +32,10 @@ def route(expert_ids: Tensor, experts: int) -> Routing:
         raise SpecError(f"experts is {experts!r}; it needs a positive integer")
     if not holds(expert_ids.numel() < 2**31):
         raise SpecError(f"expert_ids has {expert_ids.numel()} choices; it needs under 2**31")
-    # The host's time for each operation outweighs the GPU's, so there are as few as will do.
+    # Launching each operation takes longer than running it, so there are as few as possible.
     device, key_type = expert_ids.device, torch.int16 if experts < 2**15 - 1 else torch.int32
     ids = expert_ids.clamp(-1, experts).remainder_(experts + 1)  # a dropped id becomes `experts`
-    keys, order = ids.to(key_type).flatten().sort(stable=True)  # a radix sort's time follows bits
+    keys, order = ids.to(key_type).flatten().sort(stable=True)  # fewer bits sort faster
     every_expert = torch.arange(experts + 1, dtype=key_type, device=device)
     cu_seqlens = torch.searchsorted(keys, every_expert, out_int32=True)
     dropped = keys.eq(experts)
@@ -51,17 +52,13 @@ def check_combine(y: Tensor, routing: Routing, weights: Tensor | None) -> None:
     _require("routing.positions", positions, dtypes.INDICES, "(tokens, top_k)")
     if not holds(y.shape[0] == positions.numel()):
         raise SpecError(f"y has shape {tuple(y.shape)}; it needs {positions.numel()} rows")
-    inputs = {"y": y, "positions": positions}
     if weights is not None:
         _require("weights", weights, dtypes.FLOATS, "(tokens, top_k)")
         if not same_shape(weights.shape, positions.shape):
             raise SpecError(
                 f"weights has shape {tuple(weights.shape)}; it needs {tuple(positions.shape)}"
             )
-        inputs["weights"] = weights
-    for name, tensor in inputs.items():
-        if tensor.device != y.device:
-            raise SpecError(f"{name} is on {tensor.device}; it needs to be on {y.device}, with y")
+    check_devices({"positions": positions, "weights": weights}, y.device, "y")
 
 
 def require_routing(routing: object) -> Routing:

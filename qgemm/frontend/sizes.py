@@ -1,4 +1,4 @@
-"""Questions about sizes that a compiler may not know, such as the length of `x[mask]`."""
+"""Tests of sizes that a compiler may not know, such as the length of `x[mask]`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from qgemm import compat
 
 
 def known(condition: Any) -> bool:
-    """False if only the run can tell. For shortcuts, where the long way is right as well."""
+    """False for a condition on unknown sizes. For fast paths, whose slow path is right too."""
     if not is_dynamo_compiling() and isinstance(condition, bool):  # Dynamo's symbols pass for bools
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -18,7 +18,7 @@ def known(condition: Any) -> bool:
 
 
 def holds(condition: Any) -> bool:
-    """For requirements. If only the run can tell, it is true, and the run checks it."""
+    """For requirements. A condition on unknown sizes passes, and is checked at run time."""
     if not is_dynamo_compiling() and isinstance(condition, bool):
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_true
@@ -31,13 +31,13 @@ def holds(condition: Any) -> bool:
 
 def same_shape(shape: Sequence[int], wanted: Sequence[int]) -> bool:
     """A requirement, as for `holds`."""
-    if len(shape) != len(wanted):
-        return False
-    return all(holds(size == other) for size, other in zip(shape, wanted, strict=True))
+    return len(shape) == len(wanted) and all(
+        holds(x == y) for x, y in zip(shape, wanted, strict=True)
+    )
 
 
 def known_shape(shape: Sequence[int], wanted: Sequence[int]) -> bool:
-    """A shortcut, as for `known`."""
-    if len(shape) != len(wanted):
-        return False
-    return all(known(size == other) for size, other in zip(shape, wanted, strict=True))
+    """A fast path's test, as for `known`."""
+    return len(shape) == len(wanted) and all(
+        known(x == y) for x, y in zip(shape, wanted, strict=True)
+    )

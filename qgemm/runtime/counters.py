@@ -5,8 +5,8 @@ so has each stream of a capture, until the graph is destroyed. Streams are known
 handles are reused. Nothing tells when a stream ends, so only the first few get a block of their
 own; the rest take turns at shared ones.
 
-Blocks are cut from slabs of the driver's, since `torch.compile` refuses a live allocation in the
-pool of its graphs.
+Blocks are cut from slabs that the driver allocates, since `torch.compile` refuses a live
+allocation in the pool of its graphs.
 """
 
 import threading
@@ -76,7 +76,7 @@ class _Pool:
             key = self._id_of(stream)
         block = self._own.get(key)
         if block is None or block.size < size:
-            with self._working():
+            with self._driver_access():
                 if key not in self._own and len(self._own) > _OWN_BLOCKS:
                     with self._turn(key % _SHARED_BLOCKS, stream, size) as block:
                         values.insert(position, block.address)
@@ -88,7 +88,7 @@ class _Pool:
     def _id_of(self, stream: int) -> int:
         status, identity = self._driver.cuStreamGetId(stream)
         if status:
-            with self._working():
+            with self._driver_access():
                 (identity,) = self._call("cuStreamGetId", stream)
         return int(identity)
 
@@ -105,7 +105,7 @@ class _Pool:
             self._call("cuEventRecord", done, stream)
 
     def _block_of_capture(self, stream: int, size: int) -> _Block:
-        with self._working():
+        with self._driver_access():
             _, capture, graph, *_ = self._call("cuStreamGetCaptureInfo", stream)
             key = int(capture), stream, threading.get_ident() * (stream == PER_THREAD_STREAM)
             held = self._captured.get(key)
@@ -150,8 +150,8 @@ class _Pool:
         self._free[size] += (_Block(int(slab) + start, size) for start in range(0, nbytes, step))
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        """Alone, with a context, which a new thread lacks, and free to allocate in a capture."""
+    def _driver_access(self) -> Iterator[None]:
+        """Locks, sets the context (a new thread has none), and allows allocation in a capture."""
         relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with self._lock:
             (mode,) = self._call("cuThreadExchangeStreamCaptureMode", relaxed)

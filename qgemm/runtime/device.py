@@ -60,9 +60,9 @@ def _figures(index: int) -> Figures:
 def check_driver(version: int, dsl_cuda_major: int) -> None:
     needed, release = _OLDEST_DRIVER[dsl_cuda_major]
     if version < needed:
-        found = f"one for CUDA {version // 1000}.{version % 1000 // 10}" if version else "none"
+        found = f"one for CUDA {release_text(version)}" if version else "none"
         raise DeviceError(
-            f"qgemm needs an NVIDIA driver for CUDA {needed // 1000}.{needed % 1000 // 10} or "
+            f"qgemm needs an NVIDIA driver for CUDA {release_text(needed)} or "
             f"later (release {release} and up), and found {found}"
         )
 
@@ -126,6 +126,5 @@ def local_gpu() -> Target:
     return target_of(torch.cuda.current_device())
 
 
-def driver_release() -> str:
-    version = driver_version()
+def release_text(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"

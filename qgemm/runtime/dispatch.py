@@ -1,4 +1,4 @@
-"""Sends a call to the reference or to a kernel, and remembers the launches it has prepared."""
+"""Sends a call to the reference or to a kernel, and caches the prepared launches."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -43,7 +43,7 @@ def forget_launches() -> None:
 
 
 def fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) -> list[Any]:
-    """Adds all that checking and planning depend on. Calls with equal keys share a launch."""
+    """Extends `key` by all that checks and plans read. Equal keys share a launch."""
     for name, value in items:
         if isinstance(value, Tensor):
             address = value.data_ptr()

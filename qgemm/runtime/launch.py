@@ -41,7 +41,7 @@ def _allocator(call: Call, position: int) -> Callable[[], Tensor] | None:
         return None
     if how is None:
         return partial(empty_cuda, *result[:3])
-    # Codes that share a byte with another thread's are merged into zeros.
+    # Threads whose codes share a byte merge them into it, so it must start at zero.
     merged = how.part == "values" and how.quantizer.element.bits * (1 + how.axis) % 8 != 0
     zeroed = merged or call.spec.varlen in ("m", "masked")
     return partial(result.allocate_padded, call.device, zeroed)

@@ -11,8 +11,7 @@ from qgemm.environment import log
 from qgemm.frontend.call import Call
 from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.memory import check_apart
-
-_MAX_DISTANCES = 1024
+from qgemm.values import BoundedCache
 
 
 def _same_elements(x: Tensor, y: Tensor) -> bool:
@@ -34,7 +33,7 @@ class Footprints:
     def __init__(self, call: Call, inputs: Sequence[str]) -> None:
         given = [position for position, result in enumerate(call.results) if result.given]
         self._outputs = [(output_name(i), reach_of(call.arguments[output_name(i)])) for i in given]
-        self._apart: set[tuple[int, int, int]] = set()  # outputs that interleave at a distance
+        self._apart: BoundedCache[bool] = BoundedCache(1024)  # outputs that only interleave
         self._pairs = [
             (i, j, name, reach_of(call.arguments[name]), _is_in_place(call, name, position))
             for j, position in enumerate(given)
@@ -49,8 +48,7 @@ class Footprints:
             distance = starts[j] - starts[i]
             if -other_reach < distance < reach and (i, j, distance) not in self._apart:
                 check_apart(first, outputs[i], second, outputs[j])
-                if len(self._apart) < _MAX_DISTANCES:
-                    self._apart.add((i, j, distance))
+                self._apart.keep((i, j, distance), True)
         for i, j, name, reach, in_place in self._pairs:
             distance = inputs[i].data_ptr() - starts[j]
             if -reach < distance < self._outputs[j][1] and (distance or not in_place):

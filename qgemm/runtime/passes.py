@@ -1,4 +1,4 @@
-"""Launches the one-pass kernels, and remembers the launches it has prepared."""
+"""Launches the kernels of `combine`, `quantize` and `dequantize`, and caches their launches."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from qgemm import compat
+from qgemm.errors import SpecError
 from qgemm.frontend.formats import dtypes
+from qgemm.frontend.routing import combine_in_torch
 from qgemm.frontend.storage import ALIGNMENT, Order, Storage, is_aligned, view_of
 from qgemm.runtime.cache import launcher_for
 from qgemm.runtime.compiler import PassRecipe
 from qgemm.runtime.device import target_of
 from qgemm.values import BoundedCache
 
+MAX_TOP_K = 64
 _prepared: BoundedCache[tuple[Callable[..., None], list[int]]] = BoundedCache()
 
 
@@ -44,6 +47,22 @@ def run_pass(
             _prepared.keep(fingerprint, found)
     launcher, views = found
     launcher(pointers, views, compat.current_stream(index))
+
+
+def launch_combine(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
+    y, positions, weights = in_memory(y=y, positions=positions, weights=weights)
+    if not y.is_cuda:
+        return combine_in_torch(y, positions, weights)
+    tokens, top_k = positions.shape
+    if top_k > MAX_TOP_K or y.dtype == torch.float64:
+        raise SpecError(
+            f"y is {y.dtype} with a top_k of {top_k}; the GPU takes at most float32 and {MAX_TOP_K}"
+        )
+    out = y.new_empty((tokens, y.shape[1]))
+    if y.numel() == 0:
+        return out.zero_()
+    run_pass("combine", top_k, {"y": y, "positions": positions, "weights": weights, "out": out})
+    return out
 
 
 def _as_batch(tensor: Tensor) -> Tensor:

@@ -70,10 +70,7 @@ def check_dequantize(
             f"whole elements in {' or '.join(stored)}"
         )
     _check_ragged(values, cu_seqlens=cu_seqlens)
-    groups = () if cu_seqlens is None else ("k", cu_seqlens.shape[0] - 1)
-    geometry = Geometry(
-        tuple(k_last.shape[:-2]), k_last.shape[-2], k_last.shape[-1] * 8 // bits, *groups
-    )
+    geometry = quantized_geometry(k_last, cu_seqlens, None)._replace(k=k_last.shape[-1] * 8 // bits)
     factors = _checked_scales(values, scales, global_scale, kind, axis, geometry)
     return k_last, factors, quantizer, global_scale, cu_seqlens
 
@@ -87,8 +84,21 @@ def launch_quantize(
     fused = x.is_cuda and x.numel() > 0 and (index is None or len(index) > 0)
     if quantizer.kind.per_tensor and index is not None:  # the scale is the gathered elements'
         x, index = scales.take(x, index.long(), index >= 0), None
-    compute = _quantize_on_gpu if fused else quantize_in_torch
-    return [*compute(x, quantizer, whole, cu_seqlens, index), *([] if whole is None else [whole])]
+    global_scale = [] if whole is None else [whole]
+    if not fused:
+        return [*quantize_in_torch(x, quantizer, whole, cu_seqlens, index), *global_scale]
+    geometry, per_tensor = quantized_geometry(x, cu_seqlens, index), quantizer.kind.per_tensor
+    values = quantizer.empty_values(geometry, x.device)
+    if per_tensor:
+        factors = whole = quantizer.kind.for_maximum(largest_overall(x), quantizer.element)
+    else:
+        factors = quantizer.empty_scales(geometry, x.device)
+    if cu_seqlens is not None:
+        values.view(torch.uint8).zero_()
+    tensors = {"x": x, "values": values, "scales": None if per_tensor else factors, "whole": whole}
+    tensors |= {"cu_seqlens": cu_seqlens, "index": index}
+    run_pass("quantize", quantizer, tensors, vectors=cu_seqlens is None and index is None)
+    return [values, factors, *global_scale]
 
 
 def launch_dequantize(
@@ -102,8 +112,14 @@ def launch_dequantize(
     values, factors, whole, cu_seqlens = in_memory(
         values=values, scales=factors, global_scale=whole, cu_seqlens=cu_seqlens
     )
-    compute = _dequantize_on_gpu if values.is_cuda and values.numel() else dequantize_in_torch
-    return compute(values, factors, quantizer, whole, cu_seqlens)
+    if not (values.is_cuda and values.numel()):
+        return dequantize_in_torch(values, factors, quantizer, whole, cu_seqlens)
+    k = values.shape[-1] * 8 // quantizer.element.bits
+    out = torch.empty((*values.shape[:-1], k), dtype=torch.float32, device=values.device)
+    tensors = {"values": values, "scales": factors, "out": out, "whole": whole}
+    tensors["cu_seqlens"] = cu_seqlens
+    run_pass("dequantize", quantizer, tensors, vectors=False)
+    return out
 
 
 def quantized_geometry(x: Tensor, cu_seqlens: Tensor | None, index: Tensor | None) -> Geometry:
@@ -148,41 +164,3 @@ def _checked_scales(
     layout = "plain" if axis in (-1, values.dim() - 1) else "transposed"
     scales.check_scale("scales", factors, kind, geometry, layout)
     return factors.reshape(()) if kind.per_tensor else with_k_last("scales", factors, axis)
-
-
-def _quantize_on_gpu(
-    x: Tensor,
-    quantizer: Quantizer,
-    whole: Tensor | None,
-    cu_seqlens: Tensor | None,
-    index: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    geometry = quantized_geometry(x, cu_seqlens, index)
-    values, factors = quantizer.empty_values(geometry, x.device), None
-    if quantizer.kind.per_tensor:
-        whole = quantizer.kind.for_maximum(largest_overall(x), quantizer.element)
-    else:
-        factors = quantizer.empty_scales(geometry, x.device)
-    if cu_seqlens is not None:
-        values.view(torch.uint8).zero_()
-    tensors = {"x": x, "values": values, "scales": factors, "whole": whole}
-    tensors |= {"cu_seqlens": cu_seqlens, "index": index}
-    run_pass("quantize", quantizer, tensors, vectors=cu_seqlens is None and index is None)
-    scale = whole if factors is None else factors
-    assert scale is not None
-    return values, scale
-
-
-def _dequantize_on_gpu(
-    values: Tensor,
-    factors: Tensor,
-    quantizer: Quantizer,
-    whole: Tensor | None,
-    cu_seqlens: Tensor | None,
-) -> Tensor:
-    k = values.shape[-1] * 8 // quantizer.element.bits
-    out = torch.empty((*values.shape[:-1], k), dtype=torch.float32, device=values.device)
-    tensors = {"values": values, "scales": factors, "out": out, "whole": whole}
-    tensors["cu_seqlens"] = cu_seqlens
-    run_pass("dequantize", quantizer, tensors, vectors=False)
-    return out

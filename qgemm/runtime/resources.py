@@ -18,6 +18,12 @@ class Resources(NamedTuple):
     spill_bytes: int
     smem_bytes: int
 
+    def describe(self) -> str:
+        return (
+            f"{self.registers} registers a thread at launch, {self.spill_bytes} bytes of spills, "
+            f"{self.smem_bytes:,} bytes of shared memory"
+        )
+
 
 def _inspect(cubin: bytes, name: str, *options: str) -> str:
     packaged = (tool for folder in sys.path for tool in Path(folder).glob(f"nvidia/*/bin/{name}"))
@@ -39,7 +45,7 @@ def read_sass(cubin: bytes) -> str:
 
 def read_resources(cubin: bytes, dynamic_smem_bytes: int) -> Resources:
     report = _inspect(cubin, "cuobjdump", "--dump-resource-usage")
-    # A fold kernel may share the cubin; the product is the one with the most registers.
+    # A finalize kernel may share the cubin; the product is the one with the most registers.
     registers, stack, shared = max(
         tuple(map(int, found))
         for found in re.findall(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)

@@ -1,4 +1,4 @@
-"""A subject is one kernel. Its cases vary only what that kernel learns at launch."""
+"""A `Subject` is one kernel under test. Its `Case`s vary only run-time values, such as sizes."""
 
 import contextlib
 import random
@@ -22,7 +22,7 @@ _SPLITS = (None, 2, 3, 7, "stream")
 
 
 class Reach(NamedTuple):
-    """The largest sizes that a case may have, and the poison round each of its tensors."""
+    """The largest sizes that a case may have, and the NaN guard band round each of its tensors."""
 
     m: int
     n: int

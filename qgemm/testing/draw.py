@@ -80,13 +80,13 @@ def _epilogue(rng: random.Random) -> tuple[Any, dict[str, Any]]:
     halves, saved = some(halves=True), {"preactivation": tensor()}
     angles = {"cos": tensor(), "sin": tensor(), "head_dim": 32, "positions": labels}
     kind, element = rng.choice(_QUANTIZERS)
-    narrowing = {"kind": kind, "element": element, "axis": rng.randint(0, 1)}
+    quantizing = {"kind": kind, "element": element, "axis": rng.randint(0, 1)}
     return rng.choice(
         [
             *[linear] * 6,
             *[(shuffled, mixed | {"seed": rng.getrandbits(16)})] * 5,
             *[(named(*gates), kept | halves)] * 2,
-            *[(requantized, narrowing | {"gated": rng.random() < 0.5})] * 2,
+            *[(requantized, quantizing | {"gated": rng.random() < 0.5})] * 2,
             (named(*activations), kept),
             (named(*activations, suffix="_backward"), saved),
             (named(*gates, suffix="_backward"), saved | halves),

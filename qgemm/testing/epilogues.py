@@ -1,4 +1,4 @@
-"""Epilogues for the checks. All are continuous and gentle, so they cannot magnify a rounding."""
+"""Epilogues for the checks. All have small slopes, so they cannot magnify a rounding error."""
 
 import random
 from collections.abc import Callable
@@ -32,7 +32,7 @@ _TWO_VALUES: tuple[Callable[[Any, Any], Any], ...] = (
     lambda x, y: ql.tanh(x) * ql.tanh(y) + 1,
     lambda x, y: x / (2 + abs(y)) + y,
 )
-_FOLDS: tuple[tuple[Callable[..., Any], Callable[..., Any], dict[str, int]], ...] = (
+_SPLITS: tuple[tuple[Callable[..., Any], Callable[..., Any], dict[str, int]], ...] = (
     (ql.split_pairs, ql.join_pairs, {}),
     (ql.split_halves, ql.join_halves, {}),
     (ql.split_halves, ql.join_halves, {"block": 32}),
@@ -63,7 +63,7 @@ def shuffled(
         return x
 
     values = [stir(acc, acc, tile, bias)]
-    split, join, options = rng.choice(_FOLDS)
+    split, join, options = rng.choice(_SPLITS)
     change = rng.choice(["none", "none", "halve", "halve", "rejoin", "double"])
     if change == "double":
         first, second = split(other_tile, **options)

@@ -30,7 +30,7 @@ _MX: dict[str, Any] = {"a_scale": "mx", "b_scale": "mx"}
 _NVFP4: dict[str, Any] = {"a": "e2m1", "a_scale": "nvfp4", "b_scale": "nvfp4"}
 _MXFP4_WEIGHT: dict[str, Any] = {"b": "e2m1", "b_scale": "mx"}
 _LINEAR = {"alpha": 0.5, "beta": Wanted(FP32), "c": Wanted(), "bias": Wanted(per_group=True)}
-_SKETCHES = {
+_TEMPLATES = {
     "mode/batched": _of(arguments=_LINEAR),
     "mode/ragged-m": _of(varlen="m", arguments=_LINEAR),
     "mode/ragged-k": _of(varlen="k", out_dtype=torch.float32),
@@ -114,7 +114,7 @@ def _kinds_of_plan(target: str) -> Iterator[Subject]:
                 plan.schedule, *plan.tile[:2], *plan.cluster
             )
             yield replace(plain, name=name, pins=plan.decisions)
-    ragged = _subject("plan", _SKETCHES["mode/ragged-k"], target)
+    ragged = _subject("plan", _TEMPLATES["mode/ragged-k"], target)
     wishes: list[tuple[Subject, str, dict[str, Any]]] = [
         (plain, f"scheduler/{name}", {"scheduler": name}) for name in SCHEDULERS
     ]
@@ -137,7 +137,7 @@ def settled(subject: Subject) -> Subject:
 
 @cache
 def _families(target: str) -> tuple[Family, ...]:
-    products = (_subject(name, template, target) for name, template in _SKETCHES.items())
+    products = (_subject(name, template, target) for name, template in _TEMPLATES.items())
     return (*_kinds_of_plan(target), *products, *PASSES)
 
 

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from tqdm import tqdm
+
 import qgemm
 from qgemm.runtime.cache import entry_path
 from qgemm.runtime.workers import Failure, run_jobs, usable_cores
 from qgemm.testing.cases import Subject
 from qgemm.testing.draw import draw_subject
 from qgemm.testing.judge import Trial
-from qgemm.testing.session import Report, Session
+from qgemm.testing.session import Session
 from qgemm.testing.template import Wanted
 
 
@@ -65,10 +67,7 @@ def run_fuzzer(
     seconds: float,
     processes: int | None,
 ) -> bool:
-    from tqdm import tqdm
-
-    session, report, start = Session.open(target), Report(), time.monotonic()
-    print(session.describe(), flush=True)
+    start, (session, report) = time.monotonic(), Session.begin(target)
     device = "cpu" if session.why_nothing_runs else "cuda"
     work = partial(fuzz_kernel, session.target, device, True, numbers)
     current = dict.fromkeys(seeds, Begun(numbers[0], "while drawing the kernel"))

@@ -16,7 +16,7 @@ from qgemm.testing.cases import Reach, Subject
 from qgemm.testing.families import Family
 from qgemm.testing.judge import Trial
 from qgemm.testing.samples import bits
-from qgemm.testing.session import Report, Session, build_families
+from qgemm.testing.session import Session, build_families
 from qgemm.tuning.replicas import tensors_in
 
 _ONE_MATRIX, _SEVERAL_MATRICES = Reach(2304, 2304, 768), Reach(1152, 1152, 768)
@@ -75,8 +75,7 @@ class Repeater:
             if repeat % _LOOK_EVERY == 0:
                 meanwhile()
             self.reset()
-            results = self._launch()
-            results = results if isinstance(results, tuple) else (results,)
+            results = tensors_in(self._launch())
             for result, first in zip(map(bits, results), self._first, strict=True):
                 count += result.ne(first).any()
                 if not self._resets:  # the allocator will hand this memory out again
@@ -110,9 +109,7 @@ def _repeat(repeats: int, family: Family) -> Iterator[Failure | None]:
 def run_repeats(
     patterns: Sequence[str], repeats: int, seconds: float, processes: int | None
 ) -> bool:
-    session, report = Session.open(None), Report()
-    session.require_gpu()
-    print(session.describe(), flush=True)
+    session, report = Session.begin(None, needs_gpu=True)
     built = build_families(session.target, patterns, None, report)
     for family, failure in run_jobs(partial(_repeat, repeats), built, processes or 1, seconds):
         if failure:

@@ -132,11 +132,9 @@ def run_sanitizer(
     barriers: int,
     processes: int | None,
 ) -> bool:
-    session, report = Session.open(None), Report()
-    session.require_gpu()
+    session, report = Session.begin(None, needs_gpu=True)
     if not shutil.which("compute-sanitizer"):
         raise qgemm.Error("compute-sanitizer, of the CUDA toolkit, needs to be on PATH")
-    print(session.describe(), flush=True)
     names = [family.name for family in build_families(session.target, patterns, None, report)]
     sanitizer = Sanitizer(session.target, seconds, barriers)
     shares = max((processes or 0) // len(tools), 1)

@@ -49,8 +49,7 @@ def run_checks(built: Sequence[Family], device: str, seconds: float, report: Rep
 def run_selftest(
     target: str | None, patterns: Sequence[str], seconds: float, processes: int | None
 ) -> bool:
-    session, report = Session.open(target), Report()
-    print(session.describe(), flush=True)
+    session, report = Session.begin(target)
     built = build_families(session.target, patterns, processes, report)
     if session.why_nothing_runs is None:
         run_checks(built, "cuda", seconds, report)

@@ -11,7 +11,7 @@ import torch
 
 import qgemm
 from qgemm.planner.target import find_target
-from qgemm.runtime.device import driver_release, local_gpu
+from qgemm.runtime.device import driver_version, local_gpu, release_text
 from qgemm.runtime.prebuild import prebuild
 from qgemm.runtime.workers import Failure
 from qgemm.testing.cases import Subject
@@ -38,9 +38,14 @@ class Session(NamedTuple):
         other = wanted not in (None, local)
         return Session(wanted or local, f"this GPU is the target {local}" if other else None)
 
-    def require_gpu(self) -> None:
-        if self.why_nothing_runs:
-            raise qgemm.DeviceError(f"this runs kernels, but {self.why_nothing_runs}")
+    @staticmethod
+    def begin(target: str | None, needs_gpu: bool = False) -> "tuple[Session, Report]":
+        """Prints the head of the report."""
+        session = Session.open(target)
+        if needs_gpu and session.why_nothing_runs:
+            raise qgemm.DeviceError(f"this runs kernels, but {session.why_nothing_runs}")
+        print(session.describe(), flush=True)
+        return session, Report()
 
     def describe(self) -> str:
         versions = [f"qgemm {qgemm.__version__}", f"Python {platform.python_version()}"]
@@ -57,7 +62,7 @@ class Session(NamedTuple):
             lines.append(
                 f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, "
                 f"{gpu.multi_processor_count} SMs, {gpu.total_memory >> 30} GiB, "
-                f"driver for CUDA {driver_release()}"
+                f"driver for CUDA {release_text(driver_version())}"
             )
         return "\n".join([*lines, f"target {self.target} ({find_target(self.target).arch})", ""])
 

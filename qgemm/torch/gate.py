@@ -53,7 +53,7 @@ class Gate(Epilogue):
 
 
 def gated(spec: Spec, a: Tensor, b: Tensor, **more: Tensor | None) -> tuple[Spec, dict[str, Any]]:
-    """A gate's product. Gates that trace alike get one spec, and so share tapes and launches."""
+    """A gate's product. Gates that trace alike get one spec, and so share cached launches."""
     given = {name: tensor for name, tensor in more.items() if tensor is not None}
     gate: Any = spec.epilogue
     if not is_dynamo_compiling():

@@ -17,6 +17,7 @@ from torch import Tensor
 import qgemm.language as ql
 from qgemm import epilogues
 from qgemm.errors import SpecError
+from qgemm.frontend.call import check_devices
 from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.shapes import Shapes
@@ -60,8 +61,8 @@ def _allocate(
     return [share.new_empty(shape) for shape in (share.shape, d_x, d_weight, d_bias)]
 
 
-def _stretches(total: int, most: int, least: int) -> list[slice]:
-    """At most `most` stretches of rows, and no more than it takes at `least` rows each."""
+def _row_ranges(total: int, most: int, least: int) -> list[slice]:
+    """At most `most` ranges of rows, and no more than it takes at `least` rows each."""
     size = round_up(ceil_div(total, min(ceil_div(total, least), most)), 128)
     return [slice(start, min(start + size, total)) for start in range(0, total, size)]
 
@@ -79,7 +80,9 @@ def sweep(
     if tokens == 0 or classes == 0:
         return [result.zero_() for result in results]
     d_bias.zero_()
-    chunks = _stretches(tokens, _MOST_CHUNKS, max(width, _LEAST_CHUNK))  # about the weight's memory
+    chunks = _row_ranges(
+        tokens, _MOST_CHUNKS, max(width, _LEAST_CHUNK)
+    )  # about the weight's memory
     buffer = _buffer(x, chunks[0].stop, classes)
     for rows in chunks:
         chunk, d_logits = x[rows], buffer[: rows.stop - rows.start]
@@ -111,7 +114,7 @@ def _differentiate(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, share: Tensor, d_logits: Tensor
 ) -> Tensor:
     """Fills a chunk's `d_logits`, with zeros at the targets, and returns its losses."""
-    pieces, classes = _stretches(len(x), _PIECES, _LEAST_PIECE), len(weight)
+    pieces, classes = _row_ranges(len(x), _PIECES, _LEAST_PIECE), len(weight)
     buffer, losses = _buffer(share, pieces[0].stop, classes), torch.empty_like(share)
     for rows in pieces:
         logits, piece = buffer[: rows.stop - rows.start], {"target": target[rows]}
@@ -138,7 +141,7 @@ def _losses(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> T
     return logsumexp - target_logit
 
 
-class _WeighedLoss(torch.autograd.Function):
+class _WeightedLoss(torch.autograd.Function):
     """The sum of `share` times each token's loss."""
 
     @staticmethod
@@ -201,7 +204,7 @@ def linear_cross_entropy(
     A target that is neither a class nor `ignore_index` makes its loss and the gradients NaN.
     """
     if torch.compiler.is_dynamo_compiling():
-        from qgemm.torch.compile.graph import call_in_graph
+        from qgemm.torch.compiling import call_in_graph
 
         options = {"ignore_index": ignore_index, "reduction": reduction}
         return call_in_graph(linear_cross_entropy, x, weight, target, bias, **options)
@@ -221,7 +224,7 @@ def linear_cross_entropy(
     )
     # In fp16 the gradients would underflow before a loss scale could reach them.
     if tracked and reduction != "none" and x.dtype != torch.float16:
-        loss = _WeighedLoss.apply(x, weight, bias, target, share * poison)
+        loss = _WeightedLoss.apply(x, weight, bias, target, share * poison)
     else:
         losses = torch.where(counted, _TokenLosses.apply(x, weight, bias, target), 0) * poison
         if reduction == "none":
@@ -250,6 +253,4 @@ def _check(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, reduc
         )
     if bias is not None and not same_shape(bias.shape, weight.shape[:1]):
         raise SpecError(f"bias has shape {tuple(bias.shape)}; it needs ({weight.shape[0]},)")
-    for name, tensor in {"weight": weight, "target": target, "bias": bias}.items():
-        if tensor is not None and tensor.device != x.device:
-            raise SpecError(f"{name} is on {tensor.device}; it needs to be on {x.device}, with x")
+    check_devices({"weight": weight, "target": target, "bias": bias}, x.device, "x")

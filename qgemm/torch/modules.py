@@ -30,7 +30,7 @@ def _is_ordinary(tensor: Tensor | None) -> bool:
     if tensor is None or type(tensor) is nn.Parameter or type(tensor) is Tensor:
         return True
     if torch.compiler.is_dynamo_compiling():
-        from qgemm.torch.compile.graph import constant_call
+        from qgemm.torch.compiling import constant_call
 
         return not constant_call(redefines_operations, type(tensor))
     return not redefines_operations(type(tensor))

@@ -1,4 +1,4 @@
-"""qgemm's launches as torch operators, for the tracers and modes that need to see them.
+"""Products and `combine` as torch operators, for the tracers and modes that need to see them.
 
 A product's operator carries its whole spec as text, so a compiled or exported graph means the same
 in any process.
@@ -14,9 +14,12 @@ from torch import Tensor
 from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
 from qgemm.frontend.ir.program import Program, output_name
+from qgemm.frontend.routing import combine_in_torch
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
 from qgemm.runtime.dispatch import execute
+from qgemm.runtime.modes import is_traced, is_transformed
+from qgemm.runtime.passes import launch_combine
 from qgemm.serialization.operator import from_text, to_text
 
 
@@ -86,3 +89,25 @@ def run_as_operator(call: Call, plan: Plan | None) -> Any:
         if tensor.is_neg():
             tensor.copy_(copy)
     return call.pack(out)
+
+
+def sum_rows(y: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
+    """`combine`, on checked tensors."""
+    floats = [y] if weights is None else [y, weights]
+    if not torch.compiler.is_dynamo_compiling():
+        if is_transformed(floats):
+            return combine_in_torch(y, positions, weights)
+        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats)
+        if not (tracked or is_traced((*floats, positions))):
+            return launch_combine(y, positions, weights)
+    return combine_operator(y, positions, weights)
+
+
+@torch.library.custom_op("qgemm::combine", mutates_args=())
+def combine_operator(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
+    return launch_combine(y, positions, weights)
+
+
+@combine_operator.register_fake
+def _tokens(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
+    return y.new_empty((positions.shape[0], y.shape[1]))

@@ -29,9 +29,8 @@ from qgemm.torch.autograd.function import differentiate_operator, record
 from qgemm.torch.autograd.operand_gradients import GROUP_KEYS
 from qgemm.torch.autograd.refusal import has_gradient, without_gradient
 from qgemm.torch.autograd.saved_product import quantized_results_refusal
-from qgemm.torch.combining import sum_rows
 from qgemm.torch.fp8 import with_fp8_operands
-from qgemm.torch.operators import as_tuple, run_as_operator
+from qgemm.torch.operators import as_tuple, run_as_operator, sum_rows
 from qgemm.torch.sharding import is_sharded, sharded_product
 
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
@@ -59,7 +58,7 @@ def product(
 ) -> Any:
     """`qgemm.matmul`. With `fp8`, operands are quantised and gradients pass straight through."""
     if is_dynamo_compiling():
-        from qgemm.torch.compile.graph import product_in_graph
+        from qgemm.torch.compiling import product_in_graph
 
         return product_in_graph(product, spec, tensors, plan, fp8)
     if not isinstance(tensors, MAPPINGS) or not (fp8 or involves_torch(tensors.values())):
@@ -147,7 +146,7 @@ def chain(
     its rows by expert, and the second's are summed back to tokens.
     """
     if is_dynamo_compiling():
-        from qgemm.torch.compile.graph import chain_in_graph
+        from qgemm.torch.compiling import chain_in_graph
 
         return chain_in_graph(chain, first, first_tensors, second, second_tensors, routing, fp8)
     _check_chain(first, first_tensors, second, second_tensors, routing)

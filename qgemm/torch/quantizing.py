@@ -33,7 +33,7 @@ _DEQUANTIZE_REFUSAL = (
 def tracked_quantize(x: Tensor, *options: Any) -> tuple[Tensor, ...]:
     """Takes `run_quantize`'s arguments. A backward pass through the results raises."""
     if is_dynamo_compiling():
-        from qgemm.torch.compile.graph import call_in_graph
+        from qgemm.torch.compiling import call_in_graph
 
         return call_in_graph(tracked_quantize, x, *options)
     launch = _quantize_by_operator if is_traced((x, *options)) else launch_quantize
@@ -45,7 +45,7 @@ def tracked_quantize(x: Tensor, *options: Any) -> tuple[Tensor, ...]:
 def tracked_dequantize(*arguments: Any) -> Tensor:
     """Takes `check_dequantize`'s arguments. On the CPU, autograd can follow most of it."""
     if is_dynamo_compiling():
-        from qgemm.torch.compile.graph import call_in_graph
+        from qgemm.torch.compiling import call_in_graph
 
         return call_in_graph(tracked_dequantize, *arguments)
     values, _, quantizer, whole, cu_seqlens = checked = check_dequantize(*arguments)
@@ -72,16 +72,9 @@ def _dequantize_by_operator(x: Tensor, factors: Tensor, quantizer: Quantizer, *r
     return dequantize_operator(x, factors, str(quantizer.kind), str(quantizer.element), *rest)
 
 
-def _quantized(
-    x: Tensor,
-    kind: str,
-    element: str,
-    rounding: str,
-    cu_seqlens: Tensor | None,
-    index: Tensor | None,
-) -> list[Tensor]:
+def _quantized(x: Tensor, kind: str, element: str, rounding: str, *ragged: Any) -> list[Tensor]:
     quantizer = Quantizer(scale_kind(kind), ELEMENTS[element])
-    geometry = quantized_geometry(x, cu_seqlens, index)
+    geometry = quantized_geometry(x, *ragged)
     results = [quantizer.empty_values(geometry, x.device)]
     if not quantizer.kind.per_tensor:
         results.append(quantizer.empty_scales(geometry, x.device))

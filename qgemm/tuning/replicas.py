@@ -1,6 +1,6 @@
 """Copies of tensors that a kernel cannot tell from the originals."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from qgemm.compat import reach_of
 _KEPT_ALIGNMENT = 64  # bytes; what both of torch's allocators give
 
 
-class _Stretch(NamedTuple):
+class _Span(NamedTuple):
     """Tensors whose memory overlaps, and the addresses that they span."""
 
     tensors: list[Tensor]
@@ -40,22 +40,19 @@ def memory_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _stretches(tensors: Sequence[Tensor]) -> Iterator[_Stretch]:
-    current = None
+def _spans(tensors: Sequence[Tensor]) -> list[_Span]:
+    found: list[_Span] = []
     for tensor in sorted(tensors, key=Tensor.data_ptr):
-        start, end = tensor.data_ptr(), tensor.data_ptr() + reach_of(tensor)
-        if current and start < current.end:
-            current = _Stretch([*current.tensors, tensor], current.start, max(current.end, end))
-            continue
-        if current:
-            yield current
-        current = _Stretch([tensor], start, end)
-    if current:
-        yield current
+        span = _Span([tensor], tensor.data_ptr(), tensor.data_ptr() + reach_of(tensor))
+        if found and span.start < found[-1].end:
+            members, start, end = found.pop()
+            span = _Span([*members, tensor], start, max(end, span.end))
+        found.append(span)
+    return found
 
 
 def spanned_bytes(nest: Any) -> int:
-    return sum(stretch.end - stretch.start for stretch in _stretches(tensors_in(nest)))
+    return sum(span.end - span.start for span in _spans(tensors_in(nest)))
 
 
 def replicate(
@@ -66,7 +63,7 @@ def replicate(
     With `only`, tensors that share no memory with those are passed on as they are.
     """
     copies: dict[int, Tensor] = {}
-    for members, start, end in _stretches(tensors_in(dict(tensors))):
+    for members, start, end in _spans(tensors_in(dict(tensors))):
         if only is not None and not {id(t) for t in only} & {id(t) for t in members}:
             copies |= {id(tensor): tensor.detach() for tensor in members}
             continue

@@ -105,7 +105,7 @@ class Program:
     returns_tuple: bool
 
     def __hash__(self) -> int:
-        """Of its end alone, since the planner looks a program up for every candidate."""
+        """Of the last node and the outputs only: the planner hashes it for every candidate."""
         return hash((len(self.nodes), self.nodes[-1], self.outputs))
 
     @property

@@ -103,7 +103,7 @@ class Trace:
             columns = nodes[index].columns
             assert columns is not None
             nodes[index] = replace(nodes[index], columns=replace(columns, folds=folds))
-        aliases = _widen_integer_scalars(nodes, live, outputs)
+        aliases = _promote_integer_scalars(nodes, live, outputs)
 
         numbers: dict[Node, int] = {}
         renumbered: dict[int, int] = {}
@@ -139,7 +139,7 @@ def live_nodes(nodes: Sequence[Node], roots: Sequence[int]) -> list[int]:
     return sorted(live)
 
 
-def _widen_integer_scalars(
+def _promote_integer_scalars(
     nodes: list[Node], live: Sequence[int], outputs: Sequence[Output]
 ) -> dict[int, int]:
     """An integer scalar that is only used as a float becomes one, so 2 and 2.5 share a kernel.

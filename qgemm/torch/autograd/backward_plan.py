@@ -1,4 +1,4 @@
-"""What autograd records for a product, or for two in a row. Calls that look alike share it."""
+"""What autograd records for a product, or for two in a row. Like calls share it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

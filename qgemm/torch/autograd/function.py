@@ -21,8 +21,7 @@ from qgemm.torch.autograd.operand_gradients import (
 )
 from qgemm.torch.autograd.refusal import refuse_gradient
 from qgemm.torch.autograd.saved_product import Gradients, SavedProduct
-from qgemm.torch.combining import sum_rows
-from qgemm.torch.operators import as_tuple, decode, matmul_operator
+from qgemm.torch.operators import as_tuple, decode, matmul_operator, sum_rows
 
 Numbers = list[dict[str, Any]]  # each product's arguments that are not tensors
 
@@ -148,7 +147,7 @@ def _through_second(
     if ACCUMULATOR not in late:
         return [first.through_epilogue(saved[0], arriving[0]), late]
     given, d_acc = second.dequantized(saved[1], late.pop(ACCUMULATOR))
-    # A sum's gradient is a gather, which both products of the second product do as they load.
+    # The gradient of `combine` is a gather, which both backward products do as they load.
     gathered = {"a_index": saved[0]["a_index"]} if bwd.combines else {}
     spec, tensors = backward_rows(second.spec, given, d_acc)
     fused = (_GATHERED_ROWS, tensors | gathered) if bwd.combines else (spec, tensors)

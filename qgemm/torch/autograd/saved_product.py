@@ -58,7 +58,7 @@ def _maxima(
 
 
 class SavedProduct:
-    """It holds no tensor, so that autograd's hooks see everything that is saved.
+    """A product's backward pass. It holds no tensor, so saved-tensor hooks see all that is saved.
 
     `wanted` names the tensors that need gradients, and `matmul` runs the products of both passes.
     With `feeds`, the last output is the next product's `a`, and with `rebuilds` the backward pass
@@ -149,7 +149,7 @@ class SavedProduct:
             r.dtype for r, o in zip(call.results, program.outputs, strict=True) if o.is_matrix
         ]
         if request.feeds is None and (exact or not stored):
-            return  # a matrix that the user took care not to store is computed again
+            return  # the user chose not to store a matrix, so the backward pass recomputes it
         wide = exact or any(dtype.itemsize > self._dtype.itemsize for dtype in stored)
         dtype = self._exact if wide else dtypes.name_of(self._dtype)
         index = value_to_keep(request, dtype)
@@ -276,7 +276,7 @@ class SavedProduct:
 
     @torch.no_grad()
     def _find_maxima(self, output: Output, arguments: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        """Values and their maxima come from one launch, since only then must their bits agree."""
+        """Values and their maxima come from one launch, since two may round differently."""
         program = self.program
         both = (Output(output.node, output.columns, self._exact), output)
         spec, tensors = self._forward_product(arguments)

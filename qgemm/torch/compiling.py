@@ -1,10 +1,13 @@
 """Hands a call to Dynamo as one node, which AOTAutograd then traces down to operators.
 
-A node's arguments are tensors and constants, so a function or a spec travels as a key.
+A node's arguments are tensors and constants, so a function or a spec travels as a key. This file
+imports Dynamo, which is slow, so only a compilation imports it.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +15,11 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from qgemm import compat
+from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import Epilogue, constant_key, epilogue_named
 from qgemm.frontend.routing import Routing
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
-from qgemm.torch.compile.guards import watch_constants
 
 Function = Callable[..., Any]
 
@@ -52,11 +55,34 @@ def _name_of(function: Function) -> str:
     return function.__name__
 
 
+def _refuse_negative_zero(value: float) -> None:
+    """Dynamo makes a symbol of a float that has changed, and a symbol's zero has no sign."""
+    if value == 0 and math.copysign(1, value) < 0:
+        raise SpecError("torch.compile takes a ql.constexpr of -0.0 for 0.0; use dynamic=False")
+
+
+_guard = compat.state_guard(partial(constant_key, "a constexpr"))
+_guard_positive_zero = compat.state_guard(_refuse_negative_zero)
+
+
+def _watch(value: Any) -> None:
+    """Dynamo's own guards take -0.0 for 0.0, and miss the state that only an epilogue reads."""
+    if isinstance(value, (tuple, list)):  # it may be made in the graph, of values from outside
+        for item in value:
+            _watch(item)
+    elif isinstance(value, float):
+        if value == 0:
+            negative = math.copysign(1, guard_scalar(value)) < 0
+            (_guard if negative else _guard_positive_zero)(value)
+    elif not (value is None or isinstance(value, (int, str, torch.dtype, torch.Tensor))):
+        _guard(value)
+
+
 def _freeze(spec: Spec, tensors: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     epilogue: Any = spec.epilogue
     names = tuple([name for name in tensors if name in epilogue.constexprs])
-    watch_constants(epilogue, tensors)
     given = [tensors[name] for name in names]
+    _watch(given + [default for _, default in epilogue.changing_defaults])
     constants = [guard_scalar(x) if isinstance(x, (int, float)) else x for x in given]
     options = tuple([getattr(spec, name) for name in _OPTIONS])
     rest = {name: value for name, value in tensors.items() if name not in names}
@@ -84,14 +110,10 @@ def _call(name: str, *arguments: Any, **keywords: Any) -> Any:
 
 
 @torch.compiler.allow_in_graph
-def _product(name: str, key: str, tensors: dict[str, Any], fp8: bool) -> Any:
-    return _functions[name](*_thaw(key, tensors), None, fp8)
-
-
-@torch.compiler.allow_in_graph
-def _chain(name: str, first: Any, second: Any, routing: Any, fp8: bool) -> Any:
-    routed = None if routing is None else Routing(*routing)
-    return _functions[name](*_thaw(*first), *_thaw(*second), routing=routed, fp8=fp8)
+def _products(name: str, frozen: tuple[Any, ...], fp8: bool, routing: Any = None) -> Any:
+    thawed = [part for product in frozen for part in _thaw(*product)]
+    routed = {} if routing is None else {"routing": Routing(*routing)}
+    return _functions[name](*thawed, fp8=fp8, **routed)
 
 
 @torch.compiler.disable(
@@ -110,11 +132,11 @@ def product_in_graph(
 ) -> Any:
     if plan is not None or not isinstance(spec.epilogue, Epilogue):
         return _outside_graph(product, spec, tensors, plan, fp8)
-    return _product(_name_of(product), *_freeze(spec, tensors), fp8)
+    return _products(_name_of(product), (_freeze(spec, tensors),), fp8)
 
 
 def chain_in_graph(
     chain: Function, first: Spec, early: Any, second: Spec, late: Any, routing: Any, fp8: bool
 ) -> Any:
     routed = None if routing is None else tuple(routing)
-    return _chain(_name_of(chain), _freeze(first, early), _freeze(second, late), routed, fp8)
+    return _products(_name_of(chain), (_freeze(first, early), _freeze(second, late)), fp8, routed)

@@ -1,1 +1,0 @@
-"""`torch.compile`. These files import Dynamo, which is slow, so only a compilation loads them."""
