@@ -1,4 +1,4 @@
-"""`tcgen05` and cluster launch control, with global memory for tensor memory.
+"""`tcgen05` and cluster launch control, with global memory for TMEM.
 
 The doubles decode the real descriptors, read the real stages, and signal the real barriers.
 """
@@ -43,7 +43,7 @@ def _rank():
 
 
 def _cell(address, rank, lane, column):
-    """Of tensor memory, relative to an address."""
+    """Of TMEM, relative to an address."""
     lane, column = lane + ((address >> 16) & 127), column + (address & 0xFFFF)
     require((lane < 128) & (column < traced.columns))
     page = (address >> SLOT_BIT) * 2 + (rank & 1)

@@ -101,7 +101,7 @@ def test_plain_int8_is_exact():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("element", MAGNITUDES)
-def test_every_code_and_scale_is_widened_exactly(element, dtype):
+def test_every_code_and_scale_is_dequantized_exactly(element, dtype):
     exponents = torch.arange(
         *((-120, 112) if dtype == torch.bfloat16 else (-10, 11)), device=DEVICE
     )

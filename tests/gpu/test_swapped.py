@@ -1,4 +1,4 @@
-"""Hopper's swapped tiles: few rows, and narrow weights that are widened in registers."""
+"""Hopper's swapped tiles: few rows, and narrow weights that are dequantised in registers."""
 
 import pytest
 import torch
@@ -88,7 +88,7 @@ def test_blocked_scales_halves_and_a_split():
     [(BF16, 11, 110), (BF16, 6, 0), (BF16, 1, 1), (torch.float16, 1, 10)],
     ids=["bf16", "bf16, small scales", "bf16, one scale of 2", "fp16"],
 )
-def test_every_pair_of_codes_is_widened_exactly(dtype, step, largest):
+def test_every_pair_of_codes_is_dequantized_exactly(dtype, step, largest):
     pairs = torch.arange(256, device=DEVICE)
     codes = torch.stack([pairs % 16, pairs // 16], 1).flatten().expand(21, -1)
     exponents = largest - step * torch.arange(21, device=DEVICE)
