@@ -15,8 +15,8 @@ from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.formats.quantizer import quantize_in_torch
 from qgemm.frontend.formats.scales import boundaries
 from qgemm.frontend.ir.interpret import interpret
-from qgemm.frontend.ir.ops import REDUCTIONS
 from qgemm.frontend.ir.program import Output, Quantized, output_name
+from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.frontend.memory import check_outputs
 from qgemm.frontend.operands import sums_integers
 from qgemm.frontend.spec import Spec
@@ -155,8 +155,8 @@ def _leaves(call: Call, groups: Tensor) -> dict[str, Any]:
 
 def _reduce(op: str, value: Tensor, axis: int) -> Tensor:
     if value.shape[axis] == 0:
-        return value.sum(axis) + REDUCTIONS[op]
-    return getattr(torch, "amax" if op == "max" else op)(value, axis)
+        return value.sum(axis) + REDUCTIONS[op].identity
+    return REDUCTIONS[op].meaning(value, axis)
 
 
 def _quantize(call: Call, how: Quantized, value: Tensor, whole: Tensor) -> Tensor:
@@ -186,7 +186,8 @@ def _finish(call: Call, output: Output, value: Tensor, whole: Any, owned: Tensor
     if call.spec.varlen == "m":
         parts = [_reduce(output.reduction, value[span], 0) for span in _spans(call)]
         return torch.stack(parts) if parts else value[:0]
-    return _reduce(output.reduction, torch.where(owned, value, REDUCTIONS[output.reduction]), -2)
+    padded = torch.where(owned, value, REDUCTIONS[output.reduction].identity)
+    return _reduce(output.reduction, padded, -2)
 
 
 def _deliver(call: Call, position: int, value: Tensor, owned: Tensor) -> Tensor:

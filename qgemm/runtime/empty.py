@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qgemm.frontend.call import Call
 from qgemm.frontend.formats.scales import boundaries
-from qgemm.frontend.ir.ops import REDUCTIONS
+from qgemm.frontend.ir.reductions import REDUCTIONS
 
 
 class EmptyProduct:
@@ -23,9 +23,10 @@ class EmptyProduct:
             if not result.given and not output.quantized:
                 tensor.zero_()
             if output.reduction and output.axis == 1:
-                tensor.masked_fill_(self._written(tensor, tensors), REDUCTIONS[output.reduction])
+                written = self._written(tensor, tensors)
+                tensor.masked_fill_(written, REDUCTIONS[output.reduction].identity)
             elif output.reduction:
-                tensor.fill_(REDUCTIONS[output.reduction])
+                tensor.fill_(REDUCTIONS[output.reduction].identity)
 
     def _written(self, out: Tensor, tensors: Mapping[str, Any]) -> Tensor:
         """Where in a row reduction's output the rows that a group owns go."""

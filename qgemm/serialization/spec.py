@@ -5,8 +5,9 @@ from typing import Any
 from qgemm.frontend.epilogue import TracedEpilogue
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.quantizer import check_quantizer
-from qgemm.frontend.ir.ops import OPS, REDUCTIONS
+from qgemm.frontend.ir.ops import OPS
 from qgemm.frontend.ir.program import ARGUMENTS, RESHAPES, Columns, Node, Output, Program, Quantized
+from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.frontend.spec import Spec
 from qgemm.serialization.schema import COUNT, Closed, Nullable, built, record_of, without_defaults
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.ir.program import Program
+from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.frontend.spec import Spec
 from qgemm.torch.operators import arguments_read, as_tuple, with_program
 
@@ -123,10 +124,9 @@ def _can_split(call: Call, axis: int, ranks: int) -> bool:
         return True
     position = {_ROWS: "row_index", _COLUMNS: "column_index"}.get(axis, "group_index")
     across = {_ROWS: 0, _COLUMNS: 1}.get(axis)
-    if any(node.op == position for node in program.nodes) or any(
-        output.reduction not in (None, "sum") and output.axis == across
-        for output in program.outputs
-    ):
+    split = [REDUCTIONS[o.reduction] for o in program.outputs if o.reduction and o.axis == across]
+    reads_position = any(node.op == position for node in program.nodes)
+    if reads_position or not all(reduction.adds_across_ranks for reduction in split):
         return False
     if axis != _COLUMNS or all(columns.exponent == 0 for columns in program.widths):
         return True

@@ -11,6 +11,7 @@ from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.dtypes import Kind
 from qgemm.frontend.ir.derivatives import RULES
 from qgemm.frontend.ir.program import ARGUMENTS, Columns, Node, Output, Program
+from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.frontend.ir.trace import Trace, active_trace, live_nodes
 from qgemm.frontend.ir.value import Value
 from qgemm.frontend.ir.widths import Width
@@ -19,7 +20,7 @@ from qgemm.frontend.ir.widths import Width
 ACCUMULATOR = "ql.acc"  # the accumulator's gradient
 REBUILT = "ql.rebuilt"  # the value of the output that feeds the next product
 
-_SUMMED_AXIS = {"scalar": 1, "per_row": 1, "per_column": 0}
+_SUMMED_AXIS = {"accumulator": None, "tile": None, "scalar": 1, "per_row": 1, "per_column": 0}
 _REDUCED_ROLE = {1: "per_row", 0: "per_column"}
 
 
@@ -160,12 +161,11 @@ class _Derivation:
         nodes = [value.node for value in inputs]
         return Value(self.trace, self.trace.add(op, nodes, kind, detail, self._width(columns)))
 
-    def _argument(
-        self, what: str, position: int, kind: Kind = "float", whole: bool = False
-    ) -> Value:
-        """One with the shape of an output, or with `whole`, of the value that it reduces."""
+    def _argument(self, what: str, position: int, kind: Kind = "float") -> Value:
+        """One with the shape of an output; "chosen" is a mask of the value that it reduces."""
         output = self._program.outputs[position]
-        role = "tile" if whole or output.axis is None else _REDUCED_ROLE[output.axis]
+        kind = "bool" if what == "chosen" else kind
+        role = "tile" if what == "chosen" or output.axis is None else _REDUCED_ROLE[output.axis]
         columns = None if role == "per_row" else output.columns
         return self._add(role, [], kind, key_for(self._program, what, position), columns)
 
@@ -204,10 +204,11 @@ class _Derivation:
         for position in request.seeded:
             output = self._program.outputs[position]
             gradient = self._argument("gradient", position)
-            if output.reduction == "logsumexp":
-                gradient *= ql.exp(self._values[output.node] - self._argument("value", position))
-            elif output.reduction == "max":
-                gradient = ql.where(self._argument("chosen", position, "bool", True), gradient, 0.0)
+            if output.reduction:
+                reduction = REDUCTIONS[output.reduction]
+                what = reduction.backward_reads
+                saved = [self._argument(what, position)] if what else []
+                gradient = reduction.gradient(gradient, self._values[output.node], *saved)
             self._give(output.node, self._spread(gradient, output.columns), output.columns)
 
     def _give(self, index: int, gradient: Value | None, where: Hashable) -> None:
@@ -251,7 +252,7 @@ class _Derivation:
         if name not in self._wanted:
             return
         if node.op != "table":
-            self._answer(name, gradient, _SUMMED_AXIS.get(node.op))
+            self._answer(name, gradient, _SUMMED_AXIS[node.op])
             return
         width = self.trace.widths[gradient.node]
         assert width is not None

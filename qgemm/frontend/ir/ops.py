@@ -61,6 +61,3 @@ OPS = {
     "sigmoid": Op(torch.sigmoid, "float", 14),
 }
 BITWISE = ("and", "or", "xor", "not", "shift_left", "shift_right")
-
-# What each reduction gives when there is nothing to reduce.
-REDUCTIONS = {"sum": 0.0, "max": float("-inf"), "logsumexp": float("-inf")}

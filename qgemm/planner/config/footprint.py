@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from qgemm.frontend.ir.ops import OPS
 from qgemm.frontend.ir.program import RESHAPES, Columns, Program
+from qgemm.frontend.ir.reductions import REDUCTIONS
 
-_CYCLES = {"tile": 2, "table": 10, "per_column": 3, "column_index": 1, "cast": 2}
-_REGISTERS = {"scalar": 1, "row_index": 2, "per_row": 3, "per_column": 2, "tile": 2, "table": 8}
+# Each kind of node's issue slots, and the registers that it holds all along a strip.
+_COSTS = {name: (op.cycles, 0) for name, op in OPS.items()}
+_COSTS |= dict.fromkeys(("accumulator", "constant", "group_index", *RESHAPES), (0, 0))
+_COSTS |= {"scalar": (0, 1), "per_row": (0, 3), "per_column": (3, 2), "tile": (2, 2)}
+_COSTS |= {"table": (10, 8), "row_index": (0, 2), "column_index": (1, 0), "cast": (2, 0)}
 _STORE_CYCLES = 2
 _QUANTIZING_CYCLES, _QUANTIZING_REGISTERS = 8, 8  # for each of its two results
-_REDUCTION_CYCLES = {"sum": 3, "max": 4, "logsumexp": 12}
 
 
 class Footprint(NamedTuple):
@@ -34,20 +37,15 @@ def footprint(program: Program) -> Footprint:
         changes[i] += 1
         changes[max(last_use.get(i, 0), i)] -= 1
     peak = max(accumulate(changes))
-    held = sum(_REGISTERS.get(node.op, 0) for node in nodes)
+    held = sum(_COSTS[node.op][1] for node in nodes)
     registers = 4 * peak + held + 4 * len(program.outputs)
 
-    cycles = sum(
-        2.0**node.columns.exponent
-        * (OPS[node.op].cycles if node.op in OPS else _CYCLES.get(node.op, 0))
-        for node in nodes
-        if node.columns
-    )
+    cycles = sum(2.0**node.columns.exponent * _COSTS[node.op][0] for node in nodes if node.columns)
     for output in program.outputs:
         if output.quantized:
             cycles += 2.0**output.columns.exponent * _QUANTIZING_CYCLES
             registers += _QUANTIZING_REGISTERS
-        each = _REDUCTION_CYCLES[output.reduction] if output.reduction else _STORE_CYCLES
+        each = REDUCTIONS[output.reduction].cycles if output.reduction else _STORE_CYCLES
         cycles += 2.0**output.columns.exponent * each * (3 if output.axis == 0 else 1)
     operations = sum(2.0 ** (nodes[i].columns or Columns()).exponent for i in temporary)
     return Footprint(registers, cycles, operations)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from qgemm.frontend.ir.program import Output, output_name
+from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.kernel import STRIP_ROWS, KernelConfig
 from qgemm.values import ceil_div
@@ -50,12 +51,11 @@ def row_batches(desc: GemmDesc, sizes: LaunchSizes) -> Any:
 
 
 def partials_shape(config: KernelConfig, output: Output, sizes: LaunchSizes) -> tuple[Any, ...]:
-    """A row has a partial result from each tile, and a column one from each strip of rows."""
-    desc = config.desc
+    """A row has a state of a few words from each tile, and a column one from each strip of rows."""
+    desc, words = config.desc, len(REDUCTIONS[str(output.reduction)].state)
     if output.axis == 1:
-        return ceil_div(sizes.n, config.tile[1]), row_batches(desc, sizes), sizes.m
-    strips = ceil_div(sizes.m, STRIP_ROWS)
-    width = output.columns.width(sizes.n)
-    return (
-        (1, strips + sizes.batches, width) if desc.varlen == "m" else (sizes.batches, strips, width)
-    )
+        return ceil_div(sizes.n, config.tile[1]), row_batches(desc, sizes), sizes.m, words
+    strips, width = ceil_div(sizes.m, STRIP_ROWS), output.columns.width(sizes.n)
+    if desc.varlen == "m":
+        return 1, strips + sizes.batches, width, words
+    return sizes.batches, strips, width, words

@@ -24,6 +24,7 @@ from qgemm.frontend.ir.gradient import (
     value_to_keep,
 )
 from qgemm.frontend.ir.program import Columns, Output, Program
+from qgemm.frontend.ir.reductions import backward_reads
 from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import known_shape
 from qgemm.frontend.spec import Spec, variant
@@ -166,9 +167,9 @@ class SavedProduct:
         self._request = request._replace(program=program, known=(*request.known, position))
 
     def _names_read(self) -> set[str]:
-        backward, outputs = derive(self._request, self._name), self.program.outputs
+        backward = derive(self._request, self._name)
         reads = {*backward.reads, *GROUP_KEYS, "a_index"}
-        if any(output.reduction == "max" for output in outputs):
+        if _backward_reads(self.program, "chosen"):
             reads.update(self.names)
         if backward.recomputes:
             reads.update(PRODUCT_KEYS)
@@ -180,8 +181,8 @@ class SavedProduct:
     @property
     def repeats_product(self) -> bool:
         """Whether the backward pass through the epilogue runs the forward product again."""
-        reductions = [output.reduction for output in self.program.outputs]
-        return "max" in reductions or derive(self._request, self._name).recomputes
+        chooses = _backward_reads(self.program, "chosen")
+        return chooses or derive(self._request, self._name).recomputes
 
     def numbers_in(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {n: x if given.get(n) is None else given[n] for n, x in self._defaults.items()}
@@ -205,7 +206,7 @@ class SavedProduct:
         backward = self._derive(seeded, fused is not None)
         arguments = saved | {self._gradient_keys[i]: gradients[i] for i in seeded}
         for position in seeded:
-            if program.outputs[position].reduction == "max":
+            if backward_reads(program.outputs[position].reduction) == "chosen":
                 self._share_among_maxima(position, arguments)
         try:
             results = self._run(backward, arguments, fused)
@@ -332,8 +333,13 @@ def quantized_results_refusal(epilogue: str) -> str:
     )
 
 
+def _backward_reads(program: Program, what: str) -> bool:
+    return any(backward_reads(output.reduction) == what for output in program.outputs)
+
+
 def _needs_exact_values(call: Call) -> bool:
-    return any(output.reduction == "logsumexp" for output in call.program.outputs)
+    """A gradient that compares elements with their reduction cannot take them rounded."""
+    return _backward_reads(call.program, "value")
 
 
 def _sum_into_table(terms: Tensor, indices: Sequence[Tensor], like: Like) -> Tensor:

@@ -9,7 +9,8 @@ from cutlass import Float32, Int32, Int64
 from qgemm.backends.common.convert.dequantize import decode_scale
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import larger, select
-from qgemm.backends.common.epilogue.maths import OPERATIONS, fold
+from qgemm.backends.common.epilogue.maths import OPERATIONS
+from qgemm.backends.common.epilogue.reducers import max_of
 from qgemm.frontend.formats.elements import FP32, Element, Minifloat
 from qgemm.frontend.formats.quantizer import Quantizer
 from qgemm.frontend.formats.scale_kinds import E8M0_NAN
@@ -21,7 +22,7 @@ class Scale(NamedTuple):
 
 
 def largest_magnitude(values: Sequence[Any]) -> Any:
-    return fold("max", [OPERATIONS["abs"](value) for value in values])
+    return max_of([OPERATIONS["abs"](value) for value in values])
 
 
 def scale_for(largest: Any, quantizer: Quantizer, whole: Any = None) -> Scale:

@@ -19,7 +19,7 @@ from qgemm.backends.common.epilogue.leaves import ColumnLeaf, look_up, uniform_l
 from qgemm.backends.common.epilogue.maths import OPERATIONS
 from qgemm.backends.common.epilogue.outer_scales import column_scale, row_scales
 from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.frontend.ir.program import Node, Program
+from qgemm.frontend.ir.program import RESHAPES, Node, Program
 
 _SPREAD_CHANGE = {"split_pairs": -1, "join_pairs": 1}
 _CHAIN = 128  # operations of a long epilogue that the compiler sees at a time
@@ -50,7 +50,7 @@ def _apply(node: Node, sub: SubTile, inputs: Sequence[Pair]) -> Pair:
             return look_up(node, sub, operands)
         if node.op == "cast":
             return codec.round_to(operands[0], node.detail)
-        return OPERATIONS[node.op](*operands) if node.op in OPERATIONS else operands[0]
+        return operands[0] if node.op in RESHAPES else OPERATIONS[node.op](*operands)
 
     tops, bottoms = zip(*inputs, strict=True)
     top = scalar(tops)

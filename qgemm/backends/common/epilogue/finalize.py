@@ -3,20 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.dsl import ptx
-from qgemm.backends.common.dsl.flow import Cell, loop, select
+from qgemm.backends.common.dsl.flow import loop, select
 from qgemm.backends.common.dsl.naming import name_kernel
-from qgemm.backends.common.epilogue.maths import fold, fold_lanes
+from qgemm.backends.common.epilogue.reducers import REDUCERS
 from qgemm.backends.common.epilogue.reductions import (
-    PARTIAL_BYTES,
+    WORD_BYTES,
+    StateCell,
     column_partials_of,
+    empty_state,
     partial_address,
 )
 from qgemm.backends.common.ragged import group_span, owned_rows
-from qgemm.frontend.ir.ops import REDUCTIONS
 from qgemm.frontend.ir.program import output_name
 from qgemm.planner.config.kernel import STRIP_ROWS, WARP, KernelConfig
 from qgemm.planner.config.signature import partials_shape, row_batches
@@ -68,16 +69,18 @@ class _Finalizer:
         )
 
     def _combine(self, count: Any, address: Callable[[Any], Any], valid: Any) -> Any:
-        op, per_warp = str(self.output.reduction), WARP // _LANES
-        total = Cell(Float32(REDUCTIONS[op]))
+        name, per_warp = str(self.output.reduction), WARP // _LANES
+        reducer, total = REDUCERS[name], StateCell(empty_state(name))
         for first in loop(cute.arch.lane_idx() // per_warp, count, _LANES * _IN_FLIGHT):
-            terms = [total.value]
+            states = [total.get()]
             for term in (first + i * _LANES for i in range(_IN_FLIGHT)):
-                exists = (term < count) & valid
-                (word,) = ptx.load_global(address(term), PARTIAL_BYTES, exists)
-                terms.append(select(exists, word.bitcast(Float32), REDUCTIONS[op]))
-            total.value = fold(op, terms)
-        return fold_lanes(op, total.value, (per_warp, 2 * per_warp))
+                exists, at, state = (term < count) & valid, address(term), []
+                for i, empty in enumerate(empty_state(name)):
+                    (word,) = ptx.load_global(at + i * WORD_BYTES, WORD_BYTES, exists)
+                    state.append(select(exists, word.bitcast(type(empty)), empty))
+                states.append(tuple(state))
+            total.set(reducer.merge(states))
+        return reducer.finish(reducer.merge_lanes(total.get(), (per_warp, 2 * per_warp)))
 
     def _store(self, arguments: Arguments, at: tuple[Any, ...], value: Any, valid: Any) -> None:
         out = arguments.tensors[output_name(self.position)]

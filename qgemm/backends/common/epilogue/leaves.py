@@ -28,6 +28,8 @@ def uniform_leaf(node: Node, sub: SubTile) -> Pair:
         value = batch
     elif node.op == "constant":
         value = _constant(node)
+    elif node.op != "scalar":
+        raise KeyError(node.op)
     elif node.detail in arguments.numbers:
         value = codec.convert(arguments.numbers[node.detail], node.kind)
     else:
@@ -37,8 +39,8 @@ def uniform_leaf(node: Node, sub: SubTile) -> Pair:
 
 
 def _constant(node: Node) -> Any:
-    kind = {"float": Float32, "bool": Boolean}.get(node.kind)
-    kind = kind or (Int32 if abs(node.constant) < 2**31 else Int64)
+    integer = Int32 if abs(node.constant) < 2**31 else Int64
+    kind = {"float": Float32, "int": integer, "bool": Boolean}[node.kind]
     return kind(kind(node.constant).ir_value())  # traced, or the DSL would compute in Python
 
 
@@ -62,6 +64,8 @@ class ColumnLeaf:
         self._first = sub.first_column(node.columns, segment) + lane_column
         if node.op == "column_index":
             return
+        if node.op not in ("per_column", "tile"):
+            raise KeyError(node.op)
         self._tensor = sub.arguments.tensors[node.detail]
         self._transfer = next(
             (transfer for transfer in sub.epi_tile.loads if transfer.name == node.detail), None

@@ -1,9 +1,8 @@
-"""The device code of the IR's element-wise operations and reductions."""
+"""The device code of the IR's element-wise operations."""
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
@@ -113,20 +112,3 @@ PACKED = ("add", "sub", "mul")
 def packed(op: str, x: Sequence[Any], y: Sequence[Any]) -> tuple[Any, Any]:
     """Two fp32 results from one of data-centre Blackwell's f32x2 instructions."""
     return getattr(cute.arch, f"{op}_packed_f32x2")(tuple(x), tuple(y), rnd="rn", ftz=False)
-
-
-def fold(reduction: str, values: Sequence[Any]) -> Any:
-    """Reduces values in a fixed order. Results can be folded again with others."""
-    if reduction == "sum":
-        return reduce(operator.add, values)
-    largest = reduce(_maximum, values)
-    if reduction == "max":
-        return largest
-    shift = select(_absolute(largest) == math.inf, 0.0, largest)
-    return shift + _log(reduce(operator.add, (_exp(value - shift) for value in values)))
-
-
-def fold_lanes(reduction: str, value: Any, distances: Sequence[int]) -> Any:
-    for distance in distances:
-        value = fold(reduction, [value, cute.arch.shuffle_sync_bfly(value, distance)])
-    return value

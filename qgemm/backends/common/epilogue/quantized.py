@@ -20,7 +20,7 @@ from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.dsl.flow import select, when
 from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
 from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, held_columns
-from qgemm.backends.common.epilogue.maths import fold, fold_lanes
+from qgemm.backends.common.epilogue.reducers import max_of, warp_max
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.frontend.ir.program import Output, output_name
 from qgemm.planner.config.epi_staging import quantizing_step
@@ -114,9 +114,7 @@ class QuantizedPair:
                     for start in range(0, max(values) + 1, self._block):
                         held = [c for c in values if start <= c < start + self._block]
                         largest = largest_magnitude([values[column][side] for column in held])
-                        scale = scale_for(
-                            fold_lanes("max", largest, (1, 2)), self._quantizer, self._whole
-                        )
+                        scale = scale_for(warp_max(largest, (1, 2)), self._quantizer, self._whole)
                         valid = exists & (lane_column == 0) & (left > start)
                         self._store_scale(batch, row, (first + start) // self._block, scale, valid)
                         for column in held[::2]:
@@ -132,7 +130,7 @@ class QuantizedPair:
         with when(subs[0].columns_left(columns) > 0):
             values = [self._values(evaluator(), segment) for evaluator in evaluators]
             own = [
-                {c: fold_lanes("max", largest_magnitude(x), (4, 8, 16)) for c, x in strip.items()}
+                {c: warp_max(largest_magnitude(x), (4, 8, 16)) for c, x in strip.items()}
                 for strip in values
             ]
             largest = self._across_strips(subs, own)
@@ -182,7 +180,7 @@ class QuantizedPair:
         def maximum(number: Any, column: int) -> Any:
             places = (address((number & -together) + i, column) for i in range(together))
             words = (ptx.load_shared(place, SCALE_BYTES)[0] for place in places)
-            return fold("max", [word.bitcast(Float32) for word in words])
+            return max_of([word.bitcast(Float32) for word in words])
 
         pairs = zip(numbers, maxima, strict=True)
         return [{column: maximum(number, column) for column in strip} for number, strip in pairs]

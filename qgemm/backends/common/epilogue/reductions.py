@@ -1,4 +1,4 @@
-"""Reductions within a tile. Each leaves partial results, which `fold` then combines."""
+"""Reductions within a tile. Each leaves partial results, which `finalize` then merges."""
 
 from typing import Any
 
@@ -9,20 +9,38 @@ from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, select
 from qgemm.backends.common.epilogue.evaluator import Evaluator
 from qgemm.backends.common.epilogue.fragments import held_columns
-from qgemm.backends.common.epilogue.maths import fold, fold_lanes
+from qgemm.backends.common.epilogue.reducers import REDUCERS, State
 from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.frontend.ir.ops import REDUCTIONS
+from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.planner.config.kernel import STRIP_ROWS
 from qgemm.planner.config.signature import partials_name, partials_shape
 
-PARTIAL_BYTES = 4
+WORD_BYTES = 4
+
+
+def empty_state(reduction: str) -> State:
+    return tuple({float: Float32, int: Int32}[type(x)](x) for x in REDUCTIONS[reduction].state)
+
+
+class StateCell:
+    """A `Cell` for each word of a state."""
+
+    def __init__(self, initial: State) -> None:
+        self._cells = [Cell(word) for word in initial]
+
+    def get(self) -> State:
+        return tuple(cell.value for cell in self._cells)
+
+    def set(self, state: State) -> None:
+        for cell, word in zip(self._cells, state, strict=True):
+            cell.value = word
 
 
 def partial_address(arguments: Arguments, position: int, *index: Any) -> Any:
     output = arguments.desc.program.outputs[position]
-    _, middle, inner = partials_shape(arguments.config, output, arguments.sizes)
+    _, middle, inner, words = partials_shape(arguments.config, output, arguments.sizes)
     offset = (Int64(index[0]) * middle + index[1]) * inner + index[2]
-    return arguments.pointers[partials_name(position)] + offset * PARTIAL_BYTES
+    return arguments.pointers[partials_name(position)] + offset * (words * WORD_BYTES)
 
 
 def column_partials_of(arguments: Arguments, group: Any, start: Any) -> tuple[Any, Any]:
@@ -36,19 +54,21 @@ class StripReduction:
     def __init__(self, arguments: Arguments, position: int) -> None:
         self._arguments, self._position = arguments, position
         self._output = arguments.desc.program.outputs[position]
-        self._op = str(self._output.reduction)
-        self._rows = [Cell(Float32(REDUCTIONS[self._op])) for _ in range(2)]
+        self._name = str(self._output.reduction)
+        self._reducer = REDUCERS[self._name]
+        self._rows = [StateCell(empty_state(self._name)) for _ in range(2)]
 
-    def _or_nothing(self, exists: Any, value: Any) -> Any:
+    def _start(self, exists: Any, value: Any, index: Any) -> State:
         """Padding is dropped after the user's arithmetic."""
-        return select(exists, value, Float32(REDUCTIONS[self._op]))
+        words = zip(self._reducer.start(value, index), empty_state(self._name), strict=True)
+        return tuple(select(exists, word, empty) for word, empty in words)
 
     def take(self, values: Evaluator) -> None:
         sub, columns, node = values.sub, self._output.columns, self._output.node
         spread = values.spread_of(node)
         lane_column = (sub.lane & 3) << spread
         left = sub.columns_left(columns) - lane_column
-        terms = [[cell.value] for cell in self._rows]
+        terms = [[cell.get()] for cell in self._rows]
         for segment in range(columns.segments):
             first = sub.first_column(columns, segment) + lane_column
             for column in held_columns(columns.per_segment(sub.epi_tile.width), spread):
@@ -57,15 +77,16 @@ class StripReduction:
                     self._store_column(sub, pair, first + column, exists)
                 else:
                     for row, value in zip(terms, pair, strict=True):
-                        row.append(self._or_nothing(exists, value))
+                        row.append(self._start(exists, value, first + column))
         if self._output.axis == 1:
             for cell, row in zip(self._rows, terms, strict=True):
-                cell.value = fold(self._op, row)
+                cell.set(self._reducer.merge(row))
 
     def _store_column(self, sub: SubTile, pair: Any, column: Any, exists: Any) -> None:
         rows_left = sub.rows_left() - (sub.lane >> 2)
-        owned = [self._or_nothing(rows_left > row, v) for row, v in zip((0, 8), pair, strict=True)]
-        total = fold_lanes(self._op, fold(self._op, owned), (4, 8, 16))
+        top, rows = sub.row + (sub.lane >> 2), zip((0, 8), pair, strict=True)
+        owned = [self._start(rows_left > row, value, top + row) for row, value in rows]
+        total = self._reducer.merge_lanes(self._reducer.merge(owned), (4, 8, 16))
         matrix, strip = column_partials_of(self._arguments, sub.work.batch, sub.work.start)
         index = matrix, strip + sub.row // STRIP_ROWS, column
         self._store(index, total, exists & (sub.lane < 4))
@@ -78,12 +99,10 @@ class StripReduction:
         for ahead, cell in zip((0, 8), self._rows, strict=True):
             row = (sub.lane >> 2) + ahead
             valid = ((sub.lane & 3) == 0) & (row < sub.rows_left())
-            self._store(
-                (tile, batch, sub.tensor_row() + row),
-                fold_lanes(self._op, cell.value, (1, 2)),
-                valid,
-            )
+            index = tile, batch, sub.tensor_row() + row
+            self._store(index, self._reducer.merge_lanes(cell.get(), (1, 2)), valid)
 
-    def _store(self, index: tuple[Any, ...], value: Any, valid: Any) -> None:
+    def _store(self, index: tuple[Any, ...], state: State, valid: Any) -> None:
         address = partial_address(self._arguments, self._position, *index)
-        ptx.store_global(address, PARTIAL_BYTES, [value.bitcast(Int32)], valid)
+        for i, word in enumerate(state):
+            ptx.store_global(address + i * WORD_BYTES, WORD_BYTES, [word.bitcast(Int32)], valid)

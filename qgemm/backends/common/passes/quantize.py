@@ -19,7 +19,7 @@ from qgemm.backends.common.convert.quantize import (
 )
 from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.dsl.flow import Cell, clamp, loop, repeat_while, select
-from qgemm.backends.common.epilogue.maths import fold_lanes
+from qgemm.backends.common.epilogue.reducers import warp_max
 from qgemm.backends.common.passes.base import Pass
 from qgemm.frontend.formats.quantizer import Quantizer
 from qgemm.frontend.storage import ALIGNMENT
@@ -154,7 +154,7 @@ class _Line:
         largest = Cell(Float32(0.0))
         for k in loop(first, self.depth, _STRETCH, unroll=4):
             largest.value = largest_magnitude([largest.value, *self.read(*self.owned(k))])
-        scale = scale_for(fold_lanes("max", largest.value, (1, 2, 4)), self.quantizer)
+        scale = scale_for(warp_max(largest.value, (1, 2, 4)), self.quantizer)
         self.store_scale(scale, self.row, Int32(0), first == 0)
         for k in loop(first, self.depth, _STRETCH, unroll=2):
             self.write(*self.owned(k), self.read(*self.owned(k)), scale)
@@ -176,7 +176,7 @@ class _Line:
             count = select(k >= start, clamp(end - k, 0, RUN), 0)
         values = self.read(k, count)
         lanes = [distance for distance in (1, 2, 4, 8, 16) if distance < height * block // RUN]
-        largest = fold_lanes("max", largest_magnitude(values), lanes)
+        largest = warp_max(largest_magnitude(values), lanes)
         scale = scale_for(_across_warps(largest) if height > 1 else largest, self.quantizer, whole)
         row, column = self.row // height, place // block
         self.store_scale(scale, row, column, (place % block == 0) & (self.row % height == 0))
@@ -194,7 +194,7 @@ def _across_warps(largest: Any) -> Any:
     shared = cute.make_tensor(cute.arch.alloc_smem(Float32, WARP), WARP)
     shared[cute.arch.warp_idx()] = largest
     cute.arch.sync_threads()
-    return fold_lanes("max", shared[cute.arch.lane_idx()], (1, 2, 4, 8, 16))
+    return warp_max(shared[cute.arch.lane_idx()], (1, 2, 4, 8, 16))
 
 
 class Dequantize(Pass):
