@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 import doubles
 import pytest
 import torch
-import torch.nn.functional as F
 
 import qgemm
+from qgemm.testing.judge import mismatch, stray_bytes
+from qgemm.tuning.replicas import memory_of
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = "cuda" if HOPPER else "cpu"
@@ -51,49 +52,30 @@ class Guarded:
     """A poisoned output, with poison all round it and between its lines."""
 
     def __init__(self, shape, dtype, order="row", gap=16):
-        self.poison = math.nan if dtype.is_floating_point else POISON
+        poison = math.nan if dtype.is_floating_point else POISON
         swap = order == "col" and len(shape) > 1
         *leading, length = (*shape[:-2], shape[-1], shape[-2]) if swap else shape
         size = math.prod(leading) * (length + gap)
-        self.buffer = torch.full((size + 2 * GUARD,), self.poison, device=DEVICE).to(dtype)
-        inside = self.buffer[GUARD : GUARD + size].view(*leading, length + gap)[..., :length]
-        self.tensor = inside.mT if swap else inside
+        buffer = torch.full((size + 2 * GUARD,), poison, device=DEVICE).to(dtype)
+        inside = buffer[GUARD : GUARD + size].view(*leading, length + gap)[..., :length]
+        self.tensor, self._before = inside.mT if swap else inside, memory_of(buffer).clone()
 
     def assert_guards_intact(self):
-        kept = self.tensor.clone()
-        self.tensor.fill_(self.poison)
-        poison = torch.tensor(self.poison, device=DEVICE).to(self.buffer.dtype)
-        intact = self.buffer.isnan() if self.buffer.is_floating_point() else self.buffer == poison
-        self.tensor.copy_(kept)
-        assert intact.all(), f"{int((~intact).sum())} elements were written outside the output"
+        count = stray_bytes(self._before, memory_of(self.tensor), self.tensor)
+        assert not count, f"{count} bytes were written outside the output"
+
+    def assert_holds(self, expected, slack=1.0):
+        assert_close(self.tensor, expected, slack)
+        self.assert_guards_intact()
 
 
 def assert_close(actual, expected, slack=1.0):
-    """Judges each 16x16 tile by its own relative error, so that small values cannot hide."""
-    assert actual.shape == expected.shape
-    if not actual.is_floating_point():
-        assert torch.equal(actual, expected.to(actual.dtype))
-        return
-    tolerance = TOLERANCE[actual.dtype] * slack
-    actual, expected = (torch.atleast_2d(t.double()) for t in (actual, expected))
-    special = ~expected.isfinite()
-    assert torch.equal(actual.isnan(), expected.isnan()), _places(actual.isnan() ^ expected.isnan())
-    assert torch.equal(actual[expected.isinf()], expected[expected.isinf()])
-    if actual.numel() == 0:
-        return
-
-    def tile_norms(values):
-        squares = values.masked_fill(special, 0).square().reshape(-1, 1, *values.shape[-2:])
-        # Windows overlap, so that a tile at the edge is never just one unlucky element.
-        return F.avg_pool2d(F.pad(squares, (8, 15, 8, 15)), 24, 16).sqrt()
-
-    error, size = tile_norms(actual - expected), tile_norms(expected)
-    wrong = ~(error <= tolerance * size)
-    assert not wrong.any(), f"relative error {(error / size)[wrong].max():.2e} in {_places(wrong)}"
-
-
-def _places(mask):
-    return f"{int(mask.sum())} of {mask.numel()} places, first {mask.nonzero()[:4].tolist()}"
+    """By relative error alone. Tiles overlap, so one at the edge is never one unlucky element."""
+    if actual.is_floating_point():
+        fault = mismatch(actual, expected, 0.0, TOLERANCE[actual.dtype] * slack, overlap=8)
+    else:
+        fault = mismatch(actual, expected.to(actual.dtype), 0.0)
+    assert fault is None, fault
 
 
 def as_tuple(result):
@@ -179,8 +161,7 @@ def check(spec, tensors, *, out_rows=None, gap=16, slack=1.0, **pins):
     actual = as_tuple(run(spec, tensors | {"out": outputs}, **pins))
     for guard, returned, wanted in zip(guards, actual, expected, strict=True):
         assert returned is guard.tensor
-        assert_close(returned, wanted, slack)
-        guard.assert_guards_intact()
+        guard.assert_holds(wanted, slack)
     return actual
 
 

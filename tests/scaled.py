@@ -5,7 +5,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, Guarded, as_tuple, assert_close, run
+from harness import DEVICE, Guarded, as_tuple, run
 
 import qgemm
 from qgemm import Spec
@@ -199,5 +199,4 @@ def check_scaled(formats, mode, spec=None, extra=None, pins=None, **sizes):
     out = tuple(guard.tensor for guard in guards)
     run(Spec(**fields, **spec), tensors | extra | {"out": out}, **(pins or {"max_sms": 4}))
     for guard, wanted in zip(guards, expected, strict=True):
-        assert_close(guard.tensor, wanted, slack_of(formats) * (2 if spec else 1))
-        guard.assert_guards_intact()
+        guard.assert_holds(wanted, slack_of(formats) * (2 if spec else 1))

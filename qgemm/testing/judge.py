@@ -54,14 +54,11 @@ class Trial:
     def _stray_writes(self) -> Iterator[str]:
         outputs = self.originals["out"] or ()
         for name, original in self._named.items():
-            before, after = memory_of(original), self._memory[name].to("cpu", copy=True)
             written = any(original is out for out in outputs)
-            if written:
-                view = original.shape, original.stride(), original.storage_offset()
-                after.view(bits(original).dtype).as_strided(*view).copy_(bits(original))
-            if not torch.equal(before, after):
+            before, after = memory_of(original), self._memory[name].cpu()
+            if count := stray_bytes(before, after, original if written else None):
                 where = f"outside {name}" if written else f"in the memory of the input {name}"
-                yield f"{int((before != after).sum())} bytes were written {where}"
+                yield f"{count} bytes were written {where}"
 
     def _mismatches(self, actual: list[Tensor]) -> Iterator[str]:
         program, template = self.plan.problem.desc.program, self.case.subject.template
@@ -102,27 +99,32 @@ def _expected(spec: qgemm.Spec, program: Program, tensors: Mapping[str, Any]) ->
     return tensors_in(qgemm.reference(replace(spec, out_dtype=torch.float64), wide))
 
 
-def mismatch(actual: Tensor, expected: Tensor, noise: float) -> str | None:
-    """Judges each 16x16 tile by its own error, so that a few wrong values cannot hide."""
+def stray_bytes(before: Tensor, after: Tensor, output: Tensor | None) -> int:
+    """How many bytes of an allocation have changed, other than those of an output that is in it."""
+    changed = (before != after).view(torch.uint8)
+    if output is not None:
+        view = output.shape, output.stride(), output.storage_offset()
+        changed.view(bits(output).dtype).as_strided(*view).zero_()
+    return int(changed.count_nonzero())
+
+
+def mismatch(
+    actual: Tensor, expected: Tensor, noise: float, relative: float | None = None, overlap: int = 0
+) -> str | None:
+    """Judges each 16x16 tile by its own error, so that a few wrong values cannot hide.
+
+    A value may be off by `noise`, and by `relative` of its size: by default `noise` and rounding.
+    With `overlap`, a tile takes in that many of the rows and columns before it.
+    """
     if actual.shape != expected.shape:
         return f"its shape is {tuple(actual.shape)}, not {tuple(expected.shape)}"
-    exact = not actual.is_floating_point()
-    rounding = 0 if exact else sum(torch.finfo(t.dtype).eps / 2 for t in (actual, expected))
-    actual, expected = (torch.atleast_2d(t.double()) for t in (actual, expected))
-    wrong = actual != expected
-    if not exact:
-        finite = expected.isfinite()
-        wrong = torch.where(
-            finite, ~actual.isfinite(), wrong & ~(actual.isnan() & expected.isnan())
-        )
-    if not exact and wrong.numel() and not wrong.any():
-        error = (actual - expected).nan_to_num(0)
-        size = _tile_norms(expected.nan_to_num(0, 0, 0))
-        bad = _tile_norms(error) > (rounding + noise) * size + noise * _tile_norms(finite.double())
-        if bad.any():
-            tiles = bad.repeat_interleave(_TILE, -2).repeat_interleave(_TILE, -1)
-            in_bad_tile = tiles[..., : error.shape[-2], : error.shape[-1]]
-            wrong = in_bad_tile & (error.abs() > (rounding + noise) * expected.abs() + noise)
+    actual, expected = torch.atleast_2d(actual), torch.atleast_2d(expected)
+    if actual.is_floating_point() and actual.numel():
+        if relative is None:
+            relative = noise + sum(torch.finfo(t.dtype).eps / 2 for t in (actual, expected))
+        wrong = _wrong_floats(actual.double(), expected.double(), noise, relative, overlap)
+    else:
+        wrong = actual != expected
     if not wrong.any():
         return None
     places = wrong.nonzero()
@@ -134,6 +136,23 @@ def mismatch(actual: Tensor, expected: Tensor, noise: float) -> str | None:
     )
 
 
-def _tile_norms(values: Tensor) -> Tensor:
-    padded = F.pad(values.square(), (0, -values.shape[-1] % _TILE, 0, -values.shape[-2] % _TILE))
-    return padded.unflatten(-1, (-1, _TILE)).sum(-1).unflatten(-2, (-1, _TILE)).sum(-2).sqrt()
+def _wrong_floats(
+    actual: Tensor, expected: Tensor, noise: float, relative: float, overlap: int
+) -> Tensor:
+    finite, (rows, columns) = expected.isfinite(), actual.shape[-2:]
+    differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
+    if (wrong := torch.where(finite, ~actual.isfinite(), differs)).any():
+        return wrong
+
+    def by_tile(values: Tensor) -> Tensor:
+        squares = F.pad(values.square().reshape(-1, 1, rows, columns), (overlap, _TILE - 1) * 2)
+        return F.avg_pool2d(squares, _TILE + overlap, _TILE).sqrt()
+
+    error, size = (x.abs().masked_fill(~finite, 0) for x in (actual - expected, expected))
+    bad = by_tile(error) > relative * by_tile(size) + noise * by_tile(finite.double())
+    if not bad.any():
+        return wrong
+    tiles = bad.repeat_interleave(_TILE, -2).repeat_interleave(_TILE, -1)
+    in_bad_tile = tiles[..., :rows, :columns].reshape(actual.shape)
+    culprits = in_bad_tile & (error > relative * size + noise)
+    return culprits if culprits.any() else in_bad_tile
