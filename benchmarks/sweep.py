@@ -19,7 +19,8 @@ from pathlib import Path
 import torch
 
 import qgemm
-from qgemm.bench.cases import FAMILIES, BenchCase, Contender, Tensors, operands
+from qgemm.bench.cases import BenchCase, Contender, Tensors, operands
+from qgemm.bench.families import FAMILIES
 from qgemm.bench.timing import input_sets, relative_error
 from qgemm.planner.plan import candidates
 from qgemm.runtime.cache import binary_for

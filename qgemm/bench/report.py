@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from qgemm.bench.cases import FAMILIES, BenchCase, Contender
+from qgemm.bench.cases import BenchCase, Contender
+from qgemm.bench.families import FAMILIES
 from qgemm.bench.timing import input_bytes, input_sets, relative_error
 from qgemm.errors import Error
 from qgemm.serialization.bench import encode

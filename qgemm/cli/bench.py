@@ -33,10 +33,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench(options: argparse.Namespace) -> bool:
-    from qgemm.bench import cases, host, layer_report, layers, report
+    from qgemm.bench import host, layer_report, layers, report
+    from qgemm.bench.families import FAMILIES
 
-    names = options.names or list(cases.FAMILIES)
-    known = [*cases.FAMILIES, "host", "layers", *(f"layers.{name}" for name in layers.LAYERS)]
+    names = options.names or list(FAMILIES)
+    known = [*FAMILIES, "host", "layers", *(f"layers.{name}" for name in layers.LAYERS)]
     for name in names:
         if name not in known:
             raise Error(f"{name!r} is not among {', '.join(known)}{suggestion(name, known)}")
@@ -44,7 +45,7 @@ def _bench(options: argparse.Namespace) -> bool:
         if not torch.cuda.is_available():
             raise DeviceError("the benchmark needs a GPU and a CUDA build of torch; none was found")
         target_of(torch.cuda.current_device())
-    if families := [name for name in names if name in cases.FAMILIES]:
+    if families := [name for name in names if name in FAMILIES]:
         report.run_benchmark(families, options.runs, options.tune_peers, options.json)
     if "host" in names:
         host.run_host()

@@ -1,0 +1,82 @@
+"""The benchmark's products in FP8 and FP4."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qgemm
+from qgemm import Spec
+from qgemm.bench.cases import (
+    WORKLOADS,
+    BenchCase,
+    Contender,
+    Tensors,
+    operands,
+)
+from qgemm.bench.dense import plain_case
+from qgemm.bench.experts import expert_products
+from qgemm.compat import torch_scaled_mm
+from qgemm.frontend.formats.scale_kinds import scale_kind
+
+
+def _quantized(t: Tensors, dtype: Any, **kinds: str) -> Tensors:
+    for name, kind in kinds.items():
+        t[name], t[f"{name}_scale"] = qgemm.quantize(
+            t[name], kind, dtype, -1 if name == "a" else -2
+        )
+    return t
+
+
+def _dequantized(t: Tensors, name: str, kind: str, dtype: Any = None) -> Tensor:
+    axis = -1 if name == "a" else -2
+    return qgemm.dequantize(t[name], t[f"{name}_scale"], kind, dtype, axis).bfloat16()
+
+
+def fp8_cases() -> Iterator[BenchCase]:
+    def make(m: int, n: int, k: int, a: str, b: str) -> Tensors:
+        t = _quantized(operands([], m, n, k), torch.float8_e4m3fn, a=a, b=b)
+        if scale_kind(a).along_k:  # the strides that torch asks for
+            t |= {key: t[key].mT.contiguous().mT for key in ("a_scale", "b_scale")}
+        return t
+
+    def by_torch(t: Tensors) -> Tensor:
+        return torch_scaled_mm(t["a"], t["b"], t["a_scale"], t["b_scale"], out_dtype=torch.bfloat16)
+
+    kinds = {"tensor": ("tensor",) * 2, "channel": ("channel",) * 2, "block": ("1x128", "128x128")}
+    for label, (a, b) in kinds.items():
+        for name, (m, n, k) in WORKLOADS["fp8"].items():
+            spec, inputs = Spec(a_scale=a, b_scale=b), partial(make, m, n, k, a, b)
+            yield BenchCase(f"fp8.{label}.{name}", 2 * m * n * k, inputs, spec, {"torch": by_torch})
+
+
+def _narrow_case(wide: BenchCase, name: str, dtype: Any, spec: Spec, **kinds: str) -> BenchCase:
+    """A case in a narrow format, beside the same product on bf16 copies of its values."""
+
+    def make() -> Tensors:
+        t = _quantized(wide.make(), dtype, **kinds)
+        return t | {f"wide {x}": _dequantized(t, x, kind, dtype) for x, kind in kinds.items()}
+
+    def narrow(t: Tensors) -> Tensors:
+        return {key: value for key, value in t.items() if not key.startswith("wide")}
+
+    def widened(contender: Contender, t: Tensors) -> Tensor:
+        plain = {key: value for key, value in narrow(t).items() if not key.endswith("_scale")}
+        return contender(plain | {x: t[f"wide {x}"] for x in kinds})
+
+    peers: dict[str, Contender] = {"torch": partial(widened, wide.peers["torch"])}
+    baselines = (("qgemm_bf16", partial(widened, wide.run)),)
+    return BenchCase(f"narrow.{name}", wide.flops, make, spec, peers, None, baselines, narrow)
+
+
+def narrow_cases() -> Iterator[BenchCase]:
+    up = next(expert_products("", **WORKLOADS["moe"]["qwen3_30b"]))
+    assert up.spec is not None
+    spec = replace(up.spec, a_scale="1x128", b_scale="128x128")
+    yield _narrow_case(up, "qwen3_30b.up.fp8", torch.float8_e4m3fn, spec, a="1x128", b="128x128")
+    mxfp4 = Spec(b_dtype="e2m1", b_scale="mx")
+    for name in ("dense.llama8b_qkv", "skinny.decode_1", "skinny.decode_16"):
+        yield _narrow_case(plain_case(name), f"{name.split('.')[1]}.mxfp4", "e2m1", mxfp4, b="mx")
