@@ -84,6 +84,7 @@ torch_grouped_mm = _private(
     "torch:_grouped_mm", lambda a, b, offs: torch.nn.functional.grouped_mm(a, b, offs=offs)
 )
 torch_scaled_mm = _private("torch:_scaled_mm", _lacks_scaled_mm)
+torch_int_mm = _private("torch:_int_mm", torch.mm)  # which refuses int8 on a GPU
 
 
 def may_have_tangents() -> bool:

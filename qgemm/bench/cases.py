@@ -12,11 +12,13 @@ from torch import Tensor
 
 import qgemm
 from qgemm import Spec
+from qgemm.compat import torch_scaled_mm
 
 Tensors = dict[str, Any]
 Contender = Callable[[Tensors], Tensor]
 
 WORKLOADS = tomllib.loads(resources.files(__package__).joinpath("workloads.toml").read_text())
+DEVICE = "cuda"
 
 
 class BenchCase(NamedTuple):
@@ -28,6 +30,7 @@ class BenchCase(NamedTuple):
     ours: Contender | None = None  # if it is not a plain call of the spec
     baselines: tuple[tuple[str, Contender], ...] = ()  # timed too, though they compute less
     select: Callable[[Tensors], Tensors] = dict  # the inputs that the spec takes
+    streams_weights: bool = False  # then even small inputs rotate past L2, and it has a floor
 
     def run(self, tensors: Tensors, plan: qgemm.Plan | None = None) -> Tensor:
         if self.ours:
@@ -38,7 +41,17 @@ class BenchCase(NamedTuple):
 
 
 def randn(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16) / 4
+    return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16) / 4
+
+
+def random_narrow(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Codes of FP8 or int8 that fill its range, as quantized values do."""
+    most = (torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)).max
+    return (randn(*shape) * most).clamp(-most, most).to(dtype)
+
+
+def by_scaled_mm(t: Tensors) -> Tensor:
+    return torch_scaled_mm(t["a"], t["b"], t["a_scale"], t["b_scale"], out_dtype=torch.bfloat16)
 
 
 def operands(batch: list[int], m: int, n: int, k: int, **more: Any) -> Tensors:

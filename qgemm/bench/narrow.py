@@ -15,11 +15,11 @@ from qgemm.bench.cases import (
     BenchCase,
     Contender,
     Tensors,
+    by_scaled_mm,
     operands,
 )
 from qgemm.bench.dense import plain_case
 from qgemm.bench.experts import expert_products
-from qgemm.compat import torch_scaled_mm
 from qgemm.frontend.formats.scale_kinds import scale_kind
 
 
@@ -43,14 +43,13 @@ def fp8_cases() -> Iterator[BenchCase]:
             t |= {key: t[key].mT.contiguous().mT for key in ("a_scale", "b_scale")}
         return t
 
-    def by_torch(t: Tensors) -> Tensor:
-        return torch_scaled_mm(t["a"], t["b"], t["a_scale"], t["b_scale"], out_dtype=torch.bfloat16)
-
     kinds = {"tensor": ("tensor",) * 2, "channel": ("channel",) * 2, "block": ("1x128", "128x128")}
     for label, (a, b) in kinds.items():
         for name, (m, n, k) in WORKLOADS["fp8"].items():
             spec, inputs = Spec(a_scale=a, b_scale=b), partial(make, m, n, k, a, b)
-            yield BenchCase(f"fp8.{label}.{name}", 2 * m * n * k, inputs, spec, {"torch": by_torch})
+            yield BenchCase(
+                f"fp8.{label}.{name}", 2 * m * n * k, inputs, spec, {"torch": by_scaled_mm}
+            )
 
 
 def _narrow_case(wide: BenchCase, name: str, dtype: Any, spec: Spec, **kinds: str) -> BenchCase:

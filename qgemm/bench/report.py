@@ -1,6 +1,8 @@
 """Checks, times and reports the benchmark's families."""
 
+import itertools
 import statistics
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +10,10 @@ from typing import Any
 import torch
 
 from qgemm.bench.cases import BenchCase, Contender
-from qgemm.bench.families import FAMILIES
-from qgemm.bench.timing import input_bytes, input_sets, relative_error
+from qgemm.bench.families import family_of, select_cases
+from qgemm.bench.prepare import prepare
+from qgemm.bench.timing import copy_bytes_per_us, input_bytes, input_sets, relative_error
+from qgemm.bench.tokens import layer_weights
 from qgemm.errors import Error
 from qgemm.serialization.bench import encode
 from qgemm.tuning.timing import race
@@ -54,6 +58,7 @@ def measure(case: BenchCase, runs: int, tune_peers: bool) -> dict[str, Any]:
         "error": error,
         "us": us,
         "speedup": best_peer / us["qgemm"],
+        "floor_us": moved / copy_bytes_per_us() if case.streams_weights else None,
     }
 
 
@@ -65,12 +70,15 @@ def _line(row: dict[str, Any], is_product: bool) -> str:
         else f"{row['bytes'] / us / 1e6:.2f} TB/s"
     )
     times = "  ".join(f"{name} {us:.1f}" for name, us in row["us"].items())
-    return f"{row['case']:30} {row['speedup']:5.3f}x  {rate}  {times}"
+    floor = f"  floor {row['floor_us']:.1f}" if row["floor_us"] else ""
+    return f"{row['case']:36} {row['speedup']:5.3f}x  {rate}  {times}{floor}"
 
 
 def run_benchmark(
-    families: Sequence[str], runs: int, tune_peers: bool, output: Path | None
-) -> None:
+    patterns: Sequence[str], runs: int, tune_peers: bool, output: Path | None
+) -> bool:
+    """Whether every case was timed. One's failure does not end the run."""
+    cases = select_cases(patterns)
     gpu = torch.cuda.get_device_name()
     report: dict[str, Any] = {"gpu": gpu, "qgemm": VERSION, "torch": str(torch.__version__)}
     report |= {"runs": runs, "cases": []}
@@ -80,14 +88,24 @@ def run_benchmark(
             output.write_text(encode(report))
 
     save()  # an unwritable path fails now, not after the run
+    prepare(cases)
     print(f"{gpu}: the best peer's time over qgemm's, qgemm's rate, and microseconds a call")
-    for family in families:
+    if any(case.streams_weights for case in cases):
+        print(f"A floor is the tensors' bytes at a copy's {copy_bytes_per_us() / 1e6:.2f} TB/s")
+    for family, members in itertools.groupby(cases, lambda case: family_of(case.name)):
         speedups = []
-        for case in FAMILIES[family]():
-            row = measure(case, runs, tune_peers)
+        for case in members:
+            try:
+                row = measure(case, runs, tune_peers)
+            except Exception:
+                print(f"{case.name} failed: {traceback.format_exc(-2)}", flush=True)
+                continue
             print(_line(row, case.spec is not None), flush=True)
             speedups.append(row["speedup"])
             report["cases"].append(row)
             save()
-        mean = statistics.geometric_mean(speedups)
-        print(f"{family}: geometric mean {mean:.3f}x, least {min(speedups):.3f}x\n", flush=True)
+        if speedups:
+            mean, least = statistics.geometric_mean(speedups), min(speedups)
+            print(f"{family}: geometric mean {mean:.3f}x, least {least:.3f}x\n", flush=True)
+    layer_weights.cache_clear()
+    return len(report["cases"]) == len(cases)

@@ -3,12 +3,14 @@
 import math
 import time
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
-from qgemm.bench.cases import BenchCase, Tensors
+from qgemm.bench.cases import BenchCase, Contender, Tensors
+from qgemm.tuning.timing import race
 
-_PAST_L2_BYTES = 150e6
+_PAST_L2_BYTES, _COPY_BYTES = 150e6, 2**29
 _MAX_INPUT_SETS, _MAX_CALLS = 16, 48
 _GRAPH_SECONDS, _ROUGH_FLOPS, _ROUGH_BANDWIDTH = 3e-3, 7e14, 3e12
 
@@ -18,14 +20,32 @@ def input_bytes(tensors: Tensors) -> int:
     return sum(sizes.values())
 
 
+def copies_past_l2(size: int) -> int:
+    return math.ceil(_PAST_L2_BYTES / size)
+
+
 def input_sets(case: BenchCase) -> list[Tensors]:
     """The inputs of each call in a graph of about 3 ms."""
     sets = [case.make()]
     size = input_bytes(case.select(sets[0]))
-    sets += [case.make() for _ in range(min(_MAX_INPUT_SETS, math.ceil(_PAST_L2_BYTES / size)) - 1)]
+    count = copies_past_l2(size)
+    count = count if case.streams_weights else min(count, _MAX_INPUT_SETS)
+    sets += [case.make() for _ in range(count - 1)]
     rough_seconds = max(case.flops / _ROUGH_FLOPS, size / _ROUGH_BANDWIDTH)
     calls = max(len(sets), min(_MAX_CALLS, int(_GRAPH_SECONDS / rough_seconds)), 2)
     return [sets[i % len(sets)] for i in range(calls)]
+
+
+@cache
+def copy_bytes_per_us() -> float:
+    """What the faster of two device copies reads and writes."""
+    source = torch.randn(_COPY_BYTES // 4, device="cuda")
+    target = torch.neg(source)
+    copies: dict[str, Contender] = {
+        "memcpy": lambda _: target.copy_(source),
+        "kernel": lambda _: torch.neg(source, out=target),
+    }
+    return 2 * _COPY_BYTES / min(race(copies, [{}] * 4).values())
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -14,7 +14,7 @@ from qgemm.values import suggestion
 def add_layer_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--warm", action="store_true", help="only compile and check the layers")
     parser.add_argument("--profile", action="store_true", help="list each layer's kernels")
-    parser.add_argument("--tiny", action="store_true", help="try small layers on the CPU")
+    parser.add_argument("--tiny", action="store_true", help="try layers or first_step on the CPU")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="NAME",
         help="by default dense, skinny, swiglu, fused, symmetric, moe, fp8, narrow, skewed, "
-        "masked, combine, invariant and scaling; on request layers and host",
+        "masked, combine, invariant and scaling; on request tokens, constant_b, fp8_block, "
+        "layouts, layers, first_step and host. tokens.4096x4096 or 'tokens.*.16' names some cases",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the products there")
     parser.add_argument("--runs", type=count, default=3, help="report the median of this many")
@@ -33,22 +34,30 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench(options: argparse.Namespace) -> bool:
-    from qgemm.bench import host, layer_report, layers, report
-    from qgemm.bench.families import FAMILIES
+    from qgemm.bench import first_step, host, layer_report, layers, report
+    from qgemm.bench.families import BY_DEFAULT, FAMILIES, family_of, matches
 
-    names = options.names or list(FAMILIES)
-    known = [*FAMILIES, "host", "layers", *(f"layers.{name}" for name in layers.LAYERS)]
+    names = options.names or BY_DEFAULT
+    others = {"layers": list(layers.LAYERS), "first_step": list(first_step.CONTENDERS), "host": []}
+    known = [*FAMILIES, *others, *(f"{f}.{case}" for f, cases in others.items() for case in cases)]
     for name in names:
-        if name not in known:
+        is_other = family_of(name) in others and any(matches(x, name) for x in known)
+        if family_of(name) not in FAMILIES and not is_other:
             raise Error(f"{name!r} is not among {', '.join(known)}{suggestion(name, known)}")
-    if not (options.tiny and all(name.startswith("layers") for name in names)):
+    if not (options.tiny and set(map(family_of, names)) <= {"layers", "first_step"}):
         if not torch.cuda.is_available():
             raise DeviceError("the benchmark needs a GPU and a CUDA build of torch; none was found")
         target_of(torch.cuda.current_device())
-    if families := [name for name in names if name in FAMILIES]:
-        report.run_benchmark(families, options.runs, options.tune_peers, options.json)
+
+    def chosen(family: str) -> list[str]:
+        return [x for x in others[family] if any(matches(f"{family}.{x}", name) for name in names)]
+
+    passed = True
+    if products := [name for name in names if family_of(name) in FAMILIES]:
+        passed &= report.run_benchmark(products, options.runs, options.tune_peers, options.json)
+    if whole := chosen("layers"):
+        passed &= layer_report.run_layers(whole, options.warm, options.profile, options.tiny)
     if "host" in names:
         host.run_host()
-    chosen = [name for name in layers.LAYERS if {"layers", f"layers.{name}"} & set(names)]
-    flags = options.warm, options.profile, options.tiny
-    return not chosen or layer_report.run_layers(chosen, *flags)
+    first_step.run_first_step(chosen("first_step"), options.tiny)
+    return passed

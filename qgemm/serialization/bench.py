@@ -4,7 +4,15 @@ import json
 from typing import Any
 
 from qgemm.errors import Error
-from qgemm.serialization.schema import check_format, conform, parse, refusing
+from qgemm.serialization.schema import (
+    Later,
+    Nullable,
+    check_format,
+    conform,
+    parse,
+    refusing,
+    without_defaults,
+)
 
 FORMAT, VERSION = "qgemm.bench", 1
 
@@ -15,12 +23,15 @@ _CASE = {
     "error": float,  # relative to torch's result
     "us": dict,  # for each contender
     "speedup": float,  # the best peer's time over qgemm's
+    "floor_us": Later(Nullable(float), None),  # its bytes at the speed of a device copy
 }
 BENCH = {"gpu": str, "qgemm": str, "torch": str, "runs": int, "cases": [_CASE]}
 
 
 def encode(report: dict[str, Any]) -> str:
-    return json.dumps({"format": FORMAT, "version": VERSION} | conform(report, BENCH), indent=1)
+    document = {"format": FORMAT, "version": VERSION} | conform(report, BENCH)
+    cases = [without_defaults(case, _CASE) for case in document["cases"]]
+    return json.dumps(document | {"cases": cases}, indent=1)
 
 
 def decode(text: str | bytes) -> dict[str, Any]:

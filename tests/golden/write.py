@@ -53,8 +53,10 @@ def write_bench(folder):
 
     case = mock.Mock(flops=2 * cases.M * cases.N * cases.K, peers={"torch": exact}, baselines=())
     case.name, case.run = "dense.small", lambda tensors: qgemm.matmul(qgemm.Spec(), tensors)
+    case.streams_weights = False
     stand_ins = {
-        "FAMILIES": {"dense": lambda: [case]},
+        "select_cases": lambda _: [case],
+        "prepare": mock.Mock(),
         "input_sets": lambda _: [cases.dense()],
         "race": lambda *_: {"qgemm": 4.0, "torch": 5.0},
     }

@@ -1,0 +1,80 @@
+"""`qgemm bench first_step`: a decoder's first training step, in a process with empty caches."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qgemm.bench.cases import WORKLOADS
+from qgemm.bench.decoder import Decoder
+from qgemm.bench.timing import wall_seconds
+from qgemm.errors import Error
+from qgemm.runtime.workers import python_command
+
+CONTENDERS = ("qgemm", "torch")
+_TINY = {"hidden": 64, "inner": 96, "heads": 4, "kv_heads": 2, "vocabulary": 50, "sequence": 8}
+_CACHES = (
+    "QGEMM_CACHE_DIR", "QGEMM_TUNING_FILE", "CUTE_DSL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR", "CUDA_CACHE_PATH",
+)  # fmt: skip
+_TOLERANCE = 0.05
+
+
+def measure(contender: str, tiny: bool) -> dict[str, Any]:
+    sizes, device = WORKLOADS["decoder"] | (_TINY if tiny else {}), "cpu" if tiny else "cuda"
+    torch.manual_seed(0)
+    tokens = sizes.pop("batch") * sizes["sequence"]
+    model = Decoder(device=device, **sizes)
+    inputs = torch.randint(sizes["vocabulary"], (2, tokens), device=device).unbind()
+
+    @cache  # made in the first step, which thus pays for importing its compiler
+    def loss() -> Any:
+        if contender == "qgemm":
+            return model.fused
+        return torch.compile(model.plain, backend="aot_eager" if tiny else "inductor")
+
+    def step() -> None:
+        model.zero_grad()
+        loss()(*inputs).backward()
+
+    first = wall_seconds(step, 1, device)
+    norms = [float(p.grad.float().norm()) for p in model.parameters() if p.grad is not None]
+    return {"first": first, "later": wall_seconds(step, 3, device), "gradients": norms}
+
+
+def main() -> None:
+    contender, size, path = sys.argv[1:]
+    Path(path).write_text(json.dumps(measure(contender, size == "tiny")))
+
+
+def _in_fresh_process(contender: str, tiny: bool) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        result, size = Path(folder, "result.json"), "tiny" if tiny else "full"
+        command, environment = python_command(__name__, contender, size, str(result))
+        environment |= {name: str(Path(folder, name.lower())) for name in _CACHES}
+        if status := subprocess.run(command, env=environment).returncode:
+            raise Error(f"first_step.{contender} ended with status {status}")
+        return json.loads(result.read_text())
+
+
+def run_first_step(contenders: Sequence[str], tiny: bool) -> None:
+    """One after the other, since each may compile on all the cores."""
+    results = {}
+    for name in contenders:
+        results[name] = _in_fresh_process(name, tiny)
+        first, later = results[name]["first"], results[name]["later"]
+        print(
+            f"first_step.{name}: {first:.1f} s; a later step takes {later * 1e3:.1f} ms", flush=True
+        )
+    if len(results) == len(CONTENDERS):
+        ours, theirs = (results[name] for name in CONTENDERS)
+        pairs = zip(ours["gradients"], theirs["gradients"], strict=True)
+        if not all(abs(x - y) < _TOLERANCE * y for x, y in pairs):
+            raise Error(f"the gradients' norms differ: {ours['gradients']}, {theirs['gradients']}")
+        print(f"first_step: torch's time over qgemm's is {theirs['first'] / ours['first']:.2f}")
