@@ -5,9 +5,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from qgemm.bench import dense, experts, layouts, narrow, tokens
-from qgemm.bench.cases import (
-    BenchCase,
-)
+from qgemm.bench.cases import BenchCase
 from qgemm.errors import Error
 
 FAMILIES: dict[str, Callable[[], Iterator[BenchCase]]] = {

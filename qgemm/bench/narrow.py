@@ -10,14 +10,7 @@ from torch import Tensor
 
 import qgemm
 from qgemm import Spec
-from qgemm.bench.cases import (
-    WORKLOADS,
-    BenchCase,
-    Contender,
-    Tensors,
-    by_scaled_mm,
-    operands,
-)
+from qgemm.bench.cases import WORKLOADS, BenchCase, Contender, Tensors, by_scaled_mm, operands
 from qgemm.bench.dense import plain_case
 from qgemm.bench.experts import expert_products
 from qgemm.frontend.formats.scale_kinds import scale_kind
