@@ -154,7 +154,15 @@ class Plan:
     def sizes(self) -> LaunchSizes:
         """As the kernel takes them."""
         problem = self.problem
-        launch = self.swizzle, self.clusters, self.tile_limit, *self.split
+        launch = (
+            self.swizzle,
+            self.clusters,
+            self.tile_limit,
+            0,
+            0,
+            4 if self.stages >= 12 else 2,
+            *self.split,
+        )
         return LaunchSizes(problem.m, problem.n, problem.k, problem.batches, *launch)
 
     @property

@@ -73,6 +73,7 @@ class Launch:
             if output.reduction
         ]
         self._scratch_sizes += [plan.workspace_bytes // SUM_BYTES] * plan.config.splits
+        self.timeline: Tensor | None = None  # where a profiled kernel records
         self._counters = 0
         if COUNTERS in pointer_names(plan.config):
             self._counters = SCHEDULER_COUNTERS + plan.split.slots * counters_per_slot(plan.config)
@@ -82,7 +83,7 @@ class Launch:
             with torch.cuda.device(self._index):
                 self._launcher = launcher_for(plan.config)
             if self._counters:
-                position = len(placed) + len(self._scratch_sizes)
+                position = len(pointer_names(plan.config)) - 1
                 self._launcher = with_counters(
                     self._launcher, self._index, self._counters, position
                 )
@@ -149,6 +150,8 @@ class Launch:
             stream = in_place_of_per_thread_stream()
         for size in self._scratch_sizes:
             placed.append(empty_cuda((size,), (1,), torch.float32))
+        if self.timeline is not None:
+            placed.append(self.timeline)
         values: list[float] = list(map(Tensor.data_ptr, placed))
         for name, number_type, default in self._numbers:
             value = tensors.get(name)

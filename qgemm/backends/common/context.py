@@ -9,8 +9,10 @@ from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.pipelines import MainloopPipeline, Pipeline, SchedulerPipeline
 from qgemm.backends.common.smem import SharedMemory, cluster_coordinates, uniform
+from qgemm.backends.common.timeline import Timeline
 from qgemm.backends.common.tma import tensor_map_configs
 from qgemm.planner.config.kernel import WARP, OperandLoad
+from qgemm.planner.config.timeline import PREVIOUS_KERNEL
 
 _FIRST_GROUP_BARRIER = 3  # after those of the CTA and of the ping-pong turns
 
@@ -19,11 +21,12 @@ class Context:
     def __init__(self, arguments: Arguments, encoded_maps: Sequence[Any]) -> None:
         self.arguments, self.config, self.desc = arguments, arguments.config, arguments.desc
         self.warp = uniform(cute.arch.warp_idx())
+        self.timeline = Timeline(arguments, self.warp)
         self.memory = SharedMemory(self.config)
-        self.stages = MainloopPipeline(self.config, self.memory)
-        self.work_tiles = SchedulerPipeline(self.config, self.memory)
+        self.stages = MainloopPipeline(self.config, self.memory, self.timeline)
+        self.work_tiles = SchedulerPipeline(arguments, self.memory, self.timeline)
         self.pipelines = {
-            pipeline.name: Pipeline(pipeline, self.memory)
+            pipeline.name: Pipeline(pipeline, self.memory, self.timeline)
             for pipeline in self.config.pipelines
             if pipeline.name not in ("stage", "mailbox")
         }
@@ -31,6 +34,17 @@ class Context:
             setup.key: setup.kind(setup, encoded, arguments)
             for setup, encoded in zip(tensor_map_configs(self.config), encoded_maps, strict=True)
         }
+
+    def wait_for_previous_kernel(self) -> None:
+        with self.timeline.span(PREVIOUS_KERNEL):
+            cute.arch.griddepcontrol_wait()
+
+    def epilogue_warp(self) -> Any:
+        """This consumer warp's number among those that have epilogue buffers."""
+        config, warp = self.config, self.warp_within("consumer")
+        if config.pingpong_groups == 1 or config.epilogue_warps == config.tile_warps:
+            return warp
+        return warp // config.tile_warps * config.epilogue_warps + warp % config.tile_warps
 
     def warp_within(self, role: str) -> Any:
         return self.warp - self.config.role[role].first_warp
@@ -63,6 +77,5 @@ class MmaGroup:
     def any(self, condition: Any) -> Any:
         """Synchronises, and tells every thread whether the condition holds for one of them."""
         text = f"bar.red.or.pred $0, $1, {self.warps * WARP}, $2;"
-        return ptx.assemble(text, [Boolean], Int32(_FIRST_GROUP_BARRIER + self.number), condition)[
-            0
-        ]
+        barrier = Int32(_FIRST_GROUP_BARRIER + self.number)
+        return ptx.assemble(text, [Boolean], barrier, condition)[0]

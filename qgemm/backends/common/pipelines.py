@@ -6,9 +6,17 @@ from typing import Any
 from cutlass import Int32, Int64, cute
 from cutlass import pipeline as dsl_pipeline
 
+from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, loop, repeat_while, select, when
-from qgemm.backends.common.smem import SharedMemory, cluster_coordinates, shared_pointer, uniform
+from qgemm.backends.common.smem import (
+    SharedMemory,
+    cluster_coordinates,
+    k_rank,
+    shared_pointer,
+    uniform,
+)
+from qgemm.backends.common.timeline import Timeline
 from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.kernel import (
     BARRIER_BYTES,
@@ -18,6 +26,7 @@ from qgemm.planner.config.kernel import (
     PipelineConfig,
     work_fields,
 )
+from qgemm.planner.config.timeline import waiting_for
 from qgemm.values import ceil_div
 
 
@@ -43,10 +52,12 @@ class PipelineState:
         self.index.value = select(wraps, 0, self.index.value + 1)
         self.phase.value ^= select(wraps, 1, 0)
 
-    def ahead(self, count: int) -> "PipelineState":
-        other = PipelineState(self.stages, producer=False)
-        other.index.value, other.phase.value = self.index.value, self.phase.value
-        other.skip(count)
+    def ahead(self, count: Any) -> "PipelineState":
+        """By less than a lap."""
+        other, position = PipelineState(self.stages, producer=False), self.index.value + count
+        wraps = position >= self.stages
+        other.index.value = select(wraps, position - self.stages, position)
+        other.phase.value = self.phase.value ^ select(wraps, 1, 0)
         return other
 
     def skip(self, count: Any) -> None:
@@ -60,7 +71,10 @@ class Pipeline:
 
     _kind: Any = dsl_pipeline.PipelineAsync
 
-    def __init__(self, pipeline: PipelineConfig, memory: SharedMemory, **options: Any) -> None:
+    def __init__(
+        self, pipeline: PipelineConfig, memory: SharedMemory, timeline: Timeline, **options: Any
+    ) -> None:
+        self._name, self._timeline = pipeline.name, timeline
         self.count, self._address = pipeline.stages, memory.address(f"{pipeline.name} barriers")
         self._pipeline = self._kind.create(
             num_stages=pipeline.stages,
@@ -83,10 +97,12 @@ class Pipeline:
         return self._pipeline.producer_get_barrier(state.for_dsl)
 
     def wait_until_free(self, state: PipelineState) -> None:
-        self._pipeline.sync_object_empty.wait(state.index.value, state.phase.value)
+        with self._timeline.span(waiting_for("free", self._name)):
+            self._pipeline.sync_object_empty.wait(state.index.value, state.phase.value)
 
     def wait_until_full(self, state: PipelineState) -> None:
-        self._pipeline.consumer_wait(state.for_dsl)
+        with self._timeline.span(waiting_for("full", self._name)):
+            self._pipeline.consumer_wait(state.for_dsl)
 
     def drain(self, state: PipelineState) -> None:
         """A CTA must outlive the releases that its cluster still sends to it."""
@@ -98,20 +114,24 @@ class MainloopPipeline(Pipeline):
 
     _kind = dsl_pipeline.PipelineTmaAsync
 
-    def __init__(self, config: KernelConfig, memory: SharedMemory) -> None:
-        by_tma = sum(load.loaded_bytes for load in config.loads if load.by == "tma")
-        by_tma += sum(load.stage_bytes for load in config.microscale_loads if load.by == "tma")
-        layout = cute.make_layout((1, *config.cluster, 1))
+    def __init__(self, config: KernelConfig, memory: SharedMemory, timeline: Timeline) -> None:
+        self._multicasts = config.cluster != (1, 1)
+        layout = cute.make_layout((1, *config.cluster, config.cluster_k if self._multicasts else 1))
         # Shuffled, or ptxas would read the slow special register for every release.
         lane = cute.arch.shuffle_sync(cute.arch.lane_idx(), cute.arch.lane_idx())
-        super().__init__(
-            config.pipeline["stage"], memory, tx_count=by_tma, cta_layout_vmnk=layout, tidx=lane
-        )
+        options = {"tx_count": 0, "cta_layout_vmnk": layout, "tidx": lane}  # `expect` counts bytes
+        super().__init__(config.pipeline["stage"], memory, timeline, **options)
         copied = (load.by == "copy" for load in config.microscale_loads)
         self._every_lane_arrives = bool(config.scale_loads) or any(copied)
 
-    def acquire_for_tma(self, state: PipelineState) -> None:
-        self._pipeline.producer_acquire(state.for_dsl)
+    def expect(self, state: PipelineState, nbytes: Any) -> None:
+        """The loader's arrival, with the bytes that TMA will bring."""
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(self.full_barrier(state), nbytes)
+
+    def drain(self, state: PipelineState) -> None:
+        if self._multicasts:
+            super().drain(state)
 
     def release(self, index: Any) -> None:
         if self._every_lane_arrives:
@@ -130,11 +150,13 @@ class MainloopPipeline(Pipeline):
 
 
 class SchedulerPipeline(Pipeline):
-    """Carries work from the cluster's one scheduler warp to every other warp of the cluster."""
+    """Carries work tiles from a scheduler warp to the other warps of its CTA, or its cluster."""
 
-    def __init__(self, config: KernelConfig, memory: SharedMemory) -> None:
-        scheduler_rank = Int32(0) if config.cluster_size > 1 else None
-        super().__init__(config.pipeline["mailbox"], memory, consumer_mask=scheduler_rank)
+    def __init__(self, arguments: Arguments, memory: SharedMemory, timeline: Timeline) -> None:
+        config, self._arguments = arguments.config, arguments
+        self._ctas = config.tiling.scheduled_ctas
+        scheduler_rank = Int32(0) if self._ctas > 1 else None
+        super().__init__(config.pipeline["mailbox"], memory, timeline, consumer_mask=scheduler_rank)
         self.config, self._messages = config, memory.address("mailbox")
         self._fields = work_fields(config.desc, config.splits)
 
@@ -147,8 +169,8 @@ class SchedulerPipeline(Pipeline):
         parts = [(at, words[4 * i : 4 * i + 4]) for i, at in enumerate(self._slot(state))]
         barrier, rank = self.full_barrier(state), cute.arch.lane_idx()
         cute.arch.sync_warp()
-        with when(rank < self.config.cluster_size):
-            if self.config.cluster_size == 1:
+        with when(rank < self._ctas):
+            if self._ctas == 1:
                 for address, part in parts:
                     ptx.store_shared(address, 16, part)
                 cute.arch.mbarrier_arrive(barrier)
@@ -169,17 +191,19 @@ class SchedulerPipeline(Pipeline):
                 yield work
 
     def _receive(self, state: PipelineState) -> WorkTile:
-        self._pipeline.consumer_wait(state.for_dsl)
+        self.wait_until_full(state)
         # One lane both reads the slot and frees it, which racecheck can follow.
         reads = cute.arch.lane_idx() == 0
         words = [word for at in self._slot(state) for word in ptx.load_shared(at, 16, reads)]
         pairs = zip(self._fields, words, strict=False)
         work = WorkTile(**{name: uniform(word) for name, word in pairs})
-        if self.config.cluster_size > 1:  # the next message comes through the async proxy
+        if self._ctas > 1:  # the next message comes through the async proxy
             cute.arch.fence_proxy("async.shared", space="cta")
         with when(reads):
             self._pipeline.consumer_release(state.for_dsl)
         state.advance()
+        if self.config.cluster_k > 1:
+            work = work.part_of(self._arguments, k_rank(self.config), self.config.cluster_k)
         (down, across), tile = cluster_coordinates(self.config), self.config.tile
         return work._replace(row=work.row + down * tile[0], column=work.column + across * tile[1])
 

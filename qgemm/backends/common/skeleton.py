@@ -13,6 +13,7 @@ from cutlass import pipeline as dsl_pipeline
 
 from qgemm.backends.common import tma
 from qgemm.backends.common.arguments import Arguments
+from qgemm.backends.common.consumer.cluster_split import initialise_cluster_barriers
 from qgemm.backends.common.consumer.warps import MainloopType, consume
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl.flow import either, when
@@ -49,7 +50,8 @@ class PersistentKernel:
             block=(config.threads, 1, 1),
             cluster=(config.cluster_size, 1, 1) if config.cluster_size > 1 else None,
             smem=config.smem_bytes,
-            min_blocks_per_mp=1,
+            min_blocks_per_mp=config.tiling.ctas_per_sm,
+            preferred_smem_carveout=100 if config.tiling.ctas_per_sm > 1 else None,
             use_pdl=True,
             stream=stream,
         )
@@ -60,6 +62,7 @@ class PersistentKernel:
         context = Context(Arguments(self.config, values, table), maps)
         _start(context)
         self.body(context)
+        context.timeline.close()
 
 
 def _start(context: Context) -> None:
@@ -69,8 +72,11 @@ def _start(context: Context) -> None:
         for tensor_map in context.maps.values():
             tensor_map.prefetch_descriptor()
     initialise_input_barriers(context)
-    dsl_pipeline.pipeline_init_arrive(context.config.cluster, is_relaxed=True)
-    dsl_pipeline.pipeline_init_wait(context.config.cluster)
+    initialise_cluster_barriers(context)
+    cluster = (context.config.cluster_size, 1)
+    dsl_pipeline.pipeline_init_arrive(cluster, is_relaxed=True)
+    dsl_pipeline.pipeline_init_wait(cluster)
+    context.timeline.end_setup()
 
 
 def run_roles(context: Context, mainloop: MainloopType, **own_duties: Duty) -> None:

@@ -56,9 +56,25 @@ def matrix_strides(load: OperandLoad) -> tuple[int, int]:
 
 
 def cluster_coordinates(config: KernelConfig) -> tuple[Any, Any]:
-    """This CTA's place along M and along N. Ranks count along M first."""
+    """This CTA's place along M and along N. Ranks count along M, then N, then K."""
     down, across = config.cluster
     if down * across == 1:
         return 0, 0
     rank = cute.arch.block_idx_in_cluster()
-    return rank & (down - 1), rank >> (down.bit_length() - 1)
+    return rank & (down - 1), (rank >> (down.bit_length() - 1)) & (across - 1)
+
+
+def k_rank(config: KernelConfig) -> Any:
+    """Which part of its tile's K this CTA has, where the cluster splits it."""
+    if config.cluster_k == 1:
+        return 0
+    return cute.arch.block_idx_in_cluster() // (config.cluster_size // config.cluster_k)
+
+
+def multicast_mask(config: KernelConfig, load: OperandLoad) -> Any:
+    """The CTAs that share this one's tile of an operand."""
+    (height, width), (down, across) = config.cluster, cluster_coordinates(config)
+    first = k_rank(config) * height * width
+    if load.name == "a":
+        return sum(1 << height * i for i in range(load.sharers)) << (first + down)
+    return ((1 << height) - 1) << (first + across * height)

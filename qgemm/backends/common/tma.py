@@ -55,6 +55,12 @@ def tensor_map_configs(config: KernelConfig) -> list[TensorMapConfig]:
         if load.by == "tma"
     ]
     operands += [
+        whole._replace(key=load.edge_key, box=load.box._replace(lines=load.edge_lines))
+        for load in config.loads
+        for whole in operands
+        if load.edge_lines and whole.key == load.name
+    ]
+    operands += [
         TensorMapConfig(
             ScaleTileMap, f"{load.name}_scale", f"{load.name}_scale", _scale_box(load), False
         )

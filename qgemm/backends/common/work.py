@@ -38,7 +38,14 @@ class WorkTile(NamedTuple):
 
     def k_tiles(self, arguments: Arguments) -> Any:
         """The stages that this work takes."""
-        return self.part_k_tiles if arguments.config.splits else self.all_k_tiles(arguments)
+        is_part = arguments.config.splits or arguments.config.cluster_k > 1
+        return self.part_k_tiles if is_part else self.all_k_tiles(arguments)
+
+    def part_of(self, arguments: Arguments, part: Any, parts: int) -> "WorkTile":
+        """One of equal parts along K. Where K is too short, the last ones multiply zeros."""
+        k_tiles = larger(self.all_k_tiles(arguments), parts)
+        first, end = (k_tiles * index // parts for index in (part, part + 1))
+        return self._replace(first_k_tile=first, part_k_tiles=end - first)
 
     def k_range(self, arguments: Arguments) -> tuple[Any, Any]:
         return self.first_k_tile, self.first_k_tile + self.k_tiles(arguments)

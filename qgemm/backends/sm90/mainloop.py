@@ -24,7 +24,8 @@ class _WgmmaMainloop(Mainloop):
         super().__init__(context, mma_group)
         config, (m, n, _) = context.config, context.config.tile
         if config.swap_ab:
-            self.whole = MmaTile((mma_group.warp >> 2) * (n // 2), n // 2, 0, m)
+            rows = n * 4 // mma_group.warps  # of one warpgroup
+            self.whole = MmaTile((mma_group.warp >> 2) * rows if rows < n else 0, rows, 0, m)
         else:
             self.whole = MmaTile(mma_group.first_row, config.mma_group_rows, 0, n)
 

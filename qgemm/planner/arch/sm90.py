@@ -1,6 +1,7 @@
 """The legal plans on Hopper, and what each needs of an SM."""
 
 from qgemm.errors import PlanError
+from qgemm.frontend.ir.program import Output
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.build import (
     TILE_WIDTHS,
@@ -16,23 +17,27 @@ from qgemm.planner.config.kernel import (
     PINGPONG,
     STRIP_ROWS,
     WARP,
+    Role,
     TileConfig,
 )
 from qgemm.planner.config.loads import StageLoads, line_depth, plan_loads
 from qgemm.planner.config.roles import BESIDE_ACCUMULATOR, launch_registers, register_roles
 from qgemm.planner.config.smem import ENOUGH_STAGES, MAX_STAGES
 from qgemm.planner.target import Target
+from qgemm.values import ceil_div
 
 WGMMA_ROWS = 64
 TRANSPOSE_PADDING = 4  # words after each line of the buffer, so that lanes write to other banks
 
+_SWAPPED_HEIGHTS = range(8, 257, 8)
 SHAPES = {
     COOPERATIVE: TileShapes((128, 192, 256)),
     PINGPONG: TileShapes((64, 128, 192)),
-    COOPERATIVE._replace(swap_ab=True): TileShapes((16, 32, 48, 64, 96, 128, 256), (128, 256)),
+    COOPERATIVE._replace(swap_ab=True): TileShapes(_SWAPPED_HEIGHTS, (128, 256)),
+    PINGPONG._replace(swap_ab=True): TileShapes(_SWAPPED_HEIGHTS, (64, 128)),
 }
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
-_PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2))
+_PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _LARGEST_STAGE = 2**21  # multiply-adds, where a stage is deepened to give narrow weights long lines
 _STAGES_BESIDE_L1 = 160 << 10  # bytes: L1 has what shared memory leaves of 256 KiB
@@ -41,6 +46,16 @@ _STAGES_BESIDE_L1 = 160 << 10  # bytes: L1 has what shared memory leaves of 256 
 def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
     check_tiling(desc, tiling, SHAPES, _PINNABLE_CLUSTERS, _SCHEDULERS)
     return (_swapped if tiling.layout.swap_ab else _upright)(desc, tiling)
+
+
+def _check_registers(
+    tiling: TileConfig, roles: tuple[Role, ...], held: int, mma_columns: int
+) -> None:
+    """ptxas also wants each single WGMMA to fit in the registers at launch."""
+    at_launch = launch_registers(roles, tiling.ctas_per_sm)
+    fits_at_launch = mma_columns // 2 + BESIDE_ACCUMULATOR <= at_launch
+    registers = roles[-1].registers if fits_at_launch else at_launch
+    check_room(tiling, held, registers - BESIDE_ACCUMULATOR)
 
 
 def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
@@ -54,11 +69,8 @@ def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     loads = plan_loads(desc, tile, tiling.cluster)
     sharing = "take tiles in turn" if pingpong_groups == 2 else "share each tile"
     duty = f"WGMMA, then the epilogue; {warpgroups} warpgroups {sharing}"
-    roles = register_roles(desc, loads, warpgroups, held, duty)
-    # ptxas also wants each single WGMMA to fit in the registers at launch.
-    fits_at_launch = mma_columns // 2 + BESIDE_ACCUMULATOR <= launch_registers(roles)
-    registers = roles[-1].registers if fits_at_launch else launch_registers(roles)
-    check_room(tiling, held, registers - BESIDE_ACCUMULATOR)
+    roles = register_roles(desc, loads, warpgroups, held, duty, tiling.ctas_per_sm)
+    _check_registers(tiling, roles, held, mma_columns)
     reads = m // WGMMA_ROWS * (n // mma_columns * WGMMA_ROWS + n) * LINE_BYTES
     releases = stage_releases(tiling, loads, 4 * warpgroups // pingpong_groups)
     return ArchConfig(tile, loads, roles, 4, held, mma_columns, reads, ("consumer",), releases)
@@ -67,8 +79,12 @@ def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
 def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     """B takes the instruction's 64 rows, and A its narrow side. Narrow weights go by registers."""
     (m, n), arithmetic = tiling.tile, desc.arithmetic.swapped
-    if m * n > 128 * 256:
-        raise PlanError("a swapped tile needs an area of at most 128x256")
+    groups = tiling.layout.pingpong_groups
+    warps = 8 // groups  # of one tile
+    if m % STRIP_ROWS and any(_works_down_columns(output) for output in desc.program.outputs):
+        raise PlanError(
+            f"reducing or quantising down columns needs whole strips of {STRIP_ROWS} rows"
+        )
     if desc.symmetric or desc.varlen == "k":
         raise PlanError("a swapped tile takes neither symmetric=True nor varlen='k'")
     if "shared memory" in (arithmetic.a.decode_at, arithmetic.b.decode_at):
@@ -77,20 +93,24 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     if narrow and not arithmetic.promotes and desc.storage["a"].order == "row":
         deepest = min(8 * LINE_BYTES // arithmetic.b.bits, _LARGEST_STAGE // (m * n))
         depth = 1 << deepest.bit_length() - 1
-    tile, parts, layers = (m, n, depth), n // (2 * WGMMA_ROWS), depth // line_depth(desc)
+    tile, parts, layers = (m, n, depth), n // (warps * STRIP_ROWS), depth // line_depth(desc)
     loads = plan_loads(desc, tile, tiling.cluster, narrow_b=narrow)
     fragments = narrow * (parts * depth // 4 + 16)
     held = (parts + arithmetic.promotes) * m // 2 + fragments
     duty = "widens B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
-    roles = register_roles(desc, loads, 2, held, duty)
-    check_room(tiling, held, roles[-1].registers - BESIDE_ACCUMULATOR)
+    roles = register_roles(desc, loads, 2, held, duty, tiling.ctas_per_sm)
+    _check_registers(tiling, roles, max(held, ceil_div(m, warps * STRIP_ROWS) * n // 2), m)
     reads = n // WGMMA_ROWS * (WGMMA_ROWS + m) * LINE_BYTES * layers
-    buffer = min(m // STRIP_ROWS, 8) * 8 * (n + TRANSPOSE_PADDING) * 4
-    releases = stage_releases(tiling, loads, 8)
+    buffer = groups * min(ceil_div(m, STRIP_ROWS), warps) * 8 * (n + TRANSPOSE_PADDING) * 4
+    releases = stage_releases(tiling, loads, warps)
     return ArchConfig(
-        tile, loads, roles, 8, held, m, reads, ("consumer",), releases,
+        tile, loads, roles, warps, held, m, reads, ("consumer",), releases,
         regions=(("transposition", buffer),), useful_stages=_useful_stages(desc, loads),
     )  # fmt: skip
+
+
+def _works_down_columns(output: Output) -> bool:
+    return output.axis == 0 or (output.quantized is not None and output.quantized.axis == 0)
 
 
 def _useful_stages(desc: GemmDesc, loads: StageLoads) -> int:

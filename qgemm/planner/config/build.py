@@ -1,6 +1,5 @@
 """From what an architecture decides about a tiling to a whole config."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -11,6 +10,9 @@ from qgemm.planner.config.epi_staging import quantizing_step, stagings
 from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kernel import (
     BARRIER_BYTES,
+    CLAIMING_SCHEDULERS,
+    CLUSTER_BARRIERS,
+    CLUSTER_SUMS,
     SCALE_BYTES,
     STRIP_ROWS,
     WARP,
@@ -27,10 +29,14 @@ from qgemm.planner.config.kernel import (
 from qgemm.planner.config.loads import StageLoads
 from qgemm.planner.config.roles import COPIERS, launch_registers
 from qgemm.planner.config.smem import MAX_STAGES, divide_smem, lay_out
+from qgemm.planner.config.split_k import SUM_BYTES
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div, round_up
 
 TILE_WIDTHS = range(16, 257, 16)
+_OWN_SUM_BYTES = int(
+    __import__("os").environ.get("X_OWN", 32 << 10)
+)  # up to here a cluster's sums get room of their own, which saves a handshake
 _STATE_REGISTERS = 20  # the kernel's own, which the epilogue cannot borrow
 _SPLIT_REGISTERS = 40  # to add partial sums as they load
 _SPLIT_MIRROR_REGISTERS = 72  # the addresses that ptxas then hoists, for both triangles
@@ -106,20 +112,27 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
             f"a symmetric product needs clusters that tile a square, and {short} does not "
             f"divide {long}"
         )
-    consumers, rows = arch.roles[-1].warps, m * tiling.layout.pingpong_groups
+    consumers, groups = arch.roles[-1].warps, tiling.layout.pingpong_groups
+    rows = m * groups
     group_rows = rows * arch.mma_group_warps // consumers
+    epilogue_warps = min(consumers // groups, ceil_div(m, STRIP_ROWS))
+    totals = ceil_div(group_rows, STRIP_ROWS * arch.mma_group_warps) * n // 2  # a thread's sums
+    hosted = ceil_div(epilogue_warps, tiling.cluster_k)
+    sum_bytes = hosted * (tiling.cluster_k - 1) * WARP * totals * SUM_BYTES // (1 + (m == 8))
     mainloop, mailbox = _shared_pipelines(tiling, arch)
     pipelines = (mailbox, *arch.pipelines)
     fixed = {
         "block maxima": rows // STRIP_ROWS * _maxima_bytes(desc, group_rows, arch.mma_group_warps),
         "mailbox": mailbox.stages * round_up(4 * len(work_fields(desc, tiling.splits)), ALIGNMENT),
         **dict(arch.regions),
+        CLUSTER_SUMS: sum_bytes * (sum_bytes <= _OWN_SUM_BYTES),
+        CLUSTER_BARRIERS: (1 + hosted) * BARRIER_BYTES * (tiling.cluster_k > 1),
         **{f"{each.name} barriers": 2 * each.stages * BARRIER_BYTES for each in pipelines},
     }
     per_stage = loads.stage_bytes
 
     def sizes(stages: int, staging: EpiStaging) -> dict[str, int]:
-        buffers = min(consumers, rows // STRIP_ROWS) * staging.buffers
+        buffers = groups * epilogue_warps * staging.buffers
         return {
             **{name: stages * size for name, size in per_stage.items() if name.endswith("stages")},
             "output slots": buffers * staging.store_buffer_bytes,
@@ -130,8 +143,14 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
             "input barriers": buffers * BARRIER_BYTES if staging.load_buffer_bytes else 0,
         }
 
-    stages, staging = divide_smem(stagings(desc, n), sizes, tiling, target, arch.useful_stages)
-    totals = ceil_div(group_rows, STRIP_ROWS * arch.mma_group_warps) * n // 2
+    # TMA stores whole strips, and half of one may belong to the next tile.
+    options = stagings(desc, n, stores_by_tma=m % STRIP_ROWS == 0)
+    stages, staging = divide_smem(options, sizes, tiling, target, arch.useful_stages)
+    if tiling.cluster_k > 1:
+        if fixed["block maxima"]:
+            raise PlanError("quantising down columns needs cluster_k=1")
+        if sum_bytes > max(stages * sum(x.stage_bytes for x in loads.operands), _OWN_SUM_BYTES):
+            raise PlanError(f"the sums of {tiling.cluster_k} parts do not fit in the stages")
     return KernelConfig(
         arch=target.arch,
         chip=target.chip,
@@ -140,7 +159,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         tile=arch.tile,
         roles=arch.roles,
         mma_group_warps=arch.mma_group_warps,
-        launch_registers=launch_registers(arch.roles),
+        launch_registers=launch_registers(arch.roles, tiling.ctas_per_sm),
         registers_needed=_registers_needed(desc, tiling, arch, totals),
         mma_columns=arch.mma_columns,
         smem_reads=arch.smem_reads,
@@ -161,9 +180,9 @@ def _shared_pipelines(tiling: TileConfig, arch: ArchConfig) -> tuple[PipelineCon
     full = sum(count * (WARP if name in COPIERS else 1) for name, count in fillers.items())
     readers = {name: count for name, count in warps.items() if name not in ("scheduler", "spare")}
     # A scheduler that claims tiles must not claim ahead: an idle cluster could be running them.
-    depth = tiling.layout.pingpong_groups * (1 if tiling.scheduler in ("dynamic", "clc") else 2)
+    depth = tiling.layout.pingpong_groups * (1 if tiling.scheduler in CLAIMING_SCHEDULERS else 2)
     stage_arrivals = Arrivals(full, arch.stage_releases)
-    tile_arrivals = Arrivals(1, sum(readers.values()) * math.prod(tiling.cluster))
+    tile_arrivals = Arrivals(1, sum(readers.values()) * tiling.scheduled_ctas)
     return (
         PipelineConfig("stage", 0, tuple(fillers), arch.stage_readers, stage_arrivals),
         PipelineConfig("mailbox", depth, ("scheduler",), tuple(readers), tile_arrivals),

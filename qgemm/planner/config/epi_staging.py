@@ -67,7 +67,7 @@ def quantizing_step(desc: GemmDesc, output: Output) -> int:
 
 
 @lru_cache(maxsize=4096)
-def stagings(desc: GemmDesc, tile_n: int) -> list[EpiStaging]:
+def stagings(desc: GemmDesc, tile_n: int, stores_by_tma: bool) -> list[EpiStaging]:
     """The stagings for a tile, the roomiest first."""
     legal = legal_steps(desc)
     multiple = max(
@@ -83,15 +83,17 @@ def stagings(desc: GemmDesc, tile_n: int) -> list[EpiStaging]:
     # Past a full line of 16-bit values, a wider sub-tile only costs registers.
     narrowest = min(desc.program.widths, key=lambda columns: columns.per_segment(_STEPS[0]))
     widths = [width for width in widths if narrowest.per_segment(width) <= 64] or widths[-1:]
-    return [staging for widest in widths for staging in _stagings(desc, tile_n, widest)]
+    return [
+        staging for widest in widths for staging in _stagings(desc, tile_n, widest, stores_by_tma)
+    ]
 
 
-def _stagings(desc: GemmDesc, tile_n: int, widest: int) -> list[EpiStaging]:
+def _stagings(desc: GemmDesc, tile_n: int, widest: int, stores_by_tma: bool) -> list[EpiStaging]:
     """Narrower sub-tiles finish a tile that the widest does not divide."""
     steps, offset = [], 0
     for width in (width for width in _STEPS if width <= widest):
         while offset + width <= tile_n:
-            steps.append(EpiTile(offset, width, *_transfers(desc, width)))
+            steps.append(EpiTile(offset, width, *_transfers(desc, width, stores_by_tma)))
             offset += width
     sizes = _buffer_bytes(steps[0].loads), _buffer_bytes(steps[0].stores)
     return [EpiStaging(tuple(steps), buffers, *sizes) for buffers in (2, 1)]
@@ -99,7 +101,7 @@ def _stagings(desc: GemmDesc, tile_n: int, widest: int) -> list[EpiStaging]:
 
 @lru_cache(maxsize=1024)
 def _transfers(
-    desc: GemmDesc, step: int
+    desc: GemmDesc, step: int, stores_by_tma: bool
 ) -> tuple[tuple[EpiTransfer, ...], tuple[EpiTransfer, ...]]:
     loads = [
         _transfer(desc, desc.storage[name], node.columns, step)
@@ -112,7 +114,7 @@ def _transfers(
         if output.is_matrix
         for mirrored in ((False, True) if desc.symmetric else (False,))
     ]
-    if desc.scatter:
+    if desc.scatter or not stores_by_tma:
         stores = [transfer._replace(transport="threads") for transfer in stores]
     # An input that TMA cannot load is read straight into registers.
     loads = [transfer for transfer in loads if transfer.transport == "tma"]

@@ -20,9 +20,12 @@ K_BLOCK_BYTES = 32  # of a line, that one tensor-core instruction multiplies
 K_BLOCKS = LINE_BYTES // K_BLOCK_BYTES
 SCALE_TILE_BYTES = TILE_ROWS * TILE_COLUMNS
 
+CLUSTER_SUMS, CLUSTER_BARRIERS = "cluster sums", "cluster barriers"  # regions of a cluster's split
+
 SWAPPED = "swapped"  # the name of a cooperative schedule with swapped operands
 SCHEDULES = ("cooperative", "pingpong", SWAPPED)
 GRID_SCHEDULERS = ("one_tile", "clc")  # which launch a cluster for every work id
+CLAIMING_SCHEDULERS = ("dynamic", "clc")  # whose clusters claim their tiles at run time
 SCHEDULERS = ("static", "dynamic", *GRID_SCHEDULERS)
 
 
@@ -60,12 +63,26 @@ class TileConfig(NamedTuple):
     layout: Layout
     scheduler: str
     stages: int | None = None  # None: as many as fit
-    splits: bool = False  # whether CTAs can share a tile's K
+    splits: bool = False  # whether clusters can share a tile's K, through global memory
+    cluster_k: int = 1  # the CTAs of a cluster that share each tile's K
+    ctas_per_sm: int = 1  # with two, the next kernel starts on an SM while this one runs
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1] * self.cluster_k
+
+    @property
+    def scheduled_ctas(self) -> int:
+        """That one scheduler warp serves. Where tiles are not claimed, each CTA finds its own."""
+        return self.cluster_size if self.scheduler in CLAIMING_SCHEDULERS else 1
 
     def __str__(self) -> str:
         stages = f", {self.stages} stages" if self.stages else ""
         shape = "{}x{} {}, cluster {}x{}".format(*self.tile, self.layout, *self.cluster)
-        return shape + stages + ", can split K" * self.splits
+        shape += f"x{self.cluster_k}" * (self.cluster_k > 1)
+        return (
+            shape + stages + ", can split K" * self.splits + ", half an SM" * (self.ctas_per_sm > 1)
+        )
 
 
 class Role(NamedTuple):
@@ -120,6 +137,13 @@ class OperandLoad(NamedTuple):
     by: Literal["tma", "gather", "dequant"]
     layers: int = 1  # of boxes along K, where a K-major stage is deeper than a line
     padded_bits: int = 0  # of packed elements whose runs of 16 are each padded to 16 bytes
+    edge_lines: int = 0  # of the small boxes that load a tile at the edge; 0 if it loads whole
+    segments: int = 1  # stretches of the tile that each meet an edge, as the halves of B do
+
+    @property
+    def edge_key(self) -> str:
+        """The name of those boxes' tensor map."""
+        return f"{self.name} edge"
 
     @property
     def stage_bytes(self) -> int:
@@ -248,6 +272,7 @@ class KernelConfig:
     staging: EpiStaging
     regions: tuple[Region, ...]
     tmem: tuple[Region, ...]  # counted in columns
+    profiled: bool = False  # whether it records a timeline
 
     def __hash__(self) -> int:
         return hash((self.chip, self.desc, self.tiling))
@@ -308,7 +333,11 @@ class KernelConfig:
 
     @property
     def cluster_size(self) -> int:
-        return self.cluster[0] * self.cluster[1]
+        return self.tiling.cluster_size
+
+    @property
+    def cluster_k(self) -> int:
+        return self.tiling.cluster_k
 
     @property
     def span(self) -> tuple[int, int]:
@@ -321,9 +350,19 @@ class KernelConfig:
         return self.tiling.layout.pingpong_groups
 
     @property
+    def tile_warps(self) -> int:
+        """The consumer warps that share one tile."""
+        return self.role["consumer"].warps // self.pingpong_groups
+
+    @property
+    def epilogue_warps(self) -> int:
+        """Those of them that have a strip of rows."""
+        return min(self.tile_warps, ceil_div(self.tile[0], STRIP_ROWS))
+
+    @property
     def mma_groups(self) -> int:
         """How many share the rows of one tile."""
-        return self.role["consumer"].warps // self.pingpong_groups // self.mma_group_warps
+        return self.tile_warps // self.mma_group_warps
 
     @property
     def mma_group_rows(self) -> int:

@@ -12,7 +12,6 @@ from qgemm.planner.config.epi_staging import column_run
 from qgemm.planner.config.kernel import LINE_BYTES, Box, MicroscaleLoad, OperandLoad, ScaleLoad
 from qgemm.values import ceil_div
 
-_RAGGED_BOX_ROWS = 64  # so that a group's last tile has few lines to fill with zeros
 _DEQUANT_CHUNKS = 4  # that a dequantising thread has registers for, twice over
 
 
@@ -26,6 +25,12 @@ class StageLoads(NamedTuple):
         names = [load.name.upper() for load in self.operands if load.by == by]
         scales = by == "copy" and self.scales
         return names + ["scales"] * bool(scales or any(f.by == by for f in self.microscales))
+
+    @property
+    def copied_lines(self) -> int:
+        """The rows and columns whose scales `cp.async` copies."""
+        microscaled = sum(load.extent for load in self.microscales if load.by == "copy")
+        return microscaled + sum(load.entries for load in self.scales)
 
     @property
     def stage_bytes(self) -> dict[str, int]:
@@ -48,11 +53,13 @@ def plan_loads(
 ) -> StageLoads:
     """Each CTA of a pair stages half of B. With `narrow_b`, B is staged as it is stored."""
     m, n, depth = tile
-    a_run = math.gcd(m, _RAGGED_BOX_ROWS) if desc.ragged_rows else m
     b_extent = n // 2 if paired else n
     b_run = math.gcd(b_extent, column_run(desc.program.accumulator, desc, n))
-    a = _load(desc, "a", m, a_run, depth, cluster[1], False)
+    a = _load(desc, "a", m, m, depth, cluster[1], False)
     b = _load(desc, "b", b_extent, b_run, depth, 1 if paired else cluster[0], narrow_b)
+    a, folds = _with_edge(a, 1), desc.program.accumulator.folds
+    if not paired and all(block == WHOLE for block in folds):
+        b = _with_edge(b, desc.program.accumulator.segments)
     for load, axis in ((a, "N"), (b, "M")):
         if load.by != "tma" and load.sharers > 1:
             raise PlanError(
@@ -97,6 +104,14 @@ def _load(
         layers,
         padded * arithmetic.pads(name),
     )
+
+
+def _with_edge(load: OperandLoad, segments: int) -> OperandLoad:
+    """Small boxes along M or N, where TMA loads the operand by lines and they can save any."""
+    lines = load.extent // segments
+    if load.by == "tma" and load.k_major and lines > 16:
+        return load._replace(edge_lines=16 if lines <= 64 else 32, segments=segments)
+    return load
 
 
 def _scale_loads(desc: GemmDesc, m: int, n: int) -> Iterator[ScaleLoad]:

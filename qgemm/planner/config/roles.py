@@ -10,6 +10,7 @@ from qgemm.planner.config.loads import StageLoads
 BESIDE_ACCUMULATOR = 26  # ptxas starts an accumulator at R24, and reserves two more
 COPIERS = ("gatherer", "fetcher")
 _REGISTER_FILE = 65_536
+_LINES_OF_ONE_COPIER = 160
 _FEW_SUMS = 128  # registers: a consumer that holds no more can spare some for the producers
 
 Draft = tuple[str, int, int, str]  # a role's name, warps, registers and duty
@@ -22,14 +23,14 @@ def in_order(drafts: Iterable[Draft]) -> tuple[Role, ...]:
     return tuple(roles)
 
 
-def launch_registers(roles: Iterable[Role]) -> int:
-    return _REGISTER_FILE // (WARP * sum(role.warps for role in roles)) // 8 * 8
+def launch_registers(roles: Iterable[Role], ctas_per_sm: int) -> int:
+    return _REGISTER_FILE // (ctas_per_sm * WARP * sum(role.warps for role in roles)) // 8 * 8
 
 
-def leading_roles(loads: StageLoads, registers: int) -> list[Draft]:
+def leading_roles(loads: StageLoads, registers: int, loaders: int = 1) -> list[Draft]:
     loaded = " and ".join(loads.names("tma"))
     return [
-        ("loader", 1, registers, f"loads {loaded} by TMA" if loaded else "opens each stage"),
+        ("loader", loaders, registers, f"loads {loaded} by TMA" if loaded else "opens each stage"),
         ("scheduler", 1, registers, "finds the next tile and posts it to the other roles"),
     ]
 
@@ -53,23 +54,35 @@ def dequant_role(loads: StageLoads, registers: int) -> list[Draft]:
 
 
 def register_roles(
-    desc: GemmDesc, loads: StageLoads, warpgroups: int, held: int, duty: str
+    desc: GemmDesc, loads: StageLoads, warpgroups: int, held: int, duty: str, ctas_per_sm: int = 1
 ) -> tuple[Role, ...]:
     """For consumers that multiply, and hold `held` registers of sums and fragments."""
-    producer, dequant, consumer = _registers(loads, warpgroups, held)
+    producer, dequant, consumer = _registers(loads, warpgroups, held, ctas_per_sm)
+    # A and B each get a loader warp, unless two warps are needed to copy scales.
+    both_by_tma = all(load.by == "tma" for load in loads.operands)
+    loaders = 2 if both_by_tma and loads.copied_lines <= _LINES_OF_ONE_COPIER else 1
     return in_order(
         [
-            *leading_roles(loads, producer),
-            helper_role(desc, loads, 2, producer),
+            *leading_roles(loads, producer, loaders),
+            helper_role(desc, loads, 3 - loaders, producer),
             *dequant_role(loads, dequant),
             ("consumer", 4 * warpgroups, consumer, duty),
         ]
     )
 
 
-def _registers(loads: StageLoads, warpgroups: int, held: int) -> tuple[int, int, int]:
+def _registers(
+    loads: StageLoads, warpgroups: int, held: int, ctas_per_sm: int
+) -> tuple[int, int, int]:
     """Of a producer, a dequantising and a consumer warpgroup; `setmaxnreg` acts on whole ones."""
     dequantizes, gathers = loads.names("dequant"), loads.names("gather")
+    if ctas_per_sm > 1:
+        if gathers or dequantizes or warpgroups == 3:
+            raise PlanError(
+                "half an SM has too few registers for gather, dequantising warps or three consumer "
+                "warpgroups"
+            )
+        return 32, 0, 104
     if warpgroups == 3:
         if gathers or dequantizes:
             raise PlanError(

@@ -8,7 +8,7 @@ from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.kernel import STRIP_ROWS, KernelConfig
 from qgemm.values import ceil_div
 
-COUNTERS, WORKSPACE = "launch counters", "split sums"
+COUNTERS, WORKSPACE, TIMELINE = "launch counters", "split sums", "timeline"
 SCHEDULER_COUNTERS = 2  # these come first, and those of split tiles follow
 
 
@@ -22,6 +22,9 @@ class LaunchSizes(NamedTuple):
     swizzle: Any
     clusters: Any
     tile_limit: Any
+    constant_b: Any  # 1 if B may load before the previous kernel ends
+    prefetched_stages: Any  # of any other B, that go to L2 before then
+    burst: Any  # how many stages of B load together; a power of two
     whole_tiles: Any = 0  # from here on, as in a `Split`
     pitch: Any = 1
     share: Any = 1
@@ -42,7 +45,8 @@ def pointer_names(config: KernelConfig) -> list[str]:
     desc = config.desc
     partials = [partials_name(i) for i, out in enumerate(desc.program.outputs) if out.reduction]
     counts = config.scheduler == "dynamic" or config.splits
-    return [*desc.storage, *partials, *[WORKSPACE] * config.splits, *[COUNTERS] * counts]
+    scratch = [*partials, *[WORKSPACE] * config.splits, *[TIMELINE] * config.profiled]
+    return [*desc.storage, *scratch, *[COUNTERS] * counts]
 
 
 def row_batches(desc: GemmDesc, sizes: LaunchSizes) -> Any:

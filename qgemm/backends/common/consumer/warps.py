@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from cutlass import cute
-
 from qgemm.backends.common.accumulator import Accumulator
+from qgemm.backends.common.consumer.cluster_split import ClusterFixup
 from qgemm.backends.common.consumer.split_k import begin_part, reduce_parts
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl.flow import Cell, either, when
@@ -14,6 +13,7 @@ from qgemm.backends.common.epilogue.driver import WarpEpilogue
 from qgemm.backends.common.pipelines import OrderBarrier
 from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.kernel import STRIP_ROWS
+from qgemm.planner.config.timeline import EPILOGUE, MAINLOOP, SPLIT_K, TRANSPOSE, TURN
 
 
 class Mainloop:
@@ -26,11 +26,8 @@ class Mainloop:
     @property
     def strips(self) -> Sequence[Any]:
         """The first row of each of this warp's strips, within the tile."""
-        mma_group, count = self.mma_group, self.context.config.strips
-        return [
-            mma_group.first_row + (mma_group.warp + i * mma_group.warps) * STRIP_ROWS
-            for i in range(count)
-        ]
+        group, count = self.mma_group, self.context.config.strips
+        return [group.first_row + (group.warp + i * group.warps) * STRIP_ROWS for i in range(count)]
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
         """Consumes the work's stages, and calls `issued` once the tensor cores have them all."""
@@ -48,54 +45,81 @@ class Mainloop:
 MainloopType = Callable[[Context, MmaGroup], Mainloop]
 
 
-def consume(context: Context, mainloop_type: MainloopType) -> None:
-    config, arguments, mma_group = context.config, context.arguments, MmaGroup(context)
-    mainloop = mainloop_type(context, mma_group)
-    epilogue, order_barrier = (
-        WarpEpilogue(context, mainloop.strips),
-        OrderBarrier(config, mma_group.number),
-    )
-    has_strip = config.mma_group_rows >= mma_group.warps * STRIP_ROWS or (
-        mainloop.strips[0] < config.tile[0]
-    )
+class _Consumer:
+    def __init__(self, context: Context, mainloop_type: MainloopType) -> None:
+        self._context, self._config, self._span = context, context.config, context.timeline.span
+        self._group = group = MmaGroup(context)
+        self._mainloop = mainloop_type(context, group)
+        self._epilogue = WarpEpilogue(context, self._mainloop.strips)
+        self._order = OrderBarrier(self._config, group.number)
+        self._cluster = ClusterFixup(context, group) if self._config.cluster_k > 1 else None
+        all_have_strips = self._config.epilogue_warps == self._config.tile_warps
+        self._has_strip = all_have_strips or group.warp < self._config.epilogue_warps
+        self._finishes = (
+            self._has_strip & self._cluster.is_host if self._cluster else self._has_strip
+        )
 
-    def finish(work: WorkTile, sums: Accumulator) -> None:
-        strips = mainloop.as_strips(sums)
-        with when(has_strip):
-            if config.splits:  # only now is it known which part will need the inputs
-                with when(work.parts > 1):
-                    epilogue.prepare(work)
-            epilogue.run(work, strips)
+    def run(self) -> None:
+        context = self._context
+        context.wait_for_previous_kernel()
+        # Ping-pong groups take alternate tiles.
+        waiting = Cell(self._group.number) if self._config.pingpong_groups > 1 else None
+        for work in context.work_tiles.tiles():
+            if waiting is None:
+                self._take(work)
+            else:
+                skip = partial(self._mainloop.state.skip, work.k_tiles(context.arguments))
+                either(waiting.value == 0, partial(self._take, work), skip)
+                waiting.value ^= 1
+        self._epilogue.finish()
 
-    def compute(work: WorkTile) -> None:
-        with when(has_strip & (work.parts == 1)):
-            epilogue.prepare(work)
-        order_barrier.wait()
-        if config.splits:
-            begin_part(context, mma_group, work)
-        sums = mainloop.multiply(work, order_barrier.hand_over)
-        with when(not config.splits or reduce_parts(context, mma_group, work, sums)):
-            finish(work, sums)
-
-    def sit_out(work: WorkTile) -> None:
-        order_barrier.wait()
-        mainloop.pass_over(work)
-        order_barrier.hand_over()
-
-    def take(work: WorkTile) -> None:
-        row = work.row + mma_group.first_row
+    def _take(self, work: WorkTile) -> None:
+        arguments, row = self._context.arguments, work.row + self._group.first_row
         needed = (row < work.rows(arguments)) & (work.column < arguments.sizes.n)
-        if context.desc.symmetric:
-            needed &= work.column < row + config.mma_group_rows
-        either(needed, partial(compute, work), partial(sit_out, work))
+        if arguments.desc.symmetric:
+            needed &= work.column < row + self._config.mma_group_rows
+        either(needed, partial(self._compute, work), partial(self._sit_out, work))
 
-    cute.arch.griddepcontrol_wait()
-    waiting = Cell(mma_group.number) if config.pingpong_groups > 1 else None  # tiles to skip
-    for work in context.work_tiles.tiles():
-        if waiting is None:
-            take(work)
-        else:
-            skip = partial(mainloop.state.skip, work.k_tiles(arguments))
-            either(waiting.value == 0, partial(take, work), skip)
-            waiting.value ^= 1
-    epilogue.finish()
+    def _sit_out(self, work: WorkTile) -> None:
+        self._order.wait()
+        self._mainloop.pass_over(work)
+        self._order.hand_over()
+        if self._cluster:
+            self._cluster.leave_stages()
+            self._cluster.wait_for_stages()
+
+    def _compute(self, work: WorkTile) -> None:
+        context, group, splits = self._context, self._group, self._config.splits
+        with when(self._finishes & (work.parts == 1)):
+            self._epilogue.prepare(work)
+        with self._span(TURN):
+            self._order.wait()
+        if splits:
+            begin_part(context, group, work)
+        with self._span(MAINLOOP):
+            sums = self._mainloop.multiply(work, self._order.hand_over)
+        if self._cluster:
+            self._cluster.leave_stages()
+        with self._span(SPLIT_K):
+            has_whole_k = not splits or reduce_parts(context, group, work, sums)
+        with when(has_whole_k):
+            self._finish(work, sums)
+
+    def _finish(self, work: WorkTile, sums: Accumulator) -> None:
+        with self._span(TRANSPOSE):
+            strips = self._mainloop.as_strips(sums)
+        if self._cluster:
+            with self._span(SPLIT_K):
+                self._cluster.wait_for_stages()
+                row = work.row + self._mainloop.strips[0]
+                with when(self._has_strip & (row < work.rows(self._context.arguments))):
+                    self._cluster.reduce(strips)
+        with when(self._finishes), self._span(EPILOGUE):
+            if self._config.splits:  # only now is it known which part will need the inputs
+                with when(work.parts > 1):
+                    self._epilogue.prepare(work)
+            self._epilogue.run(work, strips)
+
+
+def consume(context: Context, mainloop_type: MainloopType) -> None:
+    _Consumer(context, mainloop_type).run()

@@ -75,7 +75,7 @@ class WarpEpilogue:
         if index == 0 or index >= staging.buffers:
             cute.arch.cp_async_bulk_wait_group(staging.buffers - 1 if index else 0, read=True)
         cute.arch.sync_warp()
-        number = context.warp_within("consumer") * staging.buffers + index % staging.buffers
+        number = context.epilogue_warp() * staging.buffers + index % staging.buffers
         yield context.memory.address("output slots") + number * staging.store_buffer_bytes
         cute.arch.cp_async_bulk_commit_group()
 

@@ -29,7 +29,7 @@ class TileInputs:
     def __init__(self, context: Context) -> None:
         self._context, self._staging = context, context.config.staging
         if self._staging.load_buffer_bytes:
-            first = context.warp_within("consumer") * self._staging.buffers
+            first = context.epilogue_warp() * self._staging.buffers
             self._base = (
                 context.memory.address("input slots") + first * self._staging.load_buffer_bytes
             )

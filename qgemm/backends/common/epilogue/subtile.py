@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qgemm.backends.common.arguments import Arguments
+from qgemm.backends.common.dsl.flow import smaller
 from qgemm.backends.common.smem import swizzled
 from qgemm.backends.common.work import WorkTile
 from qgemm.frontend.ir.program import Columns
@@ -36,7 +37,10 @@ class SubTile:
         return columns.per_segment(self.arguments.sizes.n) - columns.per_segment(self.position)
 
     def rows_left(self) -> Any:
-        return self.work.rows(self.arguments) - self.row
+        config, end = self.arguments.config, self.work.rows(self.arguments)
+        if config.swap_ab:  # its strips may reach past the tile
+            end = smaller(end, self.work.row + config.tile[0])
+        return end - self.row
 
     def is_needed(self) -> Any:
         """False past the result's edge, and above the diagonal of a symmetric one."""

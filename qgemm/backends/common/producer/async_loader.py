@@ -139,7 +139,7 @@ def _stages_of(context: Context, work: WorkTile) -> Iterator[_Stage]:
 def load_asynchronously(context: Context, role: Role) -> None:
     stages, state = context.stages, context.stages.state(producer=True)
     thread = context.warp_within(role.name) * WARP + cute.arch.lane_idx()
-    cute.arch.griddepcontrol_wait()
+    context.wait_for_previous_kernel()
     for work in context.work_tiles.tiles():
         share, config = (work, thread, role.warps * WARP), context.config
         copiers: list[ScaleCopier | MicroscaleCopier] = [

@@ -90,7 +90,7 @@ def load_and_dequantize(context: Context) -> None:
     thread = context.warp_within("widener") * WARP + cute.arch.lane_idx()
     lines = config.role["widener"].warps * WARP // 2
     state = stages.state(producer=True)
-    cute.arch.griddepcontrol_wait()
+    context.wait_for_previous_kernel()
     for work in context.work_tiles.tiles():
         chunks = [
             _Chunk(context, load, work, thread, first)

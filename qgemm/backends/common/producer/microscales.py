@@ -23,14 +23,18 @@ def scales_of_block(load: MicroscaleLoad, block: int) -> tuple[int, int]:
 
 
 def load_microscale_tiles(
-    context: Context, work: WorkTile, stage: Any, k_tile: Any, barrier: Any
+    context: Context,
+    loads: list[MicroscaleLoad],
+    work: WorkTile,
+    stage: Any,
+    k_tile: Any,
+    barrier: Any,
 ) -> None:
-    for load in context.config.microscale_loads:
-        if load.by == "tma":
-            tiles = context.maps[f"{load.name}_scale"]
-            line = work.row if load.name == "a" else work.column
-            address = staged_address(context, load, stage, 0, 0)
-            tiles.load(work, line // TILE_ROWS, k_tile * tiles.box.length, address, barrier)
+    for load in loads:
+        tiles = context.maps[f"{load.name}_scale"]
+        line = work.row if load.name == "a" else work.column
+        address = staged_address(context, load, stage, 0, 0)
+        tiles.load(work, line // TILE_ROWS, k_tile * tiles.box.length, address, barrier)
 
 
 class MicroscaleCopier:

@@ -1,80 +1,181 @@
-"""The loader warp: fills the stages by TMA."""
+"""The loader warps: fill the stages by TMA.
 
+A lone warp takes several cycles for each instruction, and a small tile leaves it only a few hundred
+for a stage. So each operand has a warp of its own where one is free, and its loop has no branches.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from cutlass import cute
+from cutlass import Int32
 
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.dsl.flow import loop, select, when
+from qgemm.backends.common.dsl.flow import Cell, clamp, either, larger, loop, select, smaller, when
 from qgemm.backends.common.producer.microscales import load_microscale_tiles
-from qgemm.backends.common.smem import cluster_coordinates
+from qgemm.backends.common.smem import cluster_coordinates, multicast_mask, uniform
 from qgemm.backends.common.work import WorkTile
-from qgemm.planner.config.kernel import KernelConfig, OperandLoad
+from qgemm.planner.config.kernel import OperandLoad
+from qgemm.planner.config.timeline import LOAD
+from qgemm.values import ceil_div
+
+_SWIZZLE_LINES = 8  # a box starts on a multiple of these
+
+Issue = Callable[[Any, Any, Any], None]  # starts a K tile's loads, into a stage, onto a barrier
 
 
-class _Share:
-    """The boxes of one operand's tile that this CTA loads, for itself and those that share it."""
+class _OperandTile:
+    """What this CTA loads of one operand's tile, for itself and the CTAs that share it.
+
+    TMA fills a line past the tensor's edge three times slower than it loads a real one. So a tile
+    at the edge loads only the lines that exist, in small boxes. Its other lines keep stale values,
+    which reach only sums that the epilogue masks.
+    """
 
     def __init__(self, context: Context, load: OperandLoad, work: WorkTile) -> None:
-        self._load, self._work, self._map = load, work, context.maps[load.name]
-        self._context = context
-        down, across = cluster_coordinates(context.config)
-        height = context.config.cluster[0]
-        if load.name == "a":
-            rank = across
-            self._receivers = sum(1 << height * i for i in range(load.sharers)) << down
-        else:
-            rank, self._receivers = down, ((1 << height) - 1) << (across * height)
+        self._context, self._load, self._work = context, load, work
+        self._receivers, self._rank = multicast_mask(context.config, load), 0
+        if load.sharers > 1:
+            self._rank = cluster_coordinates(context.config)[load.name == "a"]
         count = load.boxes // load.sharers
-        first = rank * count if load.sharers > 1 else 0
-        self._boxes = [self._place(context, first + i) for i in range(count)]
+        self._boxes = [self._place(self._rank * count + i) for i in range(count)]
+        self._first_k = work.first_k(context.arguments) // (context.config.tile[2] // load.depth)
+        self.is_whole, self.nbytes = True, load.loaded_bytes
+        if load.edge_lines:
+            self._measure_edge()
 
-    def _place(self, context: Context, index: Any) -> tuple[Any, Any, Any]:
+    def _start(self, line: Any) -> Any:
+        """The row of A, or the column of B, that a line of the tile holds."""
+        work, arguments = self._work, self._context.arguments
+        if self._load.name == "a":
+            start, end = work.row + line, work.rows(arguments)
+        else:
+            start, end = work.source_column(arguments, line), arguments.sizes.n
+        return uniform(select(start < end, start, 0))  # real lines are cheaper than zeros
+
+    def _place(self, index: Any) -> tuple[Any, Any, Any]:
         """A box's offset in its stage, its start along M or N, and its offset along K."""
-        load, box, work = self._load, self._load.box, self._work
+        load, box = self._load, self._load.box
         if load.k_major:
             cuts = load.boxes // load.layers
             along, depth = index % cuts * box.lines, index // cuts * box.length
         else:
             cuts = load.depth // box.lines
             along, depth = index // cuts * box.length, index % cuts * box.lines
-        along += context.first_line(load)
+        return index * box.nbytes, self._start(along + self._context.first_line(load)), depth
+
+    def _measure_edge(self) -> None:
+        load, work, arguments = self._load, self._work, self._context.arguments
+        lines, edge = load.extent // load.segments, load.edge_lines
         if load.name == "a":
-            start, end = work.row + along, work.rows(context.arguments)
+            left = work.rows(arguments) - work.row
         else:
-            start, end = work.source_column(context.arguments, along), context.arguments.sizes.n
-        # Nothing uses a box past the edge, and TMA loads real lines faster than it makes zeros.
-        return index * box.nbytes, select(start < end, start, 0), depth
+            columns = self._context.desc.program.accumulator
+            left = columns.per_segment(arguments.sizes.n) - columns.per_segment(work.column)
+        # In a 2D cluster, only the wait for each peer's box keeps a CTA within a lap of the others.
+        least = edge * load.sharers if min(self._context.config.cluster) > 1 else 0
+        needed = clamp((left + _SWIZZLE_LINES - 1) & -_SWIZZLE_LINES, least, lines)
+        self.is_whole = needed >= lines - _SWIZZLE_LINES
+        # The last box overlaps the one before it, and so ends where the lines do.
+        self._covered, self._last = uniform(needed), uniform(larger(needed - edge, 0))
+        self._starts = [self._start(first) for first in range(0, load.extent, lines)]
+        edge_bytes = ceil_div(needed, edge) * (edge * load.loaded_bytes // lines)
+        self.nbytes = select(self.is_whole, load.loaded_bytes, edge_bytes)
 
-    def load(self, stage: Any, k_tile: Any, barrier: Any) -> None:
-        context, load = self._context, self._load
-        per_unit = context.config.tile[2] // load.depth  # packed elements may count in bytes
-        k = self._work.first_k(context.arguments) // per_unit + k_tile * load.depth
+    def _at(self, start: Any, k_tile: Any, deeper: Any) -> tuple[Any, Any]:
+        k = self._first_k + k_tile * self._load.depth + deeper
+        return (start, k) if self._load.name == "a" else (k, start)
+
+    def load_whole(self, k_tile: Any, stage: Any, barrier: Any) -> None:
+        tensor_map = self._context.maps[self._load.name]
+        first = self._context.stage_address(self._load, stage)
         for offset, start, deeper in self._boxes:
-            at = (start, k + deeper) if load.name == "a" else (k + deeper, start)
-            address = context.stage_address(load, stage) + offset
-            self._map.load(self._work, *at, address, barrier, self._receivers)
+            at = self._at(start, k_tile, deeper)
+            tensor_map.load(self._work, *at, first + offset, barrier, self._receivers)
+
+    def load_edge(self, k_tile: Any, stage: Any, barrier: Any) -> None:
+        """The CTAs that share the tile take its boxes in turn."""
+        load, tensor_map = self._load, self._context.maps[self._load.edge_key]
+        first, step = self._context.stage_address(load, stage), load.edge_lines
+        for line in loop(self._rank * step, self._covered, load.sharers * step):
+            within = smaller(line, self._last)
+            for number, start in enumerate(self._starts * load.layers):
+                at = self._at(start + within, k_tile, number // load.segments * load.box.length)
+                address = first + (number * load.extent // load.segments + within) * load.box.pitch
+                tensor_map.load(self._work, *at, address, barrier, self._receivers)
+
+    def prefetch(self, k_tile: Any) -> None:
+        for _, start, deeper in self._boxes:
+            self._context.maps[self._load.name].prefetch(
+                self._work, *self._at(start, k_tile, deeper)
+            )
 
 
-def _burst(config: KernelConfig) -> int:
-    """Stages to load together, in a deep pipeline: HBM is faster if a row's lines come at once."""
-    return 4 if config.stages >= 12 else 2 if config.stages >= 8 else 1
+class _Loader:
+    """One warp, which loads the operands in `names` and their tiles of scales."""
+
+    def __init__(self, context: Context, names: str) -> None:
+        self._context, self._stages, config = context, context.stages, context.config
+        self._loads = [load for load in config.loads if load.by == "tma" and load.name in names]
+        self._scales = [x for x in config.microscale_loads if x.by == "tma" and x.name in names]
+        self._state, self._is_first_tile = self._stages.state(producer=True), Cell(Int32(1))
+
+    def run(self) -> None:
+        for work in self._context.work_tiles.tiles():
+            tiles = [_OperandTile(self._context, load, work) for load in self._loads]
+            with when(self._is_first_tile.value != 0):
+                self._is_first_tile.value = 0
+                self._wait_for_previous_kernel(work, tiles)
+            nbytes = sum(x.nbytes for x in tiles) + sum(x.stage_bytes for x in self._scales)
+            with self._context.timeline.span(LOAD):
+                self._branch_on_edges(partial(self._fill_stages, work, nbytes), tiles, [])
+        self._stages.drain(self._state)
+
+    def _wait_for_previous_kernel(self, work: WorkTile, tiles: Sequence[_OperandTile]) -> None:
+        """A constant B needs no wait. Any other can meanwhile go to L2, which stays coherent."""
+        context, sizes = self._context, self._context.arguments.sizes
+        only_b = {load.name for load in (*self._loads, *self._scales)} == {"b"}
+        with when(not only_b or sizes.constant_b == 0):
+            first, end = work.k_range(context.arguments)
+            if self._loads and self._loads[-1].name == "b" and not context.desc.varlen:
+                for k_tile in loop(first, smaller(first + sizes.prefetched_stages, end)):
+                    tiles[-1].prefetch(k_tile)
+            context.wait_for_previous_kernel()
+
+    def _branch_on_edges(
+        self,
+        fill: Callable[[list[Issue]], None],
+        tiles: Sequence[_OperandTile],
+        issues: list[Issue],
+    ) -> None:
+        """Each way to load the tiles gets a loop of its own."""
+        if not tiles:
+            return fill(issues)
+        tile, branch = tiles[0], partial(self._branch_on_edges, fill, tiles[1:])
+        whole = partial(branch, [*issues, tile.load_whole])
+        if tile.is_whole is True:
+            return whole()
+        return either(tile.is_whole, whole, partial(branch, [*issues, tile.load_edge]))
+
+    def _fill_stages(self, work: WorkTile, nbytes: Any, issues: list[Issue]) -> None:
+        context, stages, state = self._context, self._stages, self._state
+        burst = context.arguments.sizes.burst
+        bursts = context.config.stages >= 8 and any(load.name == "b" for load in self._loads)
+        for k_tile in loop(*work.k_range(context.arguments)):
+            if bursts:  # HBM is faster if a row's lines are asked for together
+                with when(k_tile & (burst - 1) == 0):
+                    stages.wait_until_free(state.ahead(burst - 1))
+            stages.wait_until_free(state)
+            stages.expect(state, nbytes)
+            stage, barrier = state.index.value, stages.full_barrier(state)
+            for issue in issues:
+                issue(k_tile, stage, barrier)
+            load_microscale_tiles(context, self._scales, work, stage, k_tile, barrier)
+            state.advance()
 
 
 def load_by_tma(context: Context) -> None:
-    stages, config = context.stages, context.config
-    state, burst = stages.state(producer=True), _burst(config)
-    for work in context.work_tiles.tiles():
-        shares = [_Share(context, load, work) for load in config.loads if load.by == "tma"]
-        cute.arch.griddepcontrol_wait()  # as late as can be; after the first tile it is free
-        for k_tile in loop(*work.k_range(context.arguments)):
-            if burst > 1:
-                with when(k_tile & burst - 1 == 0):
-                    stages.wait_until_free(state.ahead(burst - 1))
-            stages.acquire_for_tma(state)
-            stage, barrier = state.index.value, stages.full_barrier(state)
-            for share in shares:
-                share.load(stage, k_tile, barrier)
-            load_microscale_tiles(context, work, stage, k_tile, barrier)
-            state.advance()
-    stages.drain(state)
+    if context.config.role["loader"].warps == 1:
+        return _Loader(context, "ab").run()
+    of_a, of_b = (lambda name=name: _Loader(context, name).run() for name in "ab")
+    return either(context.warp_within("loader") == 0, of_b, of_a)

@@ -19,7 +19,7 @@ def zero_unowned_rows(context: Context, role: Role) -> None:
     outputs = [tensor for tensor in arguments.tensors.values() if tensor.storage.zero_unowned]
     if not outputs:
         return
-    cute.arch.griddepcontrol_wait()
+    context.wait_for_previous_kernel()
     warps = Int32(cute.arch.grid_dim()[0]) * role.warps
     warp = Int32(cute.arch.block_idx()[0]) * role.warps + context.warp_within(role.name)
     for batch in loop(0, row_batches(context.desc, arguments.sizes)):

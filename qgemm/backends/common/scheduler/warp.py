@@ -52,12 +52,12 @@ class AtomicIds(StaticIds):
 
 
 def schedule(context: Context, source: type[StaticIds] | None = None) -> None:
-    """The cluster's first CTA posts every tile of the cluster, and then the end."""
+    """Posts every tile, and then the end. Where tiles are claimed, the first CTA does so for all."""
     arguments, config = context.arguments, context.config
     dynamic = config.scheduler == "dynamic"
-    with when(cute.arch.block_idx()[0] % config.cluster_size == 0):
+    with when(cute.arch.block_idx()[0] % config.tiling.scheduled_ctas == 0):
         if dynamic or arguments.desc.varlen or "batch_order" in arguments.tensors:
-            cute.arch.griddepcontrol_wait()
+            context.wait_for_previous_kernel()
         _post_all(context, (source or (AtomicIds if dynamic else StaticIds))(context))
 
 
