@@ -20,7 +20,7 @@ _ELEMENTS = ("bf16", "fp16", "fp32", *_NARROW)
 _LAYOUTS = ("row", "col")
 _SPEC_FLAGS = (
     "a_layout", "b_layout", "out_layout", "varlen", "gather", "scatter", "a_scale", "b_scale",
-    "scale_layout", "symmetric", "batch_invariant",
+    "scale_layout", "symmetric", "batch_invariant", "constant_b",
 )  # fmt: skip
 _EXTRAS = ("batch_order", "global_scales", "group_scales", "shared_b")
 
@@ -80,7 +80,7 @@ def add_pins(parser: argparse.ArgumentParser) -> None:
     add(
         "--split-k", type=lambda text: text if text == "stream" else count(text), metavar="N|stream"
     )
-    for pin in ("--stages", "--swizzle", "--max-sms"):
+    for pin in ("--stages", "--swizzle", "--max-sms", "--cluster-k"):
         add(pin, type=count)
 
 

@@ -35,6 +35,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "scale_layout": ("plain", "blocked"),
     "symmetric": _FLAG,
     "batch_invariant": _FLAG,
+    "constant_b": _FLAG,
 }
 
 
@@ -71,6 +72,7 @@ class Spec(metaclass=_Interned):
     # A factory, since Dynamo cannot trace a default that is itself callable.
     epilogue: Epilogue | TracedEpilogue = field(default_factory=lambda: linear)
     batch_invariant: bool = False
+    constant_b: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.epilogue, Epilogue | TracedEpilogue):

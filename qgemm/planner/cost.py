@@ -12,7 +12,6 @@ from qgemm.planner.config.kernel import LINE_BYTES
 from qgemm.planner.config.split_k import MAX_PARTS, STREAM, SUM_BYTES
 from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.target import TARGETS, Target
-from qgemm.values import ceil_div
 
 
 class Constants(NamedTuple):
@@ -21,6 +20,9 @@ class Constants(NamedTuple):
     launch_us: float = 0.806  # from launch to the first stage's arrival
     turnover_us: float = 0.585  # more, if it needs SMs that the last such launch still holds
     cluster_us: float = 0.5  # more, to start a cluster
+    late_start_us: float = 0.5  # more, if it needs the SMs that are the last to fall free
+    relaunch_us: float = 2.0  # between two waves of a grid that is not persistent
+    hbm_efficiency: float = 1.0  # of streaming, beside a copy
     load_latency: float = 1880.0  # cycles from releasing a stage to finding it full again
     miss_latency: float = 967.0  # the same at the start of a tile, whose lines may be in HBM
     smem_bytes_per_cycle: float = 192.0  # operand reads and TMA writes together
@@ -32,7 +34,7 @@ class Constants(NamedTuple):
     split_hbm_cost: float = 0.0418  # more from HBM, when lines straddle two of L2's
     split_line_cost: float = 1.15  # more, when a line straddles two of L2's
     gather_line_cycles: float = 2.26  # to fetch a line with cp.async
-    zero_line_cycles: float = 3.55  # for TMA to fill a line past the edge with zeros
+    box_cycles: float = 60.0  # for a loader warp to issue a box, or to open a stage
     arrival_line_cycles: float = 1.42  # for a line to land in shared memory, multicast or not
     store_line_cycles: float = 0.0757  # for one SM to write a line to L2
     stage_cycles: float = 158.0  # at least, since each WGMMA of a stage waits for the last
@@ -50,13 +52,16 @@ class Constants(NamedTuple):
     )
     fragment_slot_cycles: float = 1.79
     fragment_wait: float = 0.381  # the share of tensor-core time that dequantising does not overlap
-    transposing_cycles: float = 16.4  # for each sum that a thread holds
+    transposing_cycles: float = 0.06  # for each sum of a swapped tile
+    round_cycles: float = 80.0  # more, for each round of that
     fixup_cycles: float = 2980.0  # for a split tile's parts to publish their sums and be counted
     part_cycles: float = 7.81  # more, for each part that the last one adds
     partial_line_cycles: float = 2.42  # for one SM to write or read a line of sums
     spread_cost: float = 0.5  # of reading them, where each part's SM takes some of the rows
     streaming_cost: float = 0.15  # more, for streamed tiles, which share less in L2
-    zero_stall_cycles: float = 1.75  # for which a line of zeros holds up a stream from HBM
+    cluster_sum_cycles: float = 400.0  # for a cluster's parts to signal each other
+    sent_sum_cycles: float = 0.12  # for each sum that a CTA sends to another
+    added_sum_cycles: float = 3.0  # for each that a thread of the host adds
     # A busy GPU runs at its power limit, so all that it does also slows its clock.
     tensor_us_per_tflop: float = 210.0
     promotion_us_per_tslot: float = 11.0
@@ -78,7 +83,8 @@ BOUNDS = (
 STREAMS = 0  # in place of a number of parts
 _FITTED = TARGETS["h200"]  # the constants that follow a GPU's size are this one's
 _COPY_LAUNCH_US = 2.0
-_GPC_SMS = 16
+# By a cluster's size, the SMs of 132 that such clusters can fill, since each lies within a GPC.
+_SMS_IN_CLUSTERS = np.array([0, 132, 132, 117, 120, 110, 102, 105, 120])
 
 
 class Workload(NamedTuple):
@@ -116,11 +122,10 @@ def forecast(
     constants: Constants = CONSTANTS,
 ) -> Forecast:
     t, c = features, constants
-    cluster = t.cluster_m * t.cluster_n
+    cluster = t.cluster_m * t.cluster_n * t.cluster_k
     span_m, span_n = t.tile_m * t.cluster_m, t.tile_n * t.cluster_n
-    # A cluster lies within a GPC, and up to six GPCs have two SMs that clusters of four cannot use.
-    in_fours = target.sms - 2 * min(ceil_div(target.sms, _GPC_SMS), 6)
-    clusters = np.maximum(np.where(cluster > 2, min(sms, in_fours), sms) // cluster, 1)
+    usable = target.sms * _SMS_IN_CLUSTERS[cluster.astype(int)] // _FITTED.sms
+    clusters = np.maximum(np.minimum(sms, usable) // cluster, 1)
 
     groups, rows, depth = _group_sizes(desc, work)
     down, across = _tiles_down(desc, work, rows, span_m), np.ceil(work.n / span_n)
@@ -131,10 +136,10 @@ def forecast(
         tiles = groups * squares * (squares + 1) / 2 * side**2 / (span_m * span_n)
     tiles = np.maximum(np.ceil(tiles), 1)
     k_tiles = depth / t.tile_k + 0.5 if desc.varlen == "k" else np.ceil(depth / t.tile_k)
-    k_tiles = np.maximum(k_tiles, 1)
+    k_tiles = np.maximum(np.where(t.cluster_k > 1, np.ceil(k_tiles / t.cluster_k), k_tiles), 1)
 
-    past_edge = np.minimum(down * span_m - rows, t.tile_m) / np.maximum(down, 1)
-    fetch = _fetch_cycles(desc, t, c, work.split_lines, past_edge)
+    t = _at_edge(desc, t, rows, down * span_m)
+    fetch = _fetch_cycles(desc, t, c, work.split_lines)
     l2_scale = min(target.sms / _FITTED.sms, target.l2_bytes / _FITTED.l2_bytes)
     l2_rate = c.l2_bytes_per_us * l2_scale / target.cycles_per_us
     busy_sms = np.where(t.splits, clusters, np.minimum(tiles, clusters)) * cluster
@@ -144,6 +149,7 @@ def forecast(
     stage = _soft_maximum(*per_stage)
     times = _tile_cycles(t, c, k_tiles, stage, fetch)
     cycles, adding, waves, parts = _schedule(desc, t, c, times, tiles, clusters, k_tiles, split_k)
+    adding = adding + _cluster_sum_cycles(t, c)
 
     # Bands of this height make the tiles of a wave cover a square, which reads the least.
     band = np.rint(np.sqrt(clusters * span_n / span_m)) if swizzle is None else swizzle
@@ -154,7 +160,7 @@ def forecast(
     )
     ctas = np.minimum(np.where(parts == STREAMS, clusters, tiles * parts), clusters) * cluster
     drawn = ctas * c.sm_hbm_bytes_per_cycle * target.cycles_per_us
-    hbm_us = hbm_bytes / np.minimum(target.hbm_bytes_per_us, drawn)
+    hbm_us = hbm_bytes / np.minimum(target.hbm_bytes_per_us * c.hbm_efficiency, drawn)
     hbm_us *= 1 + c.rereading_cost * np.clip(down - 1, 0, 1) + c.split_hbm_cost * work.split_lines
     size, power = desc.arithmetic.staged_bits / 8, _FITTED.flops_per_cycle * _FITTED.sms
     tflop = size * 1e-12 * groups * rows * work.n * depth / (1 + desc.symmetric)
@@ -165,10 +171,12 @@ def forecast(
     tail_us = (times.epilogue + adding) / target.cycles_per_us
     heat_us += tiles * cluster * k_tiles * t.promoted_slots * 1e-12 * c.promotion_us_per_tslot
     busy_us = cycles / target.cycles_per_us + heat_us
-    launch_us = c.launch_us + (cluster > 1) * c.cluster_us + (2 * ctas > target.sms) * c.turnover_us
+    starts_late = np.clip(8 * ctas / target.sms - 7, 0, 1)
+    launch_us = c.launch_us + (2 * ctas > target.sms) * (
+        c.turnover_us + (cluster > 1) * c.cluster_us
+    )
+    launch_us += starts_late * c.late_start_us + (t.cluster_k > 1) * (waves - 1) * c.relaunch_us
     us = launch_us + _soft_maximum(busy_us, hbm_us) + tail_us
-    zeros_us = waves * k_tiles * past_edge * c.zero_stall_cycles / target.cycles_per_us
-    us += zeros_us * (hbm_us / us) ** 4 * (not desc.ragged_rows)
 
     stage_us = waves * k_tiles / target.cycles_per_us
     epilogue_us = waves * times.epilogue / t.pingpong_groups / target.cycles_per_us
@@ -257,14 +265,32 @@ def _schedule(
     return best if desc.varlen else better(best, streamed, can & (waves > 1))
 
 
-def _fetch_cycles(
-    desc: GemmDesc, t: CostFeatures, c: Constants, split_lines: bool, past_edge: Array
-) -> Array:
-    """For one SM to ask for one stage, of which `past_edge` rows do not exist."""
+def _at_edge(desc: GemmDesc, t: CostFeatures, rows: Any, covered: Array) -> CostFeatures:
+    """Rows past the edge are not loaded. In one wave, only a grid without whole tiles gains."""
+    last = np.clip(rows - covered + t.tile_m, 0, t.tile_m)
+    gains = covered <= t.tile_m if not desc.ragged_rows else t.tile_m / covered
+    absent = np.where(t.edge_lines > 0, (t.tile_m - np.maximum(last, t.edge_lines)) * gains, 0)
+    absent = np.maximum(absent, 0) * t.tile_k * desc.arithmetic.staged_bits / (8 * LINE_BYTES)
+    boxes = np.ceil(last / np.maximum(t.edge_lines, 1) / t.cluster_n) + 1
+    return t._replace(
+        lines=t.lines - absent,
+        fetched_lines=t.fetched_lines - absent / t.cluster_n,
+        fetched_bytes=t.fetched_bytes - absent / t.cluster_n * LINE_BYTES,
+        boxes=np.maximum(t.boxes, boxes * (t.edge_lines > 0) * (last < t.tile_m - 8)),
+    )
+
+
+def _cluster_sum_cycles(t: CostFeatures, c: Constants) -> Array:
+    others = t.cluster_k - 1
+    sent = t.tile_m * t.tile_n * others / t.cluster_k
+    fixed = (others > 0) * c.cluster_sum_cycles
+    return fixed + sent * c.sent_sum_cycles + others * t.held_sums * c.added_sum_cycles
+
+
+def _fetch_cycles(desc: GemmDesc, t: CostFeatures, c: Constants, split_lines: bool) -> Array:
+    """For one SM to ask for one stage."""
     cycles = t.fetched_lines * c.load_line_cycles * (1 + split_lines * c.split_line_cost)
-    if desc.gathers_by_copy:
-        return cycles + t.tile_m * c.gather_line_cycles
-    return cycles + past_edge / t.cluster_n * (c.zero_line_cycles - c.load_line_cycles)
+    return cycles + desc.gathers_by_copy * t.tile_m * c.gather_line_cycles
 
 
 def _stage_cycles(t: CostFeatures, c: Constants, rate: int, fetch: Array) -> tuple[Array, ...]:
@@ -280,7 +306,9 @@ def _stage_cycles(t: CostFeatures, c: Constants, rate: int, fetch: Array) -> tup
         np.where(t.dequant_slots > 0, by_warps, (t.fragment_slots > 0) * in_registers),
         t.smem_bytes / c.smem_bytes_per_cycle,
         np.maximum(fetch, t.lines * c.arrival_line_cycles),
-        np.maximum(c.load_latency / (t.stages - 1), c.stage_cycles),
+        np.maximum(
+            np.maximum(c.load_latency / (t.stages - 1), c.stage_cycles), t.boxes * c.box_cycles
+        ),
     )
 
 
@@ -292,7 +320,7 @@ def _tile_cycles(
     steps = t.epi_tiles * (c.step_cycles + (t.epi_buffers == 1) * c.slot_cycles)
     stores = t.stored_lines * c.store_line_cycles
     epilogue = _soft_maximum(t.epilogue_cycles * c.issue_cycles + steps, stores) + c.tile_cycles
-    epilogue += t.transposed_sums * c.transposing_cycles
+    epilogue += t.transposed_sums * c.transposing_cycles + t.transposing_rounds * c.round_cycles
     # The consumers are busy for both in turn, or with TMEM for the epilogue alone.
     consumers = np.where(t.overlaps, epilogue, (mainloop + epilogue) / t.pingpong_groups)
     hidden = _soft_maximum(mainloop, consumers, k_tiles * fetch + stores)

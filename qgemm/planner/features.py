@@ -27,6 +27,7 @@ class CostFeatures(NamedTuple):
     tile_k: Array
     cluster_m: Array
     cluster_n: Array
+    cluster_k: Array
     pingpong_groups: Array
     overlaps: Array  # whether the tensor cores go on without the consumers
     splits: Array
@@ -37,6 +38,8 @@ class CostFeatures(NamedTuple):
     lines: Array  # that arrive for one stage
     copying_slots: Array  # that copying a stage's block scales takes from the warps that multiply
     fetched_lines: Array  # those of them that this CTA fetches by TMA
+    edge_lines: Array  # of the small boxes that load A at the edge, or 0
+    boxes: Array  # that the busier loader warp issues for one stage
     fetched_bytes: Array  # that it asks of L2 by any route
     stored_lines: Array  # of one tile
     epi_buffers: Array
@@ -47,7 +50,9 @@ class CostFeatures(NamedTuple):
     promoted_slots: Array  # that all threads do
     third_promoter: Array  # whether three warpgroups apply block scales
     waited_share: Array  # of the tensor cores' time, that a promoting warp waits out
-    transposed_sums: Array  # of one thread
+    transposed_sums: Array
+    transposing_rounds: Array
+    held_sums: Array  # of one thread, in the epilogue
     epilogue_cycles: Array  # issue slots of one tile, on one of the SM's four schedulers
     epi_tiles: Array  # of one warp, for one tile
 
@@ -65,7 +70,12 @@ def _loading(config: KernelConfig) -> dict[str, float]:
     return {
         **dict(zip(("tile_m", "tile_n", "tile_k"), config.tile, strict=True)),
         **dict(zip(("cluster_m", "cluster_n"), config.cluster, strict=True)),
+        "cluster_k": config.cluster_k,
         "stages": config.stages,
+        "edge_lines": loads[0].edge_lines,
+        "boxes": (sum if config.role["loader"].warps == 1 else max)(
+            (load.boxes // load.sharers + 1) * (load.by == "tma") for load in loads
+        ),
         "lines": sum(load.boxes * load.box.lines for load in loads) + copied_scales / 2,
         "copying_slots": arithmetic.block_scaled * copied_scales / WARP * _COPY_SLOTS,
         "fetched_lines": sum(f.boxes * f.box.lines / f.sharers for f in loads if f.by == "tma"),
@@ -105,7 +115,9 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
         "promoted_slots": sums * warps * WARP * (1 + len(config.scale_loads)),
         "third_promoter": warps > 8 and bool(config.scale_loads),
         "waited_share": waits * 4 / warps,
-        "transposed_sums": config.swap_ab * config.strips * n / 2,
+        "transposed_sums": config.swap_ab * m * n,
+        "transposing_rounds": config.swap_ab * min(2 * config.strips, m // 8),
+        "held_sums": config.strips * n / (4 if m == 8 else 2),
     }
 
 
@@ -115,6 +127,7 @@ def _finishing(config: KernelConfig) -> dict[str, float]:
         2.0**p.columns.exponent for p in staging.epi_tiles[0].stores if p.transport == "threads"
     )
     each = footprint(config.desc.program).cycles + by_threads * _THREAD_STORE_CYCLES
+    warps_a_scheduler = math.ceil(config.epilogue_warps / config.cluster_k / 4)
     lines = sum(
         transfer.nbytes // transfer.box.pitch
         for epi_tile in staging.epi_tiles
@@ -123,6 +136,6 @@ def _finishing(config: KernelConfig) -> dict[str, float]:
     return {
         "stored_lines": m // STRIP_ROWS * lines,
         "epi_buffers": staging.buffers,
-        "epilogue_cycles": each * max(m, 4 * STRIP_ROWS) * n / _LANES,
+        "epilogue_cycles": each * config.strips * n / 2 * warps_a_scheduler,
         "epi_tiles": config.strips * len(staging.epi_tiles),
     }

@@ -20,6 +20,7 @@ class Pins:
     swizzle: int | None = None
     max_sms: int | None = None
     swap_ab: bool | None = None
+    cluster_k: int | None = None
 
     @staticmethod
     def parse(pins: dict[str, Any]) -> "Pins":
@@ -35,15 +36,20 @@ class Pins:
         """A pinned schedule also fixes the operands' order, unless `swap_ab` is pinned too."""
         if self.schedule is None:
             return self.swap_ab in (None, layout.swap_ab)
-        return layout == self.layout
+        return layout.swap_ab if self.schedule == SWAPPED else layout == self.layout
 
     @property
     def layout(self) -> Layout:
-        return Layout.named(self.schedule or "cooperative", bool(self.swap_ab))
+        return Layout(self.schedule == "pingpong", self.swap_ab or self.schedule == SWAPPED)
 
     def __post_init__(self) -> None:
         if self.schedule == SWAPPED and self.swap_ab is False:
             raise PlanError(f"schedule={SWAPPED!r} swaps the operands, and swap_ab=False does not")
+        if (self.cluster_k or 1) > 1 and self.split_k not in (None, self.cluster_k):
+            raise PlanError(
+                f"cluster_k={self.cluster_k} splits K in {self.cluster_k}, which contradicts "
+                f"split_k={self.split_k!r}"
+            )
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={v!r}" for name, v in vars(self).items() if v is not None)

@@ -9,17 +9,18 @@ import numpy as np
 
 from qgemm.errors import PlanError
 from qgemm.lowering.problem import Problem
-from qgemm.planner.config.kernel import GRID_SCHEDULERS, KernelConfig, Layout, Role, TileConfig
+from qgemm.planner.config.kernel import GRID_SCHEDULERS, KernelConfig, Role, TileConfig
 from qgemm.planner.config.signature import LaunchSizes
 from qgemm.planner.config.split_k import AUTO, STREAM, Split, divide, slot_bytes
 from qgemm.planner.cost import BOUNDS, STREAMS, copy_us, forecast
 from qgemm.planner.features import Array
 from qgemm.planner.pins import Pins
-from qgemm.planner.portfolio import Portfolio, portfolio_for
+from qgemm.planner.portfolio import portfolio_for
 from qgemm.planner.search import Candidates, legal_candidates, needs, usable_sms, workload
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div
 
+_PREFETCHED_STAGES = 4
 MAX_TILES = 2**31 - 2**16  # work ids are int32, and each cluster draws one past the end
 
 
@@ -83,7 +84,14 @@ class Plan:
     @property
     def split_k(self) -> int:
         """The most parts that the K of one tile is split into."""
-        return self.pins.split_k if isinstance(self.pins.split_k, int) else self.split.parts
+        if isinstance(self.pins.split_k, int):
+            return self.pins.split_k
+        return max(self.split.parts, self.cluster_k)
+
+    @property
+    def cluster_k(self) -> int:
+        """The CTAs of a cluster that share each tile's K."""
+        return self.config.cluster_k
 
     @property
     def swizzle(self) -> int:
@@ -154,22 +162,16 @@ class Plan:
     def sizes(self) -> LaunchSizes:
         """As the kernel takes them."""
         problem = self.problem
-        launch = (
-            self.swizzle,
-            self.clusters,
-            self.tile_limit,
-            0,
-            0,
-            4 if self.stages >= 12 else 2,
-            *self.split,
-        )
+        copied = any(copy.name in ("b", "b_scale") for copy in problem.copies)
+        early = int(problem.spec.constant_b and not copied), _PREFETCHED_STAGES
+        launch = self.swizzle, self.clusters, self.tile_limit, *early, *self.split
         return LaunchSizes(problem.m, problem.n, problem.k, problem.batches, *launch)
 
     @property
     def decisions(self) -> dict[str, Any]:
         """Pins that give this plan again."""
         pins = _tiling_pins(self.config.tiling) | {"stages": self.stages}
-        pins["split_k"] = self.pins.split_k or AUTO if self.config.splits else 1
+        pins["split_k"] = self.pins.split_k or AUTO if self.config.splits else self.cluster_k
         pins |= {"swizzle": self.swizzle, "max_sms": self.pins.max_sms}
         return {name: value for name, value in pins.items() if value is not None}
 
@@ -215,11 +217,9 @@ def _plans(
 def make_plan(
     problem: Problem, target: Target, pins: Pins, only: KernelConfig | None = None
 ) -> Plan:
-    portfolio = (
-        Portfolio(Candidates.of([only]), [0], 0) if only else portfolio_for(problem, target, pins)
-    )
-    us, plan_of = _plans(problem, portfolio.pool, target, pins)
-    plan = plan_of(portfolio.pick(us))
+    pool = Candidates.of([only]) if only else portfolio_for(problem, target, pins)
+    us, plan_of = _plans(problem, pool, target, pins)
+    plan = plan_of(int(us.argmin()))
     pieces = max(plan.work_ids, plan.split.shares * plan.split.share * plan.split.streams)
     if pieces > MAX_TILES:
         raise PlanError(f"the product has {pieces:,} tiles or parts; a launch takes under 2**31")
@@ -249,17 +249,18 @@ def adapt(plan: Plan, problem: Problem, gpu: Target | None = None) -> Plan:
                 f"plan was made for another product: its {name} is {theirs[name]}, and this "
                 f"call's is {ours[name]}; make a plan for this spec and these tensors"
             )
-    unsplit = problem.spec.batch_invariant and plan.config.splits
+    tiling = plan.config.tiling
+    unsplit = problem.spec.batch_invariant and (tiling.splits or tiling.cluster_k > 1)
     if problem.desc == plan.problem.desc and not unsplit:
         return make_plan(problem, target, plan.pins, plan.config)
-    return make_plan(problem, target, replace(plan.pins, **_tiling_pins(plan.config.tiling)))
+    pins = _tiling_pins(tiling._replace(cluster_k=1) if unsplit else tiling)
+    return make_plan(problem, target, replace(plan.pins, **pins))
 
 
 def _tiling_pins(tiling: TileConfig) -> dict[str, Any]:
-    layout = tiling.layout
-    pins = {"tile": tiling.tile, "cluster": tiling.cluster, "schedule": layout.schedule}
-    pins["scheduler"] = tiling.scheduler
-    return pins if layout == Layout.named(layout.schedule) else pins | {"swap_ab": True}
+    pins: dict[str, Any] = {"tile": tiling.tile, "cluster": tiling.cluster}
+    pins |= {"schedule": tiling.layout.schedule, "scheduler": tiling.scheduler}
+    return pins | ({"cluster_k": tiling.cluster_k} if tiling.cluster_k > 1 else {})
 
 
 def _meaning(problem: Problem) -> dict[str, object]:

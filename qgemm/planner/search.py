@@ -22,10 +22,11 @@ from qgemm.planner.features import CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.target import Target
 
-_MULTICAST_SIDE = 32  # for each CTA of a cluster; a smaller tile gains nothing from one
+_MULTICAST_SIDE = 32  # for each CTA of a cluster; a smaller tile gains nothing from multicast
 _INVARIANT_TILE = (128, 128)
 _MAX_UNROLLED_OPERATIONS = 2**14  # about five seconds of compiling
 _SPLIT_TILE = 192 * 192  # the largest that the planner splits
+_CLUSTER_SPLIT_TILE, _CLUSTER_SPLIT_SUMS = 128 * 160, 128 * 448  # of a part, and of all but one
 _FEW_TILES = 2.5  # for each SM, in one group: with more, the largest group needs no splitting
 
 
@@ -75,9 +76,10 @@ def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
             splits = problem.m * problem.n < _FEW_TILES * _SPLIT_TILE * usable_sms(target, pins)
             splits &= pins.tile is None or _suits_splitting(pins.tile, target)
         return Needs(False, splits)
-    if splits:
+    if splits or (pins.cluster_k or 1) > 1:
+        pin = f"split_k={pins.split_k!r}" if splits else f"cluster_k={pins.cluster_k}"
         raise PlanError(
-            f"split_k={pins.split_k!r} changes the order of a row's sums with the tile and the "
+            f"{pin} changes the order of a row's sums with the tile and the "
             "number of tiles, which batch_invariant=True rules out"
         )
     # A row reduction's order of summation follows the tile, which must then not follow m.
@@ -85,6 +87,8 @@ def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
 
 
 def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterator[TileConfig]:
+    if pins.max_sms and (pins.cluster_k or 1) > 1:
+        raise PlanError("max_sms cannot hold cluster_k, which launches a cluster for every tile")
     if pins.max_sms and pins.scheduler in GRID_SCHEDULERS:
         raise PlanError(
             f"max_sms cannot hold scheduler={pins.scheduler!r}, which launches a CTA for every "
@@ -99,19 +103,40 @@ def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterat
         layouts = dict.fromkeys(layout for _, layout in every if pins.allow(layout))
         shapes = [(tile or _INVARIANT_TILE, layout) for layout in layouts or [pins.layout]]
     clusters = [pins.cluster] if pins.cluster else registry.clusters(target)
+    depths = _cluster_splits(desc, target, pins, needs)
     for (tile, layout), cluster in product(shapes, clusters):
         size = math.prod(cluster)
-        if size > 1 and size * _MULTICAST_SIDE > min(tile) and not (pins.cluster or pins.tile):
+        if size > 1 and size * _MULTICAST_SIDE > min(tile) + 16 and not (pins.cluster or pins.tile):
             continue
         tiling = TileConfig(tile, cluster, layout, scheduler, pins.stages)
+        for depth in depths:
+            if pins.cluster_k or _suits_cluster_split(tiling, depth):
+                yield tiling._replace(scheduler=pins.scheduler or "one_tile", cluster_k=depth)
+        if (pins.cluster_k or 1) > 1:
+            continue
         if not needs.splits:
             yield tiling
         insists = needs.splits and pins.tile
-        offered = _suits_splitting(tile, target) and (
-            needs.splits or pins.tile or tile[1] % 64 == 0
-        )
+        usual = tile[1] % 64 == 0 and tile[0] % 16 == 0 and (tile[0] < 64 or tile[0] % 32 == 0)
+        offered = _suits_splitting(tile, target) and (needs.splits or pins.tile or usual)
         if insists or (needs.splits is not False and offered):
             yield tiling._replace(splits=True)
+
+
+def _cluster_splits(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> tuple[int, ...]:
+    """Into how many parts a cluster may split K, beside one."""
+    if pins.cluster_k:
+        return (pins.cluster_k,) * (pins.cluster_k > 1)
+    free = needs.splits is None and pins.scheduler in (None, "one_tile") and not pins.max_sms
+    return registry.cluster_splits(target) if free and desc.varlen != "k" else ()
+
+
+def _suits_cluster_split(tiling: TileConfig, depth: int) -> bool:
+    """Large sums cross a cluster slowly, and with one tile ping-pong idles half of the warps."""
+    (m, n), layout = tiling.tile, tiling.layout
+    idles = layout.pingpong and not layout.swap_ab and m > 64
+    small = m * n * (depth - 1) <= _CLUSTER_SPLIT_SUMS and m * n <= _CLUSTER_SPLIT_TILE
+    return small and not idles and (tiling.cluster == (1, 1) or (depth == 2 and m >= 64))
 
 
 @lru_cache(maxsize=256)
@@ -124,7 +149,11 @@ def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -
             if math.prod(tiling.cluster) > usable_sms(target, pins):
                 raise PlanError(f"a cluster of {tiling.cluster} needs more SMs than max_sms allows")
             config = registry.configure(desc, tiling, target)
-            legal += [config] if pins.stages else registry.variants(config, target)
+            legal += (
+                [config]
+                if pins.stages or tiling.cluster_k > 1
+                else registry.variants(config, target)
+            )
         except PlanError as refusal:
             reasons[str(refusal)] += 1
     if not legal:

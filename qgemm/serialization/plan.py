@@ -26,7 +26,7 @@ from qgemm.serialization.spec import Record
 FORMAT, VERSION = "qgemm.plan", 2
 
 PINS = "tile", "cluster", "stages", "schedule", "scheduler", "split_k", "swizzle", "max_sms"
-LATER_PINS = ("swap_ab",)  # written only when they are set
+LATER_PINS = ("swap_ab", "cluster_k")  # written only when they are set
 # Version 1 knew only Hopper, and never split K: these `Later` keys came with version 2.
 TARGET = {
     "name": str,
@@ -47,6 +47,8 @@ PLAN = {
     "scheduler": str,
     "stages": POSITIVE,
     "splits": Later(bool, False),
+    "cluster_k": Later(POSITIVE, 1),
+    "pingpong": Later(bool, False),  # for a swapped schedule
     # The cost model's two decisions, which pins override. Zero parts of a tile means stream-K.
     "estimate": {"swizzle": POSITIVE, "parts": Later(range(2**31), 1)},
     "pins": dict,  # checked as a user's are
@@ -71,6 +73,8 @@ def to_json(plan: Plan) -> str:
         "scheduler": plan.scheduler,
         "stages": plan.stages,
         "splits": config.splits,
+        "cluster_k": plan.cluster_k,
+        "pingpong": config.tiling.layout.pingpong,
         "split_k": plan.split_k,
         "swizzle": plan.swizzle,
         "predicted_us": plan.predicted_us,
@@ -107,14 +111,16 @@ def read_plan(document: Record) -> Plan:
     record = conform(document, PLAN)
     target, pins = _read_target(record["target"]), Pins.parse(record["pins"])
     problem = read_problem(record["problem"], target.arch)
-    Pins.parse({key: record[key] for key in ("schedule", "scheduler")})  # refuses unknown words
+    # This also refuses unknown words.
+    named = Pins.parse({key: record[key] for key in ("schedule", "scheduler")}).layout
     tiling = TileConfig(
         tile=record["tile"][:2],
         cluster=record["cluster"],
-        layout=Layout.named(record["schedule"]),
+        layout=Layout(record["pingpong"] or named.pingpong, named.swap_ab),
         scheduler=record["scheduler"],
         stages=record["stages"],
         splits=record["splits"],
+        cluster_k=record["cluster_k"],
     )
     plan = make_plan(problem, target, pins, configure(problem.desc, tiling, target))
     decided = record["estimate"]  # today's cost model might decide otherwise

@@ -9,7 +9,15 @@ from qgemm.frontend.ir.ops import OPS
 from qgemm.frontend.ir.program import ARGUMENTS, RESHAPES, Columns, Node, Output, Program, Quantized
 from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.frontend.spec import Spec
-from qgemm.serialization.schema import COUNT, Closed, Nullable, built, record_of, without_defaults
+from qgemm.serialization.schema import (
+    COUNT,
+    Closed,
+    Later,
+    Nullable,
+    built,
+    record_of,
+    without_defaults,
+)
 
 Record = dict[str, Any]
 
@@ -57,14 +65,16 @@ SPEC = Closed(
     symmetric=bool,
     epilogue=EPILOGUE,
     batch_invariant=bool,
+    constant_b=Later(bool, False),
 )
+_FLAGS = [key for key, schema in SPEC.items() if schema in (bool, Later(bool, False))]
 
 
 def write_spec(spec: Spec) -> Record:
     assert isinstance(spec.epilogue, TracedEpilogue)
     out_dtype = spec.out_dtype and dtypes.name_of(spec.out_dtype)
     record = record_of(spec, SPEC, out_dtype=out_dtype, epilogue=write_epilogue(spec.epilogue))
-    record |= {key: bool(record[key]) for key in SPEC if SPEC[key] is bool}  # Spec takes 1 for True
+    record |= {key: bool(record[key]) for key in _FLAGS}  # Spec takes 1 for True
     return without_defaults(record, SPEC)
 
 

@@ -75,6 +75,7 @@ def canonical_text(problem: Problem) -> str:
         [(x.name, x.dtype, x.order) for x in storages if x.name not in _INDICES],
         _program_text(spec["epilogue"]["program"]),
     )
+    spec.pop("constant_b", None)  # the kernel is the same
     later = {key: value for key, value in spec.items() if isinstance(SPEC[key], Later)}
     return repr(facts) + (json.dumps(later, sort_keys=True) if later else "")
 

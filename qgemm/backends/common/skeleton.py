@@ -24,7 +24,7 @@ from qgemm.backends.common.producer.async_loader import load_asynchronously
 from qgemm.backends.common.producer.dequant_loader import load_and_dequantize
 from qgemm.backends.common.producer.tma_loader import load_by_tma
 from qgemm.backends.common.producer.unowned import zero_unowned_rows
-from qgemm.backends.common.scheduler.warp import schedule
+from qgemm.backends.common.scheduler.warp import TileScheduler
 from qgemm.planner.config.kernel import KernelConfig, Role
 from qgemm.planner.config.roles import COPIERS
 
@@ -32,7 +32,9 @@ Duty = Callable[[Context], None]
 
 
 class PersistentKernel:
-    def __init__(self, config: KernelConfig, body: Duty) -> None:
+    def __init__(
+        self, config: KernelConfig, body: Callable[[Context, TileScheduler], None]
+    ) -> None:
         """Every warp runs `body`, once the barriers are ready."""
         self.config, self.body = config, body
 
@@ -50,8 +52,7 @@ class PersistentKernel:
             block=(config.threads, 1, 1),
             cluster=(config.cluster_size, 1, 1) if config.cluster_size > 1 else None,
             smem=config.smem_bytes,
-            min_blocks_per_mp=config.tiling.ctas_per_sm,
-            preferred_smem_carveout=100 if config.tiling.ctas_per_sm > 1 else None,
+            min_blocks_per_mp=1,
             use_pdl=True,
             stream=stream,
         )
@@ -60,17 +61,19 @@ class PersistentKernel:
     @cute.kernel(preprocess=False)
     def qgemm(self, values: Any, table: Any, maps: Any) -> None:
         context = Context(Arguments(self.config, values, table), maps)
-        _start(context)
-        self.body(context)
+        scheduler = TileScheduler(context)
+        _start(context, scheduler)
+        self.body(context, scheduler)
         context.timeline.close()
 
 
-def _start(context: Context) -> None:
+def _start(context: Context, scheduler: TileScheduler) -> None:
     """With PDL, all before a role's `griddepcontrol_wait` overlaps the previous kernel."""
     cute.arch.griddepcontrol_launch_dependents()
-    with when(context.warp == 1):
+    with when(context.warp_within("consumer") == 0):
         for tensor_map in context.maps.values():
             tensor_map.prefetch_descriptor()
+    scheduler.locate_first_tile()
     initialise_input_barriers(context)
     initialise_cluster_barriers(context)
     cluster = (context.config.cluster_size, 1)
@@ -79,12 +82,14 @@ def _start(context: Context) -> None:
     context.timeline.end_setup()
 
 
-def run_roles(context: Context, mainloop: MainloopType, **own_duties: Duty) -> None:
+def run_roles(
+    context: Context, tile_scheduler: TileScheduler, mainloop: MainloopType, **own_duties: Duty
+) -> None:
     roles = context.config.role
     helper = next(roles[name] for name in (*COPIERS, "spare") if name in roles)
     duties: dict[str, Duty] = {
         "loader": load_by_tma,
-        "scheduler": schedule,
+        "scheduler": tile_scheduler.run,
         helper.name: partial(_help, role=helper),
         "widener": load_and_dequantize,
         "consumer": partial(consume, mainloop_type=mainloop),

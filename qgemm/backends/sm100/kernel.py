@@ -7,7 +7,7 @@ from cutlass import cute
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import when
-from qgemm.backends.common.scheduler.warp import schedule
+from qgemm.backends.common.scheduler.warp import TileScheduler
 from qgemm.backends.common.skeleton import PersistentKernel, run_roles
 from qgemm.backends.sm100 import launch_control, tcgen05
 from qgemm.backends.sm100.issuer import Issuer
@@ -20,7 +20,7 @@ def build(config: KernelConfig) -> PersistentKernel:
     return PersistentKernel(config, _run)
 
 
-def _run(context: Context) -> None:
+def _run(context: Context, scheduler: TileScheduler) -> None:
     config, slot = context.config, context.memory.address("tensor memory address")
     # A CTA has its SM to itself. With every column, a pair's addresses are sure to agree.
     size = COLUMNS, 1 + config.paired
@@ -33,9 +33,10 @@ def _run(context: Context) -> None:
     ids = launch_control.CancelledIds if config.scheduler == "clc" else None
     run_roles(
         context,
+        scheduler,
         partial(DrainingMainloop, tmem=tmem),
         issuer=lambda context: Issuer(context, tmem).run(),
-        scheduler=partial(schedule, source=ids),
+        scheduler=partial(scheduler.run, source=ids),
     )
 
     _sync(config)

@@ -7,8 +7,7 @@ from cutlass import Int32
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl import ptx
-from qgemm.backends.common.dsl.flow import smaller
-from qgemm.planner.arch.sm90 import TRANSPOSE_PADDING, WGMMA_ROWS
+from qgemm.planner.arch.sm90 import TRANSPOSE_PADDING, WGMMA_ROWS, transpose_bytes
 from qgemm.planner.config.kernel import STRIP_ROWS
 
 
@@ -22,10 +21,11 @@ def transposed(
     config, lane = context.config, ptx.lane_index()
     strips, takers = Accumulator(config.strips, config.tile[1], sums.dtype), config.epilogue_warps
     pitch = (strips.columns + TRANSPOSE_PADDING) * 4
-    buffer = context.memory.address("transposition") + group.number * takers * 8 * pitch
+    each, gap = transpose_bytes(strips.columns), TRANSPOSE_PADDING * 4
+    buffer = context.memory.address("transposition") + group.number * takers * each
     column = first_column + (group.warp & 3) * STRIP_ROWS + (lane >> 2)
-    giving = buffer + 2 * (lane & 3) * pitch + column * 4
-    taking = buffer + (smaller(group.warp, takers - 1) * 8 + (lane >> 2)) * pitch + (lane & 3) * 8
+    giving = buffer + 2 * (lane & 3) * pitch + ((lane >> 1) & 1) * gap + column * 4
+    taking = buffer + group.warp * each + (lane >> 2) * pitch + (lane >> 4) * gap + (lane & 3) * 8
     for strip in range(strips.strips):
         for half in (0, 1):
             first = strip * group.warps * STRIP_ROWS + 8 * half
@@ -33,10 +33,11 @@ def transposed(
             if rows:
                 group.sync()  # the last round's reads are done
                 for taker, row in enumerate(rows):
-                    _give(sums, row, giving + 8 * taker * pitch, pitch)
+                    _give(sums, row, giving + taker * each, pitch)
                 group.sync()
+            takes = len(rows) == group.warps or group.warp < len(rows)
             for eighth in range(strips.columns // 8):
-                words = ptx.load_shared(taking + 32 * eighth, 8) if rows else [Int32(0)] * 2
+                words = ptx.load_shared(taking + 32 * eighth, 8, takes) if rows else [Int32(0)] * 2
                 for i, word in enumerate(words, 4 * eighth + 2 * half):
                     strips.registers[i, strip, 0] = Int32(word.ir_value()).bitcast(sums.dtype)
     return strips

@@ -25,6 +25,11 @@ def clusters(target: Target) -> tuple[tuple[int, int], ...]:
     return _ARCHS[target.arch].CLUSTERS
 
 
+def cluster_splits(target: Target) -> tuple[int, ...]:
+    """The values of `cluster_k` that it tries."""
+    return _ARCHS[target.arch].CLUSTER_SPLITS
+
+
 @lru_cache(maxsize=8192)
 def configure(desc: GemmDesc, tiling: TileConfig, target: Target) -> KernelConfig:
     """Derives a whole config, or says why the tiling cannot work."""

@@ -31,6 +31,7 @@ PROMOTED_COLUMNS = 32  # that a consumer loads and adds at a time
 
 SHAPES = {COOPERATIVE: TileShapes((LANES, 2 * LANES))}  # of one CTA, and of a pair
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
+CLUSTER_SPLITS = ()
 _PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2))
 _CONSUMER_WARPS = 8
 _WITHOUT_INT8 = "sm_103a"

@@ -22,6 +22,7 @@ from qgemm.planner.target import Target
 
 SHAPES = {COOPERATIVE: TileShapes((128, 256)), PINGPONG: TileShapes((64, 128))}
 CLUSTERS = ((1, 1),)  # there is no multicast
+CLUSTER_SPLITS = ()
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _MMA_COLUMNS = 8
 _SPLIT_SCALE_STATE = 24  # registers that ptxas takes to split K under block scales

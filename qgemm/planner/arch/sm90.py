@@ -27,14 +27,17 @@ from qgemm.planner.target import Target
 from qgemm.values import ceil_div
 
 WGMMA_ROWS = 64
-TRANSPOSE_PADDING = 4  # words after each line of the buffer, so that lanes write to other banks
+TRANSPOSE_PADDING = (
+    8  # words after each line of the buffer, and after its fourth: no bank conflicts
+)
 
+CLUSTER_SPLITS = (2, 3, 4, 6, 8)  # of K, that the planner tries
 _SWAPPED_HEIGHTS = range(8, 257, 8)
 SHAPES = {
     COOPERATIVE: TileShapes((128, 192, 256)),
     PINGPONG: TileShapes((64, 128, 192)),
     COOPERATIVE._replace(swap_ab=True): TileShapes(_SWAPPED_HEIGHTS, (128, 256)),
-    PINGPONG._replace(swap_ab=True): TileShapes(_SWAPPED_HEIGHTS, (64, 128)),
+    PINGPONG._replace(swap_ab=True): TileShapes(_SWAPPED_HEIGHTS, (64,)),
 }
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8))
@@ -44,7 +47,7 @@ _STAGES_BESIDE_L1 = 160 << 10  # bytes: L1 has what shared memory leaves of 256 
 
 
 def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
-    check_tiling(desc, tiling, SHAPES, _PINNABLE_CLUSTERS, _SCHEDULERS)
+    check_tiling(desc, tiling, SHAPES, _PINNABLE_CLUSTERS, _SCHEDULERS, splits_in_clusters=True)
     return (_swapped if tiling.layout.swap_ab else _upright)(desc, tiling)
 
 
@@ -52,7 +55,7 @@ def _check_registers(
     tiling: TileConfig, roles: tuple[Role, ...], held: int, mma_columns: int
 ) -> None:
     """ptxas also wants each single WGMMA to fit in the registers at launch."""
-    at_launch = launch_registers(roles, tiling.ctas_per_sm)
+    at_launch = launch_registers(roles)
     fits_at_launch = mma_columns // 2 + BESIDE_ACCUMULATOR <= at_launch
     registers = roles[-1].registers if fits_at_launch else at_launch
     check_room(tiling, held, registers - BESIDE_ACCUMULATOR)
@@ -69,7 +72,7 @@ def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     loads = plan_loads(desc, tile, tiling.cluster)
     sharing = "take tiles in turn" if pingpong_groups == 2 else "share each tile"
     duty = f"WGMMA, then the epilogue; {warpgroups} warpgroups {sharing}"
-    roles = register_roles(desc, loads, warpgroups, held, duty, tiling.ctas_per_sm)
+    roles = register_roles(desc, loads, warpgroups, held, duty)
     _check_registers(tiling, roles, held, mma_columns)
     reads = m // WGMMA_ROWS * (n // mma_columns * WGMMA_ROWS + n) * LINE_BYTES
     releases = stage_releases(tiling, loads, 4 * warpgroups // pingpong_groups)
@@ -98,15 +101,20 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     fragments = narrow * (parts * depth // 4 + 16)
     held = (parts + arithmetic.promotes) * m // 2 + fragments
     duty = "widens B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
-    roles = register_roles(desc, loads, 2, held, duty, tiling.ctas_per_sm)
+    roles = register_roles(desc, loads, 2, held, duty)
     _check_registers(tiling, roles, max(held, ceil_div(m, warps * STRIP_ROWS) * n // 2), m)
     reads = n // WGMMA_ROWS * (WGMMA_ROWS + m) * LINE_BYTES * layers
-    buffer = groups * min(ceil_div(m, STRIP_ROWS), warps) * 8 * (n + TRANSPOSE_PADDING) * 4
+    buffer = groups * min(ceil_div(m, STRIP_ROWS), warps) * transpose_bytes(n)
     releases = stage_releases(tiling, loads, warps)
     return ArchConfig(
         tile, loads, roles, warps, held, m, reads, ("consumer",), releases,
         regions=(("transposition", buffer),), useful_stages=_useful_stages(desc, loads),
     )  # fmt: skip
+
+
+def transpose_bytes(columns: int) -> int:
+    """Of the eight rows that one warp takes in a round."""
+    return 4 * (8 * (columns + TRANSPOSE_PADDING) + TRANSPOSE_PADDING)
 
 
 def _works_down_columns(output: Output) -> bool:

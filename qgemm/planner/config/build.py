@@ -34,9 +34,8 @@ from qgemm.planner.target import Target
 from qgemm.values import ceil_div, round_up
 
 TILE_WIDTHS = range(16, 257, 16)
-_OWN_SUM_BYTES = int(
-    __import__("os").environ.get("X_OWN", 32 << 10)
-)  # up to here a cluster's sums get room of their own, which saves a handshake
+_OWN_SUM_BYTES = 16 << 10  # a cluster's sums up to this size get room beside the stages
+_MAX_CLUSTER = 8
 _STATE_REGISTERS = 20  # the kernel's own, which the epilogue cannot borrow
 _SPLIT_REGISTERS = 40  # to add partial sums as they load
 _SPLIT_MIRROR_REGISTERS = 72  # the addresses that ptxas then hoists, for both triangles
@@ -71,6 +70,7 @@ def check_tiling(
     shapes: Mapping[Layout, TileShapes],
     clusters: Collection[tuple[int, int]],
     schedulers: Collection[str],
+    splits_in_clusters: bool = False,
 ) -> None:
     arch, layout = desc.arithmetic.arch, tiling.layout
     if layout not in shapes:
@@ -88,6 +88,15 @@ def check_tiling(
         raise PlanError(f"a {layout} tile needs an {name} among {tuple(legal)}, not {size}")
     if tiling.cluster not in clusters:
         raise PlanError(f"a cluster needs to be one of {tuple(clusters)}, not {tiling.cluster}")
+    if tiling.cluster_k == 1:
+        return
+    if not splits_in_clusters or desc.varlen == "k":
+        what = "a ragged K" if splits_in_clusters else f"K on {arch}"
+        raise PlanError(f"a cluster cannot split {what}, so it needs cluster_k=1")
+    if tiling.cluster_size > _MAX_CLUSTER:
+        raise PlanError(f"a cluster has at most {_MAX_CLUSTER} CTAs, not {tiling.cluster_size}")
+    if tiling.scheduler != "one_tile" or tiling.splits:
+        raise PlanError("a cluster that splits K takes one whole tile, with scheduler='one_tile'")
 
 
 def stage_releases(tiling: TileConfig, loads: StageLoads, warps: int) -> int:
@@ -159,7 +168,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         tile=arch.tile,
         roles=arch.roles,
         mma_group_warps=arch.mma_group_warps,
-        launch_registers=launch_registers(arch.roles, tiling.ctas_per_sm),
+        launch_registers=launch_registers(arch.roles),
         registers_needed=_registers_needed(desc, tiling, arch, totals),
         mma_columns=arch.mma_columns,
         smem_reads=arch.smem_reads,

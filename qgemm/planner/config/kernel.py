@@ -22,7 +22,7 @@ SCALE_TILE_BYTES = TILE_ROWS * TILE_COLUMNS
 
 CLUSTER_SUMS, CLUSTER_BARRIERS = "cluster sums", "cluster barriers"  # regions of a cluster's split
 
-SWAPPED = "swapped"  # the name of a cooperative schedule with swapped operands
+SWAPPED = "swapped"  # as a schedule's name, it stands for either schedule with swapped operands
 SCHEDULES = ("cooperative", "pingpong", SWAPPED)
 GRID_SCHEDULERS = ("one_tile", "clc")  # which launch a cluster for every work id
 CLAIMING_SCHEDULERS = ("dynamic", "clc")  # whose clusters claim their tiles at run time
@@ -35,21 +35,17 @@ class Layout(NamedTuple):
     pingpong: bool  # two groups of them take tiles in turn; otherwise all share each tile
     swap_ab: bool = False  # the tensor cores compute the transposed product
 
-    @staticmethod
-    def named(schedule: str, swap_ab: bool = False) -> "Layout":
-        return Layout(schedule == "pingpong", swap_ab or schedule == SWAPPED)
-
     @property
     def schedule(self) -> str:
         """As pins and stored plans name it."""
-        return "pingpong" if self.pingpong else SWAPPED if self.swap_ab else "cooperative"
+        return SWAPPED if self.swap_ab else "pingpong" if self.pingpong else "cooperative"
 
     @property
     def pingpong_groups(self) -> int:
         return 1 + self.pingpong
 
     def __str__(self) -> str:
-        return f"{SWAPPED} " * (self.pingpong and self.swap_ab) + self.schedule
+        return self.schedule + " pingpong" * (self.pingpong and self.swap_ab)
 
 
 COOPERATIVE, PINGPONG = Layout(pingpong=False), Layout(pingpong=True)
@@ -65,7 +61,6 @@ class TileConfig(NamedTuple):
     stages: int | None = None  # None: as many as fit
     splits: bool = False  # whether clusters can share a tile's K, through global memory
     cluster_k: int = 1  # the CTAs of a cluster that share each tile's K
-    ctas_per_sm: int = 1  # with two, the next kernel starts on an SM while this one runs
 
     @property
     def cluster_size(self) -> int:
@@ -80,9 +75,7 @@ class TileConfig(NamedTuple):
         stages = f", {self.stages} stages" if self.stages else ""
         shape = "{}x{} {}, cluster {}x{}".format(*self.tile, self.layout, *self.cluster)
         shape += f"x{self.cluster_k}" * (self.cluster_k > 1)
-        return (
-            shape + stages + ", can split K" * self.splits + ", half an SM" * (self.ctas_per_sm > 1)
-        )
+        return shape + stages + ", can split K" * self.splits
 
 
 class Role(NamedTuple):
@@ -288,6 +281,11 @@ class KernelConfig:
     @cached_property
     def region(self) -> dict[str, Region]:
         return {region.name: region for region in (*self.regions, *self.tmem)}
+
+    @property
+    def burst(self) -> int:
+        """Stages of B that load together: HBM is faster if a row's lines are asked for at once."""
+        return 4 if self.stages >= 12 else 2 if self.stages >= 8 else 1
 
     @property
     def kernel_name(self) -> str:

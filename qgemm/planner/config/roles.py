@@ -23,8 +23,8 @@ def in_order(drafts: Iterable[Draft]) -> tuple[Role, ...]:
     return tuple(roles)
 
 
-def launch_registers(roles: Iterable[Role], ctas_per_sm: int) -> int:
-    return _REGISTER_FILE // (ctas_per_sm * WARP * sum(role.warps for role in roles)) // 8 * 8
+def launch_registers(roles: Iterable[Role]) -> int:
+    return _REGISTER_FILE // (WARP * sum(role.warps for role in roles)) // 8 * 8
 
 
 def leading_roles(loads: StageLoads, registers: int, loaders: int = 1) -> list[Draft]:
@@ -54,10 +54,10 @@ def dequant_role(loads: StageLoads, registers: int) -> list[Draft]:
 
 
 def register_roles(
-    desc: GemmDesc, loads: StageLoads, warpgroups: int, held: int, duty: str, ctas_per_sm: int = 1
+    desc: GemmDesc, loads: StageLoads, warpgroups: int, held: int, duty: str
 ) -> tuple[Role, ...]:
     """For consumers that multiply, and hold `held` registers of sums and fragments."""
-    producer, dequant, consumer = _registers(loads, warpgroups, held, ctas_per_sm)
+    producer, dequant, consumer = _registers(loads, warpgroups, held)
     # A and B each get a loader warp, unless two warps are needed to copy scales.
     both_by_tma = all(load.by == "tma" for load in loads.operands)
     loaders = 2 if both_by_tma and loads.copied_lines <= _LINES_OF_ONE_COPIER else 1
@@ -71,18 +71,9 @@ def register_roles(
     )
 
 
-def _registers(
-    loads: StageLoads, warpgroups: int, held: int, ctas_per_sm: int
-) -> tuple[int, int, int]:
+def _registers(loads: StageLoads, warpgroups: int, held: int) -> tuple[int, int, int]:
     """Of a producer, a dequantising and a consumer warpgroup; `setmaxnreg` acts on whole ones."""
     dequantizes, gathers = loads.names("dequant"), loads.names("gather")
-    if ctas_per_sm > 1:
-        if gathers or dequantizes or warpgroups == 3:
-            raise PlanError(
-                "half an SM has too few registers for gather, dequantising warps or three consumer "
-                "warpgroups"
-            )
-        return 32, 0, 104
     if warpgroups == 3:
         if gathers or dequantizes:
             raise PlanError(

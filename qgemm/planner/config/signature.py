@@ -23,8 +23,7 @@ class LaunchSizes(NamedTuple):
     clusters: Any
     tile_limit: Any
     constant_b: Any  # 1 if B may load before the previous kernel ends
-    prefetched_stages: Any  # of any other B, that go to L2 before then
-    burst: Any  # how many stages of B load together; a power of two
+    prefetched_stages: Any  # of any other operand, that go to L2 before then
     whole_tiles: Any = 0  # from here on, as in a `Split`
     pitch: Any = 1
     share: Any = 1

@@ -7,7 +7,6 @@ from qgemm.planner.config.kernel import EpiStaging, Region, TileConfig
 from qgemm.planner.target import Target
 
 _MIN_STAGES, ENOUGH_STAGES, MAX_STAGES = 2, 4, 16
-_RESERVED_BYTES = 1024  # that the driver takes for each CTA
 _FAIR_PITCH = 64  # bytes; a stored line is one L2 request, however short
 
 RegionSizes = Callable[
@@ -36,12 +35,11 @@ def divide_smem(
 ) -> tuple[int, EpiStaging]:
     """Enough stages come first, then stores of a fair width, then more, up to `useful`."""
 
-    room = (target.smem_bytes + _RESERVED_BYTES) // tiling.ctas_per_sm - _RESERVED_BYTES
     limit = MAX_STAGES if tiling.stages else useful
 
     def capacity(staging: EpiStaging) -> int:
         fixed, one = (sum(sizes(stages, staging).values()) for stages in (0, 1))
-        return min((room - fixed) // (one - fixed), limit)
+        return min((target.smem_bytes - fixed) // (one - fixed), limit)
 
     def narrowest(staging: EpiStaging) -> int:
         return min([_FAIR_PITCH, *(transfer.box.pitch for transfer in staging.epi_tiles[0].stores)])
@@ -51,8 +49,8 @@ def divide_smem(
         # In ping-pong, the other group's mainloop hides the wait for a single buffer.
         overlaps = staging.buffers > 1 or tiling.layout.pingpong
         fair = overlaps and narrowest(staging) >= narrowest(options[0])
-        columns = staging.epi_tiles[0].width * staging.buffers
-        return min(stages, ENOUGH_STAGES), fair, stages, columns, staging.buffers
+        room = staging.epi_tiles[0].width * staging.buffers
+        return min(stages, ENOUGH_STAGES), fair, stages, room, staging.buffers
 
     if max(map(capacity, options)) < _MIN_STAGES:
         options = [_without_loads(staging) for staging in options]
@@ -64,6 +62,6 @@ def divide_smem(
     if wanted > most:
         raise PlanError(
             f"{wanted} stages and the epilogue's slots do not fit in "
-            f"{room:,} bytes of shared memory; at most {max(most, 0)} stages do"
+            f"{target.smem_bytes:,} bytes of shared memory; at most {max(most, 0)} stages do"
         )
     return max(((tiling.stages or n, staging) for n, staging in fitting if n >= wanted), key=merit)

@@ -62,10 +62,11 @@ def _product(plan: Plan) -> list[str]:
 
 
 def _tiling(plan: Plan) -> list[str]:
+    along_k = f" x {plan.cluster_k} along K" * (plan.cluster_k > 1)
     rows = [
         ("tile", "{} x {} x {}".format(*plan.tile) + ", on a pair of CTAs" * plan.config.paired),
-        ("cluster", "{} x {}".format(*plan.cluster)),
-        ("schedule", plan.schedule),
+        ("cluster", "{} x {}".format(*plan.cluster) + along_k),
+        ("schedule", str(plan.config.tiling.layout)),
         ("stages", str(plan.stages)),
         ("scheduler", f"{plan.scheduler}, {plan.clusters * plan.config.cluster_size} CTAs"),
         ("split K", _split(plan)),
@@ -76,6 +77,8 @@ def _tiling(plan: Plan) -> list[str]:
 
 def _split(plan: Plan) -> str:
     split = plan.split
+    if plan.cluster_k > 1:
+        return f"{plan.cluster_k} parts; summed in a fixed order, through distributed shared memory"
     if not split.shares:
         return "no"
     if plan.problem.desc.varlen == "k":

@@ -1,8 +1,8 @@
 """Split-K within a cluster: the parts of a tile are added up through distributed shared memory.
 
-Each warp's rows have a *host*, one of the CTAs that share the tile's K. That warp of every other CTA
-sends its sums there, and the host's adds them in a fixed order and runs the epilogue. A cluster has
-only one tile, so large sums can land in the stages once every CTA has left its mainloop.
+Each warp's rows have a *host*, one of the CTAs that share the tile's K. That warp of every other
+CTA sends its sums there, and the host's adds them in a fixed order and runs the epilogue. A cluster
+has only one tile, so large sums can land in the stages once every CTA has left its mainloop.
 """
 
 from typing import Any

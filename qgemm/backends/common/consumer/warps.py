@@ -61,7 +61,6 @@ class _Consumer:
 
     def run(self) -> None:
         context = self._context
-        context.wait_for_previous_kernel()
         # Ping-pong groups take alternate tiles.
         waiting = Cell(self._group.number) if self._config.pingpong_groups > 1 else None
         for work in context.work_tiles.tiles():
@@ -90,6 +89,7 @@ class _Consumer:
 
     def _compute(self, work: WorkTile) -> None:
         context, group, splits = self._context, self._group, self._config.splits
+        context.wait_for_previous_kernel()  # as late as can be; after the first tile it is free
         with when(self._finishes & (work.parts == 1)):
             self._epilogue.prepare(work)
         with self._span(TURN):

@@ -116,6 +116,7 @@ class _Loader:
 
     def __init__(self, context: Context, names: str) -> None:
         self._context, self._stages, config = context, context.stages, context.config
+        self._names = names
         self._loads = [load for load in config.loads if load.by == "tma" and load.name in names]
         self._scales = [x for x in config.microscale_loads if x.by == "tma" and x.name in names]
         self._state, self._is_first_tile = self._stages.state(producer=True), Cell(Int32(1))
@@ -123,23 +124,20 @@ class _Loader:
     def run(self) -> None:
         for work in self._context.work_tiles.tiles():
             tiles = [_OperandTile(self._context, load, work) for load in self._loads]
-            with when(self._is_first_tile.value != 0):
-                self._is_first_tile.value = 0
-                self._wait_for_previous_kernel(work, tiles)
             nbytes = sum(x.nbytes for x in tiles) + sum(x.stage_bytes for x in self._scales)
-            with self._context.timeline.span(LOAD):
-                self._branch_on_edges(partial(self._fill_stages, work, nbytes), tiles, [])
+            self._branch_on_edges(partial(self._fill_stages, work, tiles, nbytes), tiles, [])
         self._stages.drain(self._state)
 
     def _wait_for_previous_kernel(self, work: WorkTile, tiles: Sequence[_OperandTile]) -> None:
-        """A constant B needs no wait. Any other can meanwhile go to L2, which stays coherent."""
+        """A constant B needs no wait. Anything else can meanwhile go to L2, which is coherent."""
         context, sizes = self._context, self._context.arguments.sizes
-        only_b = {load.name for load in (*self._loads, *self._scales)} == {"b"}
+        only_b = self._names == "b"
         with when(not only_b or sizes.constant_b == 0):
-            first, end = work.k_range(context.arguments)
-            if self._loads and self._loads[-1].name == "b" and not context.desc.varlen:
+            if not context.desc.varlen:  # otherwise the scheduler has already waited
+                first, end = work.k_range(context.arguments)
                 for k_tile in loop(first, smaller(first + sizes.prefetched_stages, end)):
-                    tiles[-1].prefetch(k_tile)
+                    for tile in tiles:
+                        tile.prefetch(k_tile)
             context.wait_for_previous_kernel()
 
     def _branch_on_edges(
@@ -157,21 +155,26 @@ class _Loader:
             return whole()
         return either(tile.is_whole, whole, partial(branch, [*issues, tile.load_edge]))
 
-    def _fill_stages(self, work: WorkTile, nbytes: Any, issues: list[Issue]) -> None:
+    def _fill_stages(
+        self, work: WorkTile, tiles: Sequence[_OperandTile], nbytes: Any, issues: list[Issue]
+    ) -> None:
         context, stages, state = self._context, self._stages, self._state
-        burst = context.arguments.sizes.burst
-        bursts = context.config.stages >= 8 and any(load.name == "b" for load in self._loads)
-        for k_tile in loop(*work.k_range(context.arguments)):
-            if bursts:  # HBM is faster if a row's lines are asked for together
-                with when(k_tile & (burst - 1) == 0):
-                    stages.wait_until_free(state.ahead(burst - 1))
-            stages.wait_until_free(state)
-            stages.expect(state, nbytes)
-            stage, barrier = state.index.value, stages.full_barrier(state)
-            for issue in issues:
-                issue(k_tile, stage, barrier)
-            load_microscale_tiles(context, self._scales, work, stage, k_tile, barrier)
-            state.advance()
+        burst = context.config.burst if any(load.name == "b" for load in self._loads) else 1
+        with when(self._is_first_tile.value != 0):  # here, the wait also hides fetching the loop
+            self._is_first_tile.value = 0
+            self._wait_for_previous_kernel(work, tiles)
+        with context.timeline.span(LOAD):
+            for k_tile in loop(*work.k_range(context.arguments)):
+                if burst > 1:
+                    with when(k_tile & (burst - 1) == 0):
+                        stages.wait_until_free(state.ahead(burst - 1))
+                stages.wait_until_free(state)
+                stages.expect(state, nbytes)
+                stage, barrier = state.index.value, stages.full_barrier(state)
+                for issue in issues:
+                    issue(k_tile, stage, barrier)
+                load_microscale_tiles(context, self._scales, work, stage, k_tile, barrier)
+                state.advance()
 
 
 def load_by_tma(context: Context) -> None:

@@ -8,6 +8,8 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, repeat_while, when
 from qgemm.backends.common.scheduler.mappings import mapping_for
+from qgemm.backends.common.work import WorkTile
+from qgemm.planner.config.kernel import work_fields
 from qgemm.planner.config.signature import COUNTERS
 
 
@@ -51,28 +53,48 @@ class AtomicIds(StaticIds):
         ptx.store_global(self.counters, 8, [Int32(0), Int32(0)], last)
 
 
-def schedule(context: Context, source: type[StaticIds] | None = None) -> None:
-    """Posts every tile, and then the end. Where tiles are claimed, the first CTA does so for all."""
-    arguments, config = context.arguments, context.config
-    dynamic = config.scheduler == "dynamic"
-    with when(cute.arch.block_idx()[0] % config.tiling.scheduled_ctas == 0):
-        if dynamic or arguments.desc.varlen or "batch_order" in arguments.tensors:
-            context.wait_for_previous_kernel()
-        _post_all(context, (source or (AtomicIds if dynamic else StaticIds))(context))
+class TileScheduler:
+    """Posts every tile, and then the end. Where tiles are claimed, one CTA claims for a cluster."""
 
+    def __init__(self, context: Context) -> None:
+        self._context, arguments = context, context.arguments
+        self._mapping, self._id = mapping_for(arguments), Cell(StaticIds(context).first())
+        self._tile = {
+            name: Cell(Int32(0)) for name in work_fields(context.desc, context.config.splits)
+        }
+        self._reads_memory = bool(context.desc.varlen) or "batch_order" in arguments.tensors
 
-def _post_all(context: Context, source: StaticIds) -> None:
-    work_tiles = context.work_tiles
-    mapping = mapping_for(context.arguments)
-    work_id = Cell(source.first())
-    state, batch = work_tiles.state(producer=True), Cell(Int32(0))
-    for _ in repeat_while(lambda: batch.value >= 0):
-        work = mapping.locate(work_id.value)
-        work_tiles.post(state, work)
-        batch.value = work.batch
-        with when(work.batch >= 0):
-            work_tiles.wait_until_free(state)  # first, so that no tile is claimed too early
-            with when(mapping.has_finished_id()):
-                work_id.value = source.after(work_id.value)
-    source.finish()
-    work_tiles.drain(state)
+    def _locate(self) -> None:
+        work = self._mapping.locate(self._id.value)
+        for name, cell in self._tile.items():
+            cell.value = getattr(work, name)
+
+    def locate_first_tile(self) -> None:
+        """While the barriers are set up. A CTA that starts late delays the whole grid."""
+        if not self._reads_memory:
+            with when(self._context.warp_within("scheduler") == 0):
+                self._locate()
+
+    def run(self, context: Context, source: type[StaticIds] | None = None) -> None:
+        dynamic = context.config.scheduler == "dynamic"
+        with when(cute.arch.block_idx()[0] % context.config.tiling.scheduled_ctas == 0):
+            if dynamic or self._reads_memory:
+                context.wait_for_previous_kernel()
+            self._post_all((source or (AtomicIds if dynamic else StaticIds))(context))
+
+    def _post_all(self, source: StaticIds) -> None:
+        work_tiles, batch = self._context.work_tiles, Cell(Int32(0))
+        state = work_tiles.state(producer=True)
+        for _ in repeat_while(lambda: batch.value >= 0):
+            if self._reads_memory:
+                self._locate()
+            work_tiles.post(state, WorkTile(**{name: x.value for name, x in self._tile.items()}))
+            batch.value = self._tile["batch"].value
+            with when(batch.value >= 0):
+                work_tiles.wait_until_free(state)  # first, so that no tile is claimed too early
+                with when(self._mapping.has_finished_id()):
+                    self._id.value = source.after(self._id.value)
+                if not self._reads_memory:
+                    self._locate()
+        source.finish()
+        work_tiles.drain(state)
