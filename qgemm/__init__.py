@@ -10,6 +10,8 @@ from qgemm.errors import DeviceError, Error, PlanError, SpecError
 from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
+from qgemm.profiling.recorder import profile
+from qgemm.profiling.result import Profile
 from qgemm.quantization import dequantize, quantize
 from qgemm.reference import reference
 from qgemm.routing import Routing, combine, route
@@ -18,9 +20,9 @@ from qgemm.tuning.autotuner import autotune
 from qgemm.version import VERSION as __version__
 
 __all__ = [
-    "DeviceError", "Error", "Kernel", "Plan", "PlanError", "Routing", "Spec", "SpecError",
-    "__version__", "autotune", "combine", "compile", "dequantize", "epilogue", "epilogues",
-    "language", "matmul", "plan", "quantize", "reference", "route",
+    "DeviceError", "Error", "Kernel", "Plan", "PlanError", "Profile", "Routing", "Spec",
+    "SpecError", "__version__", "autotune", "combine", "compile", "dequantize", "epilogue",
+    "epilogues", "language", "matmul", "plan", "profile", "quantize", "reference", "route",
 ]  # fmt: skip
 
 

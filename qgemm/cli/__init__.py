@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 
 import qgemm
-from qgemm.cli import bench, cache, checks, demo, plan, tune
+from qgemm.cli import bench, cache, checks, demo, plan, profile, tune
 
 _COMMANDS = {
     "plan": ("show how a product would run; needs no GPU", plan.add_options),
     "tune": ("time a product's best plans, and remember the winner", tune.add_options),
+    "profile": ("show when each warp role waits and works, and why", profile.add_options),
     "cache": ("show, clear or fill the cache of kernels; needs no GPU", cache.add_options),
     "selftest": ("check a kernel of each family against the reference", checks.add_selftest),
     "stress": ("fuzz, repeat or sanitize kernels", checks.add_stress),

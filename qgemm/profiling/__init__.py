@@ -1,0 +1,1 @@
+"""`qgemm.profile`: when each warp role of a kernel waits and works, and what that shows."""
