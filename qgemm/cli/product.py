@@ -44,7 +44,7 @@ def add_product(parser: argparse.ArgumentParser, required: bool = True) -> None:
     add("--out-dtype", choices=DTYPES)
     add("--out-layout", choices=_LAYOUTS, default="row")
     add("--varlen", choices=("m", "k", "masked"))
-    for flag in ("--gather", "--scatter", "--symmetric", "--batch-invariant"):
+    for flag in ("--gather", "--scatter", "--symmetric", "--batch-invariant", "--constant-b"):
         add(flag, action="store_true")
     add(
         "--epilogue",
