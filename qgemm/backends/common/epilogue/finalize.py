@@ -7,9 +7,10 @@ from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.dsl import ptx
-from qgemm.backends.common.dsl.flow import loop, select
+from qgemm.backends.common.dsl.flow import loop, select, when
 from qgemm.backends.common.dsl.naming import name_kernel
-from qgemm.backends.common.epilogue.reducers import REDUCERS
+from qgemm.backends.common.dsl.pdl import wait_after
+from qgemm.backends.common.epilogue.reducers import REDUCERS, State
 from qgemm.backends.common.epilogue.reductions import (
     WORD_BYTES,
     StateCell,
@@ -26,7 +27,8 @@ from qgemm.values import ceil_div
 _THREADS = 128
 _LANES = 4  # that share one result; the other eight of a warp cover a 32-byte sector
 _RESULTS = _THREADS // _LANES
-_IN_FLIGHT = 8
+_MERGED = 8  # terms of a lane at a time; with `_LANES`, this fixes the order of summation
+_IN_FLIGHT = 32  # words that a lane loads before it merges any
 
 
 def launch_finalizers(config: KernelConfig, values: Any, table: Any, stream: Any) -> None:
@@ -39,8 +41,17 @@ def launch_finalizers(config: KernelConfig, values: Any, table: Any, stream: Any
             kernel.qgemm_finalize(values, table).launch(
                 grid=(ceil_div(length, _RESULTS) * batches, 1, 1),
                 block=(_THREADS, 1, 1),
+                use_pdl=True,
                 stream=stream,
             )
+
+
+def _load_state(name: str, address: Any, exists: Any) -> State:
+    state = []
+    for i, empty in enumerate(empty_state(name)):
+        (word,) = ptx.load_global(address + i * WORD_BYTES, WORD_BYTES, exists)
+        state.append(select(exists, word.bitcast(type(empty)), empty))
+    return tuple(state)
 
 
 class _Finalizer:
@@ -57,6 +68,9 @@ class _Finalizer:
 
     @cute.kernel(preprocess=False)
     def qgemm_finalize(self, values: Any, table: Any) -> None:
+        cute.arch.griddepcontrol_launch_dependents()
+        if self.config.desc.ragged_rows:  # where its terms lie depends on offsets in memory
+            cute.arch.griddepcontrol_wait()
         self._run(Arguments(self.config, values, table))
 
     def _run(self, arguments: Arguments) -> None:
@@ -71,15 +85,19 @@ class _Finalizer:
     def _combine(self, count: Any, address: Callable[[Any], Any], valid: Any) -> Any:
         name, per_warp = str(self.output.reduction), WARP // _LANES
         reducer, total = REDUCERS[name], StateCell(empty_state(name))
-        for first in loop(cute.arch.lane_idx() // per_warp, count, _LANES * _IN_FLIGHT):
-            states = [total.get()]
-            for term in (first + i * _LANES for i in range(_IN_FLIGHT)):
-                exists, at, state = (term < count) & valid, address(term), []
-                for i, empty in enumerate(empty_state(name)):
-                    (word,) = ptx.load_global(at + i * WORD_BYTES, WORD_BYTES, exists)
-                    state.append(select(exists, word.bitcast(type(empty)), empty))
-                states.append(tuple(state))
-            total.set(reducer.merge(states))
+        terms = max(_IN_FLIGHT // len(total.get()) // _MERGED, 1) * _MERGED
+        start, stride = address(0), address(1) - address(0)
+        count = select(valid, Int32(count), 0)
+        wait_after(start, stride, count)
+        for first in loop(cute.arch.lane_idx() // per_warp, count, _LANES * terms):
+            at = start + Int64(first) * stride
+            states = [
+                _load_state(name, at + i * _LANES * stride, count - first > i * _LANES)
+                for i in range(terms)
+            ]
+            for i in range(0, terms, _MERGED):
+                with when(count - first > i * _LANES):
+                    total.set(reducer.merge([total.get(), *states[i : i + _MERGED]]))
         return reducer.finish(reducer.merge_lanes(total.get(), (per_warp, 2 * per_warp)))
 
     def _store(self, arguments: Arguments, at: tuple[Any, ...], value: Any, valid: Any) -> None:

@@ -6,11 +6,13 @@ from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common.arguments import GlobalTensor
 from qgemm.backends.common.dsl.naming import name_kernel
+from qgemm.backends.common.dsl.pdl import wait_after
 from qgemm.frontend.storage import Storage, View
 
 
 class Pass:
     threads = 256
+    extras = 0  # numbers in the table, after the views
 
     def __init__(self, storages: tuple[Storage, ...], option: Any) -> None:
         self.storages, self.option = storages, option
@@ -18,14 +20,18 @@ class Pass:
     def blocks(self, tensors: dict[str, GlobalTensor]) -> Any:
         raise NotImplementedError
 
-    def run(self, tensors: dict[str, GlobalTensor]) -> None:
+    def locate(self, tensors: dict[str, GlobalTensor], *extras: Any) -> tuple[Any, ...]:
+        """A thread's place, for `run`. It overlaps the previous kernel, so it reads no memory."""
+        return ()
+
+    def run(self, tensors: dict[str, GlobalTensor], *located: Any) -> None:
         raise NotImplementedError
 
     def thread_in_grid(self) -> Any:
         return Int64(cute.arch.block_idx()[0]) * self.threads + cute.arch.thread_idx()[0]
 
     def samples(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        entries = len(self.storages) * len(View._fields)
+        entries = len(self.storages) * len(View._fields) + self.extras
         return tuple(Int64(0) for _ in self.storages), tuple(Int64(0) for _ in range(entries))
 
     def _tensors(self, pointers: Any, table: Any) -> dict[str, GlobalTensor]:
@@ -47,5 +53,8 @@ class Pass:
 
     @cute.kernel(preprocess=False)
     def qgemm_pass(self, pointers: Any, table: Any) -> None:
-        cute.arch.griddepcontrol_wait()
-        self.run(self._tensors(pointers, table))
+        cute.arch.griddepcontrol_launch_dependents()
+        tensors = self._tensors(pointers, table)
+        located = self.locate(tensors, *table[len(table) - self.extras :])
+        wait_after(*located)
+        self.run(tensors, *located)

@@ -23,12 +23,16 @@ class Combine(Pass):
         view = tensors["out"].view
         return ceil_div(view.rows * (view.columns // self._run), self.threads)
 
-    def run(self, tensors: dict[str, GlobalTensor]) -> None:
+    def locate(self, tensors: dict[str, GlobalTensor], *extras: Any) -> tuple[Any, ...]:
+        thread, runs = self.thread_in_grid(), tensors["out"].view.columns // self._run
+        token = thread // runs
+        return token, (thread - token * runs) * self._run
+
+    def run(self, tensors: dict[str, GlobalTensor], *located: Any) -> None:
         y, positions, out = (tensors[name] for name in ("y", "positions", "out"))
         weights, choices, dtype = tensors.get("weights"), range(self.option), y.storage.dtype
-        thread, runs = self.thread_in_grid(), out.view.columns // self._run
-        token, nbytes = thread // runs, self._run * y.storage.element_bytes
-        column, exists = (thread - token * runs) * self._run, token < out.view.rows
+        (token, column), nbytes = located, self._run * y.storage.element_bytes
+        exists = token < out.view.rows
 
         rows = [positions.load(positions.address(0, token, i), exists) for i in choices]
         routed = [exists & (row >= 0) & (row < y.view.rows) for row in rows]

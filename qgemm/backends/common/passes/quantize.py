@@ -70,14 +70,20 @@ class Quantize(Pass):
             view.matrices * ceil_div(view.rows, self.threads // _LANES) * self._stretches(tensors)
         )
 
-    def run(self, tensors: dict[str, GlobalTensor]) -> None:
+    def locate(self, tensors: dict[str, GlobalTensor], *extras: Any) -> tuple[Any, ...]:
         block, thread = Int32(cute.arch.block_idx()[0]), cute.arch.thread_idx()[0]
         height, stretches = self.threads // _LANES, Int32(self._stretches(tensors))
         bands = ceil_div(Int32(tensors["x"].view.rows), height)
-        depth, batch = self._depth(tensors), block // stretches // bands
         row = block // stretches % bands * height + thread // _LANES
-        line = _Line(self.option, tensors, depth, batch, row)
-        place = block % stretches * _STRETCH + thread % _LANES * RUN
+        return (
+            block // stretches // bands,
+            row,
+            block % stretches * _STRETCH + thread % _LANES * RUN,
+        )
+
+    def run(self, tensors: dict[str, GlobalTensor], *located: Any) -> None:
+        batch, row, place = located
+        line = _Line(self.option, tensors, self._depth(tensors), batch, row)
         if self.option.kind.per_channel:
             line.quantize_whole(place)
         else:
@@ -204,13 +210,15 @@ class Dequantize(Pass):
         view = tensors["out"].view
         return ceil_div(view.matrices * view.rows * ceil_div(view.columns, 4), self.threads)
 
-    def run(self, tensors: dict[str, GlobalTensor]) -> None:
-        values, out, bits = tensors["values"], tensors["out"], self.option.element.bits
-        thread, runs = self.thread_in_grid(), ceil_div(out.view.columns, 4)
+    def locate(self, tensors: dict[str, GlobalTensor], *extras: Any) -> tuple[Any, ...]:
+        view = tensors["out"].view
+        thread, runs = self.thread_in_grid(), ceil_div(view.columns, 4)
         line = thread // runs
-        batch = line // out.view.rows
-        row = Int32(line % out.view.rows)
-        k = Int32(thread - line * runs) * 4
+        return line // view.rows, Int32(line % view.rows), Int32(thread - line * runs) * 4
+
+    def run(self, tensors: dict[str, GlobalTensor], *located: Any) -> None:
+        values, out, bits = tensors["values"], tensors["out"], self.option.element.bits
+        batch, row, k = located
         exists = batch < out.view.matrices
         word = Int32(0)
         for i in range(bits // 2):
