@@ -252,6 +252,22 @@ def is_materialized(tensor: Tensor) -> bool:
         return False
 
 
+def reaches_operator_as_it_is(tensor: Tensor) -> bool:
+    """False if a kernel may write it just before an operator reads it: to resolve a negated view or
+    a subclass, or in a traced graph, whose compiler may compute all but its inputs at any time."""
+    mode = _private("torch.fx.experimental.proxy_tensor:get_proxy_mode", lambda: None)()
+    if mode is None:
+        return type(tensor) in (Tensor, torch.nn.Parameter) and is_materialized(tensor)
+    with suppress(AttributeError, RuntimeError, TypeError):  # the fallback is False
+        unwrap = _private("torch._subclasses.functional_tensor:mb_unwrap_functional_tensor")
+        memory = unwrap(tensor).untyped_storage()
+        inputs = (node.meta.get("val") for node in mode.tracer.graph.find_nodes(op="placeholder"))
+        return not tensor.is_neg() and any(
+            isinstance(x, Tensor) and x.untyped_storage() is memory for x in inputs
+        )
+    return False
+
+
 def materialized(tensor: Tensor, name: str = "a tensor") -> Tensor:
     """The tensor if its memory is its value, else a copy whose memory is. Gradients pass through.
 

@@ -98,6 +98,11 @@ def variant(spec: Spec, **changes: Any) -> Spec:
     return (_variants.get(key) or _variants.keep(key, (replace(spec, **changes), spec, changes)))[0]
 
 
+def waiting_for_b(spec: Spec) -> Spec:
+    """For a `b` that qgemm itself has just written. A malformed spec is left to the checks."""
+    return variant(spec, constant_b=False) if isinstance(spec, Spec) and spec.constant_b else spec
+
+
 def _check_options(options: dict[str, Any]) -> None:
     for name, choices in _CHOICES.items():
         value = options[name]

@@ -93,7 +93,8 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
     call = check(spec, tensors, plan)
     on_host = call.device.type in ("cpu", "meta")
     if not on_host and needs_materializing(tensors):  # so no launch is kept for such tensors
-        unstated = variant(spec, a_layout=None, b_layout=None)  # a copy has strides of its own
+        # A copy has strides of its own, and has only just been written.
+        unstated = variant(spec, a_layout=None, b_layout=None, constant_b=False)
         return on_plain_memory(partial(execute, unstated, plan=plan), tensors)
     _check_indices(call)
     if on_host:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qgemm.compat import reaches_operator_as_it_is
 from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
 from qgemm.frontend.ir.program import Program, output_name
 from qgemm.frontend.routing import combine_in_torch
-from qgemm.frontend.spec import Spec
+from qgemm.frontend.spec import Spec, waiting_for_b
 from qgemm.planner.plan import Plan
 from qgemm.runtime.dispatch import execute
 from qgemm.runtime.modes import is_traced, is_transformed
@@ -42,6 +43,9 @@ def encode(call: Call, plan: Plan | None = None) -> tuple[str, str, list[Tensor]
     arguments = arguments_read(call)
     numbers = {name: None if isinstance(x, Tensor) else x for name, x in arguments.items()}
     spec = with_program(call.spec, call.epilogue.name, call.program)
+    weights = (arguments[name] for name in ("b", "b_scale") if name in arguments)
+    if spec.constant_b and not all(map(reaches_operator_as_it_is, weights)):
+        spec = waiting_for_b(spec)
     tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
     return to_text(spec, plan and plan.to_json()), json.dumps(numbers, default=float), tensors
 

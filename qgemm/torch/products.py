@@ -14,7 +14,7 @@ from qgemm.frontend.formats.quantizer import moves_scales_as_bits
 from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.frontend.routing import Routing, check_combine, require_routing
 from qgemm.frontend.sizes import same_shape
-from qgemm.frontend.spec import Spec
+from qgemm.frontend.spec import Spec, waiting_for_b
 from qgemm.frontend.vectors import has_vectors, through_matrices
 from qgemm.planner.plan import Plan
 from qgemm.runtime.dispatch import check, execute
@@ -45,8 +45,9 @@ def autocast(tensor: Any) -> Any:
     return tensor.to(torch.get_autocast_dtype(device)) if enabled else tensor
 
 
-def _with_autocast(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: autocast(x) if name in ("a", "b") else x for name, x in tensors.items()}
+def _with_autocast(spec: Spec, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
+    cast = {name: autocast(x) if name in ("a", "b") else x for name, x in tensors.items()}
+    return spec if cast.get("b") is tensors.get("b") else waiting_for_b(spec), cast
 
 
 def _tracked(arguments: Mapping[str, Any]) -> list[str]:
@@ -67,7 +68,7 @@ def product(
         return through_matrices(partial(product, spec, plan=plan, fp8=fp8), spec, tensors)
     writes = tensors.get("out") is not None
     if plan is None and not writes:  # both fix the dtypes
-        tensors = _with_autocast(tensors)
+        spec, tensors = _with_autocast(spec, tensors)
     if is_sharded(tensors):
         return sharded_product(spec, tensors, partial(product, plan=plan, fp8=fp8))
     if writes and _tracked(arguments := check(spec, tensors, plan).arguments):
@@ -150,7 +151,8 @@ def chain(
 
         return chain_in_graph(chain, first, first_tensors, second, second_tensors, routing, fp8)
     _check_chain(first, first_tensors, second, second_tensors, routing)
-    early, late = _with_autocast(first_tensors), _with_autocast(second_tensors)
+    first, early = _with_autocast(first, first_tensors)
+    second, late = _with_autocast(second, second_tensors)
     if routing is not None:
         early |= {"cu_seqlens": routing.cu_seqlens, "a_index": routing.a_index}
     if second.varlen:

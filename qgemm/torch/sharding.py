@@ -13,7 +13,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.ir.program import Program
 from qgemm.frontend.ir.reductions import REDUCTIONS
-from qgemm.frontend.spec import Spec
+from qgemm.frontend.spec import Spec, waiting_for_b
 from qgemm.torch.operators import arguments_read, as_tuple, with_program
 
 # Axes count from the result's end, so batches are -3 and below.
@@ -71,10 +71,14 @@ def sharded_product(
 
     axes, name = split, call.epilogue.name
     local = {operand: to_local(arguments[operand], operand, split) for operand in "ab"}
+    if list(arguments["b"].placements) != placements("b", arguments["b"].shape, split, Replicate()):
+        spec = waiting_for_b(spec)
     if _K in split and len(program.nodes) + len(program.outputs) > 2:
         # The epilogue must see the whole sum, so it runs afterwards, on an empty K.
         exact = torch.promote_types(local["a"].dtype, torch.float32)
-        plain = check_call(Spec(out_dtype=exact), {x: arguments[x] for x in "ab"})
+        plain = check_call(
+            Spec(out_dtype=exact, constant_b=spec.constant_b), {x: arguments[x] for x in "ab"}
+        )
         summed = from_local(local_product(plain.spec, local), "tile", plain.results[0])
         axes = [None if axis == _K else axis for axis in split]
         arguments[_SUMMED], program = summed, _reading_a_tile(program)

@@ -257,8 +257,9 @@ class SavedProduct:
         return as_tuple(self.multiply(variant(spec, epilogue=backward.epilogue), tensors))
 
     def _forward_product(self, arguments: Mapping[str, Any]) -> Product:
+        """Its `b` may only just have been made again, by a checkpoint or a saved-tensor hook."""
         tensors = {name: value for name, value in arguments.items() if name in PRODUCT_KEYS}
-        return variant(self.spec, symmetric=False, out_layout="row"), tensors
+        return variant(self.spec, symmetric=False, out_layout="row", constant_b=False), tensors
 
     def _pass(
         self, epilogue: Epilogue | TracedEpilogue, shapes: Shapes, arguments: Mapping[str, Any]
