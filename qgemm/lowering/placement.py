@@ -260,7 +260,8 @@ def _place(
     copy = None
     if view_of(tensor, batch) is None:
         reason = "its batch dimensions need more than one stride"
-        copy, tensor = _copy(name, tensor, batch, "row", reason)
+        by_columns = tiled and 0 < tensor.stride(-2) < tensor.stride(-1)  # so nothing transposes
+        copy, tensor = _copy(name, tensor, batch, "col" if by_columns else "row", reason)
     view = _view(tensor, batch)
     storage = Storage(name, dtypes.name_of(tensor.dtype), batching=view.batching(math.prod(batch)))
     if tiled:

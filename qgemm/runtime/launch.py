@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qgemm.compat import current_device, current_stream, empty_cuda, tensor_guard
-from qgemm.environment import log
+from qgemm.environment import log, logs
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.memory import MAX_OFFSET, lacks_address
@@ -29,6 +29,7 @@ from qgemm.runtime.counters import PER_THREAD_STREAM, in_place_of_per_thread_str
 from qgemm.runtime.empty import EmptyProduct
 from qgemm.runtime.overlap import Footprints
 from qgemm.runtime.rearrange import Rearranger
+from qgemm.runtime.transpose import Copier
 
 Shortcut = Callable[[Mapping[str, Any]], Any]
 
@@ -56,7 +57,11 @@ class Launch:
         self._program = program
         self._allocators = [_allocator(call, position) for position in range(len(call.results))]
         self._inputs = [place.storage.name for place in placed[: -len(call.results)]]
-        self._copies = [(i, place.axes, place.copy) for i, place in enumerate(placed) if place.copy]
+        self._copies = [
+            (i, place.axes, place.copy, Copier(place.copy, self._index))
+            for i, place in enumerate(placed)
+            if place.copy
+        ]
         self._rearrange = Rearranger(call) if self._copies else None
         defaults = dict(call.epilogue.defaults)
         self._numbers = [
@@ -77,7 +82,10 @@ class Launch:
         self._counters = 0
         if COUNTERS in pointer_names(plan.config):
             self._counters = SCHEDULER_COUNTERS + plan.split.slots * counters_per_slot(plan.config)
-        self._table = tvm_ffi.Array([*sizes, *(entry for place in placed for entry in place.view)])
+        views = [entry for place in placed for entry in place.view]
+        self._table = self._table_for_clones = tvm_ffi.Array([*sizes, *views])
+        if given and sizes.constant_b:
+            self._table_for_clones = tvm_ffi.Array([*sizes._replace(constant_b=0), *views])
         self._launcher: Callable[..., None] | None = None
         if problem.m and problem.n and problem.batches:
             with torch.cuda.device(self._index):
@@ -96,19 +104,21 @@ class Launch:
                 return self(tensors)
         inputs = [tensors[name] for name in self._inputs]
         given: list[Tensor] = []
+        table = self._table
         if self._footprints:
             out = tensors["out"]
             given = [out] if isinstance(out, Tensor) else [t for t in out if t is not None]
-            self._footprints.separate(inputs, given)
+            if self._footprints.separate(inputs, given):
+                table = self._table_for_clones  # a clone of b is no constant
             torch.autograd.graph.increment_version(given)
         outputs = [allocate() if allocate else given.pop(0) for allocate in self._allocators]
 
         if self._launcher is None:
             self._empty.fill(outputs, tensors)
         elif self._copies:
-            self._launch_on_copies(inputs + outputs, tensors)
+            self._launch_on_copies(inputs + outputs, tensors, table)
         else:
-            self._launch(inputs + outputs, tensors)
+            self._launch(inputs + outputs, tensors, table)
         return tuple(outputs) if self._program.returns_tuple else outputs[0]
 
     def shortcut(self, tensors: Mapping[str, Any]) -> Shortcut | None:
@@ -137,14 +147,14 @@ class Launch:
             if min(pointers) < MAX_OFFSET and any(map(lacks_address, inputs)):
                 return None
             if needs_scratch:
-                self._launch([*inputs, *outputs], tensors)
+                self._launch([*inputs, *outputs], tensors, table)
             else:
                 launcher(pointers, table, current_stream(index))
             return outputs if packed else outputs[0]
 
         return repeat
 
-    def _launch(self, placed: list[Tensor], tensors: Mapping[str, Any]) -> None:
+    def _launch(self, placed: list[Tensor], tensors: Mapping[str, Any], table: Any) -> None:
         stream = current_stream(self._index)
         if stream == PER_THREAD_STREAM:
             stream = in_place_of_per_thread_stream()
@@ -160,20 +170,23 @@ class Launch:
                 raise SpecError(f"{name} is {number}; an integer ql.Scalar needs to fit in int64")
             values.append(number)
         assert self._launcher is not None
-        self._launcher(values, self._table, stream)
+        self._launcher(values, table, stream)
 
-    @torch.no_grad()
-    def _launch_on_copies(self, originals: list[Tensor], tensors: Mapping[str, Any]) -> None:
+    def _launch_on_copies(
+        self, originals: list[Tensor], tensors: Mapping[str, Any], table: Any
+    ) -> None:
         placed = list(originals)
-        for position, axes, copy in self._copies:
-            log(f"copy {copy.name} ({copy.nbytes:,} bytes): {copy.reason}")
+        for position, axes, copy, make in self._copies:
+            if logs():
+                log(f"copy {copy.name} ({copy.nbytes:,} bytes): {copy.reason}")
             source = originals[position]
             if copy.rearrangement == "none":
                 source = source if axes == (...,) else source[axes]
             elif self._rearrange:
                 source = self._rearrange(copy, source, tensors)
-            placed[position] = copy.make(source)
-        self._launch(placed, tensors)
-        for position, axes, _ in self._copies:
+            placed[position] = make(source)
+        self._launch(placed, tensors, table)
+        for position, axes, *_ in self._copies:
             if position >= len(self._inputs):
-                originals[position][axes].copy_(placed[position])
+                with torch.no_grad():
+                    originals[position][axes].copy_(placed[position])

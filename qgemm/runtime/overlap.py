@@ -40,9 +40,9 @@ class Footprints:
             for i, name in enumerate(inputs)
         ]
 
-    def separate(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """Replaces each input that an output would overwrite by a copy."""
-        starts = list(map(Tensor.data_ptr, outputs))
+    def separate(self, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
+        """Replaces each input that an output would overwrite by a copy, and says if any was."""
+        starts, replaced = list(map(Tensor.data_ptr, outputs)), False
         for i, j in combinations(range(len(starts)), 2):
             (first, reach), (second, other_reach) = self._outputs[i], self._outputs[j]
             distance = starts[j] - starts[i]
@@ -53,7 +53,8 @@ class Footprints:
             distance = inputs[i].data_ptr() - starts[j]
             if -reach < distance < self._outputs[j][1] and (distance or not in_place):
                 log(f"copy {name} ({reach:,} bytes): {self._outputs[j][0]} shares its memory")
-                inputs[i] = _clone_with_strides(inputs[i], reach)
+                inputs[i], replaced = _clone_with_strides(inputs[i], reach), True
+        return replaced
 
 
 def _clone_with_strides(tensor: Tensor, reach: int) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qgemm.frontend.call import Call
@@ -17,6 +18,7 @@ class Rearranger:
         self._operands = {x.name: (x, call.geometry(x)) for x in call.operands}
         self._total = call.shapes.k if call.spec.varlen == "k" else call.shapes.m
 
+    @torch.no_grad()
     def __call__(self, copy: Copy, tensor: Tensor, tensors: Mapping[str, Any]) -> Tensor:
         operand, geometry = self._operands[copy.name[0]]
         element, kind = operand.element, operand.scale
