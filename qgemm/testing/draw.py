@@ -2,8 +2,8 @@
 
 import contextlib
 import random
-from collections import defaultdict
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,13 +18,14 @@ from qgemm.planner.config.kernel import SCHEDULERS
 from qgemm.planner.plan import candidates
 from qgemm.testing.cases import USUAL, Subject
 from qgemm.testing.epilogues import requantized, shuffled
-from qgemm.testing.families import BF16, E4M3, E5M2, EVERY_PLAN, FP16, FP32, settled
+from qgemm.testing.families import BF16, E4M3, E5M2, EVERY_PLAN, FP16, FP32, height_class, settled
 from qgemm.testing.layouts import Style
 from qgemm.testing.template import ProductTemplate, Sizes, Wanted
 
 _FP32_SCALES = [x.name for x in SCALE_KINDS.values() if not x.micro]
 _MICROSCALED = [(e.name, x.name) for x in SCALE_KINDS.values() if x.micro for e in x.elements]
 _CLUSTERS = ((1, 1), (1, 1), (2, 1), (2, 1), (1, 2), (2, 2))
+_LARGE_CLUSTERS = ((4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8))
 _EXTRAS = ("offs", "batch_order", "global_scales", "group_scales", "shared_b")
 _QUANTIZERS = (("1x128", E4M3), ("mx", E5M2), ("mx", "e2m3"), ("mx", "e2m1"), ("nvfp4", "e2m1"))
 _TRIES = 1000
@@ -155,20 +156,22 @@ def _product(rng: random.Random, name: str, target: str) -> Subject:
 
 
 def _with_pins(rng: random.Random, subject: Subject) -> Subject:
-    """Each schedule and tile height is as likely as another, however many widths it has."""
-    wishes = {
-        "cluster": _CLUSTERS,
+    """Each schedule is as likely as another, and then each kind of height, whatever its widths."""
+    usual: dict[str, Any] = {
+        "cluster": _CLUSTERS * 5 + _LARGE_CLUSTERS,
         "scheduler": SCHEDULERS,
         "split_k": (1, 1, 1, 1, 2, 3, "stream"),
     }
+    within_cluster = {"cluster": ((1, 1),) * 3 + _CLUSTERS, "cluster_k": (2, 2, *range(2, 9))}
     for _ in range(8):
+        wishes = within_cluster if rng.random() < 0.2 else usual
         wished = subject.pinned(**{pin: rng.choice(values) for pin, values in wishes.items()})
         with contextlib.suppress(qgemm.PlanError):
-            kinds = defaultdict(list)
-            for plan in candidates(wished.plan, EVERY_PLAN):
-                kinds[plan.schedule, plan.tile[0]].append(plan)
             # Sorted, so that a seed's kernel does not follow the cost model's constants.
-            plans = sorted(kinds[rng.choice(sorted(kinds))], key=lambda p: (p.tile, p.stages))
+            plans = sorted(candidates(wished.plan, EVERY_PLAN), key=lambda p: (p.tile, p.stages))
+            for trait in (attrgetter("schedule"), height_class):
+                drawn = rng.choice(sorted(set(map(trait, plans))))
+                plans = [plan for plan in plans if trait(plan) == drawn]
             pins = rng.choice(plans).decisions
             if rng.random() < 0.3:
                 pins["stages"] = rng.randint(min(2, pins["stages"]), min(4, pins["stages"]))

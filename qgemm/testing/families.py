@@ -11,7 +11,7 @@ import torch
 
 import qgemm
 from qgemm import epilogues
-from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES
+from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES, STRIP_ROWS
 from qgemm.planner.plan import candidates
 from qgemm.testing.cases import Subject
 from qgemm.testing.epilogues import requantized, with_norms
@@ -85,6 +85,19 @@ _TEMPLATES = {
     "decode/fp8-blocks-masked": _of(**_FP8_BLOCKS, varlen="masked"),
     "decode/bf16-by-mxfp4-ragged-m": _of(**_MXFP4_WEIGHT, varlen="m"),
 }
+# One of the products above, a tile, and the CTAs of a cluster that share its K.
+_FEW_ROWS = {
+    "cluster-k/small-sums": ("decode/bf16", (8, 64), 8),
+    "cluster-k/sums-in-stages": ("mode/batched", (128, 128), 3),
+    "cluster-k/multicast": ("decode/bf16", (128, 64), 2),
+    "cluster-k/reductions": ("epilogue/reductions", (48, 128), 4),
+    "cluster-k/fp8-blocks-masked": ("decode/fp8-blocks-masked", (24, 128), 2),
+    "cluster-k/bf16-by-mxfp4": ("format/bf16-by-mxfp4", (8, 128), 4),
+    "half-strip/gather": ("mode/gather-ragged-m", (24, 64), 1),
+    "half-strip/scatter": ("mode/scatter", (8, 128), 1),
+    "half-strip/swiglu-halves": ("epilogue/swiglu-halves", (40, 128), 1),
+    "half-strip/bf16-by-mxfp4": ("decode/bf16-by-mxfp4-ragged-m", (8, 64), 1),
+}
 
 
 def _subject(name: str, template: ProductTemplate, target: str) -> Subject:
@@ -102,12 +115,20 @@ def _subject(name: str, template: ProductTemplate, target: str) -> Subject:
     return replace(subject, outputs="in place") if name == "layout/in-place" else subject
 
 
+def height_class(plan: qgemm.Plan) -> tuple[int, ...]:
+    """Swapped tiles differ in their warps, in each warp's strips, and in ending in half a strip."""
+    config, height = plan.config, plan.tile[0]
+    if not plan.swap_ab:
+        return (height,)
+    return config.tile_warps, config.strips, height % STRIP_ROWS, height < STRIP_ROWS
+
+
 def _kinds_of_plan(target: str) -> Iterator[Subject]:
-    """Each schedule with each of its tile heights and clusters; each scheduler; each split."""
+    """Each schedule with each kind of tile height and cluster; each scheduler; each split."""
     plain = _subject("plan", _of(), target).pinned(split_k=1)
     seen: set[tuple[str, Any]] = set()
     for plan in candidates(plain.plan, EVERY_PLAN):
-        traits = {(plan.schedule, plan.tile[0]), (plan.schedule, plan.cluster)}
+        traits = {(plan.schedule, height_class(plan)), (plan.schedule, plan.cluster)}
         if traits - seen:
             seen |= traits
             name = "plan/{}-{}x{}-cluster-{}x{}".format(
@@ -123,8 +144,16 @@ def _kinds_of_plan(target: str) -> Iterator[Subject]:
         (plain, "split-k/stream", {"split_k": "stream"}),
         (ragged, "split-k/ragged-k", {"split_k": 3}),
         (ragged, "split-k/ragged-k-stream", {"split_k": "stream"}),
-        (plain, "plan/cluster-2x2", {"cluster": (2, 2), "split_k": 1}),
     ]
+    wishes += [
+        (plain, "plan/cluster-{}x{}".format(*cluster), {"cluster": cluster, "split_k": 1})
+        for cluster in ((2, 2), (4, 1), (1, 8), (4, 2))
+    ]
+    for name, (product, tile, cluster_k) in _FEW_ROWS.items():
+        base = _subject(product, _TEMPLATES[product], target)
+        pins = {"tile": tile, "cluster_k": cluster_k, "split_k": cluster_k}
+        pins |= {"swap_ab": tile[0] % 64 != 0, "cluster": (1 + name.endswith("multicast"), 1)}
+        wishes.append((base, name, pins))
     for base, name, pins in wishes:
         with contextlib.suppress(qgemm.PlanError):  # the target does not offer it
             yield settled(replace(base, name=name, pins=pins))
