@@ -13,62 +13,84 @@ from typing import NamedTuple
 import numpy as np
 
 import qgemm
-from qgemm.planner.cost import CONSTANTS, Constants, forecast
+from qgemm.planner.arch.registry import configure
+from qgemm.planner.config.kernel import KernelConfig, Layout, TileConfig
+from qgemm.planner.cost import CONSTANTS, Constants, Workload, forecast
 from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.search import workload
 
 ABSOLUTE_WEIGHT = 0.3  # the order of a case's plans matters more than their common scale
-PRIOR_WEIGHT = 0.03  # holds a constant that the sweep says little about
+PRIOR_WEIGHT = 0.05  # holds a constant that the sweep says little about
 OUTLIER = 0.03
-NUDGE, ROUNDS = 1e-3, 14
+NUDGE, ROUNDS = 1e-3, 20
 
 
-class Measured(NamedTuple):
-    plan: qgemm.Plan
-    features: CostFeatures
+class Case(NamedTuple):
+    name: str
+    plan: qgemm.Plan  # for its problem and target
+    configs: list[KernelConfig]
     us: Array
 
+
+def read_case(line: str) -> Case:
+    row = json.loads(line)
+    plan = qgemm.Plan.from_json(row["plan"])
+    tilings = [
+        TileConfig(tuple(tile), tuple(cluster), Layout(*layout), *rest)
+        for tile, cluster, layout, *rest in row["tilings"]
+    ]
+    configs = [configure(plan.problem.desc, tiling, plan.target) for tiling in tilings]
+    return Case(row["case"], plan, configs, np.array(row["us"]))
+
+
+class Sweep:
+    """The measured plans of all cases, end to end. Cases of one kind share a forecast."""
+
+    def __init__(self, cases: list[Case]) -> None:
+        kinds = defaultdict(list)
+        for case in cases:
+            problem = case.plan.problem
+            kinds[problem.desc, case.plan.target, problem.batches, problem.expected_rows] += [case]
+        self.cases = [case for kind in kinds.values() for case in kind]
+        self._kinds = [self._joined(kind) for kind in kinds.values()]
+        self._counts = np.array([len(case.us) for case in self.cases])
+        self.starts = np.cumsum(self._counts) - self._counts
+        self.us = np.concatenate([case.us for case in self.cases])
+
+    @staticmethod
+    def _joined(kind: list[Case]) -> tuple[qgemm.Plan, CostFeatures, Workload]:
+        each = [workload(case.plan.problem) for case in kind for _ in case.us]
+        names = "m", "n", "k", "split_lines"
+        sizes = {name: np.array([[getattr(work, name)] for work in each]) for name in names}
+        features = CostFeatures.of([config for case in kind for config in case.configs])
+        return kind[0].plan, features, each[0]._replace(**sizes)
+
     def predict(self, constants: Constants) -> Array:
-        problem, target = self.plan.problem, self.plan.target
-        made = forecast(
-            problem.desc, self.features, workload(problem), target, target.sms, constants=constants
-        )
-        return made.us[:, 0]
+        forecasts = [
+            forecast(x.problem.desc, features, work, x.target, x.target.sms, constants=constants)
+            for x, features, work in self._kinds
+        ]
+        return np.concatenate([made.us[:, 0] for made in forecasts])
+
+    def by_case(self, reduction: np.ufunc, values: Array) -> Array:
+        return np.repeat(reduction.reduceat(values, self.starts), self._counts)
+
+    def residuals(self, logarithms: Array) -> Array:
+        """Plans count by how near the best they are, by the clock or by the model."""
+        predicted = self.predict(Constants(*np.exp(logarithms)))
+        error = np.log(predicted / self.us)
+        near = np.maximum(*(self.by_case(np.minimum, x) / x for x in (self.us, predicted))) ** 4
+        common = self.by_case(np.add, error * near) / self.by_case(np.add, near)
+        prior = PRIOR_WEIGHT * (logarithms - np.log(CONSTANTS))
+        return np.concatenate([prior, (error - (1 - ABSOLUTE_WEIGHT) * common) * near])
 
 
-def read(paths: list[str]) -> dict[str, Measured]:
-    rows = defaultdict(list)
-    for path in paths:
-        for row in map(json.loads, Path(path).read_text().splitlines()):
-            rows[f"{Path(path).stem} {row['case']}"].append(
-                (qgemm.Plan.from_json(row["plan"]), row["us"])
-            )
-    return {
-        name: Measured(
-            runs[0][0],
-            CostFeatures.of([p.config for p, _ in runs]),
-            np.array([us for _, us in runs]),
-        )
-        for name, runs in rows.items()
-    }
-
-
-def residuals(cases: list[Measured], logarithms: Array) -> Array:
-    parts = [PRIOR_WEIGHT * (logarithms - np.log(CONSTANTS))]
-    for case in cases:
-        error = np.log(case.predict(Constants(*np.exp(logarithms))) / case.us)
-        parts.append(
-            (error - (1 - ABSOLUTE_WEIGHT) * error.mean()) * (case.us.min() / case.us) ** 2
-        )
-    return np.concatenate(parts)
-
-
-def fit(cases: list[Measured]) -> Constants:
+def fit(sweep: Sweep) -> Constants:
     """Gauss-Newton on the constants' logarithms, with outliers weighted down."""
     logarithms = np.log(CONSTANTS)
     for _ in range(ROUNDS):
-        errors = residuals(cases, logarithms)
-        nudged = [residuals(cases, logarithms + NUDGE * axis) for axis in np.eye(len(logarithms))]
+        errors = sweep.residuals(logarithms)
+        nudged = [sweep.residuals(logarithms + NUDGE * axis) for axis in np.eye(len(logarithms))]
         weights = 1 / np.sqrt(1 + np.abs(errors) / OUTLIER)
         slopes = ((np.array(nudged) - errors) / NUDGE * weights).T
         logarithms -= np.clip(np.linalg.lstsq(slopes, errors * weights)[0], -0.5, 0.5) / 2
@@ -76,14 +98,15 @@ def fit(cases: list[Measured]) -> Constants:
 
 
 def main() -> None:
-    cases = read(sys.argv[1:])
-    constants = fit(list(cases.values()))
-    for name, case in cases.items():
-        predicted = case.predict(constants)
+    lines = [line for path in sys.argv[1:] for line in Path(path).read_text().splitlines()]
+    sweep = Sweep(list(map(read_case, lines)))
+    constants = fit(sweep)
+    predictions = np.split(sweep.predict(constants), sweep.starts[1:])
+    for case, predicted in zip(sweep.cases, predictions, strict=True):
         first = predicted.argmin()
         print(
-            f"{name}: the first choice is {case.us[first] / case.us.min() - 1:.1%} off the best, "
-            f"predicted {predicted[first]:.1f} us, measured {case.us[first]:.1f}"
+            f"{case.name}: the first choice is {case.us[first] / case.us.min() - 1:.1%} off the "
+            f"best, predicted {predicted[first]:.1f} us, measured {case.us[first]:.1f}"
         )
     for name, value in constants._asdict().items():
         print(f"{name} = {value:.3g}")

@@ -1,8 +1,8 @@
 """Times many plans of each case, for `fit.py` and to see how near the planner's choice is.
 
-Usage: python benchmarks/sweep.py OUTPUT.jsonl [--best N] CASE_PREFIX...
-The prefix `random` gives seeded dense shapes that are not in the benchmark. `unseen` gives others,
-to judge the planner by: keep them out of the fit.
+Usage: python benchmarks/sweep.py OUTPUT.jsonl [--best N] NAME...
+The names are those of `qgemm bench`. `random` gives seeded dense shapes that are not in the
+benchmark. `unseen` gives others, to judge the planner by: keep them out of the fit.
 """
 
 import argparse
@@ -13,14 +13,14 @@ import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 
 import qgemm
 from qgemm.bench.cases import BenchCase, Contender, Tensors, operands
-from qgemm.bench.families import FAMILIES
+from qgemm.bench.families import FAMILIES, select_cases
 from qgemm.bench.timing import input_sets, relative_error
 from qgemm.planner.plan import candidates
 from qgemm.runtime.cache import binary_for
@@ -30,21 +30,34 @@ RANDOM_CASES = 40
 BURST_SECONDS, PAUSE_SECONDS = 0.1, 0.03
 
 
+def random_sizes(rng: random.Random, is_short: bool) -> tuple[int, int, int]:
+    """Short products take an H100 less than about 60 us."""
+    while True:
+        m = round(2 ** rng.uniform(2, 13.3))
+        n, k = (x * round(2 ** rng.uniform(8.5, 14) / x) for x in rng.choices((8, 64, 128), k=2))
+        if (2 * m * n * k < 35e9 and 2 * k * (m + n) < 150e6) == is_short:
+            return m, n, k
+
+
 def random_cases(family: str) -> Iterator[BenchCase]:
     rng = random.Random(f"{family} sizes")
-    for _ in range(RANDOM_CASES):
-        m, n, k = (8 * round(2 ** rng.uniform(low, 13.3) / 8) for low in (3, 9.5, 8.5))
+    for number in range(RANDOM_CASES):
+        m, n, k = random_sizes(rng, is_short=number % 2 == 0)
         make, peers = partial(operands, [], m, n, k), {"torch": lambda t: t["a"] @ t["b"]}
         yield BenchCase(f"{family}.{m}x{n}x{k}", 2 * m * n * k, make, qgemm.Spec(), peers)
 
 
 def plans_of(case: BenchCase, best: int) -> list[qgemm.Plan]:
-    """The planner's choice, the best others by its model, and half as many from further down."""
+    """The planner's choice, the best others by its model, and then the best of each other kind."""
     assert case.spec is not None
     chosen = qgemm.plan(case.spec, case.select(case.make()))
-    others = [plan for plan in candidates(chosen, 6 * best) if plan != chosen]
-    further = [plan for plan in others[best:] if plan.predicted_us < 1.5 * chosen.predicted_us]
-    return [chosen, *others[:best], *random.Random(0).sample(further, min(best // 2, len(further)))]
+    others = [plan for plan in candidates(chosen, 12 * best) if plan != chosen]
+    kinds: dict[object, qgemm.Plan] = {}
+    for plan in others:
+        tiling = plan.config.tiling
+        kinds.setdefault((tiling.layout, tiling.cluster, tiling.splits, tiling.cluster_k), plan)
+    near = [x for x in kinds.values() if x.estimate.us < 1.25 * chosen.estimate.us]
+    return list(dict.fromkeys([chosen, *others[:best], *near]))[: 1 + best * 3 // 2]
 
 
 def time_shuffled(
@@ -68,7 +81,8 @@ def time_shuffled(
 
 
 def time_plans(case: BenchCase, plans: list[qgemm.Plan], rounds: int) -> list[float]:
-    calls = input_sets(case)
+    """Each plan's microseconds, and last torch's."""
+    calls, peer = input_sets(case), case.peers["torch"]
     expected = case.run(calls[0]).clone()
     contenders: dict[str, Contender] = {
         str(i): partial(case.run, plan=p) for i, p in enumerate(plans)
@@ -76,47 +90,47 @@ def time_plans(case: BenchCase, plans: list[qgemm.Plan], rounds: int) -> list[fl
     for plan, contender in zip(plans, contenders.values(), strict=True):
         if not relative_error(contender(calls[0]), expected) < 3e-3:
             raise SystemExit(f"{case.name}: {plan!r} gives another result")
-    return list(time_shuffled(contenders, calls, rounds).values())
+    peer(calls[0])
+    return list(time_shuffled(contenders | {"torch": peer}, calls, rounds).values())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("prefixes", nargs="+")
-    parser.add_argument("--best", type=int, default=12)
-    parser.add_argument("--rounds", type=int, default=10)
-    options = parser.parse_args()
-    families = FAMILIES | {name: partial(random_cases, name) for name in ("random", "unseen")}
-    wanted = dict.fromkeys(prefix.split(".")[0] for prefix in options.prefixes)
-    cases = [c for f in wanted for c in families[f]() if c.name.startswith(tuple(options.prefixes))]
-    plans = [plans_of(case, options.best) for case in cases]
-
+def sweep(cases: list[BenchCase], output: Path, best: int, rounds: int) -> None:
+    regrets, errors = [], []
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        configs = dict.fromkeys(plan.config for group in plans for plan in group)
-        building = {config: pool.submit(binary_for, config) for config in configs}
-        regrets, errors = [], []
-        for case, group in zip(cases, plans, strict=True):
-            for plan in group:
-                building[plan.config].result()
-            times = time_plans(case, group, options.rounds)
+        build, plans = cache(partial(pool.submit, binary_for)), []
+        for case in cases:
+            plans.append([(plan, build(plan.config)) for plan in plans_of(case, best)])
+        for case, building in zip(cases, plans, strict=True):
+            group = [plan for plan, binary in building if binary.result()]
+            *times, by_torch = time_plans(case, group, rounds)
             torch.cuda.empty_cache()
-            with options.output.open("a") as file:
-                for plan, us in zip(group, times, strict=True):
-                    print(
-                        json.dumps({"case": case.name, "us": us, "plan": plan.to_json()}), file=file
-                    )
-            fastest = group[times.index(min(times))].config.tiling
+            tilings = [plan.config.tiling for plan in group]
+            row = {"case": case.name, "plan": group[0].to_json(), "tilings": tilings}
+            with output.open("a") as file:
+                print(json.dumps(row | {"us": times, "torch": by_torch}), file=file)
             print(
-                f"{case.name}: {group[0].config.tiling} takes {times[0]:.1f} us "
-                f"(predicted {group[0].predicted_us:.1f}); {fastest} takes {min(times):.1f}",
+                f"{case.name}: {tilings[0]} takes {times[0]:.1f} us (predicted "
+                f"{group[0].predicted_us:.1f}); {tilings[times.index(min(times))]} takes "
+                f"{min(times):.1f}, and torch {by_torch:.1f}",
                 flush=True,
             )
             regrets.append(times[0] / min(times) - 1)
             errors.append(abs(group[0].predicted_us / times[0] - 1))
     print(
-        f"On average the first choice is {statistics.fmean(regrets):.1%} slower than the best, "
-        f"and its prediction is {statistics.fmean(errors):.1%} off"
+        f"On average the first choice is {statistics.fmean(regrets):.1%} slower than the best, at "
+        f"worst {max(regrets):.1%}, and its prediction is {statistics.fmean(errors):.1%} off"
     )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("names", nargs="+")
+    parser.add_argument("--best", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=10)
+    options = parser.parse_args()
+    FAMILIES.update({name: partial(random_cases, name) for name in ("random", "unseen")})
+    sweep(select_cases(options.names), options.output, options.best, options.rounds)
 
 
 if __name__ == "__main__":

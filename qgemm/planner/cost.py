@@ -17,63 +17,62 @@ from qgemm.planner.target import TARGETS, Target
 class Constants(NamedTuple):
     """From sweeps on an H100 and an H200: by benchmarks/fit.py, and a few by least regret."""
 
-    launch_us: float = 0.806  # from launch to the first stage's arrival
-    turnover_us: float = 0.585  # more, if it needs SMs that the last such launch still holds
-    cluster_us: float = 0.5  # more, to start a cluster
-    late_start_us: float = 0.5  # more, if it needs the SMs that are the last to fall free
-    relaunch_us: float = 2.0  # between two waves of a grid that is not persistent
-    hbm_efficiency: float = 1.0  # of streaming, beside a copy
-    load_latency: float = 1880.0  # cycles from releasing a stage to finding it full again
-    miss_latency: float = 967.0  # the same at the start of a tile, whose lines may be in HBM
-    smem_bytes_per_cycle: float = 192.0  # operand reads and TMA writes together
-    load_line_cycles: float = 1.13  # for one SM to fetch a line from L2
-    sm_hbm_bytes_per_cycle: float = 30.0  # that one SM can draw from HBM
-    l2_bytes_per_us: float = 17.5e6  # to all SMs together, whose requests for one line merge
-    crowding_cost: float = 0.308  # more for each line, when both SMs of a TPC are fetching
-    rereading_cost: float = 0.239  # more from HBM, when several clusters read each tile of B
+    launch_us: float = 1.35  # from launch to the first stage's arrival
+    turnover_us: float = 0.0875  # more, if it needs SMs that the last such launch still holds
+    cluster_us: float = 0.361  # more, to start a cluster
+    late_start_us: float = 0.373  # more, if it needs the SMs that are the last to fall free
+    relaunch_us: float = 2.3  # between two waves of a grid that is not persistent
+    hbm_efficiency: float = 1.03  # of streaming, beside a copy
+    load_latency: float = 1660.0  # cycles from releasing a stage to finding it full again
+    miss_latency: float = 937.0  # the same at the start of a tile, whose lines may be in HBM
+    smem_bytes_per_cycle: float = 193.0  # operand reads and TMA writes together
+    load_line_cycles: float = 1.4  # for one SM to fetch a line from L2
+    sm_hbm_bytes_per_cycle: float = 29.2  # that one SM can draw from HBM
+    hbm_crowding_cost: float = 0.362  # more for each of those bytes, when both SMs of a TPC draw
+    l2_bytes_per_us: float = 17.6e6  # to all SMs together, whose requests for one line merge
+    crowding_cost: float = 0.323  # more for each line, when both SMs of a TPC are fetching
+    rereading_cost: float = 0.417  # more from HBM, when several clusters read each tile of B
     split_hbm_cost: float = 0.0418  # more from HBM, when lines straddle two of L2's
     split_line_cost: float = 1.15  # more, when a line straddles two of L2's
     gather_line_cycles: float = 2.26  # to fetch a line with cp.async
-    box_cycles: float = 60.0  # for a loader warp to issue a box, or to open a stage
-    arrival_line_cycles: float = 1.42  # for a line to land in shared memory, multicast or not
-    store_line_cycles: float = 0.0757  # for one SM to write a line to L2
-    stage_cycles: float = 158.0  # at least, since each WGMMA of a stage waits for the last
-    tile_cycles: float = 1210.0  # to drain the tensor cores and take the next tile
-    step_cycles: float = 147.0  # to fence and send one sub-tile
+    box_cycles: float = 52.3  # for a loader warp to issue a box, or to open a stage
+    arrival_line_cycles: float = 1.48  # for a line to land in shared memory, multicast or not
+    store_line_cycles: float = 0.0769  # for one SM to write a line to L2
+    stage_cycles: float = 198.0  # at least, since each WGMMA of a stage waits for the last
+    tile_cycles: float = 303.0  # to drain the tensor cores and take the next tile
+    step_cycles: float = 150.0  # to fence and send one sub-tile
     slot_cycles: float = 41.8  # more, to wait for a single slot
-    issue_cycles: float = 1.42  # for each issue slot that the epilogue counts
+    issue_cycles: float = 1.2  # for each issue slot that the epilogue counts
     promotion_cycles: float = 140.0  # from a WGMMA's end to the next one's start, beside the adding
     promotion_slot_cycles: float = 2.07
     third_promoter_cost: float = 0.15  # more, when three warpgroups apply block scales
     dequant_cycles: float = 683.0  # to wait for a stage's loads, and fence its stores
     dequant_slot_cycles: float = 1.63
-    fragment_cycles: float = (
-        104.0  # to dequantise in registers: a stage's first loads and last WGMMA
-    )
+    fragment_cycles: float = 104.0  # to dequantise in registers: the first loads, the last WGMMA
     fragment_slot_cycles: float = 1.79
     fragment_wait: float = 0.381  # the share of tensor-core time that dequantising does not overlap
-    transposing_cycles: float = 0.06  # for each sum of a swapped tile
-    round_cycles: float = 80.0  # more, for each round of that
-    fixup_cycles: float = 2980.0  # for a split tile's parts to publish their sums and be counted
+    transposing_cycles: float = 0.102  # for each sum of a swapped tile
+    round_cycles: float = 60.8  # more, for each round of that
+    fixup_cycles: float = 3520.0  # for a split tile's parts to publish their sums and be counted
     part_cycles: float = 7.81  # more, for each part that the last one adds
-    partial_line_cycles: float = 2.42  # for one SM to write or read a line of sums
-    spread_cost: float = 0.5  # of reading them, where each part's SM takes some of the rows
+    partial_line_cycles: float = 2.06  # for one SM to write or read a line of sums
+    spread_cost: float = 0.45  # of reading them, where each part's SM takes some of the rows
     streaming_cost: float = 0.15  # more, for streamed tiles, which share less in L2
-    cluster_sum_cycles: float = 400.0  # for a cluster's parts to signal each other
-    sent_sum_cycles: float = 0.12  # for each sum that a CTA sends to another
-    added_sum_cycles: float = 3.0  # for each that a thread of the host adds
+    cluster_sum_cycles: float = 275.0  # for a cluster's parts to signal each other
+    sent_sum_cycles: float = 0.127  # for each sum that a CTA sends to another
+    added_sum_cycles: float = 6.43  # for each that a thread of the host adds
     # A busy GPU runs at its power limit, so all that it does also slows its clock.
-    tensor_us_per_tflop: float = 210.0
+    tensor_us_per_tflop: float = 162.0
     promotion_us_per_tslot: float = 11.0
-    l2_us_per_gb: float = 6.66
-    hbm_us_per_gb: float = 40.3
+    l2_us_per_gb: float = 3.99
+    hbm_us_per_gb: float = 62.3
 
 
 CONSTANTS = Constants()
 BOUNDS = (
     "tensor cores",
     "promotion",
-    "widening",
+    "dequantising",
     "shared memory",
     "L2",
     "latency",
@@ -160,6 +159,7 @@ def forecast(
     )
     ctas = np.minimum(np.where(parts == STREAMS, clusters, tiles * parts), clusters) * cluster
     drawn = ctas * c.sm_hbm_bytes_per_cycle * target.cycles_per_us
+    drawn /= 1 + c.hbm_crowding_cost * (2 * ctas > target.sms)
     hbm_us = hbm_bytes / np.minimum(target.hbm_bytes_per_us * c.hbm_efficiency, drawn)
     hbm_us *= 1 + c.rereading_cost * np.clip(down - 1, 0, 1) + c.split_hbm_cost * work.split_lines
     size, power = desc.arithmetic.staged_bits / 8, _FITTED.flops_per_cycle * _FITTED.sms
