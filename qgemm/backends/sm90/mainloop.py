@@ -77,6 +77,7 @@ class DequantMainloop(_WgmmaMainloop):
             wgmma.accumulate(sums, state.index.value)
             stages.release(state.index.value)
             state.advance()
+        issued()
         return sums
 
 
