@@ -15,6 +15,7 @@ from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, loop, repeat_while, select, when
+from qgemm.backends.common.smem import uniform
 from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.kernel import WARP
 from qgemm.planner.config.signature import COUNTERS, SCHEDULER_COUNTERS, WORKSPACE
@@ -65,17 +66,16 @@ class SplitKFixup:
         return self._first + Int64(part) * self._slot_bytes + within
 
     def _count(self, instruction: str) -> Any:
-        """The group's leader runs it, and the other threads get -1."""
+        """The group's leader runs it for its warp, and the other warps get -1.
+
+        A branch on a single lane's value would cost the mainloop its uniform registers.
+        """
         text = f"mov.b32 $0, -1; @$2 {instruction};"
-        return ptx.assemble(text, [Int32], self._counter, self._is_leader)[0]
+        return uniform(ptx.assemble(text, [Int32], self._counter, self._is_leader)[0])
 
     def _any(self, condition: Any) -> Any:
         cute.arch.sync_warp()
-        return (
-            cute.arch.vote_any_sync(condition)
-            if self._warps == 1
-            else self._mma_group.any(condition)
-        )
+        return condition if self._warps == 1 else self._mma_group.any(condition)
 
     def begin(self) -> None:
         text = f"@$1 red.relaxed.gpu.global.add.s32 [$0], {_BEGUN};"
