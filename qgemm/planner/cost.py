@@ -72,7 +72,7 @@ CONSTANTS = Constants()
 BOUNDS = (
     "tensor cores",
     "promotion",
-    "dequantising",
+    "widening",
     "shared memory",
     "L2",
     "latency",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,10 +59,9 @@ class CostFeatures(NamedTuple):
 
     @staticmethod
     def of(configs: Sequence[KernelConfig]) -> "CostFeatures":
-        rows = [_loading(x) | _multiplying(x) | _finishing(x) for x in configs]
-        return CostFeatures(
-            *(np.array([[row[name]] for row in rows], float) for name in CostFeatures._fields)
-        )
+        in_order = itemgetter(*CostFeatures._fields)
+        rows = [in_order(_loading(x) | _multiplying(x) | _finishing(x)) for x in configs]
+        return CostFeatures(*np.array(rows, float).T.copy()[:, :, None])
 
 
 def _loading(config: KernelConfig) -> dict[str, float]:

@@ -20,7 +20,7 @@ from qgemm.planner.search import Candidates, legal_candidates, needs, usable_sms
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div
 
-_PREFETCHED_STAGES = 4
+_PREFETCHED_LINES = 352  # more would keep TMA busy once the real loads could start
 MAX_TILES = 2**31 - 2**16  # work ids are int32, and each cluster draws one past the end
 
 
@@ -159,12 +159,23 @@ class Plan:
         return self.work_ids if everything else min(self.work_ids, self.estimate.clusters)
 
     @property
+    def _reads_b_once(self) -> bool:
+        problem = self.problem
+        rows = min(problem.m, problem.expected_rows or problem.m)
+        if problem.desc.varlen == "m":  # most groups must fit, though some are twice the mean
+            rows = min(rows, 2 * rows // max(problem.batches, 1))
+        is_own = problem.batches == 1 or problem.desc.storage["b"].batching == "own"
+        return is_own and rows <= self.config.span[0]
+
+    @property
     def sizes(self) -> LaunchSizes:
         """As the kernel takes them."""
         problem = self.problem
         copied = any(copy.name in ("b", "b_scale") for copy in problem.copies)
-        early = int(problem.spec.constant_b and not copied), _PREFETCHED_STAGES
-        launch = self.swizzle, self.clusters, self.tile_limit, *early, *self.split
+        lines = min(problem.m, self.config.tile[0]) + self.config.tile[1]
+        prefetched = min(_PREFETCHED_LINES // lines & -2, 4)
+        loading = int(problem.spec.constant_b and not copied), prefetched, int(self._reads_b_once)
+        launch = self.swizzle, self.clusters, self.tile_limit, *loading, *self.split
         return LaunchSizes(problem.m, problem.n, problem.k, problem.batches, *launch)
 
     @property

@@ -22,7 +22,8 @@ from qgemm.planner.features import CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.target import Target
 
-_MULTICAST_SIDE = 32  # for each CTA of a cluster; a smaller tile gains nothing from multicast
+_MULTICAST_SIDE = 48  # a narrower tile gains nothing from multicast
+_WIDE_MULTICAST_TILE = 128 * 80  # only up to this size does L2 cost more than four CTAs' idle SMs
 _INVARIANT_TILE = (128, 128)
 _MAX_UNROLLED_OPERATIONS = 2**14  # about five seconds of compiling
 _SPLIT_TILE = 192 * 192  # the largest that the planner splits
@@ -105,8 +106,7 @@ def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterat
     clusters = [pins.cluster] if pins.cluster else registry.clusters(target)
     depths = _cluster_splits(desc, target, pins, needs)
     for (tile, layout), cluster in product(shapes, clusters):
-        size = math.prod(cluster)
-        if size > 1 and size * _MULTICAST_SIDE > min(tile) + 16 and not (pins.cluster or pins.tile):
+        if not (pins.cluster or _suits_multicast(tile, cluster, bool(pins.tile))):
             continue
         tiling = TileConfig(tile, cluster, layout, scheduler, pins.stages)
         for depth in depths:
@@ -118,9 +118,17 @@ def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterat
             yield tiling
         insists = needs.splits and pins.tile
         usual = tile[1] % 64 == 0 and tile[0] % 16 == 0 and (tile[0] < 64 or tile[0] % 32 == 0)
+        usual &= math.prod(cluster) <= 2 or target.arch != "sm90"
         offered = _suits_splitting(tile, target) and (needs.splits or pins.tile or usual)
         if insists or (needs.splits is not False and offered):
             yield tiling._replace(splits=True)
+
+
+def _suits_multicast(tile: tuple[int, int], cluster: tuple[int, int], is_pinned: bool) -> bool:
+    size = math.prod(cluster)
+    if size > 2 and math.prod(tile) > _WIDE_MULTICAST_TILE:
+        return False
+    return size == 1 or is_pinned or min(tile) >= _MULTICAST_SIDE
 
 
 def _cluster_splits(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> tuple[int, ...]:
@@ -136,7 +144,11 @@ def _suits_cluster_split(tiling: TileConfig, depth: int) -> bool:
     (m, n), layout = tiling.tile, tiling.layout
     idles = layout.pingpong and not layout.swap_ab and m > 64
     small = m * n * (depth - 1) <= _CLUSTER_SPLIT_SUMS and m * n <= _CLUSTER_SPLIT_TILE
-    return small and not idles and (tiling.cluster == (1, 1) or (depth == 2 and m >= 64))
+    return (
+        small
+        and not idles
+        and (tiling.cluster_size == 1 or (tiling.cluster_size == depth == 2 and m >= 64))
+    )
 
 
 @lru_cache(maxsize=256)

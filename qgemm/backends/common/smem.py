@@ -4,9 +4,14 @@ from typing import Any
 
 from cutlass import AddressSpace, Int32, Int64, Uint8, cute
 
-from qgemm.planner.config.kernel import K_BLOCK_BYTES, LINE_BYTES, Box, KernelConfig, OperandLoad
-
-_SWIZZLE_PERIOD = 1024
+from qgemm.planner.config.kernel import (
+    K_BLOCK_BYTES,
+    LINE_BYTES,
+    SWIZZLE_PERIOD,
+    Box,
+    KernelConfig,
+    OperandLoad,
+)
 
 
 def uniform(value: Any) -> Any:
@@ -17,7 +22,7 @@ def uniform(value: Any) -> Any:
 class SharedMemory:
     def __init__(self, config: KernelConfig) -> None:
         self._regions = config.region
-        self._base = uniform(cute.arch.get_dyn_smem(Uint8, alignment=_SWIZZLE_PERIOD).toint())
+        self._base = uniform(cute.arch.get_dyn_smem(Uint8, alignment=SWIZZLE_PERIOD).toint())
 
     def address(self, region: str) -> Any:
         return self._base + self._regions[region].offset

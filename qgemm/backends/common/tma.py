@@ -177,10 +177,13 @@ class TensorMap:
         address: Any,
         barrier: Any,
         receivers: Any = None,
+        cache_policy: Any = None,
     ) -> None:
         shared, source = self._ends(work, row, column, address)
-        multicast = {"mcast_mask": Int16(receivers)} if self._setup.multicast else {}
-        cute.copy(self._atom, source, shared, tma_bar_ptr=barrier, **multicast)
+        options = {"mcast_mask": Int16(receivers)} if self._setup.multicast else {}
+        if cache_policy is not None:
+            options["cache_policy"] = cache_policy
+        cute.copy(self._atom, source, shared, tma_bar_ptr=barrier, **options)
 
     def store(self, work: WorkTile, row: Any, column: Any, address: Any) -> None:
         cute.copy(self._atom, *self._ends(work, row, column, address))

@@ -2,30 +2,31 @@
 
 from typing import Any
 
-from cutlass import Int32
+from cutlass import Int32, cute
 
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl import ptx
-from qgemm.planner.arch.sm90 import TRANSPOSE_PADDING, WGMMA_ROWS, transpose_bytes
+from qgemm.planner.arch.sm90 import TRANSPOSE_PADDING, WGMMA_ROWS
 from qgemm.planner.config.kernel import STRIP_ROWS
 
 
 def transposed(
     context: Context, group: MmaGroup, sums: Accumulator, first_column: Any
 ) -> Accumulator:
-    """Each round trades eight rows for every warp through shared memory.
+    """Each round trades eight rows for every warp through the epilogue's output buffers.
 
     A thread then gives up as many registers as it gains.
     """
     config, lane = context.config, ptx.lane_index()
     strips, takers = Accumulator(config.strips, config.tile[1], sums.dtype), config.epilogue_warps
     pitch = (strips.columns + TRANSPOSE_PADDING) * 4
-    each, gap = transpose_bytes(strips.columns), TRANSPOSE_PADDING * 4
-    buffer = context.memory.address("transposition") + group.number * takers * each
+    each, gap = config.output_bytes, TRANSPOSE_PADDING * 4
+    buffer = context.memory.address("output slots") + group.number * takers * each
     column = first_column + (group.warp & 3) * STRIP_ROWS + (lane >> 2)
     giving = buffer + 2 * (lane & 3) * pitch + ((lane >> 1) & 1) * gap + column * 4
     taking = buffer + group.warp * each + (lane >> 2) * pitch + (lane >> 4) * gap + (lane & 3) * 8
+    cute.arch.cp_async_bulk_wait_group(0, read=True)  # the last tile's stores have left the buffers
     for strip in range(strips.strips):
         for half in (0, 1):
             first = strip * group.warps * STRIP_ROWS + 8 * half

@@ -27,9 +27,7 @@ from qgemm.planner.target import Target
 from qgemm.values import ceil_div
 
 WGMMA_ROWS = 64
-TRANSPOSE_PADDING = (
-    8  # words after each line of the buffer, and after its fourth: no bank conflicts
-)
+TRANSPOSE_PADDING = 8  # words after each line, and after the fourth, against bank conflicts
 
 CLUSTER_SPLITS = (2, 3, 4, 6, 8)  # of K, that the planner tries
 _SWAPPED_HEIGHTS = range(8, 257, 8)
@@ -39,8 +37,8 @@ SHAPES = {
     COOPERATIVE._replace(swap_ab=True): TileShapes(_SWAPPED_HEIGHTS, (128, 256)),
     PINGPONG._replace(swap_ab=True): TileShapes(_SWAPPED_HEIGHTS, (64,)),
 }
-CLUSTERS = ((1, 1), (2, 1), (1, 2))
-_PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8))
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_PINNABLE_CLUSTERS = (*CLUSTERS, (4, 2), (2, 4), (8, 1), (1, 8))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _LARGEST_STAGE = 2**21  # multiply-adds, where a stage is deepened to give narrow weights long lines
 _STAGES_BESIDE_L1 = 160 << 10  # bytes: L1 has what shared memory leaves of 256 KiB
@@ -91,7 +89,7 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     if desc.symmetric or desc.varlen == "k":
         raise PlanError("a swapped tile takes neither symmetric=True nor varlen='k'")
     if "shared memory" in (arithmetic.a.decode_at, arithmetic.b.decode_at):
-        raise PlanError("a swapped tile widens only a 4-bit or 8-bit b")
+        raise PlanError("a swapped tile dequantises only a 4-bit or 8-bit b")
     narrow, depth = arithmetic.dequantizes("b"), line_depth(desc)
     if narrow and not arithmetic.promotes and desc.storage["a"].order == "row":
         deepest = min(8 * LINE_BYTES // arithmetic.b.bits, _LARGEST_STAGE // (m * n))
@@ -100,21 +98,16 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     loads = plan_loads(desc, tile, tiling.cluster, narrow_b=narrow)
     fragments = narrow * (parts * depth // 4 + 16)
     held = (parts + arithmetic.promotes) * m // 2 + fragments
-    duty = "widens B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
+    duty = "dequantises B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
     roles = register_roles(desc, loads, 2, held, duty)
     _check_registers(tiling, roles, max(held, ceil_div(m, warps * STRIP_ROWS) * n // 2), m)
     reads = n // WGMMA_ROWS * (WGMMA_ROWS + m) * LINE_BYTES * layers
-    buffer = groups * min(ceil_div(m, STRIP_ROWS), warps) * transpose_bytes(n)
     releases = stage_releases(tiling, loads, warps)
     return ArchConfig(
         tile, loads, roles, warps, held, m, reads, ("consumer",), releases,
-        regions=(("transposition", buffer),), useful_stages=_useful_stages(desc, loads),
+        useful_stages=_useful_stages(desc, loads),
+        transposing_bytes=4 * (8 * (n + TRANSPOSE_PADDING) + TRANSPOSE_PADDING),  # eight rows
     )  # fmt: skip
-
-
-def transpose_bytes(columns: int) -> int:
-    """Of the eight rows that one warp takes in a round."""
-    return 4 * (8 * (columns + TRANSPOSE_PADDING) + TRANSPOSE_PADDING)
 
 
 def _works_down_columns(output: Output) -> bool:

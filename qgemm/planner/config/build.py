@@ -15,6 +15,7 @@ from qgemm.planner.config.kernel import (
     CLUSTER_SUMS,
     SCALE_BYTES,
     STRIP_ROWS,
+    SWIZZLE_PERIOD,
     WARP,
     Arrivals,
     EpiStaging,
@@ -55,6 +56,7 @@ class ArchConfig(NamedTuple):
     regions: tuple[tuple[str, int], ...] = ()
     tmem: tuple[Region, ...] = ()
     useful_stages: int = MAX_STAGES
+    transposing_bytes: int = 0  # that each epilogue warp needs
 
 
 class TileShapes(NamedTuple):
@@ -138,23 +140,27 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         CLUSTER_BARRIERS: (1 + hosted) * BARRIER_BYTES * (tiling.cluster_k > 1),
         **{f"{each.name} barriers": 2 * each.stages * BARRIER_BYTES for each in pipelines},
     }
-    per_stage = loads.stage_bytes
+    per_stage = loads.stage_bytes | {"stage barriers": 2 * BARRIER_BYTES}
+    free_bytes, stage_bytes = target.smem_bytes - sum(fixed.values()), sum(per_stage.values())
 
-    def sizes(stages: int, staging: EpiStaging) -> dict[str, int]:
-        buffers = groups * epilogue_warps * staging.buffers
+    def epilogue_sizes(staging: EpiStaging) -> dict[str, int]:
+        warps, loaded = groups * epilogue_warps, staging.buffers * staging.load_buffer_bytes
+        stored = staging.buffers * staging.store_buffer_bytes
+        if arch.transposing_bytes:  # through the same memory, before the epilogue
+            stored = round_up(max(stored, arch.transposing_bytes), SWIZZLE_PERIOD)
         return {
-            **{name: stages * size for name, size in per_stage.items() if name.endswith("stages")},
-            "output slots": buffers * staging.store_buffer_bytes,
-            "input slots": buffers * staging.load_buffer_bytes,
-            **{name: stages * size for name, size in per_stage.items() if name.endswith("scales")},
-            **fixed,
-            "stage barriers": 2 * stages * BARRIER_BYTES,
-            "input barriers": buffers * BARRIER_BYTES if staging.load_buffer_bytes else 0,
+            "output slots": warps * stored,
+            "input slots": warps * loaded,
+            "input barriers": warps * staging.buffers * BARRIER_BYTES * bool(loaded),
         }
+
+    def stages_beside(staging: EpiStaging) -> int:
+        return (free_bytes - sum(epilogue_sizes(staging).values())) // stage_bytes
 
     # TMA stores whole strips, and half of one may belong to the next tile.
     options = stagings(desc, n, stores_by_tma=m % STRIP_ROWS == 0)
-    stages, staging = divide_smem(options, sizes, tiling, target, arch.useful_stages)
+    stages, staging = divide_smem(options, stages_beside, tiling, target, arch.useful_stages)
+    staged = {name: stages * size for name, size in per_stage.items()}
     if tiling.cluster_k > 1:
         if fixed["block maxima"]:
             raise PlanError("quantising down columns needs cluster_k=1")
@@ -177,7 +183,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         microscale_loads=loads.microscales,
         pipelines=(mainloop._replace(stages=stages), *pipelines),
         staging=staging,
-        regions=lay_out(sizes(stages, staging)),
+        regions=lay_out(fixed | staged | epilogue_sizes(staging)),
         tmem=arch.tmem,
     )
 

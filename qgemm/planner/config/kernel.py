@@ -16,6 +16,7 @@ BARRIER_BYTES = 8
 SCALE_BYTES = 4
 DEQUANT_CHUNK = 32  # elements that one thread dequantises at a time
 LINE_BYTES = 128  # of a K tile, and of the widest swizzle
+SWIZZLE_PERIOD = 8 * LINE_BYTES
 K_BLOCK_BYTES = 32  # of a line, that one tensor-core instruction multiplies
 K_BLOCKS = LINE_BYTES // K_BLOCK_BYTES
 SCALE_TILE_BYTES = TILE_ROWS * TILE_COLUMNS
@@ -356,6 +357,11 @@ class KernelConfig:
     def epilogue_warps(self) -> int:
         """Those of them that have a strip of rows."""
         return min(self.tile_warps, ceil_div(self.tile[0], STRIP_ROWS))
+
+    @property
+    def output_bytes(self) -> int:
+        """Of one epilogue warp's output buffers, through which a swapped tile also transposes."""
+        return self.region["output slots"].nbytes // (self.pingpong_groups * self.epilogue_warps)
 
     @property
     def mma_groups(self) -> int:

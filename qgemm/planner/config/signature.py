@@ -24,6 +24,7 @@ class LaunchSizes(NamedTuple):
     tile_limit: Any
     constant_b: Any  # 1 if B may load before the previous kernel ends
     prefetched_stages: Any  # of any other operand, that go to L2 before then
+    b_is_read_once: Any  # 1 if its lines may be the first to leave L2
     whole_tiles: Any = 0  # from here on, as in a `Split`
     pitch: Any = 1
     share: Any = 1

@@ -9,15 +9,17 @@ from qgemm.planner.target import Target
 _MIN_STAGES, ENOUGH_STAGES, MAX_STAGES = 2, 4, 16
 _FAIR_PITCH = 64  # bytes; a stored line is one L2 request, however short
 
-RegionSizes = Callable[
-    [int, EpiStaging], Mapping[str, int]
-]  # of the regions, given stages and a staging
+
+def _rank(name: str) -> int:
+    """The regions with the strictest alignment come first."""
+    kinds = ("stages", "slots", "scales", "")
+    return next(rank for rank, kind in enumerate(kinds) if name.endswith(kind))
 
 
 def lay_out(sizes: Mapping[str, int]) -> tuple[Region, ...]:
     """Each size must be a multiple of the alignment that the next needs: nothing is padded."""
     regions, end = [], 0
-    for name, nbytes in sizes.items():
+    for name, nbytes in sorted(sizes.items(), key=lambda item: _rank(item[0])):
         if nbytes:
             regions.append(Region(name, end, nbytes))
             end += nbytes
@@ -31,30 +33,33 @@ def _without_loads(staging: EpiStaging) -> EpiStaging:
 
 
 def divide_smem(
-    options: list[EpiStaging], sizes: RegionSizes, tiling: TileConfig, target: Target, useful: int
+    options: list[EpiStaging],
+    stages_beside: Callable[[EpiStaging], int],
+    tiling: TileConfig,
+    target: Target,
+    useful: int,
 ) -> tuple[int, EpiStaging]:
     """Enough stages come first, then stores of a fair width, then more, up to `useful`."""
 
-    limit = MAX_STAGES if tiling.stages else useful
-
     def capacity(staging: EpiStaging) -> int:
-        fixed, one = (sum(sizes(stages, staging).values()) for stages in (0, 1))
-        return min((target.smem_bytes - fixed) // (one - fixed), limit)
+        return min(stages_beside(staging), MAX_STAGES if tiling.stages else useful)
 
     def narrowest(staging: EpiStaging) -> int:
         return min([_FAIR_PITCH, *(transfer.box.pitch for transfer in staging.epi_tiles[0].stores)])
+
+    fair_pitch = narrowest(options[0])
 
     def merit(option: tuple[int, EpiStaging]) -> tuple[int, ...]:
         stages, staging = option
         # In ping-pong, the other group's mainloop hides the wait for a single buffer.
         overlaps = staging.buffers > 1 or tiling.layout.pingpong
-        fair = overlaps and narrowest(staging) >= narrowest(options[0])
+        fair = overlaps and narrowest(staging) >= fair_pitch
         room = staging.epi_tiles[0].width * staging.buffers
         return min(stages, ENOUGH_STAGES), fair, stages, room, staging.buffers
 
-    if max(map(capacity, options)) < _MIN_STAGES:
-        options = [_without_loads(staging) for staging in options]
     fitting = [(capacity(staging), staging) for staging in options]
+    if max(stages for stages, _ in fitting) < _MIN_STAGES:
+        fitting = [(capacity(staging), staging) for staging in map(_without_loads, options)]
     most = max(stages for stages, _ in fitting)
     wanted = _MIN_STAGES if tiling.stages is None else tiling.stages
     if wanted < _MIN_STAGES:

@@ -72,6 +72,8 @@ def _tiling(plan: Plan) -> list[str]:
         ("split K", _split(plan)),
         ("swizzle", f"serpentine bands of {plan.swizzle}"),
     ]
+    if plan.sizes.constant_b:
+        rows.append(("constant b", "loads before the previous kernel ends"))
     return aligned_lines([*rows, ("pinned", str(plan.pins))] if str(plan.pins) else rows)
 
 
@@ -119,7 +121,7 @@ def _epilogue(plan: Plan) -> list[str]:
         f"{plan.problem.spec.epilogue.name}: {len(program.nodes)} IR nodes, about "
         f"{footprint(program).cycles:g} cycles an element, {config.registers_needed} of "
         f"{config.role['consumer'].registers} registers with the accumulator",
-        f"sub-tile {STRIP_ROWS} x {epi_tile.width} a warp, in {staging.buffers} slot(s)",
+        f"sub-tile {STRIP_ROWS} x {epi_tile.width} a warp, in {staging.buffers} buffer(s)",
     ]
     loaded = {transfer.name for transfer in epi_tile.loads}
     for name, node in program.arguments.items():
@@ -145,7 +147,7 @@ def _epilogue(plan: Plan) -> list[str]:
         if output.reduction:
             lines.append(
                 f"{output_name(position)}: {output.reduction} over axis {output.axis}; a second, "
-                "small kernel folds the tiles' partial results in a fixed order"
+                "small kernel merges the tiles' partial results in a fixed order"
             )
     return lines
 

@@ -75,8 +75,9 @@ class WarpEpilogue:
         if index == 0 or index >= staging.buffers:
             cute.arch.cp_async_bulk_wait_group(staging.buffers - 1 if index else 0, read=True)
         cute.arch.sync_warp()
-        number = context.epilogue_warp() * staging.buffers + index % staging.buffers
-        yield context.memory.address("output slots") + number * staging.store_buffer_bytes
+        own = context.epilogue_warp() * context.config.output_bytes
+        within = index % staging.buffers * staging.store_buffer_bytes
+        yield context.memory.address("output slots") + own + within
         cute.arch.cp_async_bulk_commit_group()
 
     def _store(self, values: Evaluator, buffer: Any, destinations: Any) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from cutlass import Int32
+from cutlass import Int32, Int64
 
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl.flow import Cell, clamp, either, larger, loop, select, smaller, when
@@ -20,6 +20,8 @@ from qgemm.planner.config.timeline import LOAD
 from qgemm.values import ceil_div
 
 _SWIZZLE_LINES = 8  # a box starts on a multiple of these
+# L2's cache policies, as CUTLASS encodes them.
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 Issue = Callable[[Any, Any, Any], None]  # starts a K tile's loads, into a stage, onto a barrier
 
@@ -34,7 +36,11 @@ class _OperandTile:
 
     def __init__(self, context: Context, load: OperandLoad, work: WorkTile) -> None:
         self._context, self._load, self._work = context, load, work
-        self._receivers, self._rank = multicast_mask(context.config, load), 0
+        self._rank, self._options = 0, {"receivers": multicast_mask(context.config, load)}
+        if load.name == "b":
+            is_read_once = context.arguments.sizes.b_is_read_once != 0
+            policy = select(is_read_once, Int64(_EVICT_FIRST), Int64(_EVICT_NORMAL))
+            self._options["cache_policy"] = policy
         if load.sharers > 1:
             self._rank = cluster_coordinates(context.config)[load.name == "a"]
         count = load.boxes // load.sharers
@@ -91,7 +97,7 @@ class _OperandTile:
         first = self._context.stage_address(self._load, stage)
         for offset, start, deeper in self._boxes:
             at = self._at(start, k_tile, deeper)
-            tensor_map.load(self._work, *at, first + offset, barrier, self._receivers)
+            tensor_map.load(self._work, *at, first + offset, barrier, **self._options)
 
     def load_edge(self, k_tile: Any, stage: Any, barrier: Any) -> None:
         """The CTAs that share the tile take its boxes in turn."""
@@ -102,7 +108,7 @@ class _OperandTile:
             for number, start in enumerate(self._starts * load.layers):
                 at = self._at(start + within, k_tile, number // load.segments * load.box.length)
                 address = first + (number * load.extent // load.segments + within) * load.box.pitch
-                tensor_map.load(self._work, *at, address, barrier, self._receivers)
+                tensor_map.load(self._work, *at, address, barrier, **self._options)
 
     def prefetch(self, k_tile: Any) -> None:
         for _, start, deeper in self._boxes:
