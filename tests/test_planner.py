@@ -11,7 +11,8 @@ from harness import meta
 import qgemm
 import qgemm.language as ql
 from qgemm import Plan, PlanError, Spec, epilogues
-from qgemm.planner.plan import candidates
+from qgemm.planner import portfolio
+from qgemm.planner.plan import MAX_TILES, candidates, make_plan
 from qgemm.planner.target import TARGETS
 
 
@@ -72,7 +73,8 @@ def test_every_plan_fits_its_target(seed):
     assert all(r.offset % 1024 == 0 for r in config.regions if r.name.endswith(("stages", "slots")))
     registers = sum(role.warps * 32 * role.registers for role in plan.roles)
     assert registers <= config.threads * config.launch_registers <= 65_536
-    assert 1 <= plan.clusters * config.cluster_size <= (max_sms or target.sms)
+    most = MAX_TILES if plan.scheduler == "one_tile" and not max_sms else max_sms or target.sms
+    assert 1 <= plan.clusters * config.cluster_size <= most
     assert 0 < plan.predicted_us < float("inf")
     assert "Warp roles" in plan.explain()
     restored = Plan.from_json(plan.to_json())
@@ -179,7 +181,7 @@ def test_pins_are_honoured():
         ({"schedule": "fast"}, "'cooperative', 'pingpong'"),
         ({"split_k": "all"}, "positive integer, or one of .'stream', 'auto'"),
         ({"scheduler": "clc"}, "sm90 has no 'clc' scheduler"),
-        ({"schedule": "swapped", "tile": (16, 64)}, "an n among"),
+        ({"schedule": "swapped", "tile": (16, 96)}, "an n among"),
         ({"tiles": (128, 128)}, "did you mean 'tile'"),
         ({"target": "b200", "tile": (256, 128), "cluster": (1, 1)}, "cluster of 2 along M"),
         ({"target": "b200", "schedule": "pingpong"}, "sm100 has no 'pingpong' schedule"),
@@ -219,22 +221,31 @@ SWEEPS = {
 
 
 @pytest.mark.parametrize("name", SWEEPS)
-def test_every_token_count_shares_eight_kernels(name):
+def test_every_token_count_shares_24_kernels(name):
     spec, make = SWEEPS[name]
     counts = [*range(1, 70), *range(70, 16385, 53), 16384]
-    assert len({qgemm.plan(spec, make(m)).config for m in counts}) <= 8
+    assert len({qgemm.plan(spec, make(m)).config for m in counts}) <= 24
 
 
-def test_the_first_sizes_get_their_best_kernels_and_keep_them():
-    def choose(m):
-        return qgemm.plan(Spec(), dense(m, 2200, 3000))
+def test_a_plan_does_not_depend_on_which_sizes_came_first():
+    def choose(counts):
+        portfolio._portfolio.cache_clear()
+        return {m: make_plan(*problem(m)) for m in counts}
 
-    first = choose(2304)
-    assert first.predicted_us <= 1.01 * candidates(first, 1)[0].predicted_us
+    def problem(m):
+        plan = qgemm.plan(Spec(), dense(m, 2200, 3000))
+        return plan.problem, plan.target, plan.pins
+
     counts = range(1, 16385, 397)
-    plans = [choose(m) for m in counts]
-    assert [choose(m) for m in reversed(counts)] == plans[::-1] and choose(2304) == first
-    assert len({plan.config for plan in (first, *plans)}) <= 8
+    assert choose(counts) == choose(reversed(counts))
+
+
+@pytest.mark.parametrize("layer", [(4096, 4096), (1536, 8960), (11008, 1024)])
+def test_the_portfolio_costs_little_by_the_model(layer):
+    rng = random.Random(0)
+    plans = [qgemm.plan(Spec(), dense(int(2 ** rng.uniform(0, 14)), *layer)) for _ in range(40)]
+    regrets = [plan.predicted_us / candidates(plan, 1)[0].predicted_us - 1 for plan in plans]
+    assert sum(regrets) / len(regrets) < 0.01 and max(regrets) < 0.08
 
 
 @pytest.mark.parametrize("target", ["h100", "b200", "rtx5090"])
@@ -245,10 +256,27 @@ def test_decisions_give_each_candidate_again(target):
         assert (again.config, again.split) == (plan.config, plan.split)
 
 
-def test_few_tiles_split_k_and_few_rows_swap():
-    long_k, decode = (qgemm.plan(Spec(), dense(*s)) for s in [(512, 512, 65536), (1, 14336, 4096)])
+def test_few_tiles_split_k():
+    long_k, decode = (qgemm.plan(Spec(), dense(*s)) for s in [(512, 512, 65536), (1, 576, 7168)])
     assert long_k.split_k > 1 and long_k.clusters * long_k.config.cluster_size > 100
-    assert "summed in a fixed order" in long_k.explain() and decode.schedule == "swapped"
+    assert "summed in a fixed order" in long_k.explain()
+    assert decode.split_k == decode.cluster_k > 2 and decode.workspace_bytes == 0
+    assert "distributed shared memory" in decode.explain()
+
+
+def test_only_a_b_that_is_read_once_leaves_l2_first():
+    def is_read_once(tensors):
+        return qgemm.plan(Spec(), tensors, tile=(128, 128), cluster=(1, 1)).sizes.b_is_read_once
+
+    assert is_read_once(dense(128, 512, 512)) and not is_read_once(dense(129, 512, 512))
+    assert is_read_once({"a": meta(4, 16, 512), "b": meta(4, 512, 512)})
+    assert not is_read_once({"a": meta(4, 24, 512)[:, :16], "b": meta(512, 512)})
+
+
+def test_sharers_overlap_their_boxes_where_a_tile_does_not_divide():
+    plan = qgemm.plan(Spec(), dense(600, 1536, 512), tile=(120, 64), cluster=(1, 4))
+    a = plan.config.loads[0]
+    assert (a.boxes, a.box.lines, a.overlap, a.stage_bytes) == (4, 32, 8, 120 * 128)
 
 
 def test_stages_leave_room_in_l1_for_scales_that_threads_fetch():

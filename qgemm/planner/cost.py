@@ -22,7 +22,6 @@ class Constants(NamedTuple):
     cluster_us: float = 0.361  # more, to start a cluster
     late_start_us: float = 0.373  # more, if it needs the SMs that are the last to fall free
     relaunch_us: float = 2.3  # between two waves of a grid that is not persistent
-    hbm_efficiency: float = 1.03  # of streaming, beside a copy
     load_latency: float = 1660.0  # cycles from releasing a stage to finding it full again
     miss_latency: float = 937.0  # the same at the start of a tile, whose lines may be in HBM
     smem_bytes_per_cycle: float = 193.0  # operand reads and TMA writes together
@@ -160,7 +159,7 @@ def forecast(
     ctas = np.minimum(np.where(parts == STREAMS, clusters, tiles * parts), clusters) * cluster
     drawn = ctas * c.sm_hbm_bytes_per_cycle * target.cycles_per_us
     drawn /= 1 + c.hbm_crowding_cost * (2 * ctas > target.sms)
-    hbm_us = hbm_bytes / np.minimum(target.hbm_bytes_per_us * c.hbm_efficiency, drawn)
+    hbm_us = hbm_bytes / np.minimum(target.hbm_bytes_per_us, drawn)
     hbm_us *= 1 + c.rereading_cost * np.clip(down - 1, 0, 1) + c.split_hbm_cost * work.split_lines
     size, power = desc.arithmetic.staged_bits / 8, _FITTED.flops_per_cycle * _FITTED.sms
     tflop = size * 1e-12 * groups * rows * work.n * depth / (1 + desc.symmetric)

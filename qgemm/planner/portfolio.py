@@ -19,10 +19,11 @@ from qgemm.values import round_up
 
 MAX_KERNELS = 24
 # The token counts to serve: any at all, but powers of two are the commonest.
-_TOKENS = np.array([[1, *[8 << i for i in range(12)], *np.geomspace(20, 16384, 115).round()]])
+_TOKENS = np.array([1, *[8 << i for i in range(12)], *np.geomspace(20, 16384, 115).round()])
 _WEIGHTS = np.array([2] * 13 + [1] * 115)
-# A symmetric result is as wide as a layer, not as a batch.
-_WIDTHS = np.array([[factor << power for power in range(7, 13) for factor in (2, 3)]])
+# A symmetric result, or a weight's gradient, has as many rows as a layer is wide.
+_WIDTHS = np.array([factor << power for power in range(7, 13) for factor in (2, 3)], float)
+_DEPTHS = np.array([256, 1024, 4096, 16384], float)  # where K is not fixed either
 _K_BITS = 4  # of a fixed K, that tell portfolios apart
 _WORTH_A_KERNEL = 0.01  # the least that one must lower the summed regret
 
@@ -39,35 +40,46 @@ def kernel_budget(desc: GemmDesc) -> int:
 
 
 def tokens_along_k(desc: GemmDesc) -> bool:
-    """As in a weight's gradient, where neither operand has K contiguous."""
-    return desc.varlen == "k" or (desc.storage["a"].order, desc.storage["b"].order) == (
-        "col",
-        "row",
-    )
+    """As in a weight's gradient. Unless K is ragged, such a portfolio also serves every m."""
+    orders = desc.storage["a"].order, desc.storage["b"].order
+    return desc.varlen == "k" or (desc.varlen is None and orders == ("col", "row"))
 
 
 def portfolio_for(problem: Problem, target: Target, pins: Pins) -> Candidates:
-    along_k, k = tokens_along_k(problem.desc), problem.k
+    desc, k = problem.desc, problem.k
     fixed = workload(problem)._replace(
-        m=problem.m if along_k else None,
-        n=None if problem.desc.symmetric and not along_k else problem.n,
-        k=None if along_k else round_up(k, 1 << max(k.bit_length() - _K_BITS, 0)),
+        m=problem.m if desc.varlen == "k" else None,
+        n=None if desc.symmetric and desc.varlen != "k" else problem.n,
+        k=None if tokens_along_k(desc) else round_up(k, 1 << max(k.bit_length() - _K_BITS, 0)),
+        batches=max(problem.batches, 1),
         expected_rows=None,
     )
-    return _portfolio(problem.desc, target, pins, needs(problem, target, pins), fixed)
+    return _portfolio(desc, target, pins, needs(problem, target, pins), fixed)
+
+
+def _sizes_to_serve(desc: GemmDesc, fixed: Workload) -> tuple[Workload, Array]:
+    """Fills in the sizes that are None with rows of alternatives, and weighs those."""
+    tokens, weights = _TOKENS.copy(), _WEIGHTS
+    if desc.varlen in ("m", "k"):  # every other entry then counts the tokens of one group
+        tokens[1::2] = np.minimum(tokens[1::2], 4096) * fixed.batches
+    if desc.varlen == "k":
+        return fixed._replace(k=tokens), weights
+    widths, depths = (x.ravel() for x in np.meshgrid(_WIDTHS, _DEPTHS))
+    if fixed.n is None:
+        m, k = (widths, depths) if fixed.k is None else (_WIDTHS, fixed.k)
+        return fixed._replace(m=m, n=m, k=k), np.ones(m.size)
+    if fixed.k is None:
+        m, k = np.r_[tokens, widths], np.r_[np.resize(_DEPTHS[1:3], tokens.size), depths]
+        return fixed._replace(m=m, k=k), np.r_[weights, np.full(widths.size, 4)]
+    return fixed._replace(m=tokens), weights
 
 
 @lru_cache(maxsize=4096)
 def _portfolio(
     desc: GemmDesc, target: Target, pins: Pins, needs: Needs, fixed: Workload
 ) -> Candidates:
-    pool = legal_candidates(desc, target, pins, needs)
-    ladder, weights = (_WIDTHS, np.ones(_WIDTHS.size)) if fixed.n is None else (_TOKENS, _WEIGHTS)
-    ladder = ladder.astype(float)
-    if desc.varlen in ("m", "k"):  # every other entry then counts the tokens of one group
-        ladder[:, 1::2] = np.minimum(ladder[:, 1::2], 4096) * fixed.batches
-    m, n, k = (ladder if size is None else size for size in (fixed.m, fixed.n, fixed.k))
-    work, sms = fixed._replace(m=m, n=n, k=k), usable_sms(target, pins)
+    pool, sms = legal_candidates(desc, target, pins, needs), usable_sms(target, pins)
+    work, weights = _sizes_to_serve(desc, fixed)
     times = np.log(forecast(desc, pool.features, work, target, sms, None, pins.split_k).us)
     regret = times - times.min(axis=0)
     rows = _cover((regret + 10 * regret**2) * weights, kernel_budget(desc))

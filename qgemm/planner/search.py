@@ -144,11 +144,8 @@ def _suits_cluster_split(tiling: TileConfig, depth: int) -> bool:
     (m, n), layout = tiling.tile, tiling.layout
     idles = layout.pingpong and not layout.swap_ab and m > 64
     small = m * n * (depth - 1) <= _CLUSTER_SPLIT_SUMS and m * n <= _CLUSTER_SPLIT_TILE
-    return (
-        small
-        and not idles
-        and (tiling.cluster_size == 1 or (tiling.cluster_size == depth == 2 and m >= 64))
-    )
+    also_multicasts = tiling.cluster_size == depth == 2 and m >= 64
+    return small and not idles and (tiling.cluster_size == 1 or also_multicasts)
 
 
 @lru_cache(maxsize=256)

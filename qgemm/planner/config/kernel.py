@@ -133,6 +133,7 @@ class OperandLoad(NamedTuple):
     padded_bits: int = 0  # of packed elements whose runs of 16 are each padded to 16 bytes
     edge_lines: int = 0  # of the small boxes that load a tile at the edge; 0 if it loads whole
     segments: int = 1  # stretches of the tile that each meet an edge, as the halves of B do
+    overlap: int = 0  # lines that load twice, where the sharers cannot divide the extent evenly
 
     @property
     def edge_key(self) -> str:
@@ -141,7 +142,7 @@ class OperandLoad(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        return self.boxes * self.box.nbytes
+        return self.boxes * self.box.nbytes - self.overlap * self.box.pitch
 
     @property
     def depth(self) -> int:

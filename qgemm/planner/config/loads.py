@@ -10,7 +10,7 @@ from qgemm.frontend.ir.program import WHOLE
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.epi_staging import column_run
 from qgemm.planner.config.kernel import LINE_BYTES, Box, MicroscaleLoad, OperandLoad, ScaleLoad
-from qgemm.values import ceil_div
+from qgemm.values import ceil_div, round_up
 
 _DEQUANT_CHUNKS = 4  # that a dequantising thread has registers for, twice over
 
@@ -89,21 +89,15 @@ def _load(
     length, lines = (line, run) if k_major else (math.gcd(run, line), depth)
     boxes = extent * depth // (length * lines)
     cuts = sharers // math.gcd(boxes, sharers)
-    box = Box(order, length, lines // cuts, size)
-    if box.lines % 8:
+    box, overlap = Box(order, length, lines // cuts, size), 0
+    if k_major and boxes == 1 and by == "tma" and lines >= 8 * cuts:
+        box = box._replace(lines=round_up(ceil_div(lines, cuts), 8))
+        overlap = cuts * box.lines - lines
+    if box.lines % 8 or not box.lines:
         raise PlanError(f"this tile would load {name} in boxes of under 8 lines")
     layers, padded = depth // line if k_major else 1, arithmetic.operand(name).bits
-    return OperandLoad(
-        name,
-        k_major,
-        extent,
-        box,
-        boxes * cuts,
-        sharers,
-        by,
-        layers,
-        padded * arithmetic.pads(name),
-    )
+    load = OperandLoad(name, k_major, extent, box, boxes * cuts, sharers, by, layers)
+    return load._replace(padded_bits=padded * arithmetic.pads(name), overlap=overlap)
 
 
 def _with_edge(load: OperandLoad, segments: int) -> OperandLoad:

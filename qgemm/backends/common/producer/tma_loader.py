@@ -46,7 +46,7 @@ class _OperandTile:
         count = load.boxes // load.sharers
         self._boxes = [self._place(self._rank * count + i) for i in range(count)]
         self._first_k = work.first_k(context.arguments) // (context.config.tile[2] // load.depth)
-        self.is_whole, self.nbytes = True, load.loaded_bytes
+        self.is_whole, self.nbytes = True, load.loaded_bytes + load.overlap * load.box.pitch
         if load.edge_lines:
             self._measure_edge()
 
@@ -62,6 +62,9 @@ class _OperandTile:
     def _place(self, index: Any) -> tuple[Any, Any, Any]:
         """A box's offset in its stage, its start along M or N, and its offset along K."""
         load, box = self._load, self._load.box
+        if load.overlap:
+            along = smaller(index * box.lines, load.extent - box.lines)
+            return along * box.pitch, self._start(along), 0
         if load.k_major:
             cuts = load.boxes // load.layers
             along, depth = index % cuts * box.lines, index // cuts * box.length
@@ -86,7 +89,7 @@ class _OperandTile:
         self._covered, self._last = uniform(needed), uniform(larger(needed - edge, 0))
         self._starts = [self._start(first) for first in range(0, load.extent, lines)]
         edge_bytes = ceil_div(needed, edge) * (edge * load.loaded_bytes // lines)
-        self.nbytes = select(self.is_whole, load.loaded_bytes, edge_bytes)
+        self.nbytes = select(self.is_whole, self.nbytes, edge_bytes)
 
     def _at(self, start: Any, k_tile: Any, deeper: Any) -> tuple[Any, Any]:
         k = self._first_k + k_tile * self._load.depth + deeper
