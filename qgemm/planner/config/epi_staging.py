@@ -116,6 +116,8 @@ def _transfers(
     ]
     if desc.scatter or not stores_by_tma:
         stores = [transfer._replace(transport="threads") for transfer in stores]
+    if not stores_by_tma:  # a strip can start on any eighth row, and TMA needs 16 bytes
+        loads = [x for x in loads if x.box.order == "row" or x.box.element_bytes > 1]
     # An input that TMA cannot load is read straight into registers.
     loads = [transfer for transfer in loads if transfer.transport == "tma"]
     return _pack(loads), _pack(stores)

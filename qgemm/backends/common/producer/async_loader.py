@@ -71,13 +71,15 @@ class _Gatherer:
         first = position + self.lane % self.chunks * self.per_chunk
         start = self.a.address(work.batch, 0) + Int64(first) * box.element_bytes
 
+        odd = self.first_line % 8 if self.lines % 8 else 0  # the swizzle repeats every eight lines
+
         def copy(at_edge: bool) -> None:
             for index in range(self.load.boxes):
                 left = Int32(self.length) - first - index * box.length
                 nbytes = clamp(left, 0, self.per_chunk) * box.element_bytes if at_edge else None
                 for line, source in zip(self.passes, sources, strict=True):
-                    offset = swizzled(line % 8 * box.pitch + self.lane * ALIGNMENT, box)
-                    offset += self.first_line * box.pitch
+                    offset = swizzled((line % 8 + odd) * box.pitch + self.lane * ALIGNMENT, box)
+                    offset += (self.first_line - odd) * box.pitch
                     beyond = index * box.nbytes + line // 8 * 8 * box.pitch
                     ptx.copy_chunk(
                         stage + offset + beyond, start, source, index * box.pitch, nbytes
