@@ -5,7 +5,7 @@ from types import ModuleType as _Module
 
 from qgemm import epilogues, language
 from qgemm import plan_methods as _plan_methods  # noqa: F401  (it completes Plan)
-from qgemm.api import Kernel, compile, matmul, plan
+from qgemm.api import Kernel, compile, matmul, plan, warm
 from qgemm.errors import DeviceError, Error, PlanError, SpecError
 from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.spec import Spec
@@ -22,7 +22,7 @@ from qgemm.version import VERSION as __version__
 __all__ = [
     "DeviceError", "Error", "Kernel", "Plan", "PlanError", "Profile", "Routing", "Spec",
     "SpecError", "__version__", "autotune", "combine", "compile", "dequantize", "epilogue",
-    "epilogues", "language", "matmul", "plan", "profile", "quantize", "reference", "route",
+    "epilogues", "language", "matmul", "plan", "profile", "quantize", "reference", "route", "warm",
 ]  # fmt: skip
 
 

@@ -1,6 +1,6 @@
 """The public functions on products."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +12,16 @@ from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import as_matrices
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
-from qgemm.runtime.cache import binary_for
+from qgemm.planner.token_counts import MOST_TOKENS
+from qgemm.runtime.background import compile_now
+from qgemm.runtime.cache import binary_for, launcher_for
+from qgemm.runtime.compiler import Recipe
 from qgemm.runtime.dispatch import execute, require_plan
 from qgemm.runtime.modes import MAPPINGS, involves_torch
 from qgemm.runtime.planning import plan_call
+from qgemm.runtime.rehearsal import Rehearsal
 from qgemm.runtime.resources import Resources, read_resources, read_sass
+from qgemm.runtime.warming import check_tokens, kernels_for, warming_target
 
 
 def matmul(
@@ -81,3 +86,31 @@ class Kernel:
 def compile(plan: Plan) -> Kernel:
     """Builds a plan's kernel, or finds it in the cache. It needs no GPU."""
     return Kernel(require_plan(plan))
+
+
+def warm(
+    spec: Spec,
+    tensors: Mapping[str, Any],
+    tokens: Iterable[int] | int = range(1, MOST_TOKENS + 1),
+    *,
+    target: str | None = None,
+) -> None:
+    """Compiles, in parallel, every kernel that this product takes at those token counts.
+
+    The tensors show the dtypes, layouts and other sizes; meta tensors will do. If any requires a
+    gradient, the backward pass's kernels are compiled too.
+    """
+    from qgemm.torch.products import rehearse_product
+
+    counts, tensors = check_tokens(tokens), as_matrices(spec, tensors)
+    place = check_call(spec, tensors).device
+    gpu = warming_target(place, target)
+    recipes: list[Recipe] = []
+    rehearsal = Rehearsal(
+        gpu, lambda call, _: recipes.extend(kernels_for(call, gpu, counts)), recipes.append
+    )
+    rehearse_product(spec, tensors, rehearsal)
+    compile_now(list(dict.fromkeys(recipes)))
+    if place.type == "cuda" and target is None:
+        for recipe in recipes:
+            launcher_for(recipe)

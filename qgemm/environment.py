@@ -4,6 +4,10 @@ import os
 import sys
 from pathlib import Path
 
+from qgemm.errors import Error
+
+_MOST_JOBS = 8
+
 
 def _enabled(name: str) -> bool:
     return os.environ.get(name, "0") not in ("", "0")
@@ -20,6 +24,14 @@ def logs() -> bool:
 def log(message: str) -> None:
     if logs():
         print(f"qgemm: {message}", file=sys.stderr, flush=True)
+
+
+def compile_jobs() -> int:
+    """The most kernels that compile in the background at once, on the whole host."""
+    chosen = os.environ.get("QGEMM_COMPILE_JOBS", "").strip()
+    if chosen and not chosen.isdecimal():
+        raise Error(f"QGEMM_COMPILE_JOBS is {chosen!r}; it needs to be a whole number, 0 or more")
+    return int(chosen) if chosen else min((len(os.sched_getaffinity(0)) + 1) // 2, _MOST_JOBS)
 
 
 def cache_directory() -> Path:

@@ -34,6 +34,7 @@ def pytest_configure(config):
         "markers", "other_pins(accepted=True): under --backend, the nearest will do"
     )
     torch.set_num_threads(1)
+    os.environ["QGEMM_COMPILE_JOBS"] = "0"  # a server would see no patches, and disturb timing
 
 
 def _keep_spread(config, items, count):

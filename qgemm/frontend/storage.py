@@ -1,5 +1,6 @@
 """How a kernel addresses a tensor: as a batch of strided matrices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -89,6 +90,13 @@ def view_of(tensor: Tensor, batch: tuple[int, ...]) -> View | None:
 def address_of(tensor: Tensor) -> int:
     offset = int(tensor.storage_offset()) * tensor.element_size()
     return offset if tensor.is_meta else tensor.data_ptr()
+
+
+def meta_view(like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """A meta tensor with the dtype and the alignment of `like`."""
+    offset = address_of(like) % STRICTEST_ALIGNMENT // like.element_size()
+    memory = torch.empty(2**56, dtype=like.dtype, device="meta")  # room for any view
+    return memory.as_strided(shape, strides, offset)
 
 
 def is_aligned(tensor: Tensor, view: View, order: Order, unit: int = ALIGNMENT) -> bool:

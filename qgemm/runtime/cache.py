@@ -14,7 +14,7 @@ import time
 import zipfile
 from collections.abc import Callable, Iterator
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -107,13 +107,31 @@ def binary_for(recipe: Recipe) -> Binary:
     if found := _read(path):
         return found
     with turn(path):
-        if found := _read(path):
-            return found
-        start = time.perf_counter()
-        binary = compiler.compile_recipe(recipe)
-        log(f"compile {_describe(recipe)}: {time.perf_counter() - start:.1f} s")
-        keep(recipe, binary)
-        return binary
+        return _read(path) or _compile(recipe)
+
+
+def compile_if_free(recipe: Recipe) -> None:
+    """Does nothing if another process is at it, or the folder cannot take it."""
+    if not holds(recipe):
+        with turn(entry_path(recipe), patience=0) as ours:
+            if ours and not holds(recipe):
+                _compile(recipe)
+
+
+def _compile(recipe: Recipe) -> Binary:
+    start = time.perf_counter()
+    binary = compiler.compile_recipe(recipe)
+    log(f"compile {_describe(recipe)}: {time.perf_counter() - start:.1f} s")
+    keep(recipe, binary)
+    return binary
+
+
+def prepare_to_compile() -> None:
+    """Does once what each fork of this process would otherwise do for itself."""
+    _toolchain()
+    _host()
+    for module in ("filelock", "tvm_ffi", "qgemm.backends.common.skeleton"):
+        import_module(module)
 
 
 def launcher_for(recipe: Recipe) -> Callable[..., None]:

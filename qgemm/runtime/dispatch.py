@@ -21,6 +21,7 @@ from qgemm.reference import run_reference
 from qgemm.runtime.launch import Launch, Shortcut
 from qgemm.runtime.modes import SEQUENCES
 from qgemm.runtime.planning import check_plan_serves, prepare_launch
+from qgemm.runtime.rehearsal import current_rehearsal
 from qgemm.values import BoundedCache
 
 # What a bad call raises on its way to the checks, which then name the cause.
@@ -98,6 +99,8 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
         return on_plain_memory(partial(execute, unstated, plan=plan), tensors)
     _check_indices(call)
     if on_host:
+        if rehearsal := current_rehearsal():
+            return rehearsal.product(call, plan)
         if plan:
             check_plan_serves(plan, call)
         return run_reference(call)

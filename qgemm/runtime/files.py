@@ -13,15 +13,17 @@ def lock_of(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def turn(path: Path) -> Iterator[None]:
-    """Lets one process work on a file while the others wait, where the folder allows a lock."""
+def turn(path: Path, patience: float = _WAIT_FOR_PEER_SECONDS) -> Iterator[bool]:
+    """Lets one process work on a file while the others wait. Gives whether it has the lock."""
     from filelock import FileLock  # slow to import, and needed only to write
 
     with contextlib.ExitStack() as stack:
+        locked = False
         with contextlib.suppress(OSError, NotImplementedError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(lock_of(path), _WAIT_FOR_PEER_SECONDS))
-        yield
+            stack.enter_context(FileLock(lock_of(path), patience))
+            locked = True
+        yield locked
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from qgemm.frontend.storage import ALIGNMENT, Order, Storage, is_aligned, view_o
 from qgemm.runtime.cache import launcher_for
 from qgemm.runtime.compiler import PassRecipe
 from qgemm.runtime.device import target_of
+from qgemm.runtime.rehearsal import current_rehearsal, takes_kernels
 from qgemm.values import BoundedCache
 
 MAX_TOP_K = 64
@@ -30,6 +31,10 @@ def run_pass(
 ) -> None:
     """Every tensor has the same leading dimensions, or none. `vectors` allows 16-byte loads."""
     given = {key: tensor for key, tensor in tensors.items() if tensor is not None}
+    if rehearsal := current_rehearsal():
+        gpu, batches = rehearsal.target, {key: _as_batch(x) for key, x in given.items()}
+        storages = _describe(batches, vectors)[0]
+        return rehearsal.on_pass(PassRecipe(gpu.arch, gpu.chip, name, storages, option))
     index = next(iter(given.values())).device.index
     if compat.current_device() != index:
         with torch.cuda.device(index):
@@ -51,7 +56,7 @@ def run_pass(
 
 def launch_combine(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
     y, positions, weights = in_memory(y=y, positions=positions, weights=weights)
-    if not y.is_cuda:
+    if not takes_kernels(y):
         return combine_in_torch(y, positions, weights)
     tokens, top_k = positions.shape
     if top_k > MAX_TOP_K or y.dtype == torch.float64:

@@ -8,6 +8,7 @@ from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, adapt
 from qgemm.planner.target import TARGETS, find_target
 from qgemm.runtime import device
+from qgemm.runtime.ahead import note_token_count
 from qgemm.runtime.launch import Launch
 from qgemm.runtime.tuned import choose_plan
 
@@ -41,5 +42,9 @@ def prepare_launch(call: Call, plan: Plan | None) -> Launch:
         )
     device.warn_if_unproven(target.arch)
     problem, placed = build_problem(call, target.arch)
-    plan = adapt(plan, problem, target) if plan else choose_plan(problem, target, Pins())
+    if plan:
+        plan = adapt(plan, problem, target)
+    else:
+        plan = choose_plan(problem, target, Pins())
+        note_token_count(problem, target)
     return Launch(_logged(plan), call, placed)

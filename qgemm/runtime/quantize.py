@@ -20,6 +20,7 @@ from qgemm.frontend.formats.scale_kinds import PER_TENSOR, ScaleKind
 from qgemm.frontend.formats.scales import Geometry
 from qgemm.frontend.sizes import holds
 from qgemm.runtime.passes import in_memory, run_pass
+from qgemm.runtime.rehearsal import takes_kernels
 
 
 def run_quantize(
@@ -81,7 +82,7 @@ def launch_quantize(
     """`quantize`, on checked tensors with K last."""
     x, cu_seqlens, index = in_memory(x=x, cu_seqlens=cu_seqlens, index=index)
     whole = global_scale_of(x, quantizer) if quantizer.kind.global_scale else None
-    fused = x.is_cuda and x.numel() > 0 and (index is None or len(index) > 0)
+    fused = takes_kernels(x) and x.numel() > 0 and (index is None or len(index) > 0)
     if quantizer.kind.per_tensor and index is not None:  # the scale is the gathered elements'
         x, index = scales.take(x, index.long(), index >= 0), None
     global_scale = [] if whole is None else [whole]
@@ -112,7 +113,7 @@ def launch_dequantize(
     values, factors, whole, cu_seqlens = in_memory(
         values=values, scales=factors, global_scale=whole, cu_seqlens=cu_seqlens
     )
-    if not (values.is_cuda and values.numel()):
+    if not (takes_kernels(values) and values.numel()):
         return dequantize_in_torch(values, factors, quantizer, whole, cu_seqlens)
     k = values.shape[-1] * 8 // quantizer.element.bits
     out = torch.empty((*values.shape[:-1], k), dtype=torch.float32, device=values.device)

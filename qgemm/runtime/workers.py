@@ -44,11 +44,16 @@ def usable_cores() -> int:
     return min(len(os.sched_getaffinity(0)), _MAX_PROCESSES)
 
 
-def python_command(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
-    """The command and environment that run a module's `main` with this process's imports."""
+def python_environment() -> dict[str, str]:
+    """For a process with this one's imports."""
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    return os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+
+
+def python_command(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that run a module's `main`."""
     command = [sys.executable, "-P", "-c", f"from {module} import main; main()", *arguments]
-    return command, os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    return command, python_environment()
 
 
 class _Worker:

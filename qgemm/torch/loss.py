@@ -24,6 +24,9 @@ from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.storage import ALIGNMENT
+from qgemm.runtime.ahead import compile_ahead
+from qgemm.runtime.modes import is_traced
+from qgemm.runtime.rehearsal import stand_in
 from qgemm.torch.autograd.saved_product import empty_product
 from qgemm.torch.products import autocast, product
 from qgemm.values import ceil_div, round_up
@@ -76,33 +79,28 @@ def sweep(
 ) -> list[Tensor]:
     """`share` is the gradient of each token's loss. The results have its dtype."""
     losses, d_x, d_weight, d_bias = results = _allocate(x, weight, bias, target, share, needs)
-    (tokens, width), classes = x.shape, len(weight)
+    tokens, classes = len(x), len(weight)
     if tokens == 0 or classes == 0:
         return [result.zero_() for result in results]
     d_bias.zero_()
-    chunks = _row_ranges(
-        tokens, _MOST_CHUNKS, max(width, _LEAST_CHUNK)
-    )  # about the weight's memory
-    buffer = _buffer(x, chunks[0].stop, classes)
-    for rows in chunks:
-        chunk, d_logits = x[rows], buffer[: rows.stop - rows.start]
-        losses[rows] = _differentiate(chunk, weight, bias, target[rows], share[rows], d_logits)
+    compile_ahead(
+        (weight.shape, x.dtype, bias is None, *needs),
+        x,
+        lambda: _rehearse(needs, *map(stand_in, (x, weight, bias, target, share, d_x, d_weight))),
+    )
+    for rows, d_logits in _chunks(x, classes):
+        chunk = x[rows]
+        logsumexps, target_logits = zip(
+            *_differentiate(chunk, weight, bias, target[rows], share[rows], d_logits), strict=True
+        )
+        torch.sub(torch.cat(logsumexps), torch.cat(target_logits), out=losses[rows])
         chosen = target[rows].clamp(0, classes - 1).long()
         at_target = share[rows] * torch.where(chosen == target[rows], losses[rows], 0).neg().expm1()
+        _multiply_back(needs, x, weight, rows, d_logits, d_x, d_weight)
         if needs[0]:
-            product(_PLAIN, {"a": d_logits, "b": weight, "out": d_x[rows]})
             d_x[rows].addcmul_(weight[chosen], at_target[:, None])
         # On a GPU, index_put_ gives the same bits on every run, and index_add_ does not.
         if needs[1]:
-            product(
-                _PLAIN,
-                {
-                    "a": d_logits.mT,
-                    "b": chunk,
-                    "c": d_weight if rows.start else None,
-                    "out": d_weight,
-                },
-            )
             d_weight.index_put_((chosen,), chunk * at_target[:, None], accumulate=True)
         if needs[2]:
             d_bias += d_logits.sum(0, dtype=d_bias.dtype)
@@ -110,24 +108,62 @@ def sweep(
     return results
 
 
+def _rehearse(needs: list[bool], *tensors: Any) -> None:
+    """The sweep's products alone, since arithmetic on meta tensors imports Dynamo."""
+    x, weight, bias, target, share, d_x, d_weight = tensors
+    chunks = _chunks(x, len(weight))
+    for rows, d_logits in chunks[:2] + chunks[2:][-1:]:  # those between are like the second
+        _differentiate(x[rows], weight, bias, target[rows], share[rows], d_logits)
+        _multiply_back(needs, x, weight, rows, d_logits, d_x, d_weight)
+
+
+def _chunks(x: Tensor, classes: int) -> list[tuple[slice, Tensor]]:
+    """Rows, and the place for their `d_logits`, which takes about the weight's memory."""
+    chunks = _row_ranges(len(x), _MOST_CHUNKS, max(x.shape[1], _LEAST_CHUNK))
+    buffer = _buffer(x, chunks[0].stop, classes)
+    return [(rows, buffer[: rows.stop - rows.start]) for rows in chunks]
+
+
 def _differentiate(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, share: Tensor, d_logits: Tensor
-) -> Tensor:
-    """Fills a chunk's `d_logits`, with zeros at the targets, and returns its losses."""
+) -> list[tuple[Tensor, Tensor]]:
+    """Fills a chunk's `d_logits`, with zeros at the targets. Gives each piece's loss terms."""
     pieces, classes = _row_ranges(len(x), _PIECES, _LEAST_PIECE), len(weight)
-    buffer, losses = _buffer(share, pieces[0].stop, classes), torch.empty_like(share)
+    buffer, terms = _buffer(share, pieces[0].stop, classes), []
     for rows in pieces:
         logits, piece = buffer[: rows.stop - rows.start], {"target": target[rows]}
         _, logsumexp, target_logit = product(
             _LOGITS,
             piece | {"a": x[rows], "b": weight.mT, "bias": bias, "out": (logits, None, None)},
         )
-        torch.sub(logsumexp, target_logit, out=losses[rows])
+        terms.append((logsumexp, target_logit))
         piece |= {"logits": logits, "logsumexp": logsumexp, "share": share[rows]}
         shapes = Shapes(len(logits), classes, 0, (), ())
         spec, empty = empty_product(_other_classes, None, shapes, x)
         product(spec, empty | piece | {"out": d_logits[rows]})
-    return losses
+    return terms
+
+
+def _multiply_back(
+    needs: list[bool],
+    x: Tensor,
+    weight: Tensor,
+    rows: slice,
+    d_logits: Tensor,
+    d_x: Tensor,
+    d_weight: Tensor,
+) -> None:
+    if needs[0]:
+        product(_PLAIN, {"a": d_logits, "b": weight, "out": d_x[rows]})
+    if needs[1]:
+        so_far = d_weight if rows.start else None
+        product(_PLAIN, {"a": d_logits.mT, "b": x[rows], "c": so_far, "out": d_weight})
+
+
+def _sweep(*arguments: Any) -> list[Tensor]:
+    """The first call of an operator imports Dynamo, which takes seconds."""
+    traced = is_traced(arguments) or torch.compiler.is_compiling() or arguments[0].is_meta
+    return (_sweep_operator if traced else sweep)(*arguments)
 
 
 _sweep_operator = torch.library.custom_op("qgemm::cross_entropy_gradients", sweep, mutates_args=())
@@ -149,7 +185,7 @@ class _WeightedLoss(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, target: Tensor, share: Tensor
     ) -> Any:
         needs = list(ctx.needs_input_grad[:3])
-        losses, *gradients = _sweep_operator(x, weight, bias, target, share, needs)
+        losses, *gradients = _sweep(x, weight, bias, target, share, needs)
         ctx.save_for_backward(*gradients)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         return torch.where(share == 0, 0, losses * share).sum()
@@ -176,7 +212,7 @@ class _TokenLosses(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         _refuse_second_derivative()
         needs = list(ctx.needs_input_grad[:3])
-        _, *gradients = _sweep_operator(*ctx.saved_tensors, gradient.contiguous(), needs)
+        _, *gradients = _sweep(*ctx.saved_tensors, gradient.contiguous(), needs)
         return *(
             found if need else None for found, need in zip(gradients, needs, strict=True)
         ), None

@@ -17,18 +17,21 @@ from qgemm.frontend.sizes import same_shape
 from qgemm.frontend.spec import Spec, waiting_for_b
 from qgemm.frontend.vectors import has_vectors, through_matrices
 from qgemm.planner.plan import Plan
+from qgemm.runtime.ahead import compile_ahead
 from qgemm.runtime.dispatch import check, execute
 from qgemm.runtime.modes import MAPPINGS, involves_torch, is_traced, is_transformed
+from qgemm.runtime.rehearsal import Rehearsal, stand_ins
 from qgemm.torch.autograd.backward_plan import (
     POSITIONS,
+    BackwardPlan,
     chain_backward_plan,
     product_backward_plan,
     requiring_gradients,
 )
-from qgemm.torch.autograd.function import differentiate_operator, record
+from qgemm.torch.autograd.function import differentiate_operator, record, rehearse
 from qgemm.torch.autograd.operand_gradients import GROUP_KEYS
 from qgemm.torch.autograd.refusal import has_gradient, without_gradient
-from qgemm.torch.autograd.saved_product import quantized_results_refusal
+from qgemm.torch.autograd.saved_product import SavedProduct, quantized_results_refusal
 from qgemm.torch.fp8 import with_fp8_operands
 from qgemm.torch.operators import as_tuple, run_as_operator, sum_rows
 from qgemm.torch.sharding import is_sharded, sharded_product
@@ -164,12 +167,44 @@ def chain(
     if bwd is not None:
         outputs = record(bwd, early | {POSITIONS: routing and routing.positions}, late)
     else:
-        *others, hidden = as_tuple(product(first, early, fp8=fp8))
-        outputs = (*others, *as_tuple(product(second, late | {"a": hidden}, fp8=fp8)))
+        _compile_both(first, early, second, late, fp8)
+        outputs = _in_turn(first, early, second, late, fp8)
     if routing is not None and not (bwd and bwd.combines):
         check_combine(outputs[-1], routing, None)
         outputs = (*outputs[:-1], sum_rows(outputs[-1], routing.positions))
     return outputs if len(outputs) > 1 else outputs[0]
+
+
+def _in_turn(
+    first: Spec, early: dict[str, Any], second: Spec, late: dict[str, Any], fp8: bool
+) -> tuple[Tensor, ...]:
+    *others, hidden = as_tuple(product(first, early, fp8=fp8))
+    return *others, *as_tuple(product(second, late | {"a": hidden}, fp8=fp8))
+
+
+def _compile_both(
+    first: Spec, early: dict[str, Any], second: Spec, late: dict[str, Any], fp8: bool
+) -> None:
+    up, down = early.get("b"), late.get("b")
+    if isinstance(up, Tensor) and isinstance(down, Tensor) and not is_traced((up, down)):
+        compile_ahead(
+            (up.shape, down.shape, up.dtype, fp8),
+            up,
+            lambda: _in_turn(first, stand_ins(early), second, stand_ins(late), fp8),
+        )
+
+
+def rehearse_product(spec: Spec, tensors: Mapping[str, Any], rehearsal: Rehearsal) -> None:
+    """A call as it would go under the present autocast, and its backward pass if it has one."""
+    writes = tensors.get("out") is not None
+    tensors = tensors if writes else _with_autocast(tensors)
+    tracked, tensors = _tracked(tensors), stand_ins(tensors)
+    with rehearsal.running():
+        execute(spec, tensors, None)
+        if tracked and not writes:
+            saved = SavedProduct(check(spec, tensors, None), tracked, product)
+            given = [tensors[name] for name in saved.names]
+            rehearse(BackwardPlan.of(saved), [saved.numbers_in(tensors)], given)
 
 
 def _check_chain(first: Any, early: Any, second: Any, late: Any, routing: Any) -> None:

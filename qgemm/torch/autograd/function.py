@@ -11,6 +11,9 @@ from qgemm import compat
 from qgemm.frontend.call import check_call
 from qgemm.frontend.ir.gradient import ACCUMULATOR, REBUILT
 from qgemm.frontend.spec import Spec
+from qgemm.runtime.ahead import compile_ahead
+from qgemm.runtime.modes import is_traced
+from qgemm.runtime.rehearsal import stand_in
 from qgemm.torch.autograd.backward_plan import POSITIONS, BackwardPlan, Key, requiring_gradients
 from qgemm.torch.autograd.operand_gradients import (
     Matmul,
@@ -32,12 +35,37 @@ _OPERANDS = ((0, "a"), (0, "b"), (1, "b"))
 def record(bwd: BackwardPlan, *given: Mapping[str, Any]) -> tuple[Tensor, ...]:
     """The results that the user asked for, from each product's arguments."""
     numbers = [product.numbers_in(own) for product, own in zip(bwd.products, given, strict=True)]
-    tensors = (given[position][name] for position, name in bwd.inputs)
+    tensors = [given[position][name] for position, name in bwd.inputs]
+    if bwd.products[0].is_new:
+        bwd.products[0].is_new = False
+        _compile_both_passes(bwd, numbers, tensors)
     outputs, first = _Products.apply(bwd, numbers, *tensors), bwd.products[0]
     if len(bwd.products) == 1:
         return outputs[: first.returned]
     start = len(first.program.outputs)
     return *outputs[: first.returned - 1], *outputs[start : start + bwd.products[1].returned]
+
+
+def _compile_both_passes(bwd: BackwardPlan, numbers: Numbers, tensors: list[Tensor]) -> None:
+    if not is_traced(tensors):
+        shapes = (x.shape for x, key in zip(tensors, bwd.inputs, strict=True) if key[1] == "b")
+        layer = *shapes, *((x.program, x.spec.varlen, *x.wanted) for x in bwd.products)
+        compile_ahead(layer, tensors[0], lambda: rehearse(bwd, numbers, tensors))
+
+
+def rehearse(bwd: BackwardPlan, numbers: Numbers, tensors: Sequence[Tensor]) -> None:
+    """Both passes on meta tensors, with a compact gradient for each result."""
+    outputs, saved = _forward(bwd, numbers, [stand_in(x) for x in tensors])
+    arriving: list[Gradients] = []
+    for product, results in zip(bwd.products, outputs, strict=True):
+        returned = product.returned - (product is not bwd.products[-1])
+        arriving.append([
+            x.new_empty(x.shape) if i < returned and x.is_floating_point() and not output.quantized
+            else None
+            for i, (x, output) in enumerate(zip(results, product.program.outputs, strict=True))
+        ])  # fmt: skip
+    asked = {(i, name) for i, product in enumerate(bwd.products) for name in product.wanted}
+    _gradients(bwd, _by_product(numbers, tuple(saved), saved.values()), arriving, asked)
 
 
 def _by_product(numbers: Numbers, keys: Sequence[Key], tensors: Any) -> list[dict[str, Any]]:
@@ -53,6 +81,25 @@ def _save(ctx: Any, bwd: BackwardPlan, numbers: Numbers, saved: dict[Key, Tensor
     ctx.set_materialize_grads(False)
 
 
+def _forward(
+    bwd: BackwardPlan, numbers: Numbers, tensors: Sequence[Tensor]
+) -> tuple[list[tuple[Tensor, ...]], dict[Key, Tensor]]:
+    """Each product's outputs, and what to save."""
+    products, arguments = bwd.products, _by_product(numbers, bwd.inputs, tensors)
+    positions = arguments[0].pop(POSITIONS, None)
+    saved = {} if positions is None else {(0, POSITIONS): positions}
+    outputs: list[tuple[Tensor, ...]] = []
+    for position, (product, given) in enumerate(zip(products, arguments, strict=True)):
+        fed = {"a": outputs[0][products[0].returned - 1]} if position else {}
+        outputs.append(as_tuple(product.multiply(product.spec, given | fed, bwd.plan)))
+        own = {name: x for name, x in given.items() if isinstance(x, Tensor)}
+        kept = product.to_save(own if bwd.rebuilds else own | fed, outputs[-1])
+        saved |= {(position, name): tensor for name, tensor in kept.items()}
+    if bwd.combines:
+        outputs[1] = (sum_rows(outputs[1][0], positions),)
+    return outputs, saved
+
+
 class _Products(torch.autograd.Function):
     """It returns every output of each product, so that a second derivative can reach saved ones."""
 
@@ -60,18 +107,7 @@ class _Products(torch.autograd.Function):
     def forward(
         ctx: Any, bwd: BackwardPlan, numbers: Numbers, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        products, arguments = bwd.products, _by_product(numbers, bwd.inputs, tensors)
-        positions = arguments[0].pop(POSITIONS, None)
-        saved = {} if positions is None else {(0, POSITIONS): positions}
-        outputs: list[tuple[Tensor, ...]] = []
-        for position, (product, given) in enumerate(zip(products, arguments, strict=True)):
-            fed = {"a": outputs[0][products[0].returned - 1]} if position else {}
-            outputs.append(as_tuple(product.multiply(product.spec, given | fed, bwd.plan)))
-            own = {name: x for name, x in given.items() if isinstance(x, Tensor)}
-            kept = product.to_save(own if bwd.rebuilds else own | fed, outputs[-1])
-            saved |= {(position, name): tensor for name, tensor in kept.items()}
-        if bwd.combines:
-            outputs[1] = (sum_rows(outputs[1][0], positions),)
+        outputs, saved = _forward(bwd, numbers, tensors)
         _save(ctx, bwd, numbers, saved)
         return tuple(tensor for results in outputs for tensor in results)
 
@@ -102,6 +138,12 @@ def _backward(ctx: Any, gradients: Gradients) -> list[Tensor | None]:
         if reason := product.refusal(arriving[position], unasked):
             return _refuse(bwd, gradients, reason)
     asked = {key for key in _OPERANDS if key in edges and _is_asked_for(edges[key][0])}
+    return _gradients(bwd, saved, arriving, asked)
+
+
+def _gradients(
+    bwd: BackwardPlan, saved: list[dict[str, Any]], arriving: list[Gradients], asked: set[Key]
+) -> list[Tensor | None]:
     with compat.autocast_disabled():
         if len(bwd.products) == 1:
             found = [bwd.products[0].through_epilogue(saved[0], arriving[0])]

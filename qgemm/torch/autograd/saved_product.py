@@ -84,6 +84,7 @@ class SavedProduct:
         self.wanted = {name: Like.of(arguments[name]) for name in self.names if name in wanted}
         self.matmul, self._fp8, self.returned = matmul, fp8, len(program.outputs)
         self.returns_tuple = program.returns_tuple
+        self.is_new = True  # until its first call
         self._derived: dict[Any, Backward] = {}
         self._name, self._shapes = call.epilogue.name, call.shapes
         self._quantized = {

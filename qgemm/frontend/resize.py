@@ -1,0 +1,87 @@
+"""A call's tensors as they would be at other sizes."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from qgemm.frontend.call import Call, check_call
+from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
+from qgemm.frontend.ir.program import output_name
+from qgemm.frontend.storage import ALIGNMENT, meta_view
+from qgemm.values import round_up
+
+# The sizes that a tensor's last dimensions follow.
+_ARGUMENT_AXES = {"tile": "mn", "per_row": "m", "per_column": "n"}
+_OUTPUT_AXES = {None: "mn", 1: "m", 0: "n"}
+
+
+def resized(call: Call, sizes: Mapping[str, int]) -> Call:
+    """With other values of m, n, k or expected_rows. Its tensors need to be meta tensors."""
+    arguments = dict(call.arguments)
+    for name, axes in _axes(call):
+        shape = list(arguments[name].shape)
+        for axis, size in enumerate(axes, -len(axes)):
+            if size in sizes:
+                packing = call.operands[name == "b"].element if name in ("a", "b") else None
+                bits = packing.bits if packing and packing.packed and size == "k" else 8
+                shape[axis] = sizes[size] * bits // 8
+        arguments[name] = _reshaped(arguments[name], shape)
+    for operand in call.operands:
+        if operand.scale.height:
+            geometry = operand.geometry(call.spec, arguments[operand.name], call.shapes.groups)
+            if operand.blocked:
+                shape = [math.prod((*geometry.leading, *geometry.blocked_extents(operand.scale)))]
+            else:
+                extents = geometry.scale_extents(operand.scale)
+                shape = [*geometry.leading, *extents[:: 1 if operand.name == "a" else -1]]
+            scales = arguments[operand.scale_key]
+            arguments[operand.scale_key] = _reshaped(
+                scales.flatten() if operand.blocked else scales, shape
+            )
+    if "expected_rows" in sizes:
+        arguments["expected_rows"] = sizes["expected_rows"]
+
+    # Without its requirements, since a table may be only as long as these tokens need.
+    program = call.program
+    spec = replace(call.spec, epilogue=TracedEpilogue(call.epilogue.name, program, (), (), ()))
+    tensors: dict[str, Any] = {
+        name: x for name, x in arguments.items() if name in (*PRODUCT_KEYS, *program.arguments)
+    }
+    tensors["out"] = [arguments.get(output_name(i)) for i in range(len(program.outputs))]
+    return check_call(spec, tensors)
+
+
+def _axes(call: Call) -> Iterator[tuple[str, str]]:
+    """A gather's source and a scatter's destination keep their sizes."""
+    spec = call.spec
+    yield "b", "kn"
+    if spec.gather:
+        gathered = "k" if spec.varlen == "k" else "m"
+        yield from (("a", "mk".replace(gathered, "-")), ("a_index", gathered))
+    else:
+        yield "a", "mk"
+    if spec.scatter:
+        yield "out_index", "m"
+    for name, node in call.program.arguments.items():
+        if node.op in _ARGUMENT_AXES and isinstance(call.arguments[name], Tensor):
+            yield name, _ARGUMENT_AXES[node.op]
+    for position, output in enumerate(call.program.outputs):
+        if call.results[position].given and not spec.scatter:
+            yield output_name(position), _OUTPUT_AXES[output.axis]
+
+
+def _reshaped(tensor: Tensor, shape: list[int]) -> Tensor:
+    """Dimensions keep their order. Compact ones stay compact, and padded ones stay padded."""
+    if tuple(shape) == tensor.shape:
+        return tensor
+    strides, reach, new_reach = list(tensor.stride()), 1, 1
+    for axis in sorted(range(tensor.dim()), key=lambda i: (strides[i], tensor.shape[i], -i)):
+        if stride := strides[axis]:
+            padded = stride if stride >= new_reach else round_up(new_reach, ALIGNMENT)
+            strides[axis] = new_reach if stride == reach else padded
+            reach = stride * max(tensor.shape[axis], 1)
+            new_reach = strides[axis] * max(shape[axis], 1)
+    return meta_view(tensor, shape, strides)

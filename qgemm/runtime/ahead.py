@@ -1,0 +1,67 @@
+"""Decides what to compile in the background. Plans never depend on it."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+
+from torch import Tensor
+
+from qgemm.environment import compile_jobs, log
+from qgemm.frontend.call import Call
+from qgemm.lowering.problem import Problem, build_problem
+from qgemm.planner.pins import Pins
+from qgemm.planner.plan import Plan, adapt
+from qgemm.planner.target import Target
+from qgemm.planner.token_counts import distances, token_sizes
+from qgemm.runtime import device
+from qgemm.runtime.background import compile_later
+from qgemm.runtime.rehearsal import Rehearsal
+from qgemm.runtime.tuned import choose_plan
+from qgemm.values import BoundedCache
+
+_counts: BoundedCache[set[int]] = BoundedCache()  # the token counts of a layer's first use
+_varying: BoundedCache[bool] = BoundedCache()  # the layers that have had others since
+_rehearsed: BoundedCache[bool] = BoundedCache()
+
+
+def _layer_and_tokens(problem: Problem, target: Target) -> tuple[Hashable, int]:
+    sizes = token_sizes(problem)
+    fixed = [None if size in sizes else getattr(problem, size) for size in "mnk"]
+    layer = problem.desc, problem.spec.batch_invariant, target, problem.batches, *fixed
+    return layer, getattr(problem, sizes[0])
+
+
+def note_token_count(problem: Problem, target: Target) -> None:
+    """A layer that meets a second token count will meet more, most likely near this one."""
+    if not compile_jobs():
+        return
+    layer, tokens = _layer_and_tokens(problem, target)
+    if layer in _varying or tokens in (_counts.get(layer) or _counts.keep(layer, {tokens})):
+        return
+    _varying.keep(layer, True)
+    for config, distance in distances(problem, target).items():
+        compile_later(config, distance)
+
+
+def _expect(target: Target, call: Call, plan: Plan | None) -> None:
+    problem = build_problem(call, target.arch)[0]
+    if problem.m and problem.n and problem.batches:
+        layer, tokens = _layer_and_tokens(problem, target)
+        _counts.keep(layer, {tokens, *_counts.get(layer, ())})
+        plan = adapt(plan, problem, target) if plan else choose_plan(problem, target, Pins())
+        compile_later(plan.config)
+
+
+def gpu_under(tensor: Tensor) -> Target | None:
+    return device.target_of(tensor.device.index) if tensor.is_cuda else None
+
+
+def compile_ahead(layer: Hashable, tensor: Tensor, rehearse: Callable[[], object]) -> None:
+    """Once for a layer, starts on the kernels that `rehearse` launches on its meta tensors."""
+    if layer in _rehearsed or not compile_jobs() or not (target := gpu_under(tensor)):
+        return
+    _rehearsed.keep(layer, True)
+    try:
+        with Rehearsal(target, partial(_expect, target), compile_later).running():
+            rehearse()
+    except Exception as error:  # if it matters, the real call will raise it
+        log(f"could not look ahead for kernels: {error!r}")

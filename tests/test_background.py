@@ -1,0 +1,179 @@
+"""Compiling in the background, with real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import qgemm
+from qgemm import environment
+
+PRELUDE = """
+import os, sys, time, torch, qgemm
+from qgemm.runtime import background, cache
+from qgemm.runtime.files import lock_of
+
+x = torch.empty(64, 64, dtype=torch.bfloat16, device="meta")
+kernels = [
+    qgemm.plan(qgemm.Spec(), {"a": x, "b": x}, tile=(64, 64), stages=stages).config
+    for stages in range(2, 8)
+]
+
+def until(condition):
+    while not condition():
+        time.sleep(0.01)
+
+def under_way(kernel):
+    until(lock_of(cache.entry_path(kernel)).exists)
+
+def pause():
+    print(flush=True)
+    sys.stdin.readline()
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    users = []
+
+    def start(script, jobs=1, log=False):
+        (tmp_path / "tmp").mkdir(exist_ok=True)
+        variables = {"QGEMM_CACHE_DIR": str(tmp_path), "TMPDIR": str(tmp_path / "tmp")}
+        variables |= {"QGEMM_COMPILE_JOBS": str(jobs), "QGEMM_LOG": str(int(log))}
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [sys.executable, "-c", PRELUDE + script]
+        users.append(subprocess.Popen(command, env=os.environ | variables, text=True, **pipes))
+        return users[-1]
+
+    yield start
+    for user in users:
+        user.kill()
+        user.wait()
+
+
+def helpers(cache_directory):
+    """The servers and workers of this test: the parent and the niceness of each."""
+    found = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        try:
+            ours = b"compile_server.py" in (folder / "cmdline").read_bytes()
+            if ours and f"={cache_directory}\0".encode() in (folder / "environ").read_bytes():
+                status = (folder / "stat").read_text().rpartition(")")[2].split()
+                found[int(folder.name)] = int(status[1]), int(status[16])
+        except OSError:
+            continue
+    return found
+
+
+def soon(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def compilations(log):
+    return [line.rpartition(":")[0] for line in log.splitlines() if "qgemm: compile " in line]
+
+
+def test_a_call_waits_for_its_kernel_and_not_for_the_queue(start, tmp_path):
+    user = start("""
+own, real = [], cache.compiler.compile_recipe
+cache.compiler.compile_recipe = lambda recipe: own.append(recipe) or real(recipe)
+for kernel in kernels:
+    background.compile_later(kernel, 1 + (kernel is not kernels[1]))
+under_way(kernels[1])
+assert not any(map(cache.is_saved, kernels))
+cache.binary_for(kernels[1]), cache.binary_for(kernels[-1])
+assert own == kernels[-1:] and not cache.is_saved(kernels[-2])
+""")
+    assert user.communicate(timeout=200) == ("", "")
+    assert user.returncode == 0
+    soon(lambda: not helpers(tmp_path), 3)
+
+
+@pytest.mark.parametrize("end", ["kill", "kill at once", "interrupt", "_exit after a fork"])
+def test_it_ends_with_its_process(start, tmp_path, end):
+    user = start(f"""
+for kernel in kernels:
+    background.compile_later(kernel)
+if {end != "kill at once"}:
+    under_way(kernels[0])
+if {"fork" in end} and not os.fork():
+    os.read(0, 1)  # outlives its parent, with a copy of every descriptor
+    os._exit(0)
+print(flush=True)
+time.sleep({1 if "fork" in end else 600})
+os._exit(0)
+""")
+    user.stdout.readline()
+    soon(lambda: helpers(tmp_path))
+    if end != "kill at once":
+        assert all(niceness > os.nice(0) for _, niceness in helpers(tmp_path).values())
+    if "fork" not in end:
+        user.send_signal(signal.SIGINT if end == "interrupt" else signal.SIGKILL)
+    user.wait(30)
+    soon(lambda: not helpers(tmp_path), 3)
+    assert not list((tmp_path / "tmp").glob("qgemm*"))
+    user.stdin.close()
+
+
+def test_it_idles_away_comes_back_and_lets_a_data_loader_be(start, tmp_path):
+    user = start("""
+import threading, warnings
+warnings.simplefilter("ignore")  # of more workers than cores
+background.IDLE_SECONDS = 0.5
+for kernel in kernels[:2]:
+    background.compile_later(kernel)
+    under_way(kernel)
+    assert sum(torch.utils.data.DataLoader(range(4), num_workers=2)) == 6
+    until(lambda: "qgemm-compile" not in [thread.name for thread in threading.enumerate()])
+    assert cache.holds(kernel)
+    pause()
+""")
+    for _ in range(2):
+        assert user.stdout.readline() == "\n"
+        assert not helpers(tmp_path)
+        print(file=user.stdin, flush=True)
+    assert user.communicate(timeout=60) == ("", "")
+
+
+def test_eight_ranks_share_the_bound_and_the_work(start, tmp_path):
+    user = start(
+        """
+ranks = []
+for _ in range(8):
+    if not (rank := os.fork()):
+        for kernel in kernels[:4]:
+            background.compile_later(kernel)
+        while not all(map(cache.is_saved, kernels[:4])):
+            time.sleep(0.5)
+        os._exit(0)
+    ranks.append(rank)
+assert not any(os.waitpid(rank, 0)[1] for rank in ranks)
+""",
+        jobs=2,
+        log=True,
+    )
+    most, deadline = Counter(), time.monotonic() + 200
+    while user.poll() is None and time.monotonic() < deadline:
+        found = helpers(tmp_path)
+        most |= Counter("worker" if parent in found else "server" for parent, _ in found.values())
+        time.sleep(0.1)
+    assert user.returncode == 0
+    assert 1 <= most["server"] <= 2 and 1 <= most["worker"] <= 2
+    assert len(compilations(user.communicate()[1])) == 4
+
+
+def test_it_can_be_turned_off(start, tmp_path, monkeypatch):
+    user = start("background.compile_later(kernels[0]); time.sleep(1); pause()", jobs=0)
+    user.stdout.readline()
+    assert not helpers(tmp_path)
+    monkeypatch.setenv("QGEMM_COMPILE_JOBS", "-1")
+    with pytest.raises(qgemm.Error, match="QGEMM_COMPILE_JOBS is '-1'"):
+        environment.compile_jobs()
