@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from qgemm.errors import Error
@@ -32,6 +34,17 @@ def compile_jobs() -> int:
     if chosen and not chosen.isdecimal():
         raise Error(f"QGEMM_COMPILE_JOBS is {chosen!r}; it needs to be a whole number, 0 or more")
     return int(chosen) if chosen else min((len(os.sched_getaffinity(0)) + 1) // 2, _MOST_JOBS)
+
+
+@contextmanager
+def no_background_jobs() -> Iterator[None]:
+    """For timing. It holds for the processes that start meanwhile too."""
+    before = os.environ.get("QGEMM_COMPILE_JOBS", "")
+    os.environ["QGEMM_COMPILE_JOBS"] = "0"
+    try:
+        yield
+    finally:
+        os.environ["QGEMM_COMPILE_JOBS"] = before
 
 
 def cache_directory() -> Path:

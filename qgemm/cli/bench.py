@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from qgemm.cli.values import count
+from qgemm.environment import no_background_jobs
 from qgemm.errors import DeviceError, Error
 from qgemm.runtime.device import target_of
 from qgemm.values import suggestion
@@ -53,11 +54,12 @@ def _bench(options: argparse.Namespace) -> bool:
         return [x for x in others[family] if any(matches(f"{family}.{x}", name) for name in names)]
 
     passed = True
-    if products := [name for name in names if family_of(name) in FAMILIES]:
-        passed &= report.run_benchmark(products, options.runs, options.tune_peers, options.json)
-    if whole := chosen("layers"):
-        passed &= layer_report.run_layers(whole, options.warm, options.profile, options.tiny)
-    if "host" in names:
-        host.run_host()
+    with no_background_jobs():
+        if products := [name for name in names if family_of(name) in FAMILIES]:
+            passed &= report.run_benchmark(products, options.runs, options.tune_peers, options.json)
+        if whole := chosen("layers"):
+            passed &= layer_report.run_layers(whole, options.warm, options.profile, options.tiny)
+        if "host" in names:
+            host.run_host()
     first_step.run_first_step(chosen("first_step"), options.tiny)
     return passed

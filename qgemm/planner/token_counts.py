@@ -1,5 +1,7 @@
 """Which of a product's sizes count its tokens, and the kernels that other counts would take."""
 
+from typing import Any
+
 import numpy as np
 
 from qgemm.lowering.problem import Problem
@@ -29,7 +31,8 @@ def choices(
 ) -> list[KernelConfig]:
     """What `make_plan` picks for each count, if nothing else about the problem changes."""
     pool, sms = portfolio_for(problem, target, Pins()), usable_sms(target, Pins())
-    work = workload(problem)._replace(**dict.fromkeys(sizes, counts[None].astype(float)))
+    row: Any = counts[None].astype(float)
+    work = workload(problem)._replace(**dict.fromkeys(sizes, row))
     us = forecast(problem.desc, pool.features, work, target, sms).us
     return [pool.configs[row] for row in np.broadcast_to(us.argmin(axis=0), counts.shape)]
 

@@ -61,6 +61,7 @@ class _Worker:
         self.connection, theirs = Pipe()
         with theirs:
             command, environment = python_command(__name__, str(theirs.fileno()))
+            environment["QGEMM_COMPILE_JOBS"] = "0"  # the workers take the cores already
             self._process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
