@@ -61,7 +61,7 @@ any_autocast: Callable[[], bool] = _private(
 )
 autocast_disabled: Callable[[], Any] = _private("torch:_C._DisableAutocast", _autocast_disabled)
 
-# The fallback assumes a dispatch mode, so that every launch is an operator, which a mode can see.
+# The fallback assumes a dispatch mode, so every launch goes through an operator that modes can see.
 dispatch_modes: Callable[[], int] = _private("torch:_C._len_torch_dispatch_stack", lambda: 1)
 # The fallback computes every gradient.
 will_execute_node: Callable[[Any], bool] = _private(
@@ -105,7 +105,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def _dynamo_hooks() -> tuple[Any, Any, Any]:
-    """To run code as Dynamo traces, to install a guard, and to see a traced variable."""
+    """Dynamo's hooks that run code while it traces, install a guard, and reach a variable."""
     return (
         _private("torch._dynamo.comptime:comptime"),
         _private("torch._dynamo.guards:install_guard"),
@@ -156,7 +156,7 @@ def state_guard(state_of: Callable[[Any], Any]) -> Callable[[Any], None]:
         watch(tracker(context.get_local("anchor")).source, lambda _: made)
 
     def guard(value: Any) -> None:
-        anchor = forward_ad  # noqa: F841  (a guard must hang on something from outside the graph)
+        anchor = forward_ad  # noqa: F841  (a guard needs a source from outside the graph)
         comptime(install_on_value)
 
     return guard
@@ -231,7 +231,7 @@ def reach_of(tensor: Tensor) -> int:
 
 
 def check_not_freed(tensor: Tensor, name: str) -> None:
-    """Even torch's own operations may crash on a tensor whose storage was taken from under it."""
+    """Even torch's own operations may crash on a tensor whose storage was resized to nothing."""
     with suppress(RuntimeError):  # a tensor that has no storage at all
         held = tensor.untyped_storage().nbytes()
         needed = tensor.storage_offset() * tensor.element_size() + reach_of(tensor)

@@ -82,12 +82,12 @@ def _activation(name: str, function: _Function, slope: _Function) -> tuple[Epilo
     def forward(
         acc: Value, bias: ql.PerColumn | None = None, keep_preactivation: ql.constexpr = False
     ) -> Any:
-        """The activation of acc + bias, after that sum itself if it is kept."""
+        """activation(z), where z = acc + bias; with `keep_preactivation`, z and then that."""
         z = _biased(acc, bias)
         return _kept(z, function(z), keep_preactivation)
 
     def backward(acc: Value, preactivation: ql.Tile) -> Value:
-        """The pre-activation's gradient, where acc is the activation's."""
+        """The pre-activation's gradient, where acc is the activation's gradient."""
         return acc * slope(preactivation)
 
     return _named(name, forward), _named(f"{name}_backward", backward)
@@ -125,7 +125,7 @@ def _gated(name: str, function: _Function, slope: _Function) -> tuple[Epilogue, 
         return _kept(z, function(gate) * up, keep_preactivation)
 
     def backward(acc: Value, preactivation: ql.Tile, halves: ql.constexpr = False) -> Value:
-        """The pre-activation's gradient, twice as wide as acc, the activation's."""
+        """The pre-activation's gradient, twice as wide as acc, the activation's gradient."""
         gate, up = _split(preactivation, halves)
         return _join(acc * up * slope(gate), acc * function(gate), halves)
 
@@ -170,7 +170,7 @@ def clamped_swiglu_backward(
     alpha: ql.constexpr = 1.702,
     halves: ql.constexpr = False,
 ) -> Value:
-    """The pre-activation's gradient, twice as wide as acc, the activation's."""
+    """The pre-activation's gradient, twice as wide as acc, the activation's gradient."""
     _check_clamp(limit, alpha)
     gate, up = _split(preactivation, halves)
     d_gate = acc * (ql.clamp(up, -limit, limit) + 1) * _silu_slope(alpha * gate)
@@ -180,7 +180,7 @@ def clamped_swiglu_backward(
 
 
 def _require_angles(z: Value, cos: ql.Table, sin: ql.Table, head_dim: int, by_row: bool) -> None:
-    """Past its edge a table reads zeros, which would wipe a head out instead of turning it."""
+    """Past its edge a table reads zeros, which would zero a head instead of rotating it."""
     trace = current_trace()
     width = trace.widths[z.node]
 

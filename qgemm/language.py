@@ -200,16 +200,10 @@ def quantize(
         kinds = kinds_that("global_scale")
         raise mistake(f"{scale!r} scales have no global_scale; only {kinds} does")
     how = Quantized(quantizer, axis, promote(whole, "float").node, "values")
-    pairs = name if (name := dtypes.name_of(dtype)) == quantizer.element.packed_dtype else None
-    values, scales = (
-        Finished(
-            value,
-            "quantize",
-            Output(value.node, Columns(), pairs, quantized=how._replace(part=part)),
-        )
-        for part in ("values", "scales")
-    )
-    return values, scales
+    packed = name if (name := dtypes.name_of(dtype)) == quantizer.element.packed_dtype else None
+    values = Output(value.node, Columns(), packed, quantized=how)
+    scales = Output(value.node, Columns(), packed, quantized=how._replace(part="scales"))
+    return Finished(value, "quantize", values), Finished(value, "quantize", scales)
 
 
 def _reduce(op: str, x: Operand, axis: int) -> Finished:

@@ -46,7 +46,7 @@ def run_reference(call: Call) -> Any:
 
 
 def _readable(call: Call) -> Call:
-    """Torch's operations know negated views and ZeroTensors, but a view of their bits does not."""
+    """Copies negated views and ZeroTensors, whose bits are not their value."""
     tensors = {name: x for name, x in call.arguments.items() if isinstance(x, Tensor)}
     plain = {name: x for name, x in tensors.items() if _is_plain(x)}
     for name, tensor in plain.items():
@@ -58,13 +58,13 @@ def _readable(call: Call) -> Call:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Not a tracer's, nor a transform's."""
+    """Whether it is a real tensor, and not a wrapper from a tracer or `torch.func`."""
     ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
     return ordinary and torch.func.debug_unwrap(tensor) is tensor
 
 
 def _spans(call: Call) -> list[slice]:
-    """Each group's stretch of the ragged axis."""
+    """Each group's range of the ragged axis."""
     total = call.shapes.k if call.spec.varlen == "k" else call.shapes.m
     bounds = boundaries(call.arguments, total).tolist()
     return [slice(start, max(start, end)) for start, end in pairwise(bounds)]
@@ -132,6 +132,7 @@ def _multiply(call: Call, a: Tensor, b: Tensor, owned: Tensor) -> Tensor:
         if varlen == "m":
             acc[span] = a[span] @ b[group].to(dtype)
         else:
+            assert varlen == "k", varlen
             acc[group] = a[:, span] @ b[span].to(dtype)
     return acc
 
@@ -160,14 +161,13 @@ def _reduce(op: str, value: Tensor, axis: int) -> Tensor:
 
 
 def _quantize(call: Call, how: Quantized, value: Tensor, whole: Tensor) -> Tensor:
-    """As bytes, for a narrow result."""
+    """The values or the scales of `ql.quantize`; narrow ones as uint8."""
     ragged = call.spec.varlen == "m" and not how.axis
     bounds = boundaries(call.arguments, call.shapes.m) if ragged else None
     global_scale = whole.float() if how.quantizer.kind.global_scale else None
-    parts = quantize_in_torch(
-        value if how.axis else value.mT, how.quantizer, global_scale, bounds, None
-    )
-    part = parts[how.part == "scales"]
+    k_last = value if how.axis else value.mT
+    values, scales = quantize_in_torch(k_last, how.quantizer, global_scale, bounds, None)
+    part = scales if how.part == "scales" else values
     part = part.view(torch.uint8) if part.element_size() == 1 else part
     return part if how.axis else part.mT
 

@@ -1,6 +1,7 @@
 """Small helpers that every layer uses."""
 
 import difflib
+import numbers
 from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -39,6 +40,10 @@ def python_number(value: Any) -> Any:
     if isinstance(value, np.floating):
         return float(value)
     return value.item() if isinstance(value, (np.integer, np.bool_)) else value
+
+
+def is_python_zero(value: object) -> bool:
+    return isinstance(value, numbers.Real) and value == 0
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

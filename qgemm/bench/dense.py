@@ -96,14 +96,11 @@ def plain_case(name: str) -> BenchCase:
 
 def invariant_cases() -> Iterator[BenchCase]:
     """`batch_invariant=True`, beside qgemm's own time without it."""
-    for case in (
-        plain_case("dense.square_4k"),
-        plain_case("dense.partial_wave"),
-        *plain_cases("skinny"),
-    ):
+    dense = map(plain_case, ("dense.square_4k", "dense.partial_wave"))
+    for case in (*dense, *plain_cases("skinny")):
         yield case._replace(
             name=f"invariant.{case.name.split('.')[1]}",
             spec=Spec(batch_invariant=True),
-            peers={"torch": case.peers["torch"]},
+            peers={"torch": by_matmul},
             baselines=(("qgemm_free", case.run),),
         )

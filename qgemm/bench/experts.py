@@ -29,9 +29,8 @@ def _route(tokens: int, experts: int, top_k: int, skewed: bool = False) -> qgemm
     ids = torch.randn(tokens, experts, device="cuda", generator=generator).topk(top_k).indices
     if skewed:  # half of all rows in one expert
         ids[:, : top_k // 2] = 0
-        ids[:, top_k // 2 :] = torch.randint(
-            1, experts, ids[:, top_k // 2 :].shape, device="cuda", generator=generator
-        )
+        rest = ids[:, top_k // 2 :]
+        rest.copy_(torch.randint(1, experts, rest.shape, device="cuda", generator=generator))
     return qgemm.route(ids, experts)
 
 
@@ -104,9 +103,8 @@ def skewed_cases() -> Iterator[BenchCase]:
 
 def _masked_case(name: str, groups: int, capacity: int, rows: int, n: int, k: int) -> BenchCase:
     generator = torch.Generator("cuda").manual_seed(0)
-    counts = torch.randint(
-        rows // 2, rows * 3 // 2 + 1, (groups,), device="cuda", generator=generator
-    )
+    least, most = rows // 2, rows * 3 // 2
+    counts = torch.randint(least, most + 1, (groups,), device="cuda", generator=generator)
     padding = torch.arange(capacity, device="cuda") >= counts[:, None]
 
     def make() -> Tensors:

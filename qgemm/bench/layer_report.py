@@ -60,9 +60,8 @@ def report(layer: Layer, device: str, warm: bool, profile: bool) -> None:
         return
     steps = {name: partial(layer.step, name) for name in (OURS, *layer.peers)}
     repeats = max(2, round(_ROUND_SECONDS / wall_seconds(steps[OURS], 2, device)))
-    times = take_turns(
-        {n: partial(wall_seconds, step, repeats, device) for n, step in steps.items()}
-    )
+    timers = {name: partial(wall_seconds, step, repeats, device) for name, step in steps.items()}
+    times = take_turns(timers)
     for name, taken in times.items():
         print(f"  {name}: {taken * 1e3:.3f} ms, {taken / times[OURS]:.3f} of qgemm's time")
     measures = {"saved": saved_bytes} | ({"peak": peak_bytes} if device == "cuda" else {})

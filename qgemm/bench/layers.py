@@ -90,24 +90,21 @@ def gated_mlp(tiny: bool) -> Layer:
     """Llama-8B's, with an activation that no library has a kernel for."""
     tokens, hidden, inner = (64, 32, 48) if tiny else (8192, 4096, 14336)
 
-    def activation(x: Any, sigmoid: Callable[[Any], Any]) -> Any:
+    def activation(x: Any, sigmoid: Callable[[Any], Any] = ql.sigmoid) -> Any:
         return x * sigmoid(1.5 * x + 0.1 * x * x * x)
 
     def plain(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
         gate, value = F.linear(x, up).chunk(2, -1)
         return F.linear(activation(gate, torch.sigmoid) * value, down)
 
-    layer = qt.GatedMLP(
-        hidden, inner, partial(activation, sigmoid=ql.sigmoid), dtype=torch.bfloat16
-    )
+    layer = qt.GatedMLP(hidden, inner, activation, dtype=torch.bfloat16)
     x, parameters = normal(tokens, hidden).requires_grad_(), tuple(layer.parameters())
     forwards: Forwards = {
         OURS: partial(layer, x),
         PEER: partial(compiled(plain, tiny), x, *parameters),
     }
-    return Layer(
-        forwards, [x, *parameters], "speed at least 1.05", parameters, 0.02, normal(*x.shape)
-    )
+    target = "speed at least 1.05"
+    return Layer(forwards, [x, *parameters], target, parameters, upstream=normal(*x.shape))
 
 
 def newton_schulz(tiny: bool) -> Layer:
@@ -142,9 +139,8 @@ def linear_cross_entropy(tiny: bool) -> Layer:
         PEER: partial(compiled(plain, tiny), x, weight, target),
         EAGER: lambda: F.cross_entropy(F.linear(x, weight), target),  # its leanest form, in bf16
     }
-    return Layer(
-        forwards, [x, weight], "speed at least 0.9, peak at most 0.25 of eager's", (weight,)
-    )
+    goal = "speed at least 0.9, peak at most 0.25 of eager's"
+    return Layer(forwards, [x, weight], goal, (weight,))
 
 
 LAYERS: dict[str, Callable[[bool], Layer]] = {

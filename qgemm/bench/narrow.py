@@ -15,18 +15,17 @@ from qgemm.bench.dense import plain_case
 from qgemm.bench.experts import expert_products
 from qgemm.frontend.formats.scale_kinds import scale_kind
 
+_K_AXIS = {"a": -1, "b": -2}
+
 
 def _quantized(t: Tensors, dtype: Any, **kinds: str) -> Tensors:
     for name, kind in kinds.items():
-        t[name], t[f"{name}_scale"] = qgemm.quantize(
-            t[name], kind, dtype, -1 if name == "a" else -2
-        )
+        t[name], t[f"{name}_scale"] = qgemm.quantize(t[name], kind, dtype, _K_AXIS[name])
     return t
 
 
-def _dequantized(t: Tensors, name: str, kind: str, dtype: Any = None) -> Tensor:
-    axis = -1 if name == "a" else -2
-    return qgemm.dequantize(t[name], t[f"{name}_scale"], kind, dtype, axis).bfloat16()
+def _dequantized(t: Tensors, name: str, kind: str, dtype: Any) -> Tensor:
+    return qgemm.dequantize(t[name], t[f"{name}_scale"], kind, dtype, _K_AXIS[name]).bfloat16()
 
 
 def fp8_cases() -> Iterator[BenchCase]:
@@ -40,9 +39,8 @@ def fp8_cases() -> Iterator[BenchCase]:
     for label, (a, b) in kinds.items():
         for name, (m, n, k) in WORKLOADS["fp8"].items():
             spec, inputs = Spec(a_scale=a, b_scale=b), partial(make, m, n, k, a, b)
-            yield BenchCase(
-                f"fp8.{label}.{name}", 2 * m * n * k, inputs, spec, {"torch": by_scaled_mm}
-            )
+            flops = 2 * m * n * k
+            yield BenchCase(f"fp8.{label}.{name}", flops, inputs, spec, {"torch": by_scaled_mm})
 
 
 def _narrow_case(wide: BenchCase, name: str, dtype: Any, spec: Spec, **kinds: str) -> BenchCase:
@@ -55,12 +53,12 @@ def _narrow_case(wide: BenchCase, name: str, dtype: Any, spec: Spec, **kinds: st
     def narrow(t: Tensors) -> Tensors:
         return {key: value for key, value in t.items() if not key.startswith("wide")}
 
-    def widened(contender: Contender, t: Tensors) -> Tensor:
+    def in_bf16(contender: Contender, t: Tensors) -> Tensor:
         plain = {key: value for key, value in narrow(t).items() if not key.endswith("_scale")}
         return contender(plain | {x: t[f"wide {x}"] for x in kinds})
 
-    peers: dict[str, Contender] = {"torch": partial(widened, wide.peers["torch"])}
-    baselines = (("qgemm_bf16", partial(widened, wide.run)),)
+    peers: dict[str, Contender] = {"torch": partial(in_bf16, wide.peers["torch"])}
+    baselines = (("qgemm_bf16", partial(in_bf16, wide.run)),)
     return BenchCase(f"narrow.{name}", wide.flops, make, spec, peers, None, baselines, narrow)
 
 

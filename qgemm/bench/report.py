@@ -64,11 +64,8 @@ def measure(case: BenchCase, runs: int, tune_peers: bool) -> dict[str, Any]:
 
 def _line(row: dict[str, Any], is_product: bool) -> str:
     us = row["us"]["qgemm"]
-    rate = (
-        f"{row['flops'] / us / 1e6:4.0f} TFLOP/s"
-        if is_product
-        else f"{row['bytes'] / us / 1e6:.2f} TB/s"
-    )
+    tflops, terabytes = row["flops"] / us / 1e6, row["bytes"] / us / 1e6
+    rate = f"{tflops:4.0f} TFLOP/s" if is_product else f"{terabytes:.2f} TB/s"
     times = "  ".join(f"{name} {us:.1f}" for name, us in row["us"].items())
     floor = f"  floor {row['floor_us']:.1f}" if row["floor_us"] else ""
     return f"{row['case']:36} {row['speedup']:5.3f}x  {rate}  {times}{floor}"
@@ -77,7 +74,7 @@ def _line(row: dict[str, Any], is_product: bool) -> str:
 def run_benchmark(
     patterns: Sequence[str], runs: int, tune_peers: bool, output: Path | None
 ) -> bool:
-    """Whether every case was timed. One's failure does not end the run."""
+    """Whether every case was timed. One failure does not end the run."""
     cases = select_cases(patterns)
     gpu = torch.cuda.get_device_name()
     report: dict[str, Any] = {"gpu": gpu, "qgemm": VERSION, "torch": str(torch.__version__)}

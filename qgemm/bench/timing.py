@@ -8,11 +8,11 @@ from functools import cache
 import torch
 
 from qgemm.bench.cases import BenchCase, Contender, Tensors
-from qgemm.tuning.timing import race
+from qgemm.tuning.timing import race, rotation
 
 _PAST_L2_BYTES, _COPY_BYTES = 150e6, 2**29
-_MAX_INPUT_SETS, _MAX_CALLS = 16, 48
-_GRAPH_SECONDS, _ROUGH_FLOPS, _ROUGH_BANDWIDTH = 3e-3, 7e14, 3e12
+_MAX_INPUT_SETS = 16
+_ROUGH_FLOPS_PER_US, _ROUGH_BYTES_PER_US = 7e8, 3e6
 
 
 def input_bytes(tensors: Tensors) -> int:
@@ -31,14 +31,12 @@ def input_sets(case: BenchCase) -> list[Tensors]:
     count = copies_past_l2(size)
     count = count if case.streams_weights else min(count, _MAX_INPUT_SETS)
     sets += [case.make() for _ in range(count - 1)]
-    rough_seconds = max(case.flops / _ROUGH_FLOPS, size / _ROUGH_BANDWIDTH)
-    calls = max(len(sets), min(_MAX_CALLS, int(_GRAPH_SECONDS / rough_seconds)), 2)
-    return [sets[i % len(sets)] for i in range(calls)]
+    return rotation(sets, max(case.flops / _ROUGH_FLOPS_PER_US, size / _ROUGH_BYTES_PER_US))
 
 
 @cache
 def copy_bytes_per_us() -> float:
-    """What the faster of two device copies reads and writes."""
+    """The bandwidth, reads and writes together, of the faster of two device copies."""
     source = torch.randn(_COPY_BYTES // 4, device="cuda")
     target = torch.neg(source)
     copies: dict[str, Contender] = {
@@ -53,7 +51,7 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def wall_seconds(call: Callable[[], object], repeats: int, device: str = "cuda") -> float:
-    """For each call, with the host's share, and with the GPU's up to its last kernel."""
+    """Wall time for each call, from the first launch until the last kernel ends."""
     wait = torch.get_device_module(device).synchronize
     wait()
     start = time.perf_counter()

@@ -28,7 +28,7 @@ Operand = Callable[[int, int], Tensors]  # from its rows and k, to itself and it
 
 @lru_cache(maxsize=1)
 def layer_weights(weight: Operand, n: int, k: int) -> list[Tensors]:
-    """Enough to exceed L2. A layer's cases come one after another, and share them."""
+    """Enough copies to exceed L2. A layer's cases come one after another, and share them."""
     first = weight(n, k)
     return [first, *(weight(n, k) for _ in range(copies_past_l2(first["b"].nbytes) - 1))]
 
@@ -62,9 +62,9 @@ def tokens_cases() -> Iterator[BenchCase]:
 
 
 def constant_b_cases() -> Iterator[BenchCase]:
-    table, promise = WORKLOADS["tokens"], Tensors(constant_b=True)
+    table = WORKLOADS["tokens"]
     table = table | {"counts": [m for m in table["counts"] if m <= _MOST_DECODED]}
-    return _cases("constant_b", table, Spec(**promise), _rows, _weight, torch=by_matmul)
+    return _cases("constant_b", table, Spec(constant_b=True), _rows, _weight, torch=by_matmul)
 
 
 def _scales(*shape: int) -> Tensor:

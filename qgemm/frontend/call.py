@@ -36,7 +36,7 @@ class Result(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
     def allocate_padded(self, device: torch.device | str, zeroed: bool) -> Tensor:
-        """With its last line's padding too, which kernels may touch."""
+        """Also allocates the padding after the last line, which kernels may touch."""
         elements = max(size * stride for size, stride in zip(self.shape, self.strides, strict=True))
         make = torch.zeros if zeroed else torch.empty
         memory = make(elements * self.dtype.itemsize, dtype=torch.uint8, device=device)
@@ -47,7 +47,7 @@ class Result(NamedTuple):
 class Call:
     spec: Spec
     epilogue: TracedEpilogue
-    arguments: dict[str, Any]  # none absent, defaults filled in, `out` split by output
+    arguments: dict[str, Any]  # without Nones, with defaults, and with a key for each of `out`
     operands: tuple[Operand, Operand]
     shapes: Shapes
     results: tuple[Result, ...]
@@ -251,11 +251,11 @@ def _result(
 
 
 def _quantized_result(spec: Spec, output: Output, name: str, shapes: Shapes) -> Result:
-    """It lies contiguous along the axis that will be K."""
+    """The values or scales of `ql.quantize`, contiguous along the next product's K."""
     assert output.quantized is not None
     quantizer, axis, _, part = output.quantized
-    extents = (shapes.m, output.columns.width(shapes.n))[:: 1 if axis else -1]
-    geometry = Geometry(shapes.batch, extents[0], extents[1])
+    m, width = shapes.m, output.columns.width(shapes.n)
+    geometry = Geometry(shapes.batch, m, width) if axis else Geometry(shapes.batch, width, m)
     if axis == 0 and spec.varlen == "m":
         geometry = geometry._replace(ragged="k", groups=shapes.groups[0])
     if not holds(geometry.k * quantizer.element.bits % 8 == 0):
@@ -263,9 +263,8 @@ def _quantized_result(spec: Spec, output: Output, name: str, shapes: Shapes) -> 
             f"{name} has {geometry.k} elements along axis {axis}; "
             f"{quantizer.element} needs them to fill bytes"
         )
-    like = (quantizer.empty_values if part == "values" else quantizer.empty_scales)(
-        geometry, "meta"
-    )
+    empty = quantizer.empty_values if part == "values" else quantizer.empty_scales
+    like = empty(geometry, "meta")
     like = like if axis else like.mT
     dtype = dtypes.from_name(output.dtype) if output.dtype and part == "values" else like.dtype
     return Result(tuple(like.shape), like.stride(), dtype, False)

@@ -1,9 +1,8 @@
-"""What a `ql.constexpr` is known by: its value, with all the state that tracing could read."""
+"""The cache key of a `ql.constexpr`: its value, with all the state that tracing could read."""
 
 import enum
 import hashlib
 import logging
-import numbers
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,17 +15,17 @@ from torch import Tensor
 
 from qgemm.compat import version_of
 from qgemm.errors import SpecError
+from qgemm.values import is_python_zero
 
 _EXACT = frozenset({type(None), bool, int, str, bytes, torch.dtype})  # equal only if the same
 _PLAIN = _EXACT | {float, complex}
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "qgemm", "torch"}
 _MAX_PARTS = 20_000
 _MAX_TENSOR = 256  # elements; an epilogue reads no constants from a larger one
-_DIGEST_MARK = " #"
 
 
 def constant_key(name: str, value: Any) -> tuple[Any, ...]:
-    """Equal only for values that trace alike: not 1 and 1.0, nor an object before and after."""
+    """Equal only for values that trace alike: not 1 and 1.0, nor an object that has changed."""
     kind = type(value)
     if kind in _EXACT:
         return kind, value
@@ -53,27 +52,18 @@ def constant_text(name: str, value: Any) -> str:
     if _is_literal(value) and not is_python_zero(value):
         return repr(value)
     digest = hashlib.sha256(repr(_State(name, value).parts).encode()).hexdigest()[:16]
-    return f"{_short_name(value)}{_DIGEST_MARK}{digest}"
+    label = getattr(value, "__qualname__", type(value).__qualname__)
+    return f"{repr(value) if _is_literal(value) else label} #{digest}"
 
 
 def is_constant(name: str, value: Any, text: str) -> bool:
-    """A text with no digest may be a gate's zero, or from 0.1.0, which recorded only names."""
+    """Whether a plan's `text` records `value`. 0.1.0's, and a zero `beta`'s, have no digest."""
     bare = "0" if is_python_zero(value) else getattr(value, "__qualname__", None) or repr(value)
     return text == bare or text == constant_text(name, value)
 
 
-def is_python_zero(value: object) -> bool:
-    return isinstance(value, numbers.Real) and value == 0
-
-
 def _is_literal(value: Any) -> bool:
     return all(map(_is_literal, value)) if type(value) in (tuple, list) else type(value) in _PLAIN
-
-
-def _short_name(value: Any) -> str:
-    if _is_literal(value):
-        return repr(value)
-    return str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
 def _is_library(module: str | None) -> bool:
@@ -81,7 +71,7 @@ def _is_library(module: str | None) -> bool:
 
 
 def _is_library_code(value: Any) -> bool:
-    """A function, class or module whose name says all there is to say."""
+    """A library's function, class or module, which its name identifies."""
     if isinstance(value, FunctionType):
         return not value.__closure__ and _is_library(value.__globals__.get("__name__"))
     if isinstance(value, BuiltinFunctionType):

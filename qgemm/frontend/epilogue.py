@@ -16,13 +16,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from qgemm.errors import SpecError
-from qgemm.frontend.constants import (
-    can_change,
-    constant_key,
-    constant_text,
-    is_constant,
-    is_python_zero,
-)
+from qgemm.frontend.constants import can_change, constant_key, constant_text, is_constant
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.dtypes import Kind
 from qgemm.frontend.ir.program import Columns, Output, Program
@@ -30,7 +24,7 @@ from qgemm.frontend.ir.trace import Requirement, Trace, active_trace, user_place
 from qgemm.frontend.ir.value import Finished, Table, Value, lift
 from qgemm.frontend.ir.widths import Width
 from qgemm.frontend.likeness import Likeness
-from qgemm.values import python_number
+from qgemm.values import is_python_zero, python_number
 
 PRODUCT_KEYS = (
     "a", "b", "out", "batch_order", "cu_seqlens", "offs", "counts", "expected_rows", "a_index",
@@ -79,10 +73,10 @@ class TracedEpilogue:
         return dict(self.fixed)
 
     def requirements(self, traced: "TracedEpilogue", given: Mapping[str, Any]) -> list[Requirement]:
-        """A plan stores none, but those of a built-in come back when it is traced again."""
+        """A plan does not store the checks of shapes, so a built-in is traced again for them."""
         original = _built_in.get(self.name)
         if original and self.fixed:
-            with suppress(SpecError):  # it is a user's, of the same name
+            with suppress(SpecError):  # a user's epilogue may have a built-in's name
                 again = original.trace(given, frozenset(given), self.program.nodes[0].kind)
                 if again.program == self.program:
                     return original.requirements(again, given)
@@ -128,7 +122,7 @@ class Epilogue:
             if role == "constexpr" and default is not _REQUIRED and can_change(default)
         )
         self._traced: dict[tuple[Any, ...], TracedEpilogue] = {}
-        self._requirements: dict[int, list[Requirement]] = {}  # by the id of each of those
+        self._requirements: dict[int, list[Requirement]] = {}  # by the id of a traced epilogue
         self.handle = f"{self.name}-{next(_serials)}"  # a constant that torch.compile can guard on
         _by_handle[self.handle] = self
         if self.__module__ == "qgemm.epilogues":
@@ -163,43 +157,32 @@ class Epilogue:
             else:
                 kinds[name] = _kind_of(name, role, value)
         named = [n for n in self.parameters if n in given and (n in self.constexprs or n in closed)]
-        key = (
-            acc,
-            *kinds.items(),
-            *named,
-            *((n, constant_key(n, x)) for n, x in constants.items()),
-        )
+        values = [(name, constant_key(name, value)) for name, value in constants.items()]
+        key = (acc, *kinds.items(), *named, *values)
         traced = self._traced.get(key)
         if traced is None:
-            requirements: list[Requirement] = []
-            program = self._run(kinds, constants, acc, requirements)
+            trace = Trace(acc)
+            program = self._run(trace, kinds, constants)
             defaults = tuple(
                 (name, default)
                 for name, (role, default) in self.parameters.items()
                 if role == "scalar" and isinstance(default, int | float)
             )
-            # After the run, which may have filled a cached property.
+            # Only now, since tracing may have filled a constexpr's cached property.
             fixed = tuple((n, "0" if n in closed else constant_text(n, given[n])) for n in named)
-            unread = [name for name in kinds if name not in program.arguments]
-            traced = TracedEpilogue(
-                self.name, program, defaults, fixed, (*unread, *closed.values())
-            )
-            self._requirements[id(traced)] = requirements
+            unread = (*(name for name in kinds if name not in program.arguments), *closed.values())
+            traced = TracedEpilogue(self.name, program, defaults, fixed, unread)
+            self._requirements[id(traced)] = trace.requirements
             traced = self._traced.setdefault(key, traced)
         return traced
 
     def requirements(self, traced: TracedEpilogue, given: Mapping[str, Any]) -> list[Requirement]:
-        """What the built-ins that this trace called ask of a call's shapes."""
+        """The checks of shapes that built-ins, such as `rotary`, added to this trace."""
         return self._requirements[id(traced)]
 
     def _run(
-        self,
-        kinds: Mapping[str, Kind],
-        constants: Mapping[str, Any],
-        acc: Kind = "float",
-        requirements: list[Requirement] | None = None,
+        self, trace: Trace, kinds: Mapping[str, Kind], constants: Mapping[str, Any]
     ) -> Program:
-        trace = Trace(acc, requirements)
         token = active_trace.set(trace)
         try:
             traced = {n: _argument(trace, n, self.parameters[n].role, k) for n, k in kinds.items()}
@@ -234,11 +217,11 @@ class Epilogue:
         return Output(source, Columns(), returned.stored_as)
 
     def constant_state(self) -> Any:
-        """As a constexpr it is its function, whatever it has traced."""
+        """Passed as a constexpr, it is known by its function, and not by its cache of traces."""
         return self.function
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """It is pickled by name, or as its function where the name is that of the function."""
+        """By name if its module holds it under that name, and otherwise as its function."""
         name = getattr(self, "__qualname__", self.name)
         with suppress(LookupError, AttributeError):
             if functools.reduce(getattr, name.split("."), sys.modules[self.__module__]) is self:
@@ -269,13 +252,13 @@ class Epilogue:
         """The program with every argument present: as floats, or else as integers."""
         names = [name for name in self.parameters if name not in constants]
         try:
-            return self._run(dict.fromkeys(names, "float"), constants)
+            return self._run(Trace("float"), dict.fromkeys(names, "float"), constants)
         except SpecError:
             indices = ("scalar", "per_row", "per_column")
             kinds: dict[str, Kind] = {
                 name: "int" if self.parameters[name].role in indices else "float" for name in names
             }
-            return self._run(kinds, constants)
+            return self._run(Trace("float"), kinds, constants)
 
 
 def epilogue(function: Callable[..., Any]) -> Epilogue:
@@ -311,9 +294,8 @@ def _read_parameters(function: Callable[..., Any], owner: str) -> dict[str, Para
         if role[1] == "Scalar" and isinstance(default, numbers.Real):
             default = default if isinstance(default, int) else float(default)
         parameters[name] = Parameter(_ROLES[role[1]], default)
-        if role[1] not in ("Scalar", "constexpr") and not (
-            parameter.default is None or parameter.default is _REQUIRED
-        ):
+        has_default = default is not None and default is not _REQUIRED
+        if has_default and role[1] not in ("Scalar", "constexpr"):
             raise SpecError(f"{name} of the epilogue {owner} is a tensor; its default must be None")
     return parameters
 

@@ -18,7 +18,7 @@ _in_graphs: dict[str, "Likeness"] = {}
 
 
 class Likeness:
-    """`likeness[handle]` is the answer, since Dynamo's guards can index but cannot call."""
+    """`likeness[handle]` says if this epilogue may replace that: guards index, but cannot call."""
 
     def __init__(self, epilogue: Any) -> None:
         self._epilogue = epilogue
@@ -26,7 +26,7 @@ class Likeness:
         self._answers: dict[tuple[str, int], bool] = {}
 
     def note(self, constants: Hashable, arguments: Mapping[str, Any]) -> None:
-        """`constants` tells the values of the constexprs among the `arguments` apart."""
+        """Records a use in a graph. `constants` is a key for the constexprs in `arguments`."""
         epilogue, given = self._epilogue, {}
         kinds: list[Any] = []
         for name in epilogue.keys:

@@ -29,7 +29,7 @@ def given_outputs(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def map_outputs(change: Callable[[int, Tensor], Tensor], out: Any) -> Any:
-    """For `out`, or for what a product returns."""
+    """Changes each tensor of `out`, or of a product's results."""
     if isinstance(out, tuple | list):
         return tuple(change(i, x) if isinstance(x, Tensor) else x for i, x in enumerate(out))
     return change(0, out) if isinstance(out, Tensor) else out
@@ -42,7 +42,7 @@ def with_given_outputs(results: Any, tensors: Mapping[str, Any]) -> Any:
 
 
 def needs_materializing(tensors: Mapping[str, Any]) -> bool:
-    """It refuses a tensor that was freed, an `out` with no memory, and two that overlap."""
+    """Also refuses a freed tensor, an `out` with no memory, and two outputs that overlap."""
     outputs = given_outputs(tensors)
     inputs = {name: x for name, x in tensors.items() if isinstance(x, Tensor) and name != "out"}
     for name, tensor in inputs.items():
@@ -61,7 +61,7 @@ def check_outputs(outputs: Mapping[str, Tensor]) -> None:
 
 
 def on_plain_memory(product: Callable[[dict[str, Any]], Any], tensors: Mapping[str, Any]) -> Any:
-    """Runs a product on copies whose memory is their value, and hands the results to `out`."""
+    """Runs a product on materialised copies, and copies the results back to `out`."""
     copies = materialize_all(tensors)
     results, written = product(copies), given_outputs(copies)
     for name, out in given_outputs(tensors).items():

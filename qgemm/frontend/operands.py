@@ -36,7 +36,7 @@ class Operand:
         return self.element.bits
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
-        """In elements, where the tensor packs them."""
+        """In elements, even where several share a byte."""
         shape = list(tensor.shape)
         if self.element.packed:
             axis = -1 if self.name == "a" else -2
@@ -62,7 +62,7 @@ class Operand:
     def plain_scales(
         self, stored: Tensor, geometry: Geometry, given: Mapping[str, Any]
     ) -> tuple[Tensor, Tensor | None]:
-        """With K last; and the boundaries of any ragged groups."""
+        """The scales in the plain layout with K last, and the boundaries of any ragged groups."""
         total = geometry.k if geometry.ragged == "k" else geometry.rows
         bounds = scales.boundaries(given, total) if geometry.ragged else None
         if self.blocked:
@@ -70,7 +70,7 @@ class Operand:
         return k_last(self.name, stored), bounds
 
     def values(self, geometry: Geometry, given: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
-        """Elements times their blocks' scales; and the scale of the whole, or of each group."""
+        """The elements times their block scales, and any per-tensor or global scale to apply."""
         stored = given[self.name]
         if self.element.narrow:
             stored = k_last(self.name, self.element.decode(k_last(self.name, stored)))

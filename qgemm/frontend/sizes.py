@@ -30,14 +30,14 @@ def holds(condition: Any) -> bool:
 
 
 def same_shape(shape: Sequence[int], wanted: Sequence[int]) -> bool:
-    """A requirement, as for `holds`."""
+    """Unknown sizes pass, as in `holds`."""
     return len(shape) == len(wanted) and all(
         holds(x == y) for x, y in zip(shape, wanted, strict=True)
     )
 
 
 def known_shape(shape: Sequence[int], wanted: Sequence[int]) -> bool:
-    """A fast path's test, as for `known`."""
+    """Unknown sizes fail, as in `known`."""
     return len(shape) == len(wanted) and all(
         known(x == y) for x, y in zip(shape, wanted, strict=True)
     )

@@ -40,7 +40,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 
 class _Interned(type):
-    """A spec is often written out at every call. The same words then give the same object."""
+    """Users often build a spec at every call, so equal arguments give one cached object."""
 
     def __call__(cls, *arguments: Any, **fields: Any) -> Any:
         try:
@@ -82,7 +82,7 @@ class Spec(metaclass=_Interned):
         _check_options(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle holds the public fields. Those that came after it get their defaults."""
+        """Fields that an older pickle lacks get their defaults."""
         defaults = vars(Spec())
         if unknown := state.keys() - defaults.keys():
             raise SpecError(f"the pickled spec has {min(unknown)}, which needs a later qgemm")

@@ -17,8 +17,7 @@ from qgemm.frontend.memory import map_outputs, with_given_outputs
 from qgemm.frontend.spec import Spec
 
 # The operands that give a tensor its last dimensions: `a` its rows, and `b` its columns.
-_AXES = {"tile": "ab", "per_row": "a", "per_column": "b"}
-_OUTPUT_AXES = {None: "ab", 1: "a", 0: "b"}
+_AXES = {"tile": "ab", "per_row": "a", "per_column": "b", "scalar": "", "table": ""}
 
 
 def has_vectors(spec: Any, tensors: Any) -> bool:
@@ -31,21 +30,21 @@ def has_vectors(spec: Any, tensors: Any) -> bool:
 
 
 def as_matrices(spec: Spec, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
-    return _Promotion(spec, tensors).tensors if has_vectors(spec, tensors) else tensors
+    return _AsMatrices(spec, tensors).tensors if has_vectors(spec, tensors) else tensors
 
 
 def through_matrices(
     product: Callable[[dict[str, Any]], Any], spec: Spec, tensors: Mapping[str, Any]
 ) -> Any:
-    promotion = _Promotion(spec, tensors)
+    matrices = _AsMatrices(spec, tensors)
     try:
-        results = product(promotion.tensors)
+        results = product(matrices.tensors)
     except SpecError as error:
         raise SpecError(f"{error} (a 1-D a counts as one row, and a 1-D b as one column)") from None
-    return with_given_outputs(map_outputs(promotion.squeezed, results), tensors)
+    return with_given_outputs(map_outputs(matrices.squeezed, results), tensors)
 
 
-class _Promotion:
+class _AsMatrices:
     def __init__(self, spec: Spec, tensors: Mapping[str, Any]) -> None:
         given = {name: value for name, value in tensors.items() if value is not None}
         a, b = given["a"], given["b"]
@@ -66,9 +65,9 @@ class _Promotion:
         batched = max(a.dim(), b.dim()) > 2
         for name, node in program.arguments.items():
             value = given.get(name)
-            if node.op not in _AXES or not isinstance(value, Tensor):
+            if not isinstance(value, Tensor):
                 continue
-            # With no batch, a vector of one element is that row's or column's already.
+            # Without a batch, a `PerRow` or `PerColumn` of one element has its axis already.
             if batched or node.op == "tile" or value.dim() == 0:
                 self.tensors[name] = self._unsqueezed(value, _AXES[node.op])
         if "out" in given:
@@ -86,10 +85,10 @@ class _Promotion:
     def _unsqueezed_output(self, position: int, out: Tensor) -> Tensor:
         if position >= len(self._outputs):
             return out
-        return self._unsqueezed(out, _OUTPUT_AXES[self._outputs[position].axis])
+        return self._unsqueezed(out, _AXES[self._outputs[position].role])
 
     def squeezed(self, position: int, result: Tensor) -> Tensor:
-        added = self._added(_OUTPUT_AXES[self._outputs[position].axis])
+        added = self._added(_AXES[self._outputs[position].role])
         return result.squeeze(added) if added else result
 
 

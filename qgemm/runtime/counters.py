@@ -3,7 +3,7 @@
 Launches may share a block of counters only if they never run together. So a stream has a block, and
 so has each stream of a capture, until the graph is destroyed. Streams are known by their ids, since
 handles are reused. Nothing tells when a stream ends, so only the first few get a block of their
-own; the rest take turns at shared ones.
+own; the rest share blocks, and events keep their launches apart.
 
 Blocks are cut from slabs that the driver allocates, since `torch.compile` refuses a live
 allocation in the pool of its graphs.
@@ -93,12 +93,12 @@ class _Pool:
         return int(identity)
 
     @contextmanager
-    def _turn(self, seat: int, stream: int, size: int) -> Iterator[_Block]:
+    def _turn(self, slot: int, stream: int, size: int) -> Iterator[_Block]:
         untimed = 2
-        block, done = self._shared.get(seat) or (None, *self._call("cuEventCreate", untimed))
+        block, done = self._shared.get(slot) or (None, *self._call("cuEventCreate", untimed))
         self._call("cuStreamWaitEvent", stream, done, 0)
         block = self._enough(block, stream, size)
-        self._shared[seat] = block, done
+        self._shared[slot] = block, done
         try:
             yield block
         finally:

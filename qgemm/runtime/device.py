@@ -14,7 +14,7 @@ from qgemm.planner.target import TARGETS, Target
 _OLDEST_DRIVER = {12: (12080, "570"), 13: (13000, "580")}  # by the DSL's CUDA build
 _H200_MEMORY = 120 << 30
 _PROVEN = ("sm90",)
-# Whole cards that keep their target's figures: measured, or in the GB10's case not GDDR or HBM.
+# Cards whose listed figures beat the driver's: they were measured, or (GB10) the memory is LPDDR.
 _AS_LISTED = ("NVIDIA H100 80GB HBM3", "NVIDIA H200", "NVIDIA GB10")
 _COPY_EFFICIENCY = 0.9  # of the peak bandwidth
 _H20_FLOPS_PER_CYCLE = 1024  # from its 148 TFLOP/s; no driver reports the tensor cores' rate
@@ -70,7 +70,7 @@ def check_driver(version: int, dsl_cuda_major: int) -> None:
 def describe_gpu(
     name: str, capability: tuple[int, int], sms: int, memory: int, figures: Figures | None = None
 ) -> Target:
-    """It has the name of the nearest listed target, under which its tuned plans are filed."""
+    """The nearest listed target, with this GPU's figures. Tuned plans are filed under its name."""
     known = {
         (9, 0): "h200" if memory > _H200_MEMORY else "h100",
         (10, 0): "b200",
@@ -113,7 +113,7 @@ def warn_if_unproven(arch: str) -> None:
 
 @cache
 def target_of(index: int) -> Target:
-    """Planning never loads the DSL, so the needs of its build are checked with the first kernel."""
+    """Takes the oldest driver of any DSL build. Loading the first kernel checks for this build."""
     gpu = torch.cuda.get_device_properties(index)
     check_driver(driver_version(), min(_OLDEST_DRIVER))
     capability, sms = (gpu.major, gpu.minor), gpu.multi_processor_count

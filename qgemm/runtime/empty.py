@@ -12,7 +12,7 @@ from qgemm.frontend.ir.reductions import REDUCTIONS
 
 
 class EmptyProduct:
-    """Reductions are of nothing, and any rows of a matrix belong to no group."""
+    """Reductions get their identity, and any rows of a matrix, being unowned, get zeros."""
 
     def __init__(self, call: Call) -> None:
         self._spec, self._shapes, self._device = call.spec, call.shapes, call.device
@@ -29,7 +29,7 @@ class EmptyProduct:
                 tensor.fill_(REDUCTIONS[output.reduction].identity)
 
     def _written(self, out: Tensor, tensors: Mapping[str, Any]) -> Tensor:
-        """Where in a row reduction's output the rows that a group owns go."""
+        """A mask of the entries of a row reduction's output that owned rows would write."""
         spec, m = self._spec, self._shapes.m
         rows = torch.arange(m, device=self._device)
         first: Tensor | int = 0

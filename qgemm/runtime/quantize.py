@@ -143,11 +143,8 @@ def _check_ragged(x: Tensor, **lists: Any) -> None:
         if value is None:
             continue
         indices = isinstance(value, Tensor) and dtypes.name_of(value.dtype) in dtypes.INDICES
-        if (
-            not indices
-            or value.dim() != 1
-            or (name == "cu_seqlens" and not holds(value.shape[0] > 0))
-        ):
+        vector = indices and value.dim() == 1
+        if not vector or (name == "cu_seqlens" and not holds(value.shape[0] > 0)):
             raise SpecError(f"{name} needs to be an int32 or int64 tensor of one dimension")
         if value.device != x.device:
             raise SpecError(f"{name} is on {value.device}; it needs to be on {x.device}")

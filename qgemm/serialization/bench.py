@@ -4,15 +4,8 @@ import json
 from typing import Any
 
 from qgemm.errors import Error
-from qgemm.serialization.schema import (
-    Later,
-    Nullable,
-    check_format,
-    conform,
-    parse,
-    refusing,
-    without_defaults,
-)
+from qgemm.serialization import schema
+from qgemm.serialization.schema import Later, Nullable
 
 FORMAT, VERSION = "qgemm.bench", 1
 
@@ -29,12 +22,11 @@ BENCH = {"gpu": str, "qgemm": str, "torch": str, "runs": int, "cases": [_CASE]}
 
 
 def encode(report: dict[str, Any]) -> str:
-    document = {"format": FORMAT, "version": VERSION} | conform(report, BENCH)
-    cases = [without_defaults(case, _CASE) for case in document["cases"]]
+    document = {"format": FORMAT, "version": VERSION} | schema.conform(report, BENCH)
+    cases = [schema.without_defaults(case, _CASE) for case in document["cases"]]
     return json.dumps(document | {"cases": cases}, indent=1)
 
 
 def decode(text: str | bytes) -> dict[str, Any]:
-    with refusing(Error, "text is not a usable qgemm benchmark"):
-        check_format(document := parse(text), FORMAT, VERSION)
-        return conform(document, BENCH)
+    with schema.refusing(Error, "text is not a usable qgemm benchmark"):
+        return schema.read_document(schema.parse(text), FORMAT, VERSION, BENCH)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from qgemm.errors import SpecError
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
-from qgemm.serialization.schema import check_format, conform, parse, refusing
+from qgemm.serialization.schema import parse, read_document, refusing
 from qgemm.serialization.spec import SPEC, read_spec, write_spec
 from qgemm.version import VERSION as RELEASE
 
@@ -26,7 +26,6 @@ def to_text(spec: Spec, plan: str | None) -> str:
 @lru_cache(maxsize=1024)
 def from_text(text: str) -> tuple[Spec, Plan | None]:
     with refusing(SpecError, "the operator's text is not a usable qgemm spec"):
-        check_format(document := _UNNUMBERED | parse(text), FORMAT, VERSION)
-        record = conform(document, OPERATOR)
+        record = read_document(_UNNUMBERED | parse(text), FORMAT, VERSION, OPERATOR)
         spec = read_spec(record["spec"])
     return spec, Plan.from_json(record["plan"]) if record["plan"] else None

@@ -15,7 +15,7 @@ from qgemm.frontend.epilogue import TracedEpilogue
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
 from qgemm.serialization import plan as plans
-from qgemm.serialization.schema import check_format, conform, parse, refusing
+from qgemm.serialization.schema import parse, read_document, refusing
 from qgemm.serialization.spec import EPILOGUE, Record, read_epilogue, write_epilogue, write_spec
 
 FORMAT, VERSION = "qgemm.epilogue", 1
@@ -27,8 +27,8 @@ def load_plan(text: str) -> Plan:
 
 def load_epilogue(text: str) -> TracedEpilogue:
     with refusing(SpecError, "the pickle holds no usable qgemm epilogue"):
-        check_format(document := parse(text), FORMAT, VERSION)
-        return read_epilogue(conform(document, {"epilogue": EPILOGUE})["epilogue"])
+        record = read_document(parse(text), FORMAT, VERSION, {"epilogue": EPILOGUE})
+        return read_epilogue(record["epilogue"])
 
 
 def _epilogue_text(record: Record) -> str:
@@ -38,7 +38,7 @@ def _epilogue_text(record: Record) -> str:
 copyreg.pickle(Plan, lambda plan: (load_plan, (plans.to_json(plan),)))
 copyreg.pickle(TracedEpilogue, lambda x: (load_epilogue, (_epilogue_text(write_epilogue(x)),)))
 
-# What 0.1.0's pickles name. The list is history: it does not follow a rename.
+# What 0.1.0's pickles name. Never update it for a rename.
 RELEASED_NAMES = {
     "qgemm.frontend.arithmetic": "Arithmetic",
     "qgemm.frontend.epilogue": "TracedEpilogue",

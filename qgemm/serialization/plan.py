@@ -12,15 +12,7 @@ from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, make_plan
 from qgemm.planner.target import TARGETS, Target
 from qgemm.serialization.problem import PROBLEM, read_problem, write_problem
-from qgemm.serialization.schema import (
-    POSITIVE,
-    Later,
-    check_format,
-    conform,
-    parse,
-    record_of,
-    refusing,
-)
+from qgemm.serialization.schema import POSITIVE, Later, parse, read_document, record_of, refusing
 from qgemm.serialization.spec import Record
 
 FORMAT, VERSION = "qgemm.plan", 2
@@ -55,7 +47,7 @@ PLAN = {
     "target": TARGET,
     "problem": PROBLEM,
 }
-# Keys that `PLAN` lacks, such as these, are reports for people, their tools and 0.1.0.
+# Keys outside `PLAN`, such as these, are written for people, tools and 0.1.0, and never read.
 _ROLE = "name", "first_warp", "warps", "registers", "duty"
 _REGION = "name", "offset", "nbytes"
 _ESTIMATE = "us", "tiles", "clusters", "swizzle", "parts", "l2_bytes", "hbm_bytes", "limits"
@@ -107,11 +99,10 @@ def plans_in(path: Path) -> Iterator[Plan]:
 
 
 def read_plan(document: Record) -> Plan:
-    check_format(document, FORMAT, VERSION)
-    record = conform(document, PLAN)
+    record = read_document(document, FORMAT, VERSION, PLAN)
     target, pins = _read_target(record["target"]), Pins.parse(record["pins"])
     problem = read_problem(record["problem"], target.arch)
-    # This also refuses unknown words.
+    # Parsing them as pins also refuses an unknown schedule or scheduler.
     named = Pins.parse({key: record[key] for key in ("schedule", "scheduler")}).layout
     tiling = TileConfig(
         tile=record["tile"][:2],

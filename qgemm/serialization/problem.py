@@ -7,7 +7,7 @@ from qgemm.frontend.operands import Operand
 from qgemm.frontend.storage import Copy, Storage
 from qgemm.lowering.arithmetic import lower
 from qgemm.lowering.problem import MAX_DIMENSION, GemmDesc, Problem
-from qgemm.serialization.schema import COUNT, POSITIVE, Nullable, built, record_of
+from qgemm.serialization.schema import COUNT, POSITIVE, Nullable, record_of
 from qgemm.serialization.spec import SPEC, Record, read_spec, write_program, write_spec
 
 _SIZE = range(MAX_DIMENSION + 1)
@@ -81,6 +81,6 @@ def read_problem(record: Record, arch: str) -> Problem:
         grain=stored["grain"],
         epilogue_name=spec.epilogue.name,
     )
-    sizes = {key: value for key, value in record.items() if key != "form"}
+    sizes = {key: record[key] for key in ("m", "n", "k", "batches", "expected_rows")}
     copies = tuple(Copy(**copy) for copy in record["copies"])
-    return built(Problem, sizes, spec=spec, desc=desc, copies=copies)
+    return Problem(**sizes, spec=spec, desc=desc, copies=copies)

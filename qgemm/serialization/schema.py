@@ -8,12 +8,10 @@ import contextlib
 import json
 import typing
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from qgemm.errors import Error
-
-T = TypeVar("T")
 
 COUNT, POSITIVE = range(2**63), range(1, 2**31)
 _DAMAGE = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
@@ -88,13 +86,8 @@ def record_of(value: Any, schema: Iterable[str], **converted: Any) -> dict[str, 
     return {key: converted[key] if key in converted else getattr(value, key) for key in schema}
 
 
-def built(kind: Callable[..., T], record: dict[str, Any], **converted: Any) -> T:
-    """Undoes `record_of`, for a record that conforms to its schema."""
-    return kind(**record | converted)
-
-
 def without_defaults(record: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
-    """So that a document which uses nothing new still opens in older releases."""
+    """Drops `Later` keys at their defaults, so that older releases can open the document."""
     defaults = {name: part.default for name, part in schema.items() if isinstance(part, Later)}
     return {name: x for name, x in record.items() if name not in defaults or x != defaults[name]}
 
@@ -112,11 +105,13 @@ def parse(text: str | bytes) -> Any:
     return json.loads(unmarked, object_pairs_hook=_unique_keys)
 
 
-def check_format(document: Any, name: str, latest: int) -> None:
+def read_document(document: Any, name: str, latest: int, schema: dict[str, Any]) -> dict[str, Any]:
+    """`conform`, for a whole document of a format and a version that this release knows."""
     if not isinstance(document, dict) or document.get("format") != name:
         raise ValueError(f'it lacks "format": "{name}"')
     if (version := conform(document, {"version": POSITIVE})["version"]) > latest:
         raise ValueError(f"its format version is {version}, and this qgemm reads up to {latest}")
+    return conform(document, schema)
 
 
 @contextlib.contextmanager

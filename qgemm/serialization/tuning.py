@@ -7,7 +7,7 @@ from typing import NamedTuple
 from qgemm.lowering.problem import Problem
 from qgemm.planner.pins import Pins
 from qgemm.serialization.plan import write_pins
-from qgemm.serialization.schema import Later, check_format, conform, parse
+from qgemm.serialization.schema import Later, parse, read_document
 from qgemm.serialization.spec import SPEC, Record, write_spec
 
 FORMAT, VERSION = "qgemm.tuning", 1
@@ -48,13 +48,11 @@ def encode(winners: Winners) -> str:
 
 
 def decode(text: str | bytes) -> Winners:
-    check_format(document := parse(text), FORMAT, VERSION)
-    return {
-        Product(**{key: entry[key] for key in _PRODUCT}): Winner(
-            Pins.parse(entry["pins"]), entry["us"]
-        )
-        for entry in conform(document, TUNING)["entries"]
-    }
+    winners = {}
+    for entry in read_document(parse(text), FORMAT, VERSION, TUNING)["entries"]:
+        winner = Winner(Pins.parse(entry.pop("pins")), entry.pop("us"))
+        winners[Product(**entry)] = winner
+    return winners
 
 
 def digest(problem: Problem) -> str:
@@ -70,7 +68,7 @@ def canonical_text(problem: Problem) -> str:
     spec, storages = write_spec(problem.spec), problem.desc.storages
     modes = "varlen", "gather", "scatter", "symmetric", "batch_invariant"
     facts = (
-        tuple(getattr(problem.spec, key) for key in modes),  # as given: 1 was never filed as True
+        tuple(getattr(problem.spec, key) for key in modes),  # unconverted: 1 and True file apart
         (spec["a_scale"], spec["b_scale"], spec["scale_layout"], problem.expected_rows),
         [(x.name, x.dtype, x.order) for x in storages if x.name not in _INDICES],
         _program_text(spec["epilogue"]["program"]),

@@ -18,7 +18,7 @@ from qgemm.planner.plan import candidates as best_plans
 from qgemm.runtime import tuned
 from qgemm.runtime.dispatch import forget_launches
 from qgemm.tuning.replicas import replicate, spanned_bytes, tensors_in
-from qgemm.tuning.timing import race
+from qgemm.tuning.timing import MAX_CALLS, race, rotation
 from qgemm.values import python_number
 
 Tensors = Mapping[str, Any]
@@ -26,7 +26,6 @@ Race = Callable[[Mapping[str, Any], list[Any]], dict[str, float]]
 
 CANDIDATES = 8
 _L2_MULTIPLE = 3  # inputs rotate through this many times L2, so that each call reads from HBM
-_GRAPH_US, _MAX_CALLS = 3000, 48
 
 
 class Timing(NamedTuple):
@@ -67,7 +66,7 @@ def tune(spec: Spec, tensors: Tensors, current: Plan, count: int, race: Race) ->
     contenders = {str(i): partial(matmul, spec, plan=each) for i, each in enumerate(plans)}
     try:
         with torch.no_grad():
-            calls = _rehearsals(tensors, current)
+            calls = rotation(_input_sets(tensors, target.l2_bytes), current.predicted_us)
             for contender in contenders.values():
                 contender(calls[0])
             times = race(contenders, calls)
@@ -98,13 +97,9 @@ def _compiled(plans: list[Plan]) -> list[Plan]:
     raise Error(f"no candidate could be compiled: {failures[plans[0].config].reason}")
 
 
-def _rehearsals(tensors: Tensors, current: Plan) -> list[Tensors]:
-    """The tensors of each call in a graph of about 3 ms. None of them writes the user's memory."""
-    device = tensors["a"].device
-    needed = math.ceil(
-        _L2_MULTIPLE * current.target.l2_bytes / max(spanned_bytes(dict(tensors)), 1)
-    )
-    sets = [replicate(tensors, device, only=tensors_in(tensors.get("out")))]
-    sets += [replicate(tensors, device) for _ in range(min(needed, _MAX_CALLS) - 1)]
-    calls = max(len(sets), min(_MAX_CALLS, int(_GRAPH_US / current.predicted_us)), 2)
-    return [sets[i % len(sets)] for i in range(calls)]
+def _input_sets(tensors: Tensors, l2_bytes: int) -> list[Tensors]:
+    """Enough copies to exceed L2. None of them writes the user's memory."""
+    device, nbytes = tensors["a"].device, max(spanned_bytes(tensors), 1)
+    count = min(math.ceil(_L2_MULTIPLE * l2_bytes / nbytes), MAX_CALLS)
+    first = replicate(tensors, device, only=tensors_in(tensors.get("out")))
+    return [first, *(replicate(tensors, device) for _ in range(count - 1))]

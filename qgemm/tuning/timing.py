@@ -8,7 +8,14 @@ from typing import Any
 import torch
 
 Contender = Callable[[Any], object]
-_ROUNDS = 9
+MAX_CALLS = 48
+_GRAPH_US, _ROUNDS = 3000, 9
+
+
+def rotation(sets: list[Any], call_us: float) -> list[Any]:
+    """The inputs of each call in a graph of about 3 ms, which goes round the sets."""
+    calls = max(len(sets), min(MAX_CALLS, int(_GRAPH_US / call_us)), 2)
+    return [sets[i % len(sets)] for i in range(calls)]
 
 
 def capture(
@@ -41,7 +48,7 @@ def take_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in timers}
     order = list(timers)
     for turn in range(_ROUNDS + 1):
-        # One contender heats the card for the next, so none keeps its neighbours.
+        # A contender heats the GPU for the next, so the order changes in every round.
         order.append(order.pop(0))
         for name in order[:: -1 if turn % 2 and len(order) > 2 else 1]:
             times[name].append(timers[name]())

@@ -6,22 +6,12 @@ import torch
 
 Kind = Literal["float", "int", "bool"]
 
-BYTES = {
-    "bfloat16": 2,
-    "float16": 2,
-    "float32": 4,
-    "float64": 8,
-    "int8": 1,
-    "uint8": 1,
-    "int16": 2,
-    "int32": 4,
-    "int64": 8,
-    "bool": 1,
-}
 FLOATS = ("bfloat16", "float16", "float32", "float64")
+INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 INDICES = ("int32", "int64")
-_KINDS: dict[str, Kind] = {name: "float" if name in FLOATS else "int" for name in BYTES}
-_KINDS["bool"] = "bool"
+_BY_KIND: dict[Kind, tuple[str, ...]] = {"float": FLOATS, "int": INTEGERS, "bool": ("bool",)}
+_KINDS = {name: kind for kind, names in _BY_KIND.items() for name in names}
+BYTES: dict[str, int] = {name: getattr(torch, name).itemsize for name in _KINDS}
 
 
 def name_of(dtype: object) -> str:

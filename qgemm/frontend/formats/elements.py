@@ -109,7 +109,7 @@ class Minifloat(Element):
         return torch.stack([w | x << 6, x >> 2 | y << 4, y >> 4 | z << 2], -1).flatten(-2)
 
     def decode(self, stored: Tensor) -> Tensor:
-        """Through e4m3, whose fields hold a code's. A table would need a copy from the host."""
+        """Moves each code's fields into an e4m3. A table would need a copy from the host."""
         codes = self.unpack(stored)
         sign = codes >> self.bits - 1 << 7
         size = (codes & (1 << self.bits - 1) - 1) << E4M3.mantissa_bits - self.mantissa_bits

@@ -24,7 +24,7 @@ class Quantizer(NamedTuple):
         length = geometry.k * self.element.bits // 8
         shape = (*geometry.leading, geometry.rows, round_up(length, ALIGNMENT))
         padded = torch.empty(shape, dtype=self.element.dtype, device=device)
-        # A slice would ask whether a symbolic length fits.
+        # Slicing would add a guard on a symbolic length.
         return padded.as_strided((*shape[:-1], length), padded.stride())
 
     def empty_scales(self, geometry: Geometry, device: torch.device | str) -> Tensor:
@@ -59,7 +59,7 @@ def largest_overall(x: Tensor) -> Tensor:
 
 
 def global_scale_of(x: Tensor, quantizer: Quantizer) -> Tensor:
-    """It brings the largest block scale to the largest of the scales' type."""
+    """The scale that makes the largest block scale the largest value of its type."""
     largest = largest_overall(x)
     reach = quantizer.element.largest * quantizer.kind.type.largest
     return torch.where(largest == 0, 1.0, largest / torch.full_like(largest, reach))

@@ -18,7 +18,7 @@ class ScaleKind:
     height: int  # of a block, across K; 0 for all the rows
     block: int  # its length along K; 0 for all of K
     type: Element = FP32
-    elements: tuple[Element, ...] = ()  # that it takes, unless it takes any
+    elements: tuple[Element, ...] = ()  # the formats that it can scale; empty for all
     global_scale: bool = False  # whether an fp32 scale of the whole tensor may go with it
 
     def __repr__(self) -> str:
@@ -63,7 +63,7 @@ class ScaleKind:
         self, largest: Tensor, element: Element, rounding: str = "ceil", whole: Tensor | None = None
     ) -> Tensor:
         """The stored scale of a block with this largest magnitude. `whole` is the global scale."""
-        # By a tensor, since torch divides by a number through its reciprocal.
+        # The divisor is a tensor, since torch would multiply by a number's rounded reciprocal.
         ratio = largest / torch.full_like(largest, element.largest)
         if not self.micro:
             return ratio

@@ -18,7 +18,7 @@ TILE_ROWS, TILE_COLUMNS = 128, 4  # of the blocked layout
 
 
 def k_last(name: str, tensor: Tensor) -> Tensor:
-    """Turns b, or what goes with b, to lie like a; and back."""
+    """Transposes b or its scales, so that K is last as in a. It is its own inverse."""
     return tensor.mT if name[0] == "b" else tensor
 
 
@@ -34,18 +34,18 @@ def block_count(total: int, block: int, groups: int | None) -> int:
 
 
 def first_blocks(bounds: Tensor, block: int) -> Tensor:
-    """Along a ragged K, blocks restart at each group. This is where each group's begin."""
+    """Along a ragged K, blocks restart at each group. This is each group's first."""
     return bounds[:-1] // block + torch.arange(len(bounds) - 1, device=bounds.device)
 
 
 def locate(starts: Tensor, lengths: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each of `count` places: its stretch, its offset in that, and whether it is in one."""
+    """For each of `count` places: its group, its offset in that, and whether it is in one."""
     places = torch.arange(count, device=starts.device)
     if len(starts) == 0:
         return places * 0, places * 0, places < 0
-    stretch = (torch.searchsorted(starts.contiguous(), places, right=True) - 1).clamp(min=0)
-    offset = places - starts[stretch]
-    return stretch, offset, (offset >= 0) & (offset < lengths[stretch])
+    group = (torch.searchsorted(starts.contiguous(), places, right=True) - 1).clamp(min=0)
+    offset = places - starts[group]
+    return group, offset, (offset >= 0) & (offset < lengths[group])
 
 
 def take(source: Tensor, index: Tensor, valid: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def spread_groups(
 
 
 def spread_scales(scales: Tensor, bounds: Tensor, total: int, block: int, apart: int) -> Tensor:
-    """Moves each group's scales to go with elements that `spread_groups` set `apart`."""
+    """Moves each group's scales to match elements that `spread_groups` aligned to `apart`."""
     per_run = apart // block
     count = block_count(total, apart, len(bounds) - 1) * per_run
     starts, lengths = first_blocks(bounds, apart) * per_run, ceil_div(bounds.diff(), block)
@@ -169,7 +169,7 @@ def check_scale(
         fits = given and same_shape(scale.shape, shape)
     if fits and dtypes.name_of(scale.dtype) in kind.stored_as:
         return
-    # Only now, since printing a symbolic size would fix it.
+    # The message is built only now, since printing a symbolic size specialises the graph on it.
     if kind.per_tensor:
         size = " or ".join(map(str, counts)) + " element(s)"
     elif layout == "blocked":

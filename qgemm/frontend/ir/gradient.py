@@ -1,9 +1,9 @@
 """Derives an epilogue's backward epilogue, by reverse-mode differentiation of its program."""
 
 from collections import defaultdict
-from collections.abc import Hashable
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import qgemm.language as ql
 from qgemm.frontend.epilogue import TracedEpilogue
@@ -16,12 +16,12 @@ from qgemm.frontend.ir.trace import Trace, active_trace, live_nodes
 from qgemm.frontend.ir.value import Value
 from qgemm.frontend.ir.widths import Width
 
-# What can be asked for besides an argument's gradient. No Python parameter can have these names.
+# What a request may want besides an argument's gradient. No Python parameter can have these names.
 ACCUMULATOR = "ql.acc"  # the accumulator's gradient
 REBUILT = "ql.rebuilt"  # the value of the output that feeds the next product
 
 _SUMMED_AXIS = {"accumulator": None, "tile": None, "scalar": 1, "per_row": 1, "per_column": 0}
-_REDUCED_ROLE = {1: "per_row", 0: "per_column"}
+_PAIR_INVERSES: dict[str, Any] = {"split_pairs": ql.join_pairs, "join_pairs": ql.split_pairs}
 
 
 class VjpRequest(NamedTuple):
@@ -73,19 +73,17 @@ def derive(request: VjpRequest, name: str) -> Backward:
         return Backward(None, parts, frozenset(reads), False)
     program = trace.finish(derivation.outputs, returns_tuple=True)
     assert all(node.op != "accumulator" for node in program.nodes[1:])
-    reads_acc = any(0 in node.inputs for node in program.nodes) or any(
-        output.node == 0 for output in program.outputs
-    )
+    read = {i for node in program.nodes for i in node.inputs} | {x.node for x in program.outputs}
     epilogue = TracedEpilogue(f"{name}_gradient", program, (), (), ())
-    recomputes = reads_acc and not request.fused
+    recomputes = 0 in read and not request.fused
     return Backward(epilogue, parts, frozenset(reads | set(program.arguments)), recomputes)
 
 
 @lru_cache(maxsize=1024)
 def value_to_keep(request: VjpRequest, dtype: str) -> int | None:
-    """The smallest forward value which spares the backward pass the product; None if none is due.
+    """The smallest value to save so that the backward pass need not repeat the product, if any.
 
-    Of equals it is the latest, such as a sum with its bias, whose sign survives rounding.
+    A tie goes to the latest, such as the sum with its bias, whose sign survives rounding.
     """
     nodes, read = request.program.nodes, _Derivation(request).forward_values_read()
     known = {request.program.outputs[position].node for position in request.known}
@@ -116,15 +114,22 @@ def _from_accumulator(program: Program) -> set[int]:
     return reached
 
 
+def _inverse(op: str, wide: Node) -> Callable[..., Any]:
+    """Undoes a split or a join, whose wider side is `wide`."""
+    if op.endswith("halves"):
+        inverse = ql.join_halves if op == "split_halves" else ql.split_halves
+        return partial(inverse, block=wide.block or None)
+    return _PAIR_INVERSES[op]
+
+
 class _Derivation:
     """Replays a program into a new trace, and then walks it backwards."""
 
     def __init__(self, request: VjpRequest) -> None:
         self._request, self._program = request, request.program
         self._wanted = dict(request.wanted)
-        self._base = 0
-        if request.fused and request.feeds is not None:
-            self._base = self._program.outputs[request.feeds].columns.exponent
+        fed = None if request.feeds is None else self._program.outputs[request.feeds]
+        self._base = fed.columns.exponent if fed and request.fused else 0
         self.trace = Trace("float" if request.fused else self._program.nodes[0].kind)
         self.outputs: list[Output] = []
         self.parts: list[Part] = []
@@ -136,12 +141,13 @@ class _Derivation:
         try:
             self._replay()
             self._replayed = len(self.trace.nodes)
+            if fed and request.fused:
+                self._accumulate(fed.node, Value(self.trace, 0), fed.columns)
             self._seed()
             for index in reversed(range(len(self._program.nodes))):
                 self._pull_back(index)
-            if REBUILT in self._wanted and request.feeds is not None:
-                output = self._program.outputs[request.feeds]
-                self._answer(REBUILT, self._spread(self._values[output.node], output.columns))
+            if fed and REBUILT in self._wanted:
+                self._emit(REBUILT, self._broadcast(self._values[fed.node], fed.columns))
         finally:
             active_trace.reset(token)
 
@@ -162,14 +168,14 @@ class _Derivation:
         return Value(self.trace, self.trace.add(op, nodes, kind, detail, self._width(columns)))
 
     def _argument(self, what: str, position: int, kind: Kind = "float") -> Value:
-        """One with the shape of an output; "chosen" is a mask of the value that it reduces."""
+        """An argument shaped like an output; for "chosen", a mask of what it reduces."""
         output = self._program.outputs[position]
         kind = "bool" if what == "chosen" else kind
-        role = "tile" if what == "chosen" or output.axis is None else _REDUCED_ROLE[output.axis]
+        role = "tile" if what == "chosen" else output.role
         columns = None if role == "per_row" else output.columns
         return self._add(role, [], kind, key_for(self._program, what, position), columns)
 
-    def _spread(self, value: Value, columns: Columns) -> Value:
+    def _broadcast(self, value: Value, columns: Columns) -> Value:
         """Gives a width to a value that has none, so that sums and stores cover the right one."""
         if self.trace.widths[value.node]:
             return value
@@ -184,24 +190,16 @@ class _Derivation:
                 value = self._argument("value", stored[index], node.kind)
             elif index == 0 and not self._request.fused:
                 value = Value(self.trace, 0)
-            else:  # a fused epilogue is always told enough for the old accumulator to go unread
+            else:  # when fused, the saved values leave the forward accumulator dead
                 inputs = [self._values[i] for i in node.inputs]
                 value = self._add(node.op, inputs, node.kind, node.detail, node.columns)
                 if node.op.endswith("halves"):
-                    self.trace.blocks[value.node] = self._block(node)
+                    wide = program.nodes[node.inputs[0]] if node.op == "split_halves" else node
+                    self.trace.blocks[value.node] = wide.block
             self._values.append(value)
 
-    def _block(self, node: Node) -> int:
-        folded = self._program.nodes[node.inputs[0]] if node.op == "split_halves" else node
-        assert folded.columns is not None
-        return folded.columns.folds[0]
-
     def _seed(self) -> None:
-        request = self._request
-        if request.fused and request.feeds is not None:
-            output = self._program.outputs[request.feeds]
-            self._give(output.node, Value(self.trace, 0), output.columns)
-        for position in request.seeded:
+        for position in self._request.seeded:
             output = self._program.outputs[position]
             gradient = self._argument("gradient", position)
             if output.reduction:
@@ -209,9 +207,9 @@ class _Derivation:
                 what = reduction.backward_reads
                 saved = [self._argument(what, position)] if what else []
                 gradient = reduction.gradient(gradient, self._values[output.node], *saved)
-            self._give(output.node, self._spread(gradient, output.columns), output.columns)
+            self._accumulate(output.node, self._broadcast(gradient, output.columns), output.columns)
 
-    def _give(self, index: int, gradient: Value | None, where: Hashable) -> None:
+    def _accumulate(self, index: int, gradient: Value | None, where: Hashable) -> None:
         node, terms = self._program.nodes[index], self._gradients[index]
         if gradient is not None and node.kind == "float":
             where = node.columns or where
@@ -220,49 +218,39 @@ class _Derivation:
     def _pull_back(self, index: int) -> None:
         node = self._program.nodes[index]
         for op, sides in self._halves[index].items():
-            assert node.columns is not None
             first, second = (sides.get(side, 0.0) for side in "01")
-            if op == "split_pairs":
-                self._give(index, ql.join_pairs(first, second), None)
-            else:
-                self._give(
-                    index, ql.join_halves(first, second, node.columns.folds[0] or None), None
-                )
+            self._accumulate(index, _inverse(op, node)(first, second), None)
         for where, gradient in self._gradients[index].items():
             if index == 0 or node.op in ARGUMENTS:
                 self._reach_leaf(node, gradient)
             elif node.op.startswith("split"):
                 self._halves[node.inputs[0]].setdefault(node.op, {})[node.detail] = gradient
             elif node.op.startswith("join"):
-                for source, half in zip(node.inputs, self._split(node, gradient), strict=True):
-                    self._give(source, half, (node.op, where))
+                halves = _inverse(node.op, node)(gradient)
+                for source, half in zip(node.inputs, halves, strict=True):
+                    self._accumulate(source, half, (node.op, where))
             elif node.inputs:
                 inputs = [self._values[i] for i in node.inputs]
                 terms = RULES[node.op](gradient, self._values[index], *inputs)
                 for source, term in zip(node.inputs, terms, strict=True):
-                    self._give(source, term, where)
-
-    def _split(self, join: Node, gradient: Value) -> tuple[Value, Value]:
-        if join.op == "join_pairs":
-            return ql.split_pairs(gradient)
-        return ql.split_halves(gradient, self._block(join) or None)
+                    self._accumulate(source, term, where)
 
     def _reach_leaf(self, node: Node, gradient: Value) -> None:
         name = ACCUMULATOR if node.op == "accumulator" else node.detail
         if name not in self._wanted:
             return
         if node.op != "table":
-            self._answer(name, gradient, _SUMMED_AXIS[node.op])
+            self._emit(name, gradient, _SUMMED_AXIS[node.op])
             return
         width = self.trace.widths[gradient.node]
         assert width is not None
         columns = Columns(width.relative_to(self.trace.accumulator) + self._base)
-        places = [self._spread(self._values[i], columns) for i in node.inputs]
+        places = [self._broadcast(self._values[i], columns) for i in node.inputs]
         indices = tuple(self._return(Output(place.node, Columns(), "int64")) for place in places)
         terms = self._return(Output(gradient.node, Columns(), self._wanted[name]))
         self.parts.append(Part(name, terms, None, indices))
 
-    def _answer(self, name: str, value: Value, axis: int | None = None) -> None:
+    def _emit(self, name: str, value: Value, axis: int | None = None) -> None:
         node = self.trace.nodes[value.node]
         # Products skip the rows that no group owns; an argument's gradient needs them cleared.
         usable = name in (ACCUMULATOR, REBUILT) or not self._request.ragged

@@ -34,7 +34,8 @@ def interpret(program: Program, acc: Tensor, leaves: Mapping[str, Any]) -> list[
             case "accumulator":
                 return acc
             case "constant":
-                return torch.tensor(node.constant, dtype=_widest(dtype)).to(acc.device, dtype)
+                exact = torch.float64 if node.kind == "float" else dtype
+                return torch.tensor(node.constant, dtype=exact).to(acc.device, dtype)
             case "table":
                 return _look_up(leaves[node.detail].to(dtype), inputs)
             case op if op in ARGUMENTS:
@@ -62,24 +63,14 @@ def interpret(program: Program, acc: Tensor, leaves: Mapping[str, Any]) -> list[
 
     for node in program.nodes:
         values.append(evaluate(node))
-    return [
-        (
-            spread(values[o.node], o.columns.width(acc.shape[-1])),
-            o.quantized and values[o.quantized.global_scale],
-        )
-        for o in program.outputs
-    ]
-
-
-def _widest(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype.is_floating_point else dtype
+    results = [spread(values[o.node], o.columns.width(acc.shape[-1])) for o in program.outputs]
+    global_scales = [o.quantized and values[o.quantized.global_scale] for o in program.outputs]
+    return list(zip(results, global_scales, strict=True))
 
 
 def _blocks(folded: Node, width: int) -> tuple[int, int]:
     """The number of blocks that a folded value has, and half the width of one."""
-    assert folded.columns is not None
-    block = folded.columns.folds[0]
-    return (1, width // 2) if block == WHOLE else (width // block, block // 2)
+    return (1, width // 2) if folded.block == WHOLE else (width // folded.block, folded.block // 2)
 
 
 def _look_up(table: Tensor, indices: list[Tensor]) -> Tensor:

@@ -23,7 +23,7 @@ def shift(value: Any, exponent: int) -> Any:
 class Columns:
     """How a value's columns line up with the accumulator's.
 
-    A value that will be split into halves is *folded*: a tile holds a stretch of each half, called
+    A value that will be split into halves is *folded*: a tile holds a range of each half, called
     a segment, so that partners meet in one thread. `folds` lists the blocks that are halved,
     outermost first, and bit i of a segment's number picks the half of fold i.
     """
@@ -66,6 +66,12 @@ class Node:
     columns: Columns | None = None  # None: the same in every column
 
     @property
+    def block(self) -> int:
+        """The columns in each block of a value that is split into halves, or `WHOLE`."""
+        assert self.columns is not None
+        return self.columns.folds[0]
+
+    @property
     def constant(self) -> float | int | bool:
         if self.kind == "float":
             return float(self.detail)
@@ -89,6 +95,11 @@ class Output:
     reduction: str | None = None
     axis: int | None = None  # of the reduction
     quantized: Quantized | None = None
+
+    @property
+    def role(self) -> str:
+        """The kind of argument that has its shape."""
+        return {None: "tile", 1: "per_row", 0: "per_column"}[self.axis]
 
     @property
     def is_matrix(self) -> bool:

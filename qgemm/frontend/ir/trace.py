@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -16,7 +17,7 @@ from qgemm.frontend.ir.widths import Width, infer_folds
 
 _LIBRARIES = ("qgemm.frontend", "qgemm.language", "torch", "numpy")
 
-# Refuses a call, given its arguments, the rows that groups are sure to own, and its columns.
+# A check of a call, which raises. It takes the arguments, m (0 for a ragged or masked M) and n.
 Requirement = Callable[[Mapping[str, Any], int, int], None]
 
 active_trace: ContextVar["Trace | None"] = ContextVar("active_trace", default=None)
@@ -33,15 +34,12 @@ def user_place(frames: Iterable[tuple[FrameType, int]]) -> str:
     return "the epilogue"
 
 
-def _callers() -> Iterable[tuple[FrameType, int]]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame, frame.f_lineno
-        frame = frame.f_back
+def _current_place() -> str:
+    return user_place(traceback.walk_stack(sys._getframe()))
 
 
 def mistake(message: str) -> SpecError:
-    return SpecError(f"{user_place(_callers())}: {message}")
+    return SpecError(f"{_current_place()}: {message}")
 
 
 def current_trace() -> "Trace":
@@ -55,8 +53,8 @@ def current_trace() -> "Trace":
 
 
 class Trace:
-    def __init__(self, accumulator: Kind, requirements: list[Requirement] | None = None) -> None:
-        self.requirements = [] if requirements is None else requirements
+    def __init__(self, accumulator: Kind) -> None:
+        self.requirements: list[Requirement] = []
         self.nodes: list[Node] = []
         self.widths: list[Width | None] = []
         self.blocks: dict[int, int] = {}  # of each split_halves and join_halves
@@ -74,7 +72,7 @@ class Trace:
     ) -> int:
         self.nodes.append(Node(op, tuple(inputs), kind, detail))
         self.widths.append(width)
-        self.places.append(user_place(_callers()))
+        self.places.append(_current_place())
         return len(self.nodes) - 1
 
     def common_width(self, inputs: Sequence[int]) -> Width | None:
@@ -93,12 +91,13 @@ class Trace:
         return Columns(width.relative_to(self.accumulator))
 
     def finish(self, outputs: Sequence[Output], returns_tuple: bool) -> Program:
-        """Settles the widths, then drops dead and repeated work."""
+        """Infers the widths, then eliminates dead code and common subexpressions."""
         nodes = [
             replace(node, columns=self._columns(width)) if width else node
             for node, width in zip(self.nodes, self.widths, strict=True)
         ]
-        live = live_nodes(nodes, [root for output in outputs for root in _roots(output)])
+        global_scales = [x.quantized.global_scale for x in outputs if x.quantized]
+        live = live_nodes(nodes, [x.node for x in outputs] + global_scales)
         for index, folds in infer_folds(nodes, live, self.blocks, self.places).items():
             columns = nodes[index].columns
             assert columns is not None
@@ -125,10 +124,6 @@ class Trace:
             for o in outputs
         )
         return Program(tuple(numbers), finished, returns_tuple)
-
-
-def _roots(output: Output) -> list[int]:
-    return [output.node, output.quantized.global_scale] if output.quantized else [output.node]
 
 
 def live_nodes(nodes: Sequence[Node], roots: Sequence[int]) -> list[int]:

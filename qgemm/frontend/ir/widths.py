@@ -38,7 +38,7 @@ class Width:
 def infer_folds(
     nodes: Sequence[Node], live: Sequence[int], blocks: dict[int, int], places: Sequence[str]
 ) -> dict[int, tuple[int, ...]]:
-    """Spreads each split's and join's need for folded columns to every value that it touches."""
+    """Propagates the folds that splits and joins need through the program, to a fixed point."""
     folds: dict[int, tuple[int, ...]] = {i: () for i in live if nodes[i].columns}
     changed = True
     while changed:
@@ -76,6 +76,7 @@ def _needs(
             yield wide, (blocks[index], *folds[narrow])
             yield narrow, folds[wide][1:]
         else:
+            assert op.endswith("pairs"), op
             yield wide, tuple(2 * block for block in folds[narrow])
             splits_a_pair = any(block % 4 for block in folds[wide])
             yield narrow, None if splits_a_pair else tuple(block // 2 for block in folds[wide])

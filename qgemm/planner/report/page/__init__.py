@@ -5,8 +5,9 @@ from pathlib import Path
 
 import jinja2
 
+from qgemm.planner.arch.sm100 import COLUMNS
 from qgemm.planner.plan import Plan, candidates
-from qgemm.planner.report.page import memory, roles, roofline, tiles
+from qgemm.planner.report.page import roofline, tiles
 
 _CANDIDATES = 8
 
@@ -15,6 +16,7 @@ _CANDIDATES = 8
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        extensions=["jinja2.ext.do"],
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -23,8 +25,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters["commas"] = "{:,}".format
     environment.globals |= {
-        "lanes_of": roles.lanes,
-        "memory_maps_of": memory.maps,
+        "tmem_columns": COLUMNS,
         "tile_map_of": tiles.tile_map,
         "roofline_of": roofline.roofline,
         "candidates_of": lambda plan: candidates(plan, _CANDIDATES),
