@@ -9,6 +9,8 @@ from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.dsl.flow import Cell, clamp, larger, repeat_while, select, smaller, when
 from qgemm.planner.config.kernel import WARP
 
+_IDS_MAY_DECREASE = {"static": False, "dynamic": False, "one_tile": False, "clc": True}
+
 
 def _entry(arguments: Arguments, name: str, position: Any, valid: Any, most: Any) -> Any:
     tensor = arguments.tensors[name]
@@ -17,7 +19,7 @@ def _entry(arguments: Arguments, name: str, position: Any, valid: Any, most: Any
 
 def boundary(arguments: Arguments, group: Any, valid: Any = True) -> Any:
     """Where a group starts, and the one before it ends."""
-    total = arguments.sizes.k if arguments.desc.varlen == "k" else arguments.sizes.m
+    total = getattr(arguments.sizes, str(arguments.desc.varlen))  # m or k
     if "offs" in arguments.tensors:
         return _entry(arguments, "offs", group - 1, (group > 0) & valid, total)
     return _entry(arguments, "cu_seqlens", group, valid, total)
@@ -31,18 +33,19 @@ def group_span(arguments: Arguments, group: Any, valid: Any = True) -> tuple[Any
     return start, larger(end - start, 0)
 
 
-def owned_rows(arguments: Arguments, batch: Any, valid: Any = True) -> tuple[Any, Any]:
+def owned_rows(arguments: Arguments, batch: Any) -> tuple[Any, Any]:
     """The first row of a result matrix that a group owns, and the end of those rows."""
     if arguments.desc.varlen == "m":
         first = boundary(arguments, Int32(0))
         return first, larger(boundary(arguments, arguments.sizes.batches), first)
     if arguments.desc.varlen == "masked":
-        return group_span(arguments, batch, valid)
+        return group_span(arguments, batch)
+    assert arguments.desc.varlen in (None, "k"), arguments.desc.varlen
     return Int32(0), arguments.sizes.m
 
 
 def visited_group(arguments: Arguments, turn: Any, valid: Any) -> Any:
-    """The batch or group that comes at this turn."""
+    """The batch or group at this place in `batch_order`."""
     if "batch_order" not in arguments.tensors:
         return turn
     return _entry(arguments, "batch_order", turn, valid, arguments.sizes.batches - 1)
@@ -57,7 +60,7 @@ class Found(NamedTuple):
 
 
 class GroupWindow:
-    """Finds whose item comes at a position. The warp holds 32 groups, with their running counts."""
+    """Finds the group that an item, such as a row of tiles, is in: a prefix sum, 32 at a time."""
 
     def __init__(
         self, arguments: Arguments, count: Callable[[Any, Any], Any], laps: int = 1
@@ -67,7 +70,7 @@ class GroupWindow:
         self._turns_seen, self._items_seen = Cell(Int32(0)), Cell(Int32(0))
         self._held = Found(*(Cell(Int32(0)) for _ in Found._fields))
 
-    def _move_on(self) -> None:
+    def _advance(self) -> None:
         arguments, held, lane = self._arguments, self._held, cute.arch.lane_idx()
         turn, groups = self._turns_seen.value + lane, arguments.sizes.batches
         exists = turn - groups < (self._laps - 1) * groups
@@ -84,7 +87,7 @@ class GroupWindow:
 
     def find(self, position: Any, possible: Any) -> Found:
         held, groups = self._held, self._arguments.sizes.batches
-        if self._arguments.config.scheduler == "clc":  # the others' ids only grow
+        if _IDS_MAY_DECREASE[self._arguments.config.scheduler]:  # then start the walk again
             with when(position < cute.arch.shuffle_sync(held.before.value, 0)):
                 self._turns_seen.value = self._items_seen.value = 0
 
@@ -93,7 +96,7 @@ class GroupWindow:
             return possible & more & (position >= self._items_seen.value)
 
         for _ in repeat_while(further):
-            self._move_on()
+            self._advance()
         passed = cute.arch.vote_ballot_sync(held.before.value + held.items.value <= position)
         lane = smaller(Int32(cute.arch.popc(passed)), WARP - 1)
         found = Found(*(cute.arch.shuffle_sync(cell.value, lane) for cell in held))

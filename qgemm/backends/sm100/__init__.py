@@ -1,1 +1,1 @@
-"""Data-centre Blackwell: its legal plans, and the tcgen05 pipeline."""
+"""Data-centre Blackwell: the tcgen05 pipeline."""

@@ -63,9 +63,8 @@ class Issuer:
                 tcgen05.commit(context.stages.empty_address(stage), loaders, self._ctas)
                 state.advance()
                 with when(promotes or k_tile == count - 1):
-                    tcgen05.commit(
-                        accumulators.full_address(sums.index.value), consumers, self._ctas
-                    )
+                    full = accumulators.full_address(sums.index.value)
+                    tcgen05.commit(full, consumers, self._ctas)
                     sums.advance()
 
     def _wait_for_accumulator(self, sums: PipelineState) -> None:
@@ -76,7 +75,7 @@ class Issuer:
             accumulators.wait_until_free(sums)
 
     def _receivers(self) -> tuple[Any, Any]:
-        """The CTAs that load what this one multiplies, and those that get sums; None if alone."""
+        """Multicast masks: the CTAs that load this one's stages, and those that get its sums."""
         config, (height, width) = self._config, self._config.cluster
         if config.cluster_size == 1:
             return None, None
@@ -98,17 +97,14 @@ class Issuer:
                     source = staged_address(context, load, stage, row_tile * TILE_ROWS, k_tile)
                     columns = self._scale_columns(load, k_tile, row_tile)
                     tcgen05.copy_scales(columns, descriptors.scale_tile(source), self._ctas)
-        staged = [descriptors.operand(f, context.stage_address(f, stage)) for f in config.loads]
+        staged = {f: descriptors.operand(f, context.stage_address(f, stage)) for f in config.loads}
         for block in range(K_BLOCKS):
             places = [(f, *scales_of_block(f, block)) for f in config.microscale_loads]
             tcgen05.multiply(
                 descriptors.kind(context.desc.arithmetic),
                 descriptors.instruction(config, places[0][2] if places else 0),
                 self._base + accumulator * config.tile[1],
-                [
-                    x + (block_offset(f, block) >> 4)
-                    for x, f in zip(staged, config.loads, strict=True)
-                ],
+                [x + (block_offset(f, block) >> 4) for f, x in staged.items()],
                 [self._scale_columns(load, k_tile) for load, k_tile, _ in places],
                 block > 0 or accumulate,
                 self._ctas,

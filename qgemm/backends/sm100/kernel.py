@@ -1,4 +1,4 @@
-"""Data-centre Blackwell's kernel: the shared roles and an issuer, round TMEM."""
+"""Data-centre Blackwell's kernel: the shared roles and an issuer, with TMEM allocated for them."""
 
 from functools import partial
 
@@ -22,10 +22,10 @@ def build(config: KernelConfig) -> PersistentKernel:
 
 def _run(context: Context, scheduler: TileScheduler) -> None:
     config, slot = context.config, context.memory.address("tensor memory address")
-    # A CTA has its SM to itself. With every column, a pair's addresses are sure to agree.
+    # A CTA has its SM to itself, so it takes all of TMEM. A pair's addresses then agree.
     size = COLUMNS, 1 + config.paired
     owns = context.warp_within("issuer") == 0
-    with when(owns):  # the cluster has met by now, so a peer is there to allocate too
+    with when(owns):  # after the cluster's barrier, so the peer CTA has started too
         tcgen05.allocate(slot, *size)
     _sync(config)
     (tmem,) = ptx.load_shared(slot, 4)
@@ -45,7 +45,7 @@ def _run(context: Context, scheduler: TileScheduler) -> None:
 
 
 def _sync(config: KernelConfig) -> None:
-    """Every thread that can touch this CTA's TMEM, or signal its barriers."""
+    """Waits for every thread that can touch this CTA's TMEM, or signal its barriers."""
     tcgen05.fence("before")
     if config.cluster_size > 1:
         cute.arch.cluster_arrive()

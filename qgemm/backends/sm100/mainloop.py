@@ -55,7 +55,7 @@ class DrainingMainloop(Mainloop):
 
     @contextmanager
     def _scales(self) -> Iterator[Any]:
-        """A stage's, which only this CTA's own threads load."""
+        """Holds a stage while its block scales are read. Only this CTA's threads load those."""
         stages = self.context.stages
         stages.wait_until_full(self.state)
         yield self.state.index.value

@@ -12,7 +12,7 @@ def is_first() -> Any:
 
 
 def signal_first(barrier: Any, publishes: bool = False) -> None:
-    """One lane arrives in the first CTA. With `publishes`, it then sees this one's stages."""
+    """One lane arrives in the first CTA. `publishes` releases this CTA's stages to it."""
     if publishes:
         assemble("fence.release.sync_restrict::shared::cta.cluster;", [])
     text = """{

@@ -1,1 +1,1 @@
-"""RTX Blackwell: its legal plans, and the warp-MMA mainloop."""
+"""RTX Blackwell: the warp-MMA mainloop."""

@@ -56,7 +56,7 @@ class Fragments:
 
 
 class Scales:
-    """A word serves four times over, since each lane of four holds other lines' scales.
+    """One register serves four MMAs, since each of four lanes holds different lines' scales.
 
     Of A, lane q holds row q % 2 of strip q // 2. Of B, it holds the qth eight of every 32 columns.
     """

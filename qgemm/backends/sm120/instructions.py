@@ -54,6 +54,6 @@ def multiply_scaled(
 
 def load_unpacking(address: Any, bits: int) -> Words:
     """Four matrices of padded runs, with each element in the low bits of a byte of its own."""
-    source = "b4x16_p64" if bits == 4 else "b6x16_p32"
+    source = {4: "b4x16_p64", 6: "b6x16_p32"}[bits]
     text = f"ldmatrix.sync.aligned.m8n16.x4.shared.b8x16.{source} {registers(0, 4)}, [$4];"
     return assemble(text, [Int32] * 4, Int32(address))

@@ -81,7 +81,7 @@ class AccumulatingMainloop(_WarpMainloop):
             scales.refill(stage, block)
 
     def _block(self, block: int, source: Any) -> None:
-        """The next block comes from the stage `source`; B's, as its registers fall free."""
+        """The next block comes from the stage `source`; B's fragments as each is used up."""
         sums, kind = self._sums, self.context.desc.arithmetic.a.scale
         rows = [self.a[strip] for strip in range(sums.strips)]
         scales, following = [each.of_block(block) for each in self._scales], (block + 1) % K_BLOCKS

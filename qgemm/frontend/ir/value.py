@@ -21,8 +21,8 @@ _WORKING_DTYPE = {"bool": "bool", "int": "int64", "float": "float32"}
 _LARGEST_UNROLLED_POWER = 64
 
 
-def _operator(op: str, swapped: bool = False) -> Callable[["Value", Operand], "Value"]:
-    return lambda x, y: apply(op, y, x) if swapped else apply(op, x, y)
+def _operator(op: str, swapped: bool = False) -> Callable[..., "Value"]:
+    return lambda *operands: apply(op, *(reversed(operands) if swapped else operands))
 
 
 def _operators(op: str) -> tuple[Callable[["Value", Operand], "Value"], ...]:
@@ -65,6 +65,7 @@ class Value:
     __eq__ = _operator("eq")  # type: ignore[assignment]
     __ne__ = _operator("ne")  # type: ignore[assignment]
     __rpow__ = _operator("pow", swapped=True)
+    __neg__, __abs__, __invert__ = map(_operator, ("neg", "abs", "not"))
     __hash__ = object.__hash__
 
     def __pow__(self, power: Operand) -> "Value":
@@ -78,17 +79,8 @@ class Value:
         base = promote(self, "float" if isinstance(power, float) else "int")
         return _integer_power(base, int(power)) if power >= 0 else 1 / base**-power
 
-    def __neg__(self) -> "Value":
-        return apply("neg", self)
-
     def __pos__(self) -> "Value":
         return self
-
-    def __abs__(self) -> "Value":
-        return apply("abs", self)
-
-    def __invert__(self) -> "Value":
-        return apply("not", self)
 
     def __bool__(self) -> NoReturn:
         raise mistake(

@@ -27,7 +27,7 @@ def permute(low: Any, high: Any, picks: Any) -> Any:
 
 
 def times(x: Any, y: Any, element: Element) -> Any:
-    """Of two words, each a pair of 16-bit numbers."""
+    """Multiplies two words, each a pair of 16-bit numbers."""
     return assemble(f"mul.rn.{element.ptx}x2 $0, $1, $2;", [Int32], x, y, pure=True)[0]
 
 

@@ -13,6 +13,12 @@ from qgemm.backends.common.dsl.ptx import Words, assemble
 from qgemm.frontend.formats import dtypes
 
 PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
+# The working type, and the instructions that convert to it and from it.
+_WIDE_TYPES = {
+    "int64": (Int64, "mov.b64", "mov.b64"),
+    "float64": (Float32, "cvt.rn.f32.f64", "cvt.f64.f32"),
+}
+_SPARE_BITS = {"int8": 24, "int16": 16, "int32": 0}  # of a signed integer in a word
 
 
 def convert(value: Any, kind: dtypes.Kind) -> Any:
@@ -28,13 +34,10 @@ def convert(value: Any, kind: dtypes.Kind) -> Any:
 def unpack(words: Words, dtype: str, count: int = 1) -> list[Any]:
     size = dtypes.BYTES[dtype]
     if size == 8:
-        kind, form = (
-            (Int64, "mov.b64 $0, x;") if dtype == "int64" else (Float32, "cvt.rn.f32.f64 $0, x;")
-        )
-        text = f"{{ .reg .b64 x; mov.b64 x, {{$1, $2}}; {form} }}"
-        return [
-            assemble(text, [kind], *words[2 * i : 2 * i + 2], pure=True)[0] for i in range(count)
-        ]
+        kind, load, _ = _WIDE_TYPES[dtype]
+        text = f"{{ .reg .b64 x; mov.b64 x, {{$1, $2}}; {load} $0, x; }}"
+        halves = (words[2 * i : 2 * i + 2] for i in range(count))
+        return [assemble(text, [kind], low, high, pure=True)[0] for low, high in halves]
     return [_element(words[i * size // 4], i * size % 4 * 8, dtype) for i in range(count)]
 
 
@@ -48,7 +51,7 @@ def _element(word: Any, bit: int, dtype: str) -> Any:
         return assemble(text, [Float32], word, pure=True)[0]
     if dtype in ("uint8", "bool"):
         return convert((word >> bit) & 0xFF, dtypes.kind_of(dtype))
-    spare = 32 - 8 * dtypes.BYTES[dtype]
+    spare = _SPARE_BITS[dtype]
     return (word << (spare - bit)) >> spare
 
 
@@ -63,10 +66,11 @@ def pack(values: Sequence[Any], dtype: str) -> list[Any]:
     if dtype == "float32":
         return [value.bitcast(Int32) for value in values]
     if size == 8:
-        widen = "mov.b64 x, $2;" if dtype == "int64" else "cvt.f64.f32 x, $2;"
-        text = f"{{ .reg .b64 x; {widen} mov.b64 {{$0, $1}}, x; }}"
-        wide = [Int64(value) if dtype == "int64" else value for value in values]
+        kind, _, store = _WIDE_TYPES[dtype]
+        text = f"{{ .reg .b64 x; {store} x, $2; mov.b64 {{$0, $1}}, x; }}"
+        wide = [kind(value) for value in values]
         return [word for value in wide for word in assemble(text, [Int32] * 2, value, pure=True)]
+    assert dtype not in dtypes.FLOATS, dtype
     integers = [Int32(convert(value, "int")) for value in values]
     if size == 4:
         return integers

@@ -7,20 +7,12 @@ visible afterwards only through a `Cell`.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from cutlass import Boolean, Int32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import scf
-from cutlass.cutlass_dsl import (
-    LoopUnroll,
-    for_generate,
-    if_generate,
-    select_,
-    while_generate,
-    yield_out,
-)
+from cutlass.cutlass_dsl import LoopUnroll, for_generate, select_, while_generate, yield_out
 
 
 class Cell:
@@ -52,12 +44,11 @@ def when(condition: Any) -> Iterator[None]:
 
 
 def either(condition: Any, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
-    if_generate(condition, partial(_yielding_nothing, then), partial(_yielding_nothing, otherwise))
-
-
-def _yielding_nothing(body: Callable[[], None]) -> list[Any]:
-    body()
-    return []
+    branch = scf.IfOp(Boolean(condition).ir_value(), [], has_else=True)
+    for block, body in ((branch.then_block, then), (branch.else_block, otherwise)):
+        with ir.InsertionPoint(block):
+            body()
+            yield_out()
 
 
 def loop(start: Any, stop: Any, step: Any = 1, unroll: int = 1) -> Iterator[Any]:

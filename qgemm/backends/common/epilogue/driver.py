@@ -55,7 +55,7 @@ class WarpEpilogue:
             destinations = destination_rows(subs[first]) if context.desc.scatter else None
             for index in range(first, first + self._epi_tiles):
                 inputs = self._inputs.wait(index)
-                # The branch also keeps the compiler from mixing sub-tiles, which would spill.
+                # The branch also keeps ptxas from interleaving sub-tiles, which would spill.
                 with self._output_buffer(index) as buffer, when(subs[index].is_needed()):
                     values = Evaluator(subs[index], accumulator, inputs, uniform)
                     for reduction in reductions:

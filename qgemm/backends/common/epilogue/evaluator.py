@@ -21,14 +21,20 @@ from qgemm.backends.common.epilogue.outer_scales import column_scale, row_scales
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.frontend.ir.program import RESHAPES, Node, Program
 
-_SPREAD_CHANGE = {"split_pairs": -1, "join_pairs": 1}
+_SPREAD_CHANGE = {"split_pairs": -1, "join_pairs": 1, "split_halves": 0, "join_halves": 0}
 _CHAIN = 128  # operations of a long epilogue that the compiler sees at a time
 _ROW_SCALES = -1  # their place among a strip's uniform values
+
+Key = tuple[int, int, int, int]  # a node, a spread, a segment and a column
+
+
+def _spread_change(op: str) -> int:
+    return _SPREAD_CHANGE[op] if op in RESHAPES else 0
 
 
 def _possible(op: str, spread: int) -> int:
     """The nearest spread at which `op` can take its inputs as they are."""
-    change = _SPREAD_CHANGE.get(op, 0)
+    change = _spread_change(op)
     return min(max(spread, change, 0), MAX_SPREAD + change, MAX_SPREAD)
 
 
@@ -39,7 +45,7 @@ def natural_spreads(program: Program) -> list[int | None]:
     for node in program.nodes[1:]:
         inherited = next((s for i in node.inputs if (s := spreads[i]) is not None), None)
         if inherited is not None:
-            inherited = _possible(node.op, inherited + _SPREAD_CHANGE.get(node.op, 0))
+            inherited = _possible(node.op, inherited + _spread_change(node.op))
         spreads.append(inherited)
     return spreads
 
@@ -84,7 +90,7 @@ class Evaluator:
         self.sub, self._accumulator, self._buffer, self._uniform = sub, accumulator, buffer, uniform
         self._nodes = sub.arguments.desc.program.nodes
         self._spreads = natural_spreads(sub.arguments.desc.program)
-        self._values: dict[tuple[int, int, int, int], Pair] = {}
+        self._values: dict[Key, Pair] = {}
         self._leaves: dict[tuple[Node, int, int], ColumnLeaf] = {}
 
     def spread_of(self, index: int) -> int:
@@ -93,32 +99,27 @@ class Evaluator:
         return NATIVE_SPREAD if spread is None else spread
 
     def value(self, index: int, spread: int, segment: int, column: int) -> Pair:
-        """Works from a stack, since a long epilogue would overflow Python's."""
+        """It keeps its own stack, since recursion would overflow on a long epilogue."""
         wanted = (index, spread, segment, column)
         pending = [wanted]
-        while pending:
-            if self._known(pending[-1]) is not None:
-                pending.pop()
-                continue
-            needs = self._needs(*pending[-1])
-            inputs = [self._known(need) for need in needs]
-            missing = [need for need, found in zip(needs, inputs, strict=True) if found is None]
-            if missing:
-                pending += reversed(missing)
-            else:
-                self._compute(*pending.pop(), inputs=[pair for pair in inputs if pair])
-        result = self._known(wanted)
-        assert result is not None
+        while (result := self._known(wanted)) is None:
+            key = pending.pop()
+            if self._known(key) is None:
+                needs = self._needs(*key)
+                if missing := [need for need in needs if self._known(need) is None]:
+                    pending += [key, *reversed(missing)]
+                else:
+                    self._compute(key, [pair for pair in map(self._known, needs) if pair])
         return result
 
-    def _known(self, key: tuple[int, int, int, int]) -> Pair | None:
+    def _known(self, key: Key) -> Pair | None:
         return self._values.get(key) if self._nodes[key[0]].columns else self._uniform.get(key[0])
 
     def _home(self, index: int, spread: int) -> int:
         natural = self._spreads[index]
         return _possible(self._nodes[index].op, spread) if natural is None else natural
 
-    def _needs(self, index: int, spread: int, segment: int, column: int) -> list[Any]:
+    def _needs(self, index: int, spread: int, segment: int, column: int) -> list[Key]:
         node, home = self._nodes[index], self._home(index, spread)
         if home < spread:
             first = column & ~(1 << (spread - 1))
@@ -143,9 +144,8 @@ class Evaluator:
         has_pairs = self.sub.arguments.config.arch == "sm100" and spread > 0
         return has_pairs and node.kind == "float" and node.op in maths.PACKED
 
-    def _compute(
-        self, index: int, spread: int, segment: int, column: int, inputs: Sequence[Pair]
-    ) -> None:
+    def _compute(self, key: Key, inputs: Sequence[Pair]) -> None:
+        index, spread, segment, column = key
         node, home = self._nodes[index], self._home(index, spread)
         if home != spread:  # one exchange gives two columns
             move, bit = (raise_spread, spread - 1) if home < spread else (lower_spread, spread + 2)
@@ -159,28 +159,20 @@ class Evaluator:
                 self._values[index, spread, segment, at] = pair[0], pair[1]
         elif inputs:
             pair = _apply(node, self.sub, inputs)
-            self._values[index, spread, segment, column] = pair if index % _CHAIN else _opaque(pair)
+            self._values[key] = pair if index % _CHAIN else _opaque(pair)
         else:
-            self._values[index, spread, segment, column] = self._leaf(
-                index, spread, segment, column
-            )
+            self._values[key] = self._leaf(node, spread, segment, column)
 
-    def _leaf(self, index: int, spread: int, segment: int, column: int) -> Pair:
-        node, sub = self._nodes[index], self.sub
+    def _leaf(self, node: Node, spread: int, segment: int, column: int) -> Pair:
         assert node.columns is not None
         if node.op != "accumulator":
             return self._read(node, spread, segment, column)
-        first = node.columns.per_segment(
-            segment * sub.arguments.config.tile[1] + sub.epi_tile.offset
-        )
-        top, bottom = (
-            codec.convert(x, node.kind) for x in self._accumulator.read(sub.strip, first + column)
-        )
-        by_column = column_scale(sub.arguments.desc)
-        for factors in (
-            self._uniform.get(_ROW_SCALES),
-            by_column and self._read(by_column, spread, segment, column),
-        ):
+        sub, by_column = self.sub, column_scale(self.sub.arguments.desc)
+        offset = segment * sub.arguments.config.tile[1] + sub.epi_tile.offset
+        sums = self._accumulator.read(sub.strip, node.columns.per_segment(offset) + column)
+        top, bottom = (codec.convert(x, node.kind) for x in sums)
+        column_scales = by_column and self._read(by_column, spread, segment, column)
+        for factors in (self._uniform.get(_ROW_SCALES), column_scales):
             if factors:
                 top, bottom = top * factors[0], bottom * factors[1]
         return top, bottom

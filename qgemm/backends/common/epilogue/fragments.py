@@ -13,6 +13,7 @@ from qgemm.backends.common.dsl import codec
 from qgemm.backends.common.dsl.flow import select
 
 NATIVE_SPREAD, MAX_SPREAD = 1, 2
+ROWS = (0, 8)  # the top and the bottom, from row l // 4
 
 Pair = tuple[Any, Any]  # top and bottom
 

@@ -27,19 +27,18 @@ class TileInputs:
     """Sub-tile i of a tile uses buffer `i % buffers`, which the warp refills once it is read."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._staging = context, context.config.staging
-        if self._staging.load_buffer_bytes:
-            first = context.epilogue_warp() * self._staging.buffers
-            self._base = (
-                context.memory.address("input slots") + first * self._staging.load_buffer_bytes
-            )
+        self._context, staging = context, context.config.staging
+        self._buffers, self._nbytes = staging.buffers, staging.load_buffer_bytes
+        if self._nbytes:
+            first = context.epilogue_warp() * self._buffers
+            self._base = context.memory.address("input slots") + first * self._nbytes
             self._barriers = context.memory.barriers("input barriers") + first
-            self._phases = [Cell(Int32(0)) for _ in range(self._staging.buffers)]
+            self._phases = [Cell(Int32(0)) for _ in range(self._buffers)]
 
     def start(self, subs: Sequence[SubTile]) -> None:
-        """Fills the buffers, and sends the rest of the tile ahead to L2."""
+        """Fills the buffers, and prefetches the rest of the tile to L2."""
         for index, sub in enumerate(subs):
-            if index < self._staging.buffers:
+            if index < self._buffers:
                 self._request(index, sub)
                 continue
             for transfer in sub.epi_tile.loads:
@@ -48,38 +47,33 @@ class TileInputs:
 
     def wait(self, index: int) -> Any:
         """The buffer's address, once the sub-tile has arrived."""
-        if not self._staging.load_buffer_bytes:
+        if not self._nbytes:
             return None
-        buffer = index % self._staging.buffers
+        buffer = index % self._buffers
         cute.arch.mbarrier_wait(self._barriers + buffer, self._phases[buffer].value)
         self._phases[buffer].value ^= 1
-        return self._base + buffer * self._staging.load_buffer_bytes
+        return self._base + buffer * self._nbytes
 
     def refill(self, index: int, subs: Sequence[SubTile]) -> None:
-        if index + self._staging.buffers < len(subs):
-            self._request(index, subs[index + self._staging.buffers])
+        if index + self._buffers < len(subs):
+            self._request(index, subs[index + self._buffers])
 
     def _request(self, index: int, sub: SubTile) -> None:
-        if not self._staging.load_buffer_bytes:
+        if not self._nbytes:
             return
-        buffer = index % self._staging.buffers
-        barrier, base = (
-            self._barriers + buffer,
-            self._base + buffer * self._staging.load_buffer_bytes,
-        )
+        buffer = index % self._buffers
+        barrier, base = self._barriers + buffer, self._base + buffer * self._nbytes
+        expected = sum(transfer.nbytes for transfer in sub.epi_tile.loads)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(
-                barrier, sum(p.nbytes for p in sub.epi_tile.loads)
-            )
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, expected)
         for transfer in sub.epi_tile.loads:
+            tensor_map = self._context.maps[transfer.key]
             for offset, column in sub.boxes(transfer):
-                self._context.maps[transfer.key].load(
-                    sub.work, sub.row, column, base + offset, barrier
-                )
+                tensor_map.load(sub.work, sub.row, column, base + offset, barrier)
 
 
 def prefetch_column_vectors(sub: SubTile) -> None:
-    """Brings the tile's stretch of each `PerColumn` argument close, for threads to read later."""
+    """Prefetches the tile's columns of each `PerColumn` argument to L1."""
     arguments = sub.arguments
     for node in (*arguments.desc.program.arguments.values(), column_scale(arguments.desc)):
         if node and node.op == "per_column" and node.columns:

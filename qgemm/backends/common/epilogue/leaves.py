@@ -6,18 +6,16 @@ from typing import Any
 from cutlass import Boolean, Float32, Int32, Int64
 
 from qgemm.backends.common.dsl import codec, ptx
-from qgemm.backends.common.epilogue.fragments import Pair
+from qgemm.backends.common.epilogue.fragments import ROWS, Pair
 from qgemm.backends.common.epilogue.subtile import BufferAddresses, SubTile
 from qgemm.frontend.ir.program import Node
-
-_ROWS = (0, 8)
 
 
 def uniform_leaf(node: Node, sub: SubTile) -> Pair:
     """A leaf that is the same in every column."""
     arguments, batch = sub.arguments, sub.work.batch
     if node.op in ("row_index", "per_row"):
-        rows = [(sub.lane >> 2) + row for row in _ROWS]
+        rows = [(sub.lane >> 2) + row for row in ROWS]
         top, bottom = (sub.tensor_row() + row for row in rows)
         if node.op == "per_row":
             tensor = arguments.tensors[node.detail]
@@ -67,9 +65,7 @@ class ColumnLeaf:
         if node.op not in ("per_column", "tile"):
             raise KeyError(node.op)
         self._tensor = sub.arguments.tensors[node.detail]
-        self._transfer = next(
-            (transfer for transfer in sub.epi_tile.loads if transfer.name == node.detail), None
-        )
+        self._transfer = next((x for x in sub.epi_tile.loads if x.name == node.detail), None)
         if self._transfer:
             self._addresses = BufferAddresses(self._transfer, buffer, lane_row, lane_column)
             box = self._transfer.box
@@ -82,26 +78,20 @@ class ColumnLeaf:
             valid = node.detail != "b_scale" or sub.work.depth(sub.arguments) > 0
             self._lines = [(self._tensor.address(sub.work.batch, 0, self._first), valid)]
         else:
-            self._lines = [
-                (
-                    self._tensor.address(
-                        sub.work.batch, sub.tensor_row() + lane_row + row, self._first
-                    ),
-                    lane_row + row < sub.rows_left(),
-                )
-                for row in _ROWS
-            ]
+            self._lines = []
+            for ahead in ROWS:
+                row = sub.tensor_row() + lane_row + ahead
+                address = self._tensor.address(sub.work.batch, row, self._first)
+                self._lines.append((address, lane_row + ahead < sub.rows_left()))
 
     def read(self, column: int) -> Pair:
         if self._node.op == "column_index":
             values = [self._first + column]
         elif self._transfer:
-            values = [self._from_buffer(row, column) for row in _ROWS]
+            values = [self._from_buffer(row, column) for row in ROWS]
         else:
             offset, exists = self._tensor.offset(0, column), self._left > column
-            values = [
-                self._tensor.load(line + offset, exists & valid) for line, valid in self._lines
-            ]
+            values = [self._tensor.load(at + offset, exists & valid) for at, valid in self._lines]
         return values[0], values[-1]
 
     def _from_buffer(self, row: int, column: int) -> Any:

@@ -23,19 +23,6 @@ def _instruction(name: str) -> Callable[..., Any]:
 
 _exp2, _log2 = _instruction("ex2.approx.ftz.f32"), _instruction("lg2.approx.f32")
 _reciprocal, _floor = _instruction("rcp.approx.ftz.f32"), _instruction("cvt.rmi.f32.f32")
-_absolute, _maximum = _instruction("abs.f32"), _instruction("max.NaN.f32")
-
-
-def _exp(x: Any) -> Any:
-    return _exp2(x * _LOG2_E)
-
-
-def _log(x: Any) -> Any:
-    return _log2(x) * math.log(2)
-
-
-def _sigmoid(x: Any) -> Any:
-    return _reciprocal(1.0 + _exp2(x * -_LOG2_E))
 
 
 def _tanh(x: Any) -> Any:
@@ -49,7 +36,7 @@ def _by_kind(floats: Callable[..., Any], integers: Callable[..., Any]) -> Callab
     return lambda *operands: (floats if isinstance(operands[0], Float32) else integers)(*operands)
 
 
-def _widening(operation: Callable[..., Any]) -> Callable[..., Any]:
+def _in_int64(operation: Callable[..., Any]) -> Callable[..., Any]:
     """For an operation whose integer result can outgrow 32 bits."""
     return _by_kind(operation, lambda *operands: operation(*map(Int64, operands)))
 
@@ -73,17 +60,17 @@ def _shifted(shift: Callable[..., Any], overflow: Callable[..., Any]) -> Callabl
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    "add": _widening(operator.add),
-    "sub": _widening(operator.sub),
-    "mul": _widening(operator.mul),
+    "add": _in_int64(operator.add),
+    "sub": _in_int64(operator.sub),
+    "mul": _in_int64(operator.mul),
     "div": _instruction("div.full.f32"),
     "floordiv": _by_kind(_float_quotient, _or_zero(operator.floordiv)),
     "mod": _by_kind(_remainder, _or_zero(_remainder)),
     "pow": lambda x, y: Float32(cute.math.pow(x, y)),
-    "neg": _widening(operator.neg),
-    "abs": _by_kind(_absolute, lambda x: larger(x, -Int64(x))),
+    "neg": _in_int64(operator.neg),
+    "abs": _by_kind(_instruction("abs.f32"), lambda x: larger(x, -Int64(x))),
     "minimum": _by_kind(_instruction("min.NaN.f32"), smaller),
-    "maximum": _by_kind(_maximum, larger),
+    "maximum": _by_kind(_instruction("max.NaN.f32"), larger),
     "lt": operator.lt,
     "le": operator.le,
     "eq": operator.eq,
@@ -95,14 +82,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "shift_left": _shifted(operator.lshift, lambda x: 0),
     "shift_right": _shifted(operator.rshift, lambda x: x >> 63),
     "where": select,
-    "exp": _exp,
+    "exp": lambda x: _exp2(x * _LOG2_E),
     "exp2": _exp2,
-    "log": _log,
+    "log": lambda x: _log2(x) * math.log(2),
     "sqrt": _instruction("sqrt.approx.f32"),
     "rsqrt": _instruction("rsqrt.approx.f32"),
     "tanh": _tanh,
     "erf": lambda x: Float32(cute.math.erf(x)),
-    "sigmoid": _sigmoid,
+    "sigmoid": lambda x: _reciprocal(1.0 + _exp2(x * -_LOG2_E)),
 }
 
 

@@ -4,7 +4,7 @@ import operator
 from functools import reduce
 from typing import Any
 
-from qgemm.backends.common.epilogue.fragments import Pair
+from qgemm.backends.common.epilogue.fragments import ROWS, Pair
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.frontend.ir.program import Node
 from qgemm.lowering.problem import GemmDesc
@@ -22,13 +22,9 @@ def row_scales(sub: SubTile) -> Pair | None:
     if not arguments.desc.arithmetic.a.scale.per_channel:
         return (product := reduce(operator.mul, factors), product) if factors else None
     tensor, within_tile = arguments.tensors["a_scale"], sub.row - work.row + (sub.lane >> 2)
-    sources = (work.source_line(arguments, "a", within_tile + row) for row in (0, 8))
-    top, bottom = (
-        reduce(
-            operator.mul, factors, tensor.load(tensor.address(work.batch, row), has_k & (row >= 0))
-        )
-        for row in sources
-    )
+    sources = (work.source_line(arguments, "a", within_tile + row) for row in ROWS)
+    channels = (tensor.load(tensor.address(work.batch, row), has_k & (row >= 0)) for row in sources)
+    top, bottom = (reduce(operator.mul, factors, channel) for channel in channels)
     return top, bottom
 
 

@@ -1,4 +1,4 @@
-"""From registers to an output buffer: rounds a sub-tile, and lays it out for the trip to memory."""
+"""From registers to an output buffer: rounds a sub-tile, and writes it to shared memory."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from cutlass import Int32, cute
 
 from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.epilogue.evaluator import Evaluator
-from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, held_columns, raise_spread
+from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, ROWS, held_columns, raise_spread
 from qgemm.backends.common.epilogue.subtile import BufferAddresses
 from qgemm.planner.config.kernel import EpiTransfer
 
@@ -18,7 +18,7 @@ def write_output(values: Evaluator, node: int, transfer: EpiTransfer, buffer: An
 
 
 def _write_matrices(values: Evaluator, node: int, transfer: EpiTransfer, buffer: Any) -> None:
-    """16-bit values leave by `stmatrix`, 16 columns at a time."""
+    """Writes 16-bit values by `stmatrix`, 16 columns at a time."""
     lane, transposed = values.sub.lane, transfer.box.order == "col"
     width = transfer.columns.per_segment(values.sub.epi_tile.width)
     further = (lane >> 4) << 3 if width > 8 else 0
@@ -49,16 +49,15 @@ def _matrix_words(
 
 
 def _write_runs(values: Evaluator, node: int, transfer: EpiTransfer, buffer: Any) -> None:
-    """Other values leave in the runs of neighbours that a lane holds."""
+    """Writes other values in the runs of neighbours that a lane holds."""
     lane, spread, size = values.sub.lane, values.spread_of(node), transfer.box.element_bytes
     dtype = values.sub.arguments.desc.storage[transfer.name].dtype
     run = min(1 << spread, 16 // size) if transfer.box.order == "row" else 1
     addresses = BufferAddresses(transfer, buffer, lane >> 2, (lane & 3) << spread)
+    width = transfer.columns.per_segment(values.sub.epi_tile.width)
     for segment in range(transfer.columns.segments):
-        for first in held_columns(transfer.columns.per_segment(values.sub.epi_tile.width), spread)[
-            ::run
-        ]:
+        for first in held_columns(width, spread)[::run]:
             pairs = [values.value(node, spread, segment, first + i) for i in range(run)]
-            for row, neighbours in zip((0, 8), zip(*pairs, strict=True), strict=True):
+            for row, neighbours in zip(ROWS, zip(*pairs, strict=True), strict=True):
                 address = addresses.at(segment, row, first)
                 ptx.store_shared(address, run * size, codec.pack(neighbours, dtype))

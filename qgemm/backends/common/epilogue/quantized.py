@@ -1,8 +1,7 @@
-"""`ql.quantize`: a pass over the accumulator of its own, in sub-tiles that hold whole blocks."""
+"""`ql.quantize`: a separate pass over the accumulator, in sub-tiles that hold whole blocks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from cutlass import Float32, Int32, Int64
@@ -19,14 +18,12 @@ from qgemm.backends.common.convert.quantize import (
 from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.dsl.flow import select, when
 from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
-from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, held_columns
+from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, ROWS, held_columns
 from qgemm.backends.common.epilogue.reducers import max_of, warp_max
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.frontend.ir.program import Output, output_name
 from qgemm.planner.config.epi_staging import quantizing_step
 from qgemm.planner.config.kernel import SCALE_BYTES, STRIP_ROWS, EpiTile
-
-_ROWS = (0, 8)
 
 
 class QuantizedPair:
@@ -55,28 +52,21 @@ class QuantizedPair:
         for offset in range(0, self._context.config.tile[1], width):
             subs = [replace(strip, epi_tile=EpiTile(offset, width, (), ())) for strip in strips]
             for segment in range(columns.segments):
-                evaluators = [
-                    partial(Evaluator, sub, accumulator, None, u)
-                    for sub, u in zip(subs, uniforms, strict=True)
-                ]
-                quantize(subs, evaluators, segment)
+                pairs = zip(subs, uniforms, strict=True)
+                quantize([Evaluator(sub, accumulator, None, x) for sub, x in pairs], segment)
 
     def _values(self, evaluator: Evaluator, segment: int) -> dict[int, list[Any]]:
         """This lane's top and bottom values by column, with zeros for padding."""
-        sub, columns = evaluator.sub, self._output.columns
+        sub, columns, values = evaluator.sub, self._output.columns, {}
         left = sub.columns_left(columns) - 2 * (sub.lane & 3)
         rows = sub.rows_left() - (sub.lane >> 2)
-        return {
-            column: [
+        for column in held_columns(columns.per_segment(sub.epi_tile.width), NATIVE_SPREAD):
+            pair = evaluator.value(self._output.node, NATIVE_SPREAD, segment, column)
+            values[column] = [
                 select((left > column) & (rows > row), codec.convert(value, "float"), 0.0)
-                for row, value in zip(
-                    _ROWS,
-                    evaluator.value(self._output.node, NATIVE_SPREAD, segment, column),
-                    strict=True,
-                )
+                for row, value in zip(ROWS, pair, strict=True)
             ]
-            for column in held_columns(columns.per_segment(sub.epi_tile.width), NATIVE_SPREAD)
-        }
+        return values
 
     def _code(self, value: Any, scale: Scale) -> Any:
         return quantize_value(value, scale, self._quantizer.element, exact=False)
@@ -97,18 +87,16 @@ class QuantizedPair:
             else:
                 ptx.store_global(start + (Int64(k) * self._bits >> 3), nbytes, [word], valid)
 
-    def _along_columns(
-        self, subs: Sequence[SubTile], evaluators: Sequence[Any], segment: int
-    ) -> None:
+    def _along_columns(self, evaluators: Sequence[Evaluator], segment: int) -> None:
         """A block lies within the four lanes of a row."""
-        for sub, evaluator in zip(subs, evaluators, strict=True):
+        for evaluator in evaluators:
+            sub = evaluator.sub
             with when(sub.is_needed()):
-                values = self._values(evaluator(), segment)
-                batch = sub.work.batch
-                lane_column = 2 * (sub.lane & 3)
+                values = self._values(evaluator, segment)
+                batch, lane_column = sub.work.batch, 2 * (sub.lane & 3)
                 first = sub.first_column(self._output.columns, segment)
                 left = sub.columns_left(self._output.columns)
-                for side, ahead in enumerate(_ROWS):
+                for side, ahead in enumerate(ROWS):
                     row = sub.tensor_row() + (sub.lane >> 2) + ahead
                     exists = sub.rows_left() > (sub.lane >> 2) + ahead
                     for start in range(0, max(values) + 1, self._block):
@@ -120,15 +108,15 @@ class QuantizedPair:
                         for column in held[::2]:
                             codes = [self._code(values[column + i][side], scale) for i in (0, 1)]
                             valid = exists & (left > column + lane_column)
-                            self._store_codes(
-                                batch, row, first + column + lane_column, codes, valid
-                            )
+                            k = first + column + lane_column
+                            self._store_codes(batch, row, k, codes, valid)
 
-    def _along_rows(self, subs: Sequence[SubTile], evaluators: Sequence[Any], segment: int) -> None:
-        """A block lies within an MMA group, all of whose warps come here, with rows or without."""
+    def _along_rows(self, evaluators: Sequence[Evaluator], segment: int) -> None:
+        """A block spans an MMA group's warps, so even those with no rows come to its barriers."""
+        subs = [evaluator.sub for evaluator in evaluators]
         work, lane, columns = subs[0].work, subs[0].lane, self._output.columns
         with when(subs[0].columns_left(columns) > 0):
-            values = [self._values(evaluator(), segment) for evaluator in evaluators]
+            values = [self._values(evaluator, segment) for evaluator in evaluators]
             own = [
                 {c: warp_max(largest_magnitude(x), (4, 8, 16)) for c, x in strip.items()}
                 for strip in values
@@ -136,21 +124,19 @@ class QuantizedPair:
             largest = self._across_strips(subs, own)
             first = subs[0].first_column(columns, segment) + 2 * (lane & 3)
             left = subs[0].columns_left(columns) - 2 * (lane & 3)
-            restart = (
-                work.start // self._block + work.batch if self._context.desc.varlen == "m" else 0
-            )
+            ragged = self._context.desc.varlen == "m"  # blocks then restart at each group
+            restart = work.start // self._block + work.batch if ragged else 0
             for sub, strip, maxima in zip(subs, values, largest, strict=True):
                 opens_block = (sub.row % self._block == 0) & (sub.rows_left() > 0) & (lane < 4)
                 for column, pair in strip.items():
                     scale = scale_for(maxima[column], self._quantizer, self._whole)
                     block = restart + sub.row // self._block
-                    self._store_scale(
-                        work.batch, block, first + column, scale, opens_block & (left > column)
-                    )
-                    for ahead, value in zip(_ROWS, pair, strict=True):
+                    line, stores = first + column, opens_block & (left > column)
+                    self._store_scale(work.batch, block, line, scale, stores)
+                    for ahead, value in zip(ROWS, pair, strict=True):
                         row = (lane >> 2) + ahead
                         valid = (left > column) & (sub.rows_left() > row)
-                        line, k = first + column, sub.tensor_row() + row
+                        k = sub.tensor_row() + row
                         self._store_codes(work.batch, line, k, [self._code(value, scale)], valid)
 
     def _across_strips(

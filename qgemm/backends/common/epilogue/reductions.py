@@ -8,7 +8,7 @@ from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, select
 from qgemm.backends.common.epilogue.evaluator import Evaluator
-from qgemm.backends.common.epilogue.fragments import held_columns
+from qgemm.backends.common.epilogue.fragments import ROWS, held_columns
 from qgemm.backends.common.epilogue.reducers import REDUCERS, State
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.frontend.ir.reductions import REDUCTIONS
@@ -44,7 +44,7 @@ def partial_address(arguments: Arguments, position: int, *index: Any) -> Any:
 
 
 def column_partials_of(arguments: Arguments, group: Any, start: Any) -> tuple[Any, Any]:
-    """Where a group's partials begin. Ragged groups each get a spare strip, so they never meet."""
+    """Where a group's partials begin. Ragged groups each get a spare strip, so they never overlap."""
     return (0, start // STRIP_ROWS + group) if arguments.desc.varlen == "m" else (group, 0)
 
 
@@ -59,7 +59,7 @@ class StripReduction:
         self._rows = [StateCell(empty_state(self._name)) for _ in range(2)]
 
     def _start(self, exists: Any, value: Any, index: Any) -> State:
-        """Padding is dropped after the user's arithmetic."""
+        """Masks padding here, after the user's arithmetic, which may change its zeros."""
         words = zip(self._reducer.start(value, index), empty_state(self._name), strict=True)
         return tuple(select(exists, word, empty) for word, empty in words)
 
@@ -84,7 +84,7 @@ class StripReduction:
 
     def _store_column(self, sub: SubTile, pair: Any, column: Any, exists: Any) -> None:
         rows_left = sub.rows_left() - (sub.lane >> 2)
-        top, rows = sub.row + (sub.lane >> 2), zip((0, 8), pair, strict=True)
+        top, rows = sub.row + (sub.lane >> 2), zip(ROWS, pair, strict=True)
         owned = [self._start(rows_left > row, value, top + row) for row, value in rows]
         total = self._reducer.merge_lanes(self._reducer.merge(owned), (4, 8, 16))
         matrix, strip = column_partials_of(self._arguments, sub.work.batch, sub.work.start)
@@ -96,7 +96,7 @@ class StripReduction:
             return
         tile = sub.work.column // self._arguments.config.tile[1]
         batch = 0 if self._arguments.desc.varlen == "m" else sub.work.batch
-        for ahead, cell in zip((0, 8), self._rows, strict=True):
+        for ahead, cell in zip(ROWS, self._rows, strict=True):
             row = (sub.lane >> 2) + ahead
             valid = ((sub.lane & 3) == 0) & (row < sub.rows_left())
             index = tile, batch, sub.tensor_row() + row

@@ -32,6 +32,8 @@ def send(
     by_tma = partial(_send_by_tma, context, sub, transfer, buffer)
     if transfer.transport == "threads":
         by_threads()
+    elif transfer.transport != "tma":
+        raise KeyError(transfer.transport)
     elif context.desc.symmetric:  # on the diagonal, threads pick out the lower elements
         either(sub.position + sub.epi_tile.width <= sub.row, by_tma, by_threads)
     else:
@@ -57,9 +59,8 @@ def _send_by_threads(sub: SubTile, transfer: EpiTransfer, buffer: Any, destinati
     per_line, count = box.pitch // nbytes, box.nbytes // nbytes
     rounds = max(count // WARP, 1)
     for number, (offset, first) in enumerate(sub.boxes(transfer)):
-        left = (
-            sub.columns_left(transfer.columns) - number % transfer.boxes_per_segment * box.columns
-        )
+        before = number % transfer.boxes_per_segment * box.columns
+        left = sub.columns_left(transfer.columns) - before
         for turn in loop(0, rounds, unroll=min(rounds, _MAX_UNROLL)):
             index = (turn * WARP + sub.lane) & (count - 1)  # in a tiny box, lanes repeat the work
             line = index >> (per_line.bit_length() - 1)

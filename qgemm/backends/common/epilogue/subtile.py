@@ -54,11 +54,10 @@ class SubTile:
 
     def boxes(self, transfer: EpiTransfer) -> Iterator[tuple[int, Any]]:
         """Each box's offset in its buffer, and its first column in the tensor."""
+        width = transfer.columns.per_segment(self.epi_tile.width)
         for segment in range(transfer.columns.segments):
             first = self.first_column(transfer.columns, segment)
-            for column in range(
-                0, transfer.columns.per_segment(self.epi_tile.width), transfer.box.columns
-            ):
+            for column in range(0, width, transfer.box.columns):
                 yield box_offset(transfer, segment, column), first + column
 
 

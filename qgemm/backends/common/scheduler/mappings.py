@@ -76,16 +76,15 @@ class RaggedRowTiles(TileMapping):
         found = self.groups.find(work_id // self.across, work_id < self.sizes.tile_limit)
         index = select(found.group >= 0, work_id - found.before * self.across, 0)
         row, column = serpentine(index, found.items, self.across, self.sizes.swizzle)
-        return WorkTile(
-            found.group, row * self.span[0], column * self.span[1], found.start, found.length
-        )
+        corner = row * self.span[0], column * self.span[1]
+        return WorkTile(found.group, *corner, found.start, found.length)
 
 
 def _units(work: WorkTile, k_tiles: Any, pitch: Any, low: Any, high: Any) -> WorkTile:
     """Units [low, high) of a tile, counted from the end of its K.
 
     A share then starts at the front of K and ends at the back, as whole tiles do, so that at any
-    moment the clusters read much the same stretch of K, and share it in L2.
+    moment the clusters read much the same range of K, and share it in L2.
     """
     each = k_tiles // pitch
     end, first = (
@@ -121,7 +120,7 @@ class SplitKTiles(TileMapping):
 
 
 class RaggedKTiles(TileMapping):
-    """Groups along K, each in parts by its length. Split ones come first, being the longest."""
+    """Groups along K, split by their lengths. A first lap takes the split ones, the longest."""
 
     def __init__(self, tiles: DenseTiles) -> None:
         super().__init__(tiles.arguments)
@@ -139,9 +138,8 @@ class RaggedKTiles(TileMapping):
         tile, part, parts = work_id - layer * tiles, layer - found.before, found.items
         # Only overlapping groups can outgrow the workspace. Dropping them whole keeps counts right.
         fits = (parts == 1) | ((found.before + parts) * tiles <= sizes.slots)
-        work = WorkTile(
-            select(fits, found.group, -1), *self.tiles.place(tile), found.start, found.length
-        )
+        group = select(fits, found.group, -1)
+        work = WorkTile(group, *self.tiles.place(tile), found.start, found.length)
         work = work._replace(slot=found.before * tiles + tile * parts, part=part, parts=parts)
         return _units(work, work.all_k_tiles(self.arguments), parts, part, part + 1)
 

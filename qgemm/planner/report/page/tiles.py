@@ -12,14 +12,8 @@ _MOST_TILES = 1200
 _ROOM, _SMALLEST_SIDE, _LARGEST_SIDE = 420, 14, 64
 
 
-class GridCell(NamedTuple):
-    row: int  # of the result
-    column: int
-    wave: int
-
-
 class TileMap(NamedTuple):
-    cells: list[GridCell]
+    cells: list[tuple[int, int]]  # the first row and column of each tile
     complete: bool
     scales: tuple[float, float]  # the picture's units for one row, and for one column
     width: float
@@ -55,8 +49,7 @@ def tile_map(plan: Plan) -> TileMap | None:
     found = list(islice(corners(plan), _MOST_TILES + 1))
     if not found or not plan.problem.batches:
         return None
-    span = plan.config.span
-    cells = [GridCell(*at, i // plan.estimate.clusters) for i, at in enumerate(found[:_MOST_TILES])]
+    span, cells = plan.config.span, found[:_MOST_TILES]
     rows, columns = (max(cell[axis] for cell in cells) + span[axis] for axis in (0, 1))
     scale = min(_ROOM / max(rows, columns), _LARGEST_SIDE / max(span))
     # True to shape, except that the tiles of a thin result are stretched until they show.
