@@ -8,10 +8,12 @@ import contextlib
 import json
 import typing
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from qgemm.errors import Error
+
+T = TypeVar("T")
 
 COUNT, POSITIVE = range(2**63), range(1, 2**31)
 _DAMAGE = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
@@ -84,6 +86,11 @@ def _conform_object(value: dict[str, Any], schema: dict[str, Any], key: str) -> 
 def record_of(value: Any, schema: Iterable[str], **converted: Any) -> dict[str, Any]:
     """The schema's keys, in its order: those in `converted`, and else `value`'s attributes."""
     return {key: converted[key] if key in converted else getattr(value, key) for key in schema}
+
+
+def built(kind: Callable[..., T], record: dict[str, Any], **converted: Any) -> T:
+    """Undoes `record_of`, for a record that conforms to its schema."""
+    return kind(**record | converted)
 
 
 def without_defaults(record: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,15 @@ from qgemm.frontend.ir.ops import OPS
 from qgemm.frontend.ir.program import ARGUMENTS, RESHAPES, Columns, Node, Output, Program, Quantized
 from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.frontend.spec import Spec
-from qgemm.serialization.schema import COUNT, Closed, Later, Nullable, record_of, without_defaults
+from qgemm.serialization.schema import (
+    COUNT,
+    Closed,
+    Later,
+    Nullable,
+    built,
+    record_of,
+    without_defaults,
+)
 
 Record = dict[str, Any]
 
@@ -72,7 +80,7 @@ def write_spec(spec: Spec) -> Record:
 
 def read_spec(record: Record) -> Spec:
     out_dtype = record["out_dtype"] and dtypes.from_name(record["out_dtype"])
-    return Spec(**record | {"out_dtype": out_dtype, "epilogue": read_epilogue(record["epilogue"])})
+    return built(Spec, record, out_dtype=out_dtype, epilogue=read_epilogue(record["epilogue"]))
 
 
 def write_epilogue(epilogue: TracedEpilogue) -> Record:
@@ -80,7 +88,7 @@ def write_epilogue(epilogue: TracedEpilogue) -> Record:
 
 
 def read_epilogue(record: Record) -> TracedEpilogue:
-    return TracedEpilogue(**record | {"program": _read_program(record["program"])})
+    return built(TracedEpilogue, record, program=_read_program(record["program"]))
 
 
 def write_program(program: Program) -> Record:
@@ -90,13 +98,13 @@ def write_program(program: Program) -> Record:
 
 
 def _read_program(record: Record) -> Program:
-    nodes = tuple(map(_read_node, record["nodes"]))
+    nodes = tuple(built(Node, x, columns=_read_columns(x["columns"])) for x in record["nodes"])
     outputs = tuple(map(_read_output, record["outputs"]))
     roots = [x.node for x in outputs] + [x.quantized.global_scale for x in outputs if x.quantized]
     in_order = all(i < number for number, node in enumerate(nodes) for i in node.inputs)
     if not (in_order and roots and max(roots) < len(nodes) and nodes[0].op == "accumulator"):
         raise ValueError("its epilogue lacks a node that it reads, or an output")
-    return Program(nodes, outputs, record["returns_tuple"])
+    return built(Program, record, nodes=nodes, outputs=outputs)
 
 
 def _write_output(output: Output) -> Record:
@@ -113,12 +121,12 @@ def _read_output(record: Record) -> Output:
         (kind, element, rounding), axis, global_scale, part = record["quantized"]
         quantizer = check_quantizer(kind, element, rounding, ValueError)
         quantized = Quantized(quantizer=quantizer, axis=axis, global_scale=global_scale, part=part)
-    return Output(**record | {"columns": Columns(**record["columns"]), "quantized": quantized})
+    return built(Output, record, columns=_read_columns(record["columns"]), quantized=quantized)
 
 
 def _write_columns(columns: Columns | None) -> Record | None:
     return None if columns is None else record_of(columns, COLUMNS)
 
 
-def _read_node(record: Record) -> Node:
-    return Node(**record | {"columns": record["columns"] and Columns(**record["columns"])})
+def _read_columns(record: Record | None) -> Columns | None:
+    return None if record is None else Columns(**record)

@@ -44,7 +44,7 @@ def partial_address(arguments: Arguments, position: int, *index: Any) -> Any:
 
 
 def column_partials_of(arguments: Arguments, group: Any, start: Any) -> tuple[Any, Any]:
-    """Where a group's partials begin. Ragged groups each get a spare strip, so they never overlap."""
+    """Where a group's partials begin. Ragged groups get a spare strip each, so none overlap."""
     return (0, start // STRIP_ROWS + group) if arguments.desc.varlen == "m" else (group, 0)
 
 
