@@ -79,7 +79,10 @@ def compile_recipe(recipe: Recipe) -> Binary:
             options.append("--divmod-semantics=legacy")
         function, samples = _traceable(recipe)
         stream = cute.runtime.make_fake_stream()
-        compiled = cute.compile(function, *samples, stream, options=" ".join(options))
+        # Beside a GPU the DSL would also build a JIT engine, compiling the launcher twice more.
+        compiled = cute.compile(
+            function, *samples, stream, options=" ".join(options), no_jit_engine=True
+        )
         compiled.export_to_c(str(folder / "host.o"), _ENTRY)
         files = (next(folder.glob(f"*.{suffix}")) for suffix in ("o", "ptx", "cubin"))
         return Binary(*(file.read_bytes() for file in files))
