@@ -7,7 +7,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from qgemm.errors import SpecError
-from qgemm.frontend.call import check_call
+from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import as_matrices
 from qgemm.planner.pins import Pins
@@ -105,12 +105,12 @@ def warm(
     counts, tensors = check_tokens(tokens), as_matrices(spec, tensors)
     place = check_call(spec, tensors).device
     gpu = warming_target(place, target)
-    recipes: list[Recipe] = []
-    rehearsal = Rehearsal(
-        gpu, lambda call, _: recipes.extend(kernels_for(call, gpu, counts)), recipes.append
-    )
+    calls: list[Call] = []
+    passes: list[Recipe] = []
+    rehearsal = Rehearsal(gpu, lambda call, _: calls.append(call), passes.append)
     rehearse_product(spec, tensors, rehearsal)
-    compile_now(list(dict.fromkeys(recipes)))
+    recipes = list(dict.fromkeys([*kernels_for(calls, gpu, counts), *passes]))
+    compile_now(recipes)
     if place.type == "cuda" and target is None:
         for recipe in recipes:
             launcher_for(recipe)

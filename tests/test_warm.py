@@ -18,7 +18,9 @@ from qgemm.planner.plan import make_plan
 from qgemm.planner.portfolio import MAX_KERNELS, portfolio_for
 from qgemm.planner.target import TARGETS
 from qgemm.runtime import ahead, cache, rehearsal, tuned
+from qgemm.runtime.compiler import PassRecipe
 from qgemm.serialization.tuning import Winner
+from qgemm.torch import siblings
 from qgemm.values import BoundedCache, ceil_div
 
 H100, Spec = TARGETS["h100"], qgemm.Spec
@@ -55,7 +57,6 @@ PRODUCTS = {
     "column-major a": (Spec(), lambda t: dense(t) | {"a": meta(K, t).mT}),
     "column-major out": (Spec(out_layout="col"), lambda t: dense(t) | {"c": meta(t, N)}),
     "given out": (Spec(), lambda t: dense(t) | {"out": meta(t, N, dtype=torch.float32)}),
-    "weight gradient": (Spec(), lambda t: {"a": meta(t, N).mT, "b": meta(t, K)}),
     "batched": (Spec(), lambda t: {"a": meta(4, t, K), "b": meta(4, N, K).mT}),
     "gathered": (
         Spec(varlen="m", gather=True),
@@ -102,7 +103,20 @@ def test_it_finds_exactly_what_calls_pick(warmed, name):
     draw = random.Random(name)
     counts = [1, 2, 8, 128, 129, 4096, *(int(2 ** draw.uniform(0, 14)) for _ in range(30))]
     assert warmed(spec, make(24), counts) == picked(spec, make, counts)
-    assert len({x for x in warmed(spec, make(24)) if hasattr(x, "tiling")}) <= MAX_KERNELS
+    assert len(warmed(spec, make(24))) <= MAX_KERNELS
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_with_a_weight_gradients_layouts_tokens_may_lie_along_k_or_m(warmed, dtype):
+    def operands(m=N, k=K):
+        return {"a": meta(k, m, dtype=dtype).mT, "b": meta(k, 1024, dtype=dtype)}
+
+    counts = [1, 2, 40, 333, 4096, 9000]
+    found = warmed(Spec(), operands(), counts)
+    passes = {recipe for recipe in found if isinstance(recipe, PassRecipe)}
+    along_k = picked(Spec(), lambda t: operands(k=t), counts)
+    assert found - passes == along_k | picked(Spec(), operands, counts)
+    assert {recipe.name for recipe in passes} == ({"transpose"} if dtype.itemsize == 4 else set())
 
 
 def test_the_example_may_be_a_vector_or_a_batch_and_the_target_any(warmed):
@@ -150,7 +164,9 @@ def launched(run):
     recipes = []
 
     def on_product(call, plan):
-        recipes.append(tuned.choose_plan(build_problem(call, "sm90")[0], H100, Pins()).config)
+        problem, placed = build_problem(call, "sm90")
+        recipes.append(tuned.choose_plan(problem, H100, Pins()).config)
+        recipes.extend(rehearsal.transpositions(call, placed, H100))
 
     with rehearsal.Rehearsal(H100, on_product, recipes.append).running(), torch.enable_grad():
         run()
@@ -195,10 +211,24 @@ def test_a_decoders_kernels_are_known_in_its_forward_pass(asked):
     assert known == {*forward, *launched(losses[0].backward)} > set(forward)
 
 
+def test_a_first_layer_that_misses_the_cache_guesses_the_others(asked, monkeypatch):
+    monkeypatch.setattr(siblings, "is_compiling", lambda: True)
+    monkeypatch.setattr(siblings, "_unguessed", {})
+    like = {"device": "meta", "dtype": torch.bfloat16}
+    layers = [
+        qt.Linear(320, 896, **like),
+        qt.GatedMLP(896, 384, **like),
+        qt.Linear(896, 64, **like),
+    ]
+    x = layers[0](meta(3, 200, 320))
+    known = set(asked)
+    assert set(launched(lambda: backward(layers[2](layers[1](x))))) <= known
+
+
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("fp8", [False, True])
 def test_an_mlp_asks_for_all_its_kernels_at_once(asked, training, fp8):
     mlp = qt.GatedMLP(640, 1280, fp8=fp8, device="meta", dtype=torch.bfloat16)
-    y = mlp.requires_grad_(training)
-    kernels = launched(lambda: (backward if training else id)(y(meta(256, 640))))
+    mlp.requires_grad_(training)
+    kernels = launched(lambda: (backward if training else id)(mlp(meta(256, 640))))
     assert asked.keys() == set(kernels)

@@ -13,8 +13,8 @@ from qgemm.planner.plan import Plan, adapt
 from qgemm.planner.target import Target
 from qgemm.planner.token_counts import distances, token_sizes
 from qgemm.runtime import device
-from qgemm.runtime.background import compile_later
-from qgemm.runtime.rehearsal import Rehearsal
+from qgemm.runtime.background import GUESSED, NEEDED, compile_later
+from qgemm.runtime.rehearsal import Rehearsal, transpositions
 from qgemm.runtime.tuned import choose_plan
 from qgemm.values import BoundedCache
 
@@ -42,26 +42,33 @@ def note_token_count(problem: Problem, target: Target) -> None:
         compile_later(config, distance)
 
 
-def _expect(target: Target, call: Call, plan: Plan | None) -> None:
-    problem = build_problem(call, target.arch)[0]
+def _expect(target: Target, priority: float, call: Call, plan: Plan | None) -> None:
+    problem, placed = build_problem(call, target.arch)
     if problem.m and problem.n and problem.batches:
-        layer, tokens = _layer_and_tokens(problem, target)
-        _counts.keep(layer, {tokens, *_counts.get(layer, ())})
+        if priority == NEEDED:  # the sizes of one use, such as a last, short chunk, count as one
+            layer, tokens = _layer_and_tokens(problem, target)
+            _counts.keep(layer, {tokens, *_counts.get(layer, ())})
         plan = adapt(plan, problem, target) if plan else choose_plan(problem, target, Pins())
-        compile_later(plan.config)
+        compile_later(plan.config, priority)
+        for recipe in transpositions(call, placed, target):
+            compile_later(recipe, priority)
 
 
 def gpu_under(tensor: Tensor) -> Target | None:
     return device.target_of(tensor.device.index) if tensor.is_cuda else None
 
 
-def compile_ahead(layer: Hashable, tensor: Tensor, rehearse: Callable[[], object]) -> None:
+def compile_ahead(
+    layer: Hashable, tensor: Tensor, rehearse: Callable[[], object], guess: bool = False
+) -> None:
     """Once for a layer, starts on the kernels that `rehearse` launches on its meta tensors."""
     if layer in _rehearsed or not compile_jobs() or not (target := gpu_under(tensor)):
         return
     _rehearsed.keep(layer, True)
+    priority = GUESSED if guess else NEEDED
+    on_pass = partial(compile_later, priority=priority)
     try:
-        with Rehearsal(target, partial(_expect, target), compile_later).running():
+        with Rehearsal(target, partial(_expect, target, priority), on_pass).running():
             rehearse()
     except Exception as error:  # if it matters, the real call will raise it
         log(f"could not look ahead for kernels: {error!r}")

@@ -22,10 +22,12 @@ from qgemm.runtime.compile_server import Job, take_slot
 from qgemm.runtime.compiler import Recipe
 from qgemm.runtime.workers import python_environment
 
-NEEDED = 0.0  # the priority of a kernel that is sure to be used; guesses have higher ones
+NEEDED, GUESSED = 0.0, 0.5  # priorities; those of a portfolio's kernels start at 1
 IDLE_SECONDS = 20.0
 _SERVERS = 2  # on a host; ranks mostly need the same kernels, and share them through the cache
 _POLL_SECONDS = 0.5
+# Told of no architecture, the DSL would start CUDA to find one. Each recipe names its own.
+_WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_ARCH": "sm_90a"}
 _SCRIPT = Path(__file__).with_name("compile_server.py")
 
 
@@ -36,7 +38,7 @@ class _Client:
         self._lock, self._serials = threading.Lock(), itertools.count()
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._asked: dict[Path, float] = {}
-        self._running = self._broken = False
+        self.running = self._broken = False
 
     def submit(self, recipe: Recipe, priority: float) -> None:
         entry, folder = cache.entry_path(recipe).absolute(), cache_directory().absolute()
@@ -48,10 +50,10 @@ class _Client:
         with self._lock:
             self._asked[entry] = priority
             self._jobs.put(job)
-            if not self._running:
+            if not self.running:
                 with contextlib.suppress(RuntimeError):  # Python is exiting, or out of threads
                     threading.Thread(target=self._run, name="qgemm-compile", daemon=True).start()
-                    self._running = True
+                    self.running = True
 
     def _run(self) -> None:
         try:
@@ -60,7 +62,7 @@ class _Client:
                 with self._lock:
                     if self._jobs.empty():
                         self._asked.clear()
-                        self._running = False
+                        self.running = False
                         return
         except Exception as error:  # calls compile for themselves, as they can at any time
             self._broken = True
@@ -82,7 +84,7 @@ class _Client:
             arguments = map(str, (os.getpid(), theirs.fileno(), slots))
             server = subprocess.Popen(
                 [sys.executable, "-P", _SCRIPT, *arguments],
-                env=python_environment() | {"CUDA_VISIBLE_DEVICES": ""},
+                env=python_environment() | _WITHOUT_GPU,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=None if logs() else subprocess.DEVNULL,
@@ -123,6 +125,11 @@ os.register_at_fork(after_in_child=_start_afresh)
 def compile_later(recipe: Recipe, priority: float = NEEDED) -> None:
     if compile_jobs():
         _client.submit(recipe, priority)
+
+
+def is_compiling() -> bool:
+    """Whether this process has lately missed a kernel."""
+    return _client.running
 
 
 def compile_now(recipes: list[Recipe]) -> None:

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from qgemm.frontend.call import Call
+from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.memory import map_outputs
 from qgemm.frontend.storage import meta_view
+from qgemm.lowering.placement import Placed
 from qgemm.planner.plan import Plan
 from qgemm.planner.target import Target
 from qgemm.runtime.compiler import PassRecipe
+from qgemm.runtime.transpose import plan_transposition
 
 
 class Rehearsal(NamedTuple):
@@ -41,12 +44,25 @@ _current: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
 current_rehearsal = _current.get
 
 
+def transpositions(call: Call, placed: list[Placed], target: Target) -> Iterator[PassRecipe]:
+    """The kernels of a product's copies, other than those that rearrange groups or scales."""
+    outputs = {output_name(i): result for i, result in enumerate(call.results)}
+    for storage, _, axes, copy in placed:
+        if copy and copy.rearrangement == "none":
+            given = call.arguments.get(storage.name)
+            source = outputs[storage.name].allocate("meta") if given is None else given
+            if planned := plan_transposition(copy, source[axes], target):
+                yield planned.recipe
+
+
 def takes_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda or current_rehearsal() is not None
 
 
 def stand_in(value: Any) -> Any:
-    return meta_view(value, value.shape, value.stride()) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    return meta_view(value, value.shape, value.stride()).requires_grad_(value.requires_grad)
 
 
 def stand_ins(tensors: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,15 +12,18 @@ import torch
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.resize import resized
+from qgemm.frontend.storage import view_of
 from qgemm.lowering.flatten import flatten_batches
 from qgemm.lowering.problem import MAX_DIMENSION, Problem, build_problem
 from qgemm.planner.features import Array
 from qgemm.planner.pins import Pins
+from qgemm.planner.portfolio import tokens_along_k
 from qgemm.planner.search import workload
 from qgemm.planner.target import TARGETS, Target, find_target
 from qgemm.planner.token_counts import choices, token_sizes
 from qgemm.runtime import device
 from qgemm.runtime.compiler import Recipe
+from qgemm.runtime.rehearsal import transpositions
 from qgemm.runtime.tuned import choose_plan, winners
 
 # Above this count, layouts and alignments repeat with it: it is the longest block of scales.
@@ -55,40 +57,52 @@ def warming_target(place: torch.device, name: str | None) -> Target:
     return device.local_gpu() if torch.cuda.is_available() else TARGETS["h100"]
 
 
-def kernels_for(call: Call, target: Target, counts: Array) -> Iterator[Recipe]:
-    """`call` has meta tensors. A kernel may come more than once."""
-    call = flatten_batches(call)
-    several_rows = call if call.shapes.m > 1 or call.spec.symmetric else resized(call, {"m": 2})
-    sizes = token_sizes(build_problem(several_rows, target.arch)[0])
-    if sizes == ("expected_rows",):
-        counts = np.unique(np.minimum(counts, call.shapes.m))
-    for problem, alike in _by_layout(call, target, sizes, counts):
-        if not (problem.m and problem.n and problem.batches):
-            continue
-        tuned = np.isin(alike, list(_tuned_counts(problem, sizes, alike)))
-        for count in alike[tuned].tolist():
-            sized = replace(problem, **dict.fromkeys(sizes, count))
-            yield choose_plan(sized, target, Pins()).config
-        untuned = alike[~tuned]
-        for start in range(0, len(untuned), _COUNTS_AT_ONCE):
-            chosen = choices(problem, target, sizes, untuned[start : start + _COUNTS_AT_ONCE])
-            yield from {id(config): config for config in chosen}.values()
+def kernels_for(calls: list[Call], target: Target, counts: Array) -> Iterator[Recipe]:
+    """For the user's product and those that follow from it, on meta tensors. Some come twice."""
+    for call in map(flatten_batches, calls):
+        several_rows = call.shapes.m > 1 or call.spec.symmetric
+        sample = call if several_rows else resized(call, {"m": 2})
+        sizes = token_sizes(build_problem(sample, target.arch)[0])
+        if sizes == ("expected_rows",):
+            yield from _kernels(call, target, sizes, np.unique(np.minimum(counts, call.shapes.m)))
+        elif call.spec.varlen or call.spec.symmetric or not _lies_as_a_weight_gradient(sample):
+            yield from _kernels(call, target, sizes, counts)
+        else:
+            yield from _kernels(call, target, ("k",), counts)
+            if call.shapes == calls[0].shapes:  # the user's own may not be a gradient
+                yield from _kernels(call, target, ("m",), counts)
 
 
-def _by_layout(
-    call: Call, target: Target, sizes: tuple[str, ...], counts: Array
-) -> Iterator[tuple[Problem, Array]]:
-    """A problem for each set of counts that differ in nothing but their size."""
+def _lies_as_a_weight_gradient(call: Call) -> bool:
+    """Whether or not it is copied to have K contiguous."""
+    a, b = (view_of(call.arguments[name], ()) for name in "ab")
+    return bool(a and b and (a.order("row"), b.order("col")) == ("col", "row"))
+
+
+def _kernels(call: Call, target: Target, sizes: tuple[str, ...], counts: Array) -> Iterator[Recipe]:
+    """Counts that differ in nothing but size are planned together, as an array."""
     kinds = np.where(counts <= _PERIOD, counts, _PERIOD + 1 + counts % _PERIOD)
-    groups: dict[Any, list[tuple[Problem, Array]]] = defaultdict(list)
+    groups: dict[Any, tuple[Problem, list[Array]]] = {}
     for kind in np.unique(kinds):
         alike = counts[kinds == kind]
         with contextlib.suppress(SpecError):  # no call has them: packed elements fill whole bytes
             sample = resized(call, dict.fromkeys(sizes, int(alike[0])))
-            problem = build_problem(sample, target.arch)[0]
-            groups[problem.desc, workload(problem).split_lines].append((problem, alike))
-    for group in groups.values():
-        yield group[0][0], np.concatenate([alike for _, alike in group])
+            problem, placed = build_problem(sample, target.arch)
+            if problem.m and problem.n and problem.batches:
+                yield from transpositions(sample, placed, target)
+                layout = problem.desc, workload(problem).split_lines
+                groups.setdefault(layout, (problem, []))[1].append(alike)
+    for problem, parts in groups.values():
+        alike = np.concatenate(parts)
+        alone = np.isin(alike, list(_tuned_counts(problem, sizes, alike)))
+        alone |= sizes == ("k",) and not tokens_along_k(problem.desc)  # its portfolio follows K
+        for count in alike[alone].tolist():
+            sized = replace(problem, **dict.fromkeys(sizes, count))
+            yield choose_plan(sized, target, Pins()).config
+        together = alike[~alone]
+        for start in range(0, len(together), _COUNTS_AT_ONCE):
+            chosen = choices(problem, target, sizes, together[start : start + _COUNTS_AT_ONCE])
+            yield from {id(config): config for config in chosen}.values()
 
 
 def _tuned_counts(problem: Problem, sizes: tuple[str, ...], counts: Array) -> Iterable[int]:

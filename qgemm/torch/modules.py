@@ -11,6 +11,9 @@ from qgemm.errors import SpecError
 from qgemm.frontend.routing import route
 from qgemm.frontend.sizes import holds, same_shape
 from qgemm.frontend.spec import Spec
+from qgemm.torch import siblings
+from qgemm.torch.autograd.backward_plan import chain_backward_plan, product_backward_plan
+from qgemm.torch.autograd.function import rehearse
 from qgemm.torch.gate import Activation, Gate, apply_gate, gated
 from qgemm.torch.products import chain, product
 
@@ -65,6 +68,7 @@ class Linear(nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self.fp8 = fp8
+        siblings.register(self)
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias  # a parametrisation runs at each reading
@@ -72,6 +76,11 @@ class Linear(nn.Linear):
             return nn.functional.linear(x, weight, bias)
         tensors = {"a": _as_matrices(x, weight.shape[-1]), "b": weight.mT, "bias": bias}
         return _with_rows_of(x, product(_DENSE, tensors, fp8=self.fp8))
+
+    def _rehearse(self, tokens: int, dtype: torch.dtype) -> None:
+        tensors = siblings.operands_of(self, dtype)
+        tensors["a"] = siblings.activations(tokens, self.in_features, dtype)
+        rehearse(product_backward_plan(_DENSE, tensors, None, product, self.fp8), tensors)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, fp8={self.fp8}"
@@ -98,6 +107,7 @@ class GatedMLP(nn.Module):
         self.gate_up_proj = Linear(hidden_size, 2 * intermediate_size, bias, device, dtype)
         self.down_proj = Linear(intermediate_size, hidden_size, bias, device, dtype)
         self.fp8, self._spec = fp8, Spec(epilogue=Gate(activation))
+        siblings.register(self)
 
     @property
     def fp8(self) -> bool:
@@ -117,6 +127,13 @@ class GatedMLP(nn.Module):
         first = gated(self._spec, _as_matrices(x, up.weight.shape[-1]), up.weight.mT, bias=up.bias)
         second = {"b": down.weight.mT, "bias": down.bias}
         return _with_rows_of(x, chain(*first, _DENSE, second, fp8=self._fp8))
+
+    def _rehearse(self, tokens: int, dtype: torch.dtype) -> None:
+        up, late = (siblings.operands_of(x, dtype) for x in (self.gate_up_proj, self.down_proj))
+        x = siblings.activations(tokens, len(up["b"]), dtype)
+        first, early = gated(self._spec, x, up["b"], bias=up["bias"])
+        if bwd := chain_backward_plan(first, early, _DENSE, late, False, product, self._fp8):
+            rehearse(bwd, early, late)
 
     def _can_fuse(self, child: Any) -> bool:
         """Whether calling a child would do nothing but multiply by its weight."""

@@ -23,7 +23,6 @@ from qgemm.runtime.modes import MAPPINGS, involves_torch, is_traced, is_transfor
 from qgemm.runtime.rehearsal import Rehearsal, stand_ins
 from qgemm.torch.autograd.backward_plan import (
     POSITIONS,
-    BackwardPlan,
     chain_backward_plan,
     product_backward_plan,
     requiring_gradients,
@@ -31,7 +30,7 @@ from qgemm.torch.autograd.backward_plan import (
 from qgemm.torch.autograd.function import differentiate_operator, record, rehearse
 from qgemm.torch.autograd.operand_gradients import GROUP_KEYS
 from qgemm.torch.autograd.refusal import has_gradient, without_gradient
-from qgemm.torch.autograd.saved_product import SavedProduct, quantized_results_refusal
+from qgemm.torch.autograd.saved_product import quantized_results_refusal
 from qgemm.torch.fp8 import with_fp8_operands
 from qgemm.torch.operators import as_tuple, run_as_operator, sum_rows
 from qgemm.torch.sharding import is_sharded, sharded_product
@@ -197,14 +196,13 @@ def _compile_both(
 def rehearse_product(spec: Spec, tensors: Mapping[str, Any], rehearsal: Rehearsal) -> None:
     """A call as it would go under the present autocast, and its backward pass if it has one."""
     writes = tensors.get("out") is not None
-    tensors = tensors if writes else _with_autocast(tensors)
+    if not writes:
+        spec, tensors = _with_autocast(spec, tensors)
     tracked, tensors = _tracked(tensors), stand_ins(tensors)
     with rehearsal.running():
         execute(spec, tensors, None)
         if tracked and not writes:
-            saved = SavedProduct(check(spec, tensors, None), tracked, product)
-            given = [tensors[name] for name in saved.names]
-            rehearse(BackwardPlan.of(saved), [saved.numbers_in(tensors)], given)
+            rehearse(product_backward_plan(spec, tensors, None, product, False), tensors)
 
 
 def _check_chain(first: Any, early: Any, second: Any, late: Any, routing: Any) -> None:

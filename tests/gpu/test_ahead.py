@@ -9,6 +9,7 @@ from harness import rand
 import qgemm
 import qgemm.torch as qt
 from qgemm.runtime import ahead, background, cache, compiler, dispatch, launch
+from qgemm.torch import siblings
 from qgemm.values import BoundedCache
 
 pytestmark = [pytest.mark.gpu, pytest.mark.runtime, pytest.mark.own_backend]
@@ -34,15 +35,17 @@ def check_product(a, b):
     assert (found - expected).norm() < 0.01 * expected.norm()
 
 
-@pytest.mark.parametrize("device", ["cuda", "meta"])
-def test_no_call_compiles_after_warm(monkeypatch, tmp_path, device):
+@pytest.mark.parametrize(("device", "dtype"), [("cuda", torch.bfloat16), ("meta", torch.float32)])
+def test_no_call_compiles_after_warm(monkeypatch, tmp_path, device, dtype):
+    """In fp32, this b is transposed by a kernel of its own."""
     monkeypatch.setenv("QGEMM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "_launchers", {})
-    b = rand(1088, 704).mT
-    qgemm.warm(qgemm.Spec(), {"a": rand(8, 704).to(device), "b": b.to(device)}, [1, 700])
+    b = rand(704, 1088, dtype=dtype)
+    tensors = {"a": rand(8, 704, dtype=dtype).to(device), "b": b.to(device)}
+    qgemm.warm(qgemm.Spec(), tensors, [1, 700])
     forbid_compiling(monkeypatch)
     for tokens in (1, 700):
-        check_product(rand(tokens, 704), b)
+        check_product(rand(tokens, 704, dtype=dtype), b)
 
 
 def test_a_kernel_from_the_server_runs(monkeypatch, tmp_path):
@@ -64,6 +67,7 @@ def test_a_backward_pass_was_foreseen(monkeypatch, launched):
     asked = []
     monkeypatch.setenv("QGEMM_COMPILE_JOBS", "1")
     monkeypatch.setattr(ahead, "compile_later", lambda recipe, priority=0: asked.append(recipe))
+    monkeypatch.setattr(siblings, "is_compiling", lambda: False)
     for name in ("_counts", "_varying", "_rehearsed"):
         monkeypatch.setattr(ahead, name, BoundedCache())
     layer = qt.Linear(448, 576, False, "cuda", torch.bfloat16)

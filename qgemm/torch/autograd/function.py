@@ -25,6 +25,7 @@ from qgemm.torch.autograd.operand_gradients import (
 from qgemm.torch.autograd.refusal import refuse_gradient
 from qgemm.torch.autograd.saved_product import Gradients, SavedProduct
 from qgemm.torch.operators import as_tuple, decode, matmul_operator, sum_rows
+from qgemm.torch.siblings import compile_siblings
 
 Numbers = list[dict[str, Any]]  # each product's arguments that are not tensors
 
@@ -34,8 +35,7 @@ _OPERANDS = ((0, "a"), (0, "b"), (1, "b"))
 
 def record(bwd: BackwardPlan, *given: Mapping[str, Any]) -> tuple[Tensor, ...]:
     """The results that the user asked for, from each product's arguments."""
-    numbers = [product.numbers_in(own) for product, own in zip(bwd.products, given, strict=True)]
-    tensors = [given[position][name] for position, name in bwd.inputs]
+    numbers, tensors = _inputs(bwd, given)
     if bwd.products[0].is_new:
         bwd.products[0].is_new = False
         _compile_both_passes(bwd, numbers, tensors)
@@ -46,15 +46,26 @@ def record(bwd: BackwardPlan, *given: Mapping[str, Any]) -> tuple[Tensor, ...]:
     return *outputs[: first.returned - 1], *outputs[start : start + bwd.products[1].returned]
 
 
+def rehearse(bwd: BackwardPlan, *given: Mapping[str, Any]) -> None:
+    """Both passes on meta tensors, with a compact gradient for each result."""
+    _rehearse(bwd, *_inputs(bwd, given))
+
+
+def _inputs(bwd: BackwardPlan, given: Sequence[Mapping[str, Any]]) -> tuple[Numbers, list[Tensor]]:
+    numbers = [product.numbers_in(own) for product, own in zip(bwd.products, given, strict=True)]
+    return numbers, [given[position][name] for position, name in bwd.inputs]
+
+
 def _compile_both_passes(bwd: BackwardPlan, numbers: Numbers, tensors: list[Tensor]) -> None:
     if not is_traced(tensors):
         shapes = (x.shape for x, key in zip(tensors, bwd.inputs, strict=True) if key[1] == "b")
         layer = *shapes, *((x.program, x.spec.varlen, *x.wanted) for x in bwd.products)
-        compile_ahead(layer, tensors[0], lambda: rehearse(bwd, numbers, tensors))
+        compile_ahead(layer, tensors[0], lambda: _rehearse(bwd, numbers, tensors))
+        if bwd.products[0].spec.varlen is None:
+            compile_siblings(tensors[bwd.inputs.index((0, "a"))])
 
 
-def rehearse(bwd: BackwardPlan, numbers: Numbers, tensors: Sequence[Tensor]) -> None:
-    """Both passes on meta tensors, with a compact gradient for each result."""
+def _rehearse(bwd: BackwardPlan, numbers: Numbers, tensors: Sequence[Tensor]) -> None:
     outputs, saved = _forward(bwd, numbers, [stand_in(x) for x in tensors])
     arriving: list[Gradients] = []
     for product, results in zip(bwd.products, outputs, strict=True):

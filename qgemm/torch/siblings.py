@@ -1,0 +1,49 @@
+"""Guesses that a model's other layers will train on as many tokens as its first.
+
+A forward pass meets its kernels one at a time, and would otherwise wait for each in turn.
+"""
+
+import weakref
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qgemm.runtime.ahead import compile_ahead
+from qgemm.runtime.background import is_compiling
+from qgemm.runtime.rehearsal import stand_in
+
+# Modules with a `_rehearse` method, by id, since a subclass may not be hashable.
+_unguessed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def register(module: nn.Module) -> None:
+    """It takes the place of its children."""
+    _unguessed[id(module)] = module
+    for child in module.children():
+        _unguessed.pop(id(child), None)
+
+
+def compile_siblings(a: Tensor) -> None:
+    """`a` is the input of a product. Where the cache had that one's kernels, this does nothing."""
+    if not is_compiling():
+        return
+    for key, module in list(_unguessed.items()):
+        parameters = list(module.parameters())
+        if parameters and all(type(x) is nn.Parameter and x.device == a.device for x in parameters):
+            _unguessed.pop(key, None)
+            layer: Any = type(module), module.fp8, *((x.shape, x.requires_grad) for x in parameters)
+            rehearse = partial(module._rehearse, a.shape[:-1].numel(), a.dtype)
+            compile_ahead(layer, a, rehearse, guess=True)
+
+
+def activations(tokens: int, width: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(tokens, width, dtype=dtype, device="meta", requires_grad=True)
+
+
+def operands_of(linear: Any, dtype: torch.dtype) -> dict[str, Any]:
+    """Its `b` and bias as meta tensors. It runs no parametrisation, and fails on one."""
+    weight, bias = linear._parameters["weight"], linear._parameters["bias"]
+    b = torch.empty_strided(weight.shape[::-1], weight.stride()[::-1], dtype=dtype, device="meta")
+    return {"b": b.requires_grad_(weight.requires_grad), "bias": stand_in(bias)}
