@@ -1,7 +1,7 @@
 """Fits the cost model's constants to the output of `sweep.py`. It needs no GPU.
 
 Usage: python benchmarks/fit.py SWEEP.jsonl...
-Paste the result into `Constants` in qgemm/planner/cost.py.
+Paste the result into `Constants` in qgemm/planner/cost/constants.py.
 """
 
 import json
@@ -15,7 +15,9 @@ import numpy as np
 import qgemm
 from qgemm.planner.arch.registry import configure
 from qgemm.planner.config.kernel import KernelConfig, Layout, TileConfig
-from qgemm.planner.cost import CONSTANTS, Constants, Workload, forecast
+from qgemm.planner.cost import forecast
+from qgemm.planner.cost.constants import CONSTANTS, Constants
+from qgemm.planner.cost.grid import Workload
 from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.search import workload
 

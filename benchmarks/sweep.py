@@ -10,13 +10,14 @@ import json
 import multiprocessing
 import random
 import statistics
-import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 import qgemm
 from qgemm.bench.cases import BenchCase, Contender, Tensors, operands
@@ -27,7 +28,7 @@ from qgemm.runtime.cache import binary_for
 from qgemm.tuning.timing import capture, replay_us
 
 RANDOM_CASES = 40
-BURST_SECONDS, PAUSE_SECONDS = 0.1, 0.03
+NEIGHBOURS = 2  # on each side
 
 
 def random_sizes(rng: random.Random, is_short: bool) -> tuple[int, int, int]:
@@ -63,21 +64,18 @@ def plans_of(case: BenchCase, best: int) -> list[qgemm.Plan]:
 def time_shuffled(
     contenders: dict[str, Contender], calls: list[Tensors], rounds: int
 ) -> dict[str, float]:
-    """The clock swings with the power limit, so turns come in random order.
-
-    Pauses keep the card as warm as the benchmark's own bursts do.
-    """
-    graphs, rng = capture(contenders, calls), random.Random(0)
-    samples: dict[str, list[float]] = {name: [] for name in graphs}
-    rested = time.perf_counter()
-    for _ in range(rounds + 1):
-        for name in rng.sample(list(graphs), len(graphs)):
-            samples[name].append(replay_us(graphs[name]) / len(calls))
-            if time.perf_counter() - rested > BURST_SECONDS:
-                time.sleep(PAUSE_SECONDS)
-                replay_us(graphs[name])
-                rested = time.perf_counter()
-    return {name: statistics.fmean(sorted(times[1:])[1:-1]) for name, times in samples.items()}
+    """The clock swings by a tenth with the power limit, so turns come in random order, and each
+    is corrected by how slow its neighbours were."""
+    graphs = list(capture(contenders, calls).values())
+    order = np.concatenate([np.random.permutation(len(graphs)) for _ in range(rounds + 1)])
+    times = np.array([replay_us(graphs[i]) for i in order])[len(graphs) :] / len(calls)
+    turns = np.argsort(order[len(graphs) :]).reshape(len(graphs), rounds)
+    corrected, slowness = times, np.empty_like(times)
+    for _ in range(3):
+        slowness[turns] = times[turns] / np.median(corrected[turns], axis=1, keepdims=True)
+        windows = sliding_window_view(np.pad(slowness, NEIGHBOURS, "reflect"), 2 * NEIGHBOURS + 1)
+        corrected = times / np.median(np.delete(windows, NEIGHBOURS, axis=1), axis=1)
+    return dict(zip(contenders, np.median(corrected[turns], axis=1).tolist(), strict=True))
 
 
 def time_plans(case: BenchCase, plans: list[qgemm.Plan], rounds: int) -> list[float]:

@@ -41,7 +41,8 @@ class CostFeatures(NamedTuple):
     fetched_lines: Array  # those of them that this CTA fetches by TMA
     edge_lines: Array  # of the small boxes that load A at the edge, or 0
     boxes: Array  # that the busier loader warp issues for one stage
-    fetched_bytes: Array  # that it asks of L2 by any route
+    a_bytes: Array  # of one stage, by any route
+    b_bytes: Array
     stored_lines: Array  # of one tile
     epi_buffers: Array
     dequant_slots: Array  # that one thread of the dequantising warps issues for one stage
@@ -79,7 +80,7 @@ def _loading(config: KernelConfig) -> dict[str, float]:
         "lines": sum(load.boxes * load.box.lines for load in loads) + copied_scales / 2,
         "copying_slots": arithmetic.block_scaled * copied_scales / WARP * _COPY_SLOTS,
         "fetched_lines": sum(f.boxes * f.box.lines / f.sharers for f in loads if f.by == "tma"),
-        "fetched_bytes": sum(load.loaded_bytes / load.sharers for load in loads),
+        **{f"{load.name}_bytes": load.loaded_bytes for load in loads},
         "dequant_slots": sum(
             math.ceil(load.extent / 64)
             * DEQUANT_CHUNK

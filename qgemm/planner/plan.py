@@ -12,7 +12,9 @@ from qgemm.lowering.problem import Problem
 from qgemm.planner.config.kernel import GRID_SCHEDULERS, KernelConfig, Role, TileConfig
 from qgemm.planner.config.signature import LaunchSizes
 from qgemm.planner.config.split_k import AUTO, STREAM, Split, divide, slot_bytes
-from qgemm.planner.cost import BOUNDS, STREAMS, copy_us, forecast
+from qgemm.planner.cost import copy_us, forecast
+from qgemm.planner.cost.cycles import BOUNDS
+from qgemm.planner.cost.schedule import STREAMS
 from qgemm.planner.features import Array
 from qgemm.planner.pins import Pins
 from qgemm.planner.portfolio import portfolio_for

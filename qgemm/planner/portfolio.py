@@ -10,7 +10,8 @@ import numpy as np
 
 from qgemm.frontend.call import SCALE_KEYS
 from qgemm.lowering.problem import GemmDesc, Problem
-from qgemm.planner.cost import Workload, forecast
+from qgemm.planner.cost import forecast
+from qgemm.planner.cost.grid import Workload
 from qgemm.planner.features import Array
 from qgemm.planner.pins import Pins
 from qgemm.planner.search import Candidates, Needs, legal_candidates, needs, usable_sms, workload

@@ -17,7 +17,7 @@ from qgemm.planner.config.kernel import (
     KernelConfig,
     TileConfig,
 )
-from qgemm.planner.cost import Workload
+from qgemm.planner.cost.grid import Workload
 from qgemm.planner.features import CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.target import Target

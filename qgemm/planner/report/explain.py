@@ -7,7 +7,8 @@ from qgemm.frontend.ir.program import output_name
 from qgemm.planner.arch.sm100 import COLUMNS
 from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kernel import STRIP_ROWS
-from qgemm.planner.cost import BOUNDS, copy_us
+from qgemm.planner.cost import copy_us
+from qgemm.planner.cost.cycles import BOUNDS
 from qgemm.planner.plan import Estimate, Plan, candidates
 from qgemm.planner.portfolio import kernel_budget
 from qgemm.planner.report.remedies import remedy

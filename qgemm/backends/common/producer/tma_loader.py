@@ -114,10 +114,10 @@ class _OperandTile:
                 tensor_map.load(self._work, *at, address, barrier, **self._options)
 
     def prefetch(self, k_tile: Any) -> None:
-        for _, start, deeper in self._boxes:
-            self._context.maps[self._load.name].prefetch(
-                self._work, *self._at(start, k_tile, deeper)
-            )
+        tensor_map = self._context.maps[self._load.name]
+        with when(self.is_whole):  # lines past the edge are as slow to prefetch as to load
+            for _, start, deeper in self._boxes:
+                tensor_map.prefetch(self._work, *self._at(start, k_tile, deeper))
 
 
 class _Loader:

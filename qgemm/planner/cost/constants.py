@@ -1,0 +1,68 @@
+"""The cost model's constants, each with its meaning."""
+
+from typing import NamedTuple
+
+from qgemm.planner.target import TARGETS
+
+FITTED = TARGETS["h200"]  # the constants that follow a GPU's size are this one's
+
+
+class Constants(NamedTuple):
+    """From sweeps on an H100 and an H200: by benchmarks/fit.py."""
+
+    launch_us: float = 0.598  # from launch to the first stage's arrival
+    turnover_us: float = 0.191  # more, if it needs SMs that the last such launch still holds
+    cluster_us: float = 0.123  # more, to start a cluster
+    late_start_us: float = 0.156  # more, if it needs the SMs that are the last to fall free
+    relaunch_us: float = 2.05  # between two waves of a grid that is not persistent
+    load_latency: float = 1560.0  # cycles from releasing a stage to finding it full again
+    miss_latency: float = 887.0  # the same at the start of a tile, whose lines may be in HBM
+    smem_bytes_per_cycle: float = 199.0  # operand reads and TMA writes together
+    load_line_cycles: float = 0.756  # for one SM to fetch a line from L2
+    sm_hbm_bytes_per_cycle: float = 30.9  # that one SM can draw from HBM
+    hbm_crowding_cost: float = 0.349  # more for each of those bytes, when both SMs of a TPC draw
+    l2_bytes_per_us: float = 10.6e6  # to all SMs together
+    merging_groups: float = 9.2  # of SMs, whose requests for one line merge on the way to L2
+    l2_drag: float = 0.0734  # the share of L2's time that slows a stage even so
+    crossing_drag: float = 0.0705  # the same for lines that each of L2's two halves must fetch
+    multicast_latency: float = 243.0  # more cycles to refill a stage that a cluster shares
+    crowding_cost: float = 0.817  # more for each line, when both SMs of a TPC are fetching
+    rereading_cost: float = 0.593  # more from HBM, when both halves of L2 want a line
+    split_hbm_cost: float = 0.0255  # more from HBM, when lines straddle two of L2's
+    split_line_cost: float = 1.33  # more, when a line straddles two of L2's
+    gather_line_cycles: float = 1.61  # to fetch a line with cp.async
+    box_cycles: float = 52.8  # for a loader warp to issue a box, or to open a stage
+    arrival_line_cycles: float = 1.22  # for a line to land in shared memory, multicast or not
+    store_line_cycles: float = 0.0745  # for one SM to write a line to L2
+    stage_cycles: float = 195.0  # at least, since each WGMMA of a stage waits for the last
+    tile_cycles: float = 1630.0  # to drain the tensor cores and take the next tile
+    step_cycles: float = 188.0  # to fence and send one sub-tile
+    slot_cycles: float = 30.8  # more, to wait for a single slot
+    issue_cycles: float = 0.527  # for each issue slot that the epilogue counts
+    promotion_cycles: float = 22.7  # from a WGMMA's end to the next one's start, beside the adding
+    promotion_slot_cycles: float = 2.58
+    third_promoter_cost: float = 0.0427  # more, when three warpgroups apply block scales
+    dequant_cycles: float = 683.0  # to wait for a stage's loads, and fence its stores
+    dequant_slot_cycles: float = 1.63
+    fragment_cycles: float = 104.0  # to dequantise in registers: the first loads, the last WGMMA
+    fragment_slot_cycles: float = 1.79
+    fragment_wait: float = 0.381  # the share of tensor-core time that dequantising does not overlap
+    transposing_cycles: float = 0.0672  # for each sum of a swapped tile
+    round_cycles: float = 87.8  # more, for each round of that
+    fixup_cycles: float = 2490.0  # for a split tile's parts to publish their sums and be counted
+    part_cycles: float = 8.32  # more, for each part that the last one adds
+    partial_line_cycles: float = 2.71  # for one SM to write or read a line of sums
+    spread_cost: float = 0.492  # of reading them, where each part's SM takes some of the rows
+    streaming_cost: float = 0.138  # more, for streamed tiles, which share less in L2
+    cluster_sum_cycles: float = 310.0  # for a cluster's parts to signal each other
+    sent_sum_cycles: float = 0.202  # for each sum that a CTA sends to another
+    added_sum_cycles: float = 4.92  # for each that a thread of the host adds
+    # A busy GPU runs at its power limit, so all that it does also slows its clock.
+    tensor_us_per_tflop: float = 211.0
+    promotion_us_per_tslot: float = 11.0
+    smem_us_per_gb: float = 0.693
+    l2_us_per_gb: float = 0.608
+    hbm_us_per_gb: float = 49.1
+
+
+CONSTANTS = Constants()

@@ -1,0 +1,84 @@
+"""The cycles that one SM takes for a stage, and for a tile."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from qgemm.lowering.problem import GemmDesc
+from qgemm.planner.cost.constants import Constants
+from qgemm.planner.features import Array, CostFeatures
+
+BOUNDS = (
+    "tensor cores",
+    "promotion",
+    "widening",
+    "shared memory",
+    "L2",
+    "latency",
+    "the epilogue",
+    "HBM",
+)
+
+
+class TileTimes(NamedTuple):
+    stages: Array  # the mainloop, once it is under way
+    mainloop: Array
+    epilogue: Array
+    period: Array  # from one tile's start to the next's
+
+
+def fetch_cycles(desc: GemmDesc, t: CostFeatures, c: Constants, split_lines: bool) -> Array:
+    """For one SM to ask for one stage."""
+    cycles = t.fetched_lines * c.load_line_cycles * (1 + split_lines * c.split_line_cost)
+    return cycles + desc.gathers_by_copy * t.tile_m * c.gather_line_cycles
+
+
+def stage_cycles(t: CostFeatures, c: Constants, rate: int, fetch: Array) -> tuple[Array, ...]:
+    """What each of the first of BOUNDS would allow."""
+    tensor_cores = t.product_bytes / rate + t.copying_slots
+    promoting = t.promotions * c.promotion_cycles + t.promotion_slots * c.promotion_slot_cycles
+    by_warps = c.dequant_cycles + t.dequant_slots * c.dequant_slot_cycles
+    in_registers = c.fragment_cycles + t.fragment_slots * c.fragment_slot_cycles
+    in_registers += tensor_cores * c.fragment_wait
+    return (
+        tensor_cores * (1 + t.third_promoter * c.third_promoter_cost),
+        np.where(t.promotions > 0, tensor_cores * t.waited_share + promoting, 0),
+        np.where(t.dequant_slots > 0, by_warps, (t.fragment_slots > 0) * in_registers),
+        t.smem_bytes / c.smem_bytes_per_cycle,
+        np.maximum(fetch, t.lines * c.arrival_line_cycles),
+        np.maximum(
+            np.maximum(
+                (c.load_latency + (t.cluster_m * t.cluster_n > 1) * c.multicast_latency)
+                / (t.stages - 1),
+                c.stage_cycles,
+            ),
+            t.boxes * c.box_cycles,
+        ),
+    )
+
+
+def tile_cycles(
+    t: CostFeatures, c: Constants, k_tiles: Array, stage: Array, fetch: Array
+) -> TileTimes:
+    buffered = (t.stages - 1) * stage
+    mainloop = k_tiles * stage + soft_maximum(buffered, c.miss_latency) - buffered
+    steps = t.epi_tiles * (c.step_cycles + (t.epi_buffers == 1) * c.slot_cycles)
+    stores = t.stored_lines * c.store_line_cycles
+    epilogue = soft_maximum(t.epilogue_cycles * c.issue_cycles + steps, stores) + c.tile_cycles
+    epilogue += t.transposed_sums * c.transposing_cycles + t.transposing_rounds * c.round_cycles
+    # The consumers are busy for both in turn, or with TMEM for the epilogue alone.
+    consumers = np.where(t.overlaps, epilogue, (mainloop + epilogue) / t.pingpong_groups)
+    hidden = soft_maximum(mainloop, consumers, k_tiles * fetch + stores)
+    return TileTimes(
+        k_tiles * stage,
+        mainloop,
+        epilogue,
+        np.where(t.pingpong_groups + t.overlaps == 1, consumers, hidden),
+    )
+
+
+def soft_maximum(*times: Array | float) -> Array:
+    """Two resources that are both nearly saturated get in each other's way."""
+    total = reduce(np.add, [np.square(np.square(np.square(time))) for time in times])
+    return np.asarray(np.sqrt(np.sqrt(np.sqrt(total))))
