@@ -15,7 +15,7 @@ from qgemm.frontend.call import check_call
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import make_plan
 from qgemm.planner.target import TARGETS
-from qgemm.runtime import cache, compiler, device, planning
+from qgemm.runtime import cache, compiler, device, planning, problems
 
 SQUARE = {"a": meta(4096, 4096), "b": meta(4096, 4096)}
 
@@ -57,8 +57,8 @@ def test_other_cards_are_modelled_as_themselves(card, tflops, tb_per_s):
 @pytest.mark.parametrize("pins", [{}, {"split_k": "stream"}, {"cluster": (2, 2)}, {"max_sms": 120}])
 def test_a_stored_plan_is_refitted_to_the_device(sms, pins, monkeypatch):
     plan = qgemm.Plan.from_json(qgemm.plan(qgemm.Spec(), SQUARE, "h100", **pins).to_json())
-    placed = planning.build_problem(check_call(qgemm.Spec(), SQUARE), "sm90")
-    monkeypatch.setattr(planning, "build_problem", lambda *_: placed)
+    placed = problems.build_problem(check_call(qgemm.Spec(), SQUARE), "sm90")
+    monkeypatch.setattr(problems, "build_problem", lambda *_: placed)
     monkeypatch.setattr(planning, "Launch", lambda plan, *_: plan)
     monkeypatch.setattr(device, "target_of", lambda _: replace(TARGETS["h200"], sms=sms))
     fitted = planning.prepare_launch(SimpleNamespace(device=torch.device("cuda", 0)), plan)

@@ -24,7 +24,9 @@ REFERENCE = "def reference(a, b):\n    return a @ b.T\n"
 def describe_launch(plan, tensors):
     """The kernel's parameters: pointers, the table of sizes, and each tensor map with its shape."""
     config = plan.config
-    placed = build_problem(check_call(plan.problem.spec, tensors), plan.arch)[1]
+    placed = build_problem(
+        check_call(plan.problem.spec, tensors), plan.arch, plan.problem.desc.transposed_operand
+    )[1]
     views = {place.storage.name: place.view for place in placed}
     pointers = pointer_names(config)
     table = [*plan.sizes, *(entry for view in views.values() for entry in view)]

@@ -55,6 +55,10 @@ def rotary(t):
 
 PRODUCTS = {
     "column-major a": (Spec(), lambda t: dense(t) | {"a": meta(K, t).mT}),
+    "fp32 with a row-major b": (
+        Spec(),
+        lambda t: {"a": meta(t, K).float(), "b": meta(K, N).float()},
+    ),
     "column-major out": (Spec(out_layout="col"), lambda t: dense(t) | {"c": meta(t, N)}),
     "given out": (Spec(), lambda t: dense(t) | {"out": meta(t, N, dtype=torch.float32)}),
     "batched": (Spec(), lambda t: {"a": meta(4, t, K), "b": meta(4, N, K).mT}),

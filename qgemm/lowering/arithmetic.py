@@ -57,6 +57,11 @@ class Arithmetic:
         """Only 16-bit operands can be read transposed."""
         return self.operand(name).bits != 16
 
+    @property
+    def can_transpose_in_registers(self) -> bool:
+        """WGMMA takes one operand from registers, and threads can load fp32 in any order."""
+        return self.arch == "sm90" and self.a.bits == self.b.bits == 32 and not self.promotes
+
     def describe(self) -> str:
         text = f"the tensor cores multiply {self.a.staged} by {self.b.staged}"
         if self.staged_bits == 32:

@@ -33,6 +33,7 @@ from qgemm.values import round_up
 
 MAX_GATHER_BYTES = ALIGNMENT * (2**32 - 1)  # gathered lines are counted in 32 bits
 _PADDED_LINE = 128  # elements
+ACROSS_K: dict[str, Order] = {"a": "col", "b": "row"}
 
 
 class Placed(NamedTuple):
@@ -61,13 +62,22 @@ def spreads_groups(
     )
 
 
-def place_all(call: Call, arithmetic: Arithmetic, grain: int) -> list[Placed]:
+def place_all(
+    call: Call, arithmetic: Arithmetic, grain: int, transposed: str | None
+) -> list[Placed]:
     """The operands first, and the outputs last."""
     spec, shapes, program = call.spec, call.shapes, call.program
     if spreads_groups(spec.varlen, arithmetic, program, grain):
         placed = [_place_spread(call, operand) for operand in call.operands]
     else:
-        placed = [_place_operand(call, arithmetic, name, grain) for name in ("a", "b")]
+        placed = [
+            _place_operand(call, arithmetic, x, grain, arithmetic.needs_k_major(x)) for x in "ab"
+        ]
+        if transposed and arithmetic.can_transpose_in_registers:
+            position = "ab".index(transposed)
+            as_it_lies = _place_operand(call, arithmetic, transposed, grain, k_major=False)
+            if placed[position].copy and not as_it_lies.copy:
+                placed[position] = as_it_lies
     placed += [
         _place_scale(call, arithmetic, name) for name in SCALE_KEYS if name in call.arguments
     ]
@@ -106,18 +116,19 @@ def _view(tensor: Tensor, batch: tuple[int, ...]) -> View:
     return view
 
 
-def _place_operand(call: Call, arithmetic: Arithmetic, name: str, grain: int) -> Placed:
+def _place_operand(
+    call: Call, arithmetic: Arithmetic, name: str, grain: int, k_major: bool
+) -> Placed:
     spec, tensor, batch = call.spec, call.arguments[name], call.shapes.groups
     along_k: Order = "row" if name == "a" else "col"
-    across_k: Order = "col" if name == "a" else "row"
 
     # A tile may start at any line, but only at an aligned place within one.
     needed: Order | None = None
     why = "its ragged or gathered axis is the contiguous one"
-    if arithmetic.needs_k_major(name):
+    if k_major:
         needed, why = along_k, "the tensor cores take this type only with K contiguous"
     elif spec.varlen == "k":
-        needed = across_k
+        needed = ACROSS_K[name]
     elif name == "a" and (spec.varlen or spec.gather):
         needed = along_k
     elif name == "b" and _halves_are_unaligned(call.program, grain):

@@ -11,7 +11,7 @@ from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import Copy, Storage
 from qgemm.lowering.arithmetic import Arithmetic, lower
 from qgemm.lowering.flatten import flatten_batches
-from qgemm.lowering.placement import Placed, place_all, spreads_groups
+from qgemm.lowering.placement import ACROSS_K, Placed, place_all, spreads_groups
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
 MAX_GRAIN = 256
@@ -54,6 +54,13 @@ class GemmDesc:
         """Whether `cp.async` fetches A. Threads that dequantise A look its rows up themselves."""
         return self.gather and not self.spreads_groups and not self.arithmetic.dequantizes("a")
 
+    @cached_property
+    def transposed_operand(self) -> str | None:
+        """The one that is read across K as it lies, though the tensor cores need it K-major."""
+        if not self.arithmetic.can_transpose_in_registers:
+            return None
+        return next((x for x, order in ACROSS_K.items() if self.storage[x].order == order), None)
+
     @property
     def ragged_rows(self) -> bool:
         return self.varlen in ("m", "masked")
@@ -71,7 +78,10 @@ class Problem:
     copies: tuple[Copy, ...]
 
 
-def build_problem(call: Call, arch: str) -> tuple[Problem, list[Placed]]:
+def build_problem(
+    call: Call, arch: str, transposed: str | None = None
+) -> tuple[Problem, list[Placed]]:
+    """`transposed` names an operand for the kernel to transpose, if that saves its copy."""
     call = flatten_batches(call)
     spec, shapes, program = call.spec, call.shapes, call.program
     batches = math.prod(shapes.groups)
@@ -90,7 +100,7 @@ def build_problem(call: Call, arch: str) -> tuple[Problem, list[Placed]]:
 
     halves_whole = any(WHOLE in columns.folds for columns in program.widths)
     grain = math.gcd(shapes.n, MAX_GRAIN) if halves_whole else MAX_GRAIN
-    placed = place_all(call, arithmetic, grain)
+    placed = place_all(call, arithmetic, grain, transposed)
     storages = tuple(place.storage for place in placed)
     modes = spec.varlen, spec.gather, spec.scatter, spec.symmetric
     desc = GemmDesc(*modes, arithmetic, program, storages, grain, call.epilogue.name)

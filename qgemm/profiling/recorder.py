@@ -15,16 +15,16 @@ from qgemm.frontend.index_checks import check_index_values
 from qgemm.frontend.memory import materialize_all, needs_materializing
 from qgemm.frontend.spec import Spec, variant
 from qgemm.frontend.vectors import as_matrices
-from qgemm.lowering.problem import build_problem
 from qgemm.planner.config import timeline as layout
 from qgemm.planner.pins import Pins
-from qgemm.planner.plan import Plan, adapt
+from qgemm.planner.plan import Plan
 from qgemm.profiling.result import Profile
 from qgemm.profiling.timeline import Recording, Timeline, clock_ghz
 from qgemm.runtime.device import target_of
 from qgemm.runtime.dispatch import check
 from qgemm.runtime.launch import Launch
 from qgemm.runtime.planning import plan_call, prepare_launch
+from qgemm.runtime.problems import fit_plan
 from qgemm.tuning.replicas import replicate, spanned_bytes, tensors_in
 from qgemm.tuning.timing import capture
 
@@ -82,7 +82,7 @@ def _plan_for(call: Call, plan: Plan | None) -> Plan:
     gpu = target_of(call.device.index)
     if plan.target.chip != gpu.chip:
         return plan  # which `prepare_launch` refuses
-    return adapt(plan, build_problem(call, gpu.arch)[0], gpu)
+    return fit_plan(plan, call, gpu)[0]
 
 
 def _calls(plan: Plan, tensors: Tensors) -> list[Tensors]:

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from qgemm.environment import compile_jobs, log
 from qgemm.frontend.call import Call
-from qgemm.lowering.problem import Problem, build_problem
+from qgemm.lowering.problem import Problem
 from qgemm.planner.pins import Pins
-from qgemm.planner.plan import Plan, adapt
+from qgemm.planner.plan import Plan
 from qgemm.planner.target import Target
 from qgemm.planner.token_counts import distances, token_sizes
 from qgemm.runtime import device
 from qgemm.runtime.background import GUESSED, NEEDED, compile_later
+from qgemm.runtime.problems import choose_problem, fit_plan
 from qgemm.runtime.rehearsal import Rehearsal, transpositions
 from qgemm.runtime.tuned import choose_plan
 from qgemm.values import BoundedCache
@@ -43,12 +44,15 @@ def note_token_count(problem: Problem, target: Target) -> None:
 
 
 def _expect(target: Target, priority: float, call: Call, plan: Plan | None) -> None:
-    problem, placed = build_problem(call, target.arch)
+    problem, placed = choose_problem(call, target, Pins())
     if problem.m and problem.n and problem.batches:
         if priority == NEEDED:  # the sizes of one use, such as a last, short chunk, count as one
             layer, tokens = _layer_and_tokens(problem, target)
             _counts.keep(layer, {tokens, *_counts.get(layer, ())})
-        plan = adapt(plan, problem, target) if plan else choose_plan(problem, target, Pins())
+        if plan:
+            plan, placed = fit_plan(plan, call, target)
+        else:
+            plan = choose_plan(problem, target, Pins())
         compile_later(plan.config, priority)
         for recipe in transpositions(call, placed, target):
             compile_later(recipe, priority)

@@ -3,13 +3,13 @@
 from qgemm.environment import log, logs
 from qgemm.errors import DeviceError, PlanError
 from qgemm.frontend.call import Call
-from qgemm.lowering.problem import build_problem
 from qgemm.planner.pins import Pins
-from qgemm.planner.plan import Plan, adapt
+from qgemm.planner.plan import Plan
 from qgemm.planner.target import TARGETS, find_target
 from qgemm.runtime import device
 from qgemm.runtime.ahead import note_token_count
 from qgemm.runtime.launch import Launch
+from qgemm.runtime.problems import choose_problem, fit_plan
 from qgemm.runtime.tuned import choose_plan
 
 
@@ -24,11 +24,11 @@ def plan_call(call: Call, target: str | None, pins: Pins) -> Plan:
         gpu = find_target(target)
     else:
         gpu = device.target_of(call.device.index) if call.device.type == "cuda" else TARGETS["h100"]
-    return _logged(choose_plan(build_problem(call, gpu.arch)[0], gpu, pins))
+    return _logged(choose_plan(choose_problem(call, gpu, pins)[0], gpu, pins))
 
 
 def check_plan_serves(plan: Plan, call: Call) -> None:
-    adapt(plan, build_problem(call, plan.arch)[0])
+    fit_plan(plan, call)
 
 
 def prepare_launch(call: Call, plan: Plan | None) -> Launch:
@@ -41,10 +41,10 @@ def prepare_launch(call: Call, plan: Plan | None) -> Launch:
             f"{target.chip}; make one with target={target.name!r}"
         )
     device.warn_if_unproven(target.arch)
-    problem, placed = build_problem(call, target.arch)
     if plan:
-        plan = adapt(plan, problem, target)
+        plan, placed = fit_plan(plan, call, target)
     else:
+        problem, placed = choose_problem(call, target, Pins())
         plan = choose_plan(problem, target, Pins())
         note_token_count(problem, target)
     return Launch(_logged(plan), call, placed)

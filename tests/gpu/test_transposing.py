@@ -4,14 +4,22 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import DEVICE, check, check_allocated, operands, rand, run
+from harness import DEVICE, check, check_allocated, ints, offsets, operands, rand, run
 from strided import TRANSPOSED_SOURCES
 
+import qgemm
+import qgemm.language as ql
 from qgemm import Spec
 from qgemm.frontend.storage import Copy
 from qgemm.runtime.transpose import Copier
 
 pytestmark = pytest.mark.gpu
+
+
+@qgemm.epilogue
+def product_of_halves(acc):
+    first, second = ql.split_halves(acc)
+    return first * second
 
 
 def random_bits(dtype):
@@ -51,3 +59,46 @@ def test_a_column_major_output_is_copied_back():
     c = rand(3, 2, 72, 80, order="col").transpose(0, 1)
     (expected,) = check(Spec(), tensors | {"c": c})
     assert torch.equal(run(Spec(), tensors | {"c": c, "out": c}), expected)
+
+
+def small_integers(m, n, k, a_order, b_order, batch=()):
+    """TF32 holds them exactly."""
+    a = rand(*batch, m, k, dtype=torch.float32, order=a_order, scale=3).round_()
+    return {"a": a, "b": rand(*batch, k, n, dtype=torch.float32, order=b_order, scale=3).round_()}
+
+
+@pytest.mark.own_backend
+@pytest.mark.parametrize(
+    ("name", "pins"),
+    [
+        ("b", {}),
+        ("b", {"tile": (8, 64), "max_sms": 3}),
+        ("b", {"tile": (64, 64), "cluster": (2, 1), "stages": 2}),
+        ("b", {"tile": (256, 128), "cluster": (1, 2), "max_sms": 2}),
+        ("b", {"tile": (72, 256), "cluster_k": 2}),
+        ("b", {"tile": (32, 128), "split_k": 3}),
+        ("a", {}),
+        ("a", {"tile": (128, 256), "cluster": (2, 1), "max_sms": 2}),
+        ("a", {"tile": (192, 96), "cluster": (1, 2)}),
+        ("a", {"tile": (256, 64), "split_k": 3}),
+    ],
+)
+def test_the_kernel_transposes_fp32(name, pins):
+    order = "row" if name == "b" else "col"
+    tensors = small_integers(300, 332, 204, order, order)
+    plan = qgemm.plan(Spec(), tensors, **pins)
+    assert plan.problem.desc.transposed_operand == name and not plan.problem.copies
+    check(Spec(), tensors, **pins)
+    check(Spec(), small_integers(12, 36, 4, order, order), **pins)
+
+
+@pytest.mark.parametrize("order", ["row", "col"])
+def test_it_does_so_with_batches_and_halves(order):
+    tensors = small_integers(100, 208, 72, order, order, (3,))
+    check(Spec(epilogue=product_of_halves), tensors)
+
+
+def test_it_does_so_with_gathered_groups():
+    tensors = small_integers(100, 208, 72, "row", "row", (3,))
+    tensors |= {"a": tensors["a"][0], "a_index": ints(list(range(99, -1, -1)))}
+    check(Spec(varlen="m", gather=True), tensors | {"cu_seqlens": offsets([7, 0, 93])})

@@ -137,7 +137,7 @@ class DequantWgmma:
         for group, (first, strip) in enumerate(self._groups, 1):
             following = self._words(stage, group) if group < len(self._groups) else []
             fragments = [
-                _settled(self._fragment(words, block, scales.get(strip), tiny=bool(small)))
+                settled(self._fragment(words, block, scales.get(strip), tiny=bool(small)))
                 for block in range(first, first + K_BLOCKS)
             ]
             words = following
@@ -155,6 +155,6 @@ class DequantWgmma:
             warpgroup.commit_group()
 
 
-def _settled(words: Sequence[Any]) -> list[Any]:
+def settled(words: Sequence[Any]) -> list[Any]:
     """Keeps the compiler from computing these after the fence that must follow them."""
     return ptx.assemble("", [Int32] * len(words), updating=words)

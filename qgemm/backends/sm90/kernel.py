@@ -4,13 +4,20 @@ from functools import partial
 
 from qgemm.backends.common.consumer.warps import MainloopType
 from qgemm.backends.common.skeleton import PersistentKernel, run_roles
-from qgemm.backends.sm90.mainloop import AccumulatingMainloop, DequantMainloop, PromotingMainloop
+from qgemm.backends.sm90.mainloop import (
+    AccumulatingMainloop,
+    DequantMainloop,
+    PromotingMainloop,
+    TransposingMainloop,
+)
 from qgemm.planner.config.kernel import KernelConfig
 
 
 def _mainloop(config: KernelConfig) -> MainloopType:
     if config.desc.arithmetic.promotes:
         return PromotingMainloop
+    if config.desc.transposed_operand:
+        return TransposingMainloop
     return DequantMainloop if config.dequantizes_in_registers else AccumulatingMainloop
 
 

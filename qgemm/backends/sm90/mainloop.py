@@ -14,6 +14,7 @@ from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.dequant_wgmma import DequantWgmma
 from qgemm.backends.sm90.transpose import transposed
+from qgemm.backends.sm90.transposing_wgmma import TransposingWgmma
 from qgemm.backends.sm90.wgmma import DSL_TYPES, InlineWgmma, MmaTile, Wgmma
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
 from qgemm.planner.config.kernel import STRIP_ROWS
@@ -73,6 +74,22 @@ class DequantMainloop(_WgmmaMainloop):
         sums = Accumulator(self.whole.strips, self.whole.columns, Float32).filled()
         for _ in loop(0, work.k_tiles(self.context.arguments)):
             wgmma.look_ahead()
+            stages.wait_until_full(state)
+            wgmma.accumulate(sums, state.index.value)
+            stages.release(state.index.value)
+            state.advance()
+        issued()
+        return sums
+
+
+class TransposingMainloop(_WgmmaMainloop):
+    """The same for fp32 across K. While one warpgroup loads its fragments, another multiplies."""
+
+    def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
+        stages, state = self.context.stages, self.state
+        wgmma = TransposingWgmma(self.context, self.whole)
+        sums = Accumulator(self.whole.strips, self.whole.columns, Float32).filled()
+        for _ in loop(0, work.k_tiles(self.context.arguments)):
             stages.wait_until_full(state)
             wgmma.accumulate(sums, state.index.value)
             stages.release(state.index.value)

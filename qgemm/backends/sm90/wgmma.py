@@ -34,7 +34,7 @@ class MmaTile(NamedTuple):
         return self.rows // WGMMA_ROWS
 
 
-def _sides(context: Context) -> tuple[OperandLoad, OperandLoad]:
+def sides(context: Context) -> tuple[OperandLoad, OperandLoad]:
     """The operand that gives the instruction its rows, and the one that gives it its columns."""
     a, b = context.config.loads
     return (b, a) if context.config.swap_ab else (a, b)
@@ -57,7 +57,7 @@ def declare_descriptor(name: str, load: OperandLoad, operand: int) -> str:
 
 class Wgmma:
     def __init__(self, context: Context, mma_tile: MmaTile) -> None:
-        self._context, self._columns, self._loads = context, mma_tile.columns, _sides(context)
+        self._context, self._columns, self._loads = context, mma_tile.columns, sides(context)
         self._element = DSL_TYPES[context.desc.arithmetic.a.staged.name]  # and b's
         mma = self._instruction()
         thread = mma.get_slice(0)
@@ -105,7 +105,7 @@ class InlineWgmma:
     """
 
     def __init__(self, context: Context, mma_tile: MmaTile) -> None:
-        self._mma_tile, self._loads = mma_tile, _sides(context)
+        self._mma_tile, self._loads = mma_tile, sides(context)
         pairs = zip(self._loads, (mma_tile.first_row, mma_tile.first_column), strict=True)
         self._descriptors = [
             uniform(descriptor(load, _first_address(context, load, first))) for load, first in pairs

@@ -41,12 +41,32 @@ CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 _PINNABLE_CLUSTERS = (*CLUSTERS, (4, 2), (2, 4), (8, 1), (1, 8))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _LARGEST_STAGE = 2**21  # multiply-adds, where a stage is deepened to give narrow weights long lines
+_FRAGMENT_ADDRESSES = 8  # registers, with those that put a fragment's words in order
+_TALLEST_ALONE = 128  # rows of a swapped tile that one warpgroup transposes and multiplies
 _STAGES_BESIDE_L1 = 160 << 10  # bytes: L1 has what shared memory leaves of 256 KiB
 
 
 def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
     check_tiling(desc, tiling, SHAPES, _PINNABLE_CLUSTERS, _SCHEDULERS, splits_in_clusters=True)
-    return (_swapped if tiling.layout.swap_ab else _upright)(desc, tiling)
+    config = (_swapped if tiling.layout.swap_ab else _upright)(desc, tiling)
+    return _transposing(desc, tiling, config) if desc.transposed_operand else config
+
+
+def _transposing(desc: GemmDesc, tiling: TileConfig, config: ArchConfig) -> ArchConfig:
+    """The operand that gives the instruction its rows goes by registers."""
+    swap_ab, name = tiling.layout.swap_ab, desc.transposed_operand
+    load = config.loads.operands[swap_ab]
+    if load.name != name or load.box.pitch != LINE_BYTES:
+        raise PlanError(f"to transpose {name}, WGMMA needs whole lines of it as its rows")
+    # A warpgroup waits out each stage. Unless memory is the bound, another must fill the gaps.
+    if tiling.layout.pingpong and not (swap_ab and tiling.tile[0] <= _TALLEST_ALONE):
+        raise PlanError(f"to transpose {name}, this tile needs the cooperative schedule")
+    warps = config.roles[-1].warps // tiling.layout.pingpong_groups
+    held = config.held_registers + load.stage_bytes // (4 * warps * WARP) + _FRAGMENT_ADDRESSES
+    duty = f"loads {load.name.upper()} across K; {config.roles[-1].duty}"
+    roles = register_roles(desc, config.loads, config.roles[-1].warps // 4, held, duty)
+    _check_registers(tiling, roles, held, config.mma_columns)
+    return config._replace(roles=roles, held_registers=held)
 
 
 def _check_registers(
