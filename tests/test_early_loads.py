@@ -147,3 +147,18 @@ def test_a_graph_keeps_it_for_its_inputs_alone(promised, x, w, how, grad):
 def test_the_command_line_has_it(capsys):
     main(["plan", "--m", "8", "--n", "64", "--k", "64", "--constant-b", "--json"])
     assert qgemm.Plan.from_json(capsys.readouterr().out).sizes.constant_b
+
+
+def test_a_redistributed_b_is_waited_for(promised, x, w):
+    from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        mesh = init_device_mesh("cpu", (2,))
+        for of_a, of_b in ((Replicate(), Shard(1)), (Shard(0), Shard(1)), (Shard(1), Shard(0))):
+            a, b = DTensor.from_local(x, mesh, [of_a]), DTensor.from_local(w, mesh, [of_b])
+            qgemm.matmul(CONSTANT, a=a, b=b)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert promised == [True, False, True]
