@@ -53,14 +53,8 @@ def _show(options: argparse.Namespace) -> None:
     winners = tuned.winners()
     print(f"{tuning_file()}: {len(winners)} tuned product(s)")
     rows = [
-        (
-            "",
-            product.target,
-            "{} x {} x {}, {} batch(es)".format(*product[2:6]),
-            f"{us:.1f} us",
-            str(pins),
-        )
-        for product, (pins, us) in winners.items()
+        ("", x.target, f"{x.m} x {x.n} x {x.k}, {x.batches} batch(es)", f"{us:.1f} us", str(pins))
+        for x, (pins, us) in winners.items()
     ]
     if rows:
         print(table(rows, right=[3]))

@@ -42,12 +42,10 @@ def _run(options: argparse.Namespace) -> None:
 
     if no_gpu:
         tensors = _operands(_CPU_SIZE, "cpu")
-    error = relative_error(
-        qgemm.matmul(spec, tensors), tensors["a"].double() @ tensors["b"].double()
-    )
-    where = (
-        f"the reference on the CPU, at size {_CPU_SIZE}" if no_gpu else torch.cuda.get_device_name()
-    )
+    exact = tensors["a"].double() @ tensors["b"].double()
+    error = relative_error(qgemm.matmul(spec, tensors), exact)
+    on_cpu = f"the reference on the CPU, at size {_CPU_SIZE}"
+    where = on_cpu if no_gpu else torch.cuda.get_device_name()
     print(f"Ran {where}: relative error {error:.1e} against float64")
     if not no_gpu:
         torch.matmul(*tensors.values())

@@ -104,7 +104,7 @@ def _argument(epilogue: Epilogue, text: str, usual: Wanted) -> tuple[str, Any]:
             f"--arg {name}: the epilogue {epilogue.name} takes "
             f"{', '.join(epilogue.keys) or 'no arguments'}{suggestion(name, epilogue.keys)}"
         )
-    default = epilogue.parameters[name].default
+    role, default = epilogue.parameters[name]
     if has_value and traits:
         raise SpecError(f"--arg {text}: {head} names a tensor, which takes no value")
     if has_value:
@@ -113,9 +113,7 @@ def _argument(epilogue: Epilogue, text: str, usual: Wanted) -> tuple[str, Any]:
         if traits or type(default) in (int, float, str):
             raise SpecError(f"--arg {text}: {name} is a ql.constexpr; write {name}=VALUE")
         return name, True
-    wanted = (
-        usual._replace(dtype="float32") if epilogue.parameters[name].role == "scalar" else usual
-    )
+    wanted = usual._replace(dtype="float32") if role == "scalar" else usual
     for trait in traits:
         if trait in DTYPES:
             wanted = wanted._replace(dtype=DTYPES[trait])

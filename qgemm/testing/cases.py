@@ -95,9 +95,7 @@ def draw_size(rng: random.Random, most: int, step: int, large: bool) -> int:
         return 0
     else:
         edge = 64 * rng.randint(1, max(most // 64, 1)) + rng.choice([-step, 0, 0, step])
-        size = rng.choice(
-            [rng.randint(1, 20), rng.randint(1, most // 3), rng.randint(1, most), edge]
-        )
+        size = rng.choice([*(rng.randint(1, limit) for limit in (20, most // 3, most)), edge])
     return max(size // step, 1) * step
 
 
@@ -155,16 +153,11 @@ class Case:
     def tensors(self) -> dict[str, Any]:
         """On the CPU, so that a seed gives the same data on every machine."""
         template = self.subject.template
-        values = HardSampler(template, self.sizes, self.seed).tensors(
-            meta_tensors(template, self.sizes)
-        )
-        return self._assemble(
-            {name: layout.place(values.get(name)) for name, layout in self._layouts.items()}
-        )
+        sampler = HardSampler(template, self.sizes, self.seed)
+        values = sampler.tensors(meta_tensors(template, self.sizes))
+        return self._assemble({n: x.place(values.get(n)) for n, x in self._layouts.items()})
 
     def __str__(self) -> str:
-        facts = {
-            **self.sizes._asdict(),
-            **{p: self.pins.get(p) for p in ("swizzle", "max_sms", "split_k")},
-        }
+        pins = {name: self.pins.get(name) for name in ("swizzle", "max_sms", "split_k")}
+        facts = self.sizes._asdict() | pins
         return ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)

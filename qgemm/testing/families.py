@@ -131,9 +131,8 @@ def _kinds_of_plan(target: str) -> Iterator[Subject]:
         traits = {(plan.schedule, height_class(plan)), (plan.schedule, plan.cluster)}
         if traits - seen:
             seen |= traits
-            name = "plan/{}-{}x{}-cluster-{}x{}".format(
-                plan.schedule, *plan.tile[:2], *plan.cluster
-            )
+            (m, n, _), (down, across) = plan.tile, plan.cluster
+            name = f"plan/{plan.schedule}-{m}x{n}-cluster-{down}x{across}"
             yield replace(plain, name=name, pins=plan.decisions)
     ragged = _subject("plan", _TEMPLATES["mode/ragged-k"], target)
     wishes: list[tuple[Subject, str, dict[str, Any]]] = [

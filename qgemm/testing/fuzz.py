@@ -94,9 +94,8 @@ def run_fuzzer(
     for seed, (_, *later) in sorted(failed.items()):
         if later:
             print(f"also failed: {command(seed)} N, for N in {', '.join(map(str, later))}")
-    report.counts["kernels passed" if device == "cuda" else "kernels drawn"] = len(seeds) - len(
-        failed
-    )
+    outcome = "kernels passed" if device == "cuda" else "kernels drawn"
+    report.counts[outcome] = len(seeds) - len(failed)
     ending = (
         f"{kernels.total():,} cases over {len(kernels):,} distinct kernels in "
         f"{time.monotonic() - start:.0f} s; {sum(map(len, failed.values())):,} failed."

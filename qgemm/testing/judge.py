@@ -1,6 +1,6 @@
 """Runs a case, and judges all that it wrote against the reference on the CPU."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,16 +31,12 @@ class Trial:
         named = {name: v for name, v in self.originals.items() if isinstance(v, Tensor)}
         named |= {output_name(i): out for i, out in enumerate(self.originals["out"] or ())}
         self._named = named
-        moved = replicate(
-            {"tensors": self.originals, "memory": {n: memory_of(t) for n, t in named.items()}},
-            device,
-        )
+        memory = {name: memory_of(tensor) for name, tensor in named.items()}
+        moved = replicate({"tensors": self.originals, "memory": memory}, device)
         self.tensors, self._memory = moved["tensors"], moved["memory"]
         target = case.subject.target if device == "cpu" else None
         self.plan = case.plan(self.tensors, target)
-        self.launch: Callable[[], Any] = partial(
-            qgemm.matmul, case.spec, self.tensors, plan=self.plan
-        )
+        self.launch = partial(qgemm.matmul, case.spec, self.tensors, plan=self.plan)
 
     def fault(self) -> str | None:
         """Launches, and says what is wrong."""

@@ -46,7 +46,7 @@ class Sampler:
         return range(self.tokens)
 
     def spoil(self, values: Tensor, name: str) -> None:
-        """A chance to mark those elements of an operand that no group owns."""
+        """A hook, to poison the elements of an operand that no group owns."""
 
     def tensors(self, metas: Mapping[str, Any]) -> dict[str, Any]:
         """Fills in what `meta_tensors` gave."""
@@ -72,9 +72,8 @@ class Sampler:
 
     def _contents(self, name: str, meta: Tensor) -> Tensor:
         if name in INDEX_KEYS:
-            return torch.tensor(
-                self._indices(name, len(meta)), dtype=meta.dtype, device=self.device
-            )
+            indices = self._indices(name, len(meta))
+            return torch.tensor(indices, dtype=meta.dtype, device=self.device)
         if meta.is_floating_point():
             return self._normal(*meta.shape).to(meta.dtype)
         return (self._uniform(*meta.shape) * TABLE_SIDE).to(meta.dtype)
@@ -115,12 +114,10 @@ class Sampler:
             scales = self._factors(factor, *geometry.leading, *geometry.scale_extents(kind))
             if kind.micro:
                 scales = _encode_scales(scales, kind)
-            blocked = self.template.is_blocked(name)
-            made[key] = (
-                self._block(scales, kind, geometry, len(metas[key]))
-                if blocked
-                else k_last(name, scales)
-            )
+            if self.template.is_blocked(name):
+                made[key] = self._block(scales, kind, geometry, len(metas[key]))
+            else:
+                made[key] = k_last(name, scales)
         return made
 
     def _factors(self, typical: float, *shape: int) -> Tensor:
@@ -164,11 +161,8 @@ class HardSampler(Sampler):
         return bounds
 
     def draw_counts(self) -> list[int]:
-        m, rng = self.sizes.m, self.rng
-        return [
-            rng.choice([0, m, *rng.choices(range(m + 1), k=3)])
-            for _ in range(self.sizes.groups or 0)
-        ]
+        m, rng, groups = self.sizes.m, self.rng, self.sizes.groups or 0
+        return [rng.choice([0, m, *rng.choices(range(m + 1), k=3)]) for _ in range(groups)]
 
     def draw_places(self) -> range:
         return range(-2, self.tokens + 2)
@@ -189,7 +183,7 @@ def bits(tensor: Tensor) -> Tensor:
 
 
 def _spread(element: Element) -> float | None:
-    """At which a format of little range uses most of its codes."""
+    """The standard deviation at which a format of little range uses most of its codes."""
     return element.largest / 3 if element.packed or element.integer else None
 
 

@@ -39,9 +39,8 @@ def run_checks(built: Sequence[Family], device: str, seconds: float, report: Rep
     for family, failure in run_jobs(partial(_check, device), built, 1, seconds):
         if failure:
             pins = f"pins {dict(family.pins)}\n" if isinstance(family, Subject) else ""
-            report.fail(
-                family.name, failure, f"{pins}to run it alone: qgemm selftest {family.name}"
-            )
+            again = f"to run it alone: qgemm selftest {family.name}"
+            report.fail(family.name, failure, pins + again)
         else:
             report.add("passed", family.name, _kernel(family))
 

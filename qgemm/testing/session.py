@@ -1,5 +1,6 @@
 """What the selftest and the stress tools do alike: find the GPU, build kernels, and report."""
 
+import contextlib
 import platform
 import textwrap
 from collections import Counter
@@ -50,13 +51,10 @@ class Session(NamedTuple):
     def describe(self) -> str:
         versions = [f"qgemm {qgemm.__version__}", f"Python {platform.python_version()}"]
         for package in _PACKAGES:
-            versions += [
-                f"{package} {found.version}" for found in metadata.distributions(name=package)
-            ][:1]
-        lines = [
-            *textwrap.wrap(", ".join(versions), 100, break_on_hyphens=False),
-            platform.platform(),
-        ]
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions.append(f"{package} {metadata.version(package)}")
+        lines = textwrap.wrap(", ".join(versions), 100, break_on_hyphens=False)
+        lines.append(platform.platform())
         if torch.cuda.is_available():
             gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
             lines.append(

@@ -112,18 +112,14 @@ def meta_outputs(spec: Spec, tensors: Mapping[str, Any], tokens: int | None) -> 
         shape = list(result.shape)
         if spec.scatter and output.axis != 0 and tokens is not None:
             shape[len(call.shapes.batch)] = tokens
-        outputs.append(
-            _meta(tuple(shape), result.dtype, "row" if output.reduction else spec.out_layout)
-        )
+        layout = "row" if output.reduction else spec.out_layout
+        outputs.append(_meta(tuple(shape), result.dtype, layout))
     return tuple(outputs)
 
 
 def _operand(template: ProductTemplate, name: str, sizes: Sizes) -> dict[str, Any]:
-    element, kind, geometry = (
-        template.element(name),
-        template.scale(name),
-        template.geometry(name, sizes),
-    )
+    element, kind = template.element(name), template.scale(name)
+    geometry = template.geometry(name, sizes)
     length, spare_bits = divmod(geometry.k * min(element.bits, 8), 8)
     if spare_bits:
         raise SpecError(f"k is {geometry.k}; {element} needs its elements to fill whole bytes")

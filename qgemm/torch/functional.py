@@ -48,7 +48,7 @@ def newton_schulz(
     first, cubic, quintic = coefficients
     dtype, exact = x.dtype, torch.promote_types(x.dtype, torch.float32)
     norm = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True, dtype=exact)
-    norm = norm.clamp(min=eps).to(dtype if dtype == torch.bfloat16 else exact)  # to stay narrow
+    norm = norm.clamp(min=eps).to(dtype if dtype == torch.bfloat16 else exact)  # bf16 stays bf16
     x = (x / norm).to(exact if exact == torch.float64 else torch.bfloat16)
     tall = not known(x.shape[-2] <= x.shape[-1])  # either way gives the same iteration
     for _ in range(steps):
@@ -76,22 +76,18 @@ def grouped_mm(
     if (offs is None) != (ranks == (3, 3)):
         raise SpecError("offs is needed exactly when mat_a or mat_b has two dimensions")
     if ranks == (3, 2):  # a ragged N is the transpose of a ragged M
-        result = product(
-            _spec(varlen="m", out_dtype=out_dtype), {"a": mat_b.mT, "b": mat_a.mT, "offs": offs}
-        ).mT
+        transposed = {"a": mat_b.mT, "b": mat_a.mT, "offs": offs}
+        result = product(_spec(varlen="m", out_dtype=out_dtype), transposed).mT
         return result if bias is None else (result + bias).to(result.dtype)
     varlen: Any = None if offs is None else "m" if ranks == (2, 3) else "k"
-    return product(
-        _spec(varlen=varlen, out_dtype=out_dtype),
-        {"a": mat_a, "b": mat_b, "offs": offs, "bias": bias},
-    )
+    tensors = {"a": mat_a, "b": mat_b, "offs": offs, "bias": bias}
+    return product(_spec(varlen=varlen, out_dtype=out_dtype), tensors)
 
 
 def scaled_mm(mat_a: Tensor, mat_b: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
     """Takes the arguments of `torch.nn.functional.scaled_mm`, or those of `torch._scaled_mm`."""
-    recipes = "scale_recipe_b" in keywords or (
-        len(arguments) > 1 and not isinstance(arguments[1], Tensor)
-    )
+    positional = len(arguments) > 1 and not isinstance(arguments[1], Tensor)
+    recipes = positional or "scale_recipe_b" in keywords
     return (_with_recipes if recipes else _with_shapes)(mat_a, mat_b, *arguments, **keywords)
 
 
@@ -125,14 +121,12 @@ def _with_recipes(
             scale = scale.mT
         fields[f"{name}_scale"], tensors[f"{name}_scale"] = kind, scale
         tensors[f"{name}_global_scale"] = whole[0] if whole else None
-    tiled = [
-        _listed(swizzle)[0] == SwizzleType.SWIZZLE_32_4_4 for swizzle in (swizzle_a, swizzle_b)
-    ]
-    if tiled[0] != tiled[1]:
+    tiled, b_tiled = (_listed(x)[0] == SwizzleType.SWIZZLE_32_4_4 for x in (swizzle_a, swizzle_b))
+    if tiled != b_tiled:
         raise SpecError("swizzle_a and swizzle_b differ; they need to be the same")
-    if not tiled[0] and scale_kind(fields["b_scale"]).micro:
+    if not tiled and scale_kind(fields["b_scale"]).micro:
         tensors["b_scale"] = tensors["b_scale"].reshape(mat_b.shape[-1], -1).mT
-    layout = "blocked" if tiled[0] else "plain"
+    layout = "blocked" if tiled else "plain"
     return _scaled(fields | {"scale_layout": layout}, tensors, output_dtype or mat_a.dtype)
 
 

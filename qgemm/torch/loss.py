@@ -57,11 +57,9 @@ def _allocate(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, share: Tensor, needs: list[bool]
 ) -> list[Tensor]:
     """Each token's loss, then the gradients of x, the weight and the bias, or empty tensors."""
-    shapes = (x.shape, weight.shape, weight.shape[:1])
-    d_x, d_weight, d_bias = (
-        shape if need else (0,) for shape, need in zip(shapes, needs, strict=True)
-    )
-    return [share.new_empty(shape) for shape in (share.shape, d_x, d_weight, d_bias)]
+    shapes = zip((x.shape, weight.shape, weight.shape[:1]), needs, strict=True)
+    gradients = [share.new_empty(shape if need else (0,)) for shape, need in shapes]
+    return [share.new_empty(share.shape), *gradients]
 
 
 def _row_ranges(total: int, most: int, least: int) -> list[slice]:
@@ -170,13 +168,6 @@ _sweep_operator = torch.library.custom_op("qgemm::cross_entropy_gradients", swee
 _sweep_operator.register_fake(_allocate)
 
 
-def _losses(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
-    logsumexp, target_logit = product(
-        _LOSS, {"a": x, "b": weight.mT, "bias": bias, "target": target}
-    )
-    return logsumexp - target_logit
-
-
 class _WeightedLoss(torch.autograd.Function):
     """The sum of `share` times each token's loss."""
 
@@ -193,11 +184,10 @@ class _WeightedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         _refuse_second_derivative()
+        found = zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad, strict=False)
         scaled = [
             torch.mul(saved, gradient, out=torch.empty_like(saved, dtype=dtype)) if need else None
-            for saved, dtype, need in zip(
-                ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad, strict=False
-            )
+            for saved, dtype, need in found
         ]
         return *scaled, None, None
 
@@ -206,16 +196,16 @@ class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, target: Tensor) -> Any:
         ctx.save_for_backward(x, weight, bias, target)
-        return _losses(x, weight, bias, target)
+        tensors = {"a": x, "b": weight.mT, "bias": bias, "target": target}
+        logsumexp, target_logit = product(_LOSS, tensors)
+        return logsumexp - target_logit
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         _refuse_second_derivative()
         needs = list(ctx.needs_input_grad[:3])
         _, *gradients = _sweep(*ctx.saved_tensors, gradient.contiguous(), needs)
-        return *(
-            found if need else None for found, need in zip(gradients, needs, strict=True)
-        ), None
+        return *(x if need else None for x, need in zip(gradients, needs, strict=True)), None
 
 
 def _refuse_second_derivative() -> None:
@@ -255,9 +245,8 @@ def linear_cross_entropy(
     poison = torch.where(wrong, math.nan, 1.0).to(exact)  # a factor, so gradients take it too
     share = counted.to(exact) / (counted.sum().clamp(min=1) if reduction == "mean" else 1)
 
-    tracked = torch.is_grad_enabled() and any(
-        t.requires_grad for t in (x, weight, bias) if t is not None
-    )
+    inputs = (x, weight) if bias is None else (x, weight, bias)
+    tracked = torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
     # In fp16 the gradients would underflow before a loss scale could reach them.
     if tracked and reduction != "none" and x.dtype != torch.float16:
         loss = _WeightedLoss.apply(x, weight, bias, target, share * poison)
@@ -272,11 +261,8 @@ def linear_cross_entropy(
 def _check(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, reduction: str) -> None:
     if reduction not in _REDUCTIONS:
         raise SpecError(f"reduction is {reduction!r}; it needs to be one of {_REDUCTIONS}")
-    if (
-        weight.dim() != 2
-        or x.dtype != weight.dtype
-        or not same_shape(x.shape[-1:], weight.shape[1:])
-    ):
+    matrix = weight.dim() == 2 and x.dtype == weight.dtype
+    if not (matrix and same_shape(x.shape[-1:], weight.shape[1:])):
         raise SpecError(
             f"x is {x.dtype} {tuple(x.shape)} and weight is {weight.dtype} {tuple(weight.shape)}; "
             "they need one dtype, and shapes (..., width) and (classes, width)"

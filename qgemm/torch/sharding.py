@@ -24,8 +24,9 @@ _TAILS = {
     "tile": (_ROWS, _COLUMNS),
     "per_row": (_ROWS,),
     "per_column": (_COLUMNS,),
+    "scalar": (),
+    "table": (),
 }
-_OUTPUT_ROLES = {None: "tile", 1: "per_row", 0: "per_column"}
 _SUMMED = "ql.summed"
 
 
@@ -36,8 +37,8 @@ def is_sharded(tensors: Mapping[str, Any]) -> bool:
 
 def _axes(role: str, rank: int) -> tuple[int, ...]:
     """The product's axis that each dimension of a tensor runs along."""
-    tail = _TAILS.get(role)
-    return () if tail is None else (*range(len(tail) - rank - 2, _ROWS), *tail)
+    tail = _TAILS[role]
+    return (*range(len(tail) - rank - 2, _ROWS), *tail) if tail else ()
 
 
 def sharded_product(
@@ -86,7 +87,7 @@ def sharded_product(
     local |= {x: to_local(arguments[x], node.op, axes) for x, node in program.arguments.items()}
     results = as_tuple(local_product(with_program(spec, name, program), local))
     triples = zip(results, program.outputs, call.results, strict=True)
-    return call.pack([from_local(x, _OUTPUT_ROLES[o.axis], like) for x, o, like in triples])
+    return call.pack([from_local(x, o.role, like) for x, o, like in triples])
 
 
 def _check(spec: Spec, tensors: Mapping[str, Any]) -> Call:
@@ -109,7 +110,7 @@ def _check(spec: Spec, tensors: Mapping[str, Any]) -> Call:
 
 
 def _axis_to_split(call: Call, dimension: int) -> int | None:
-    """The first that an operand is sharded along and the epilogue allows. The rest is gathered."""
+    """The first sharded axis that the epilogue allows. Other shards are all-gathered."""
     for name in "ab":
         operand = call.arguments[name]
         placement = operand.placements[dimension]

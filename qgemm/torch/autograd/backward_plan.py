@@ -1,4 +1,4 @@
-"""What autograd records for a product, or for two in a row. Like calls share it."""
+"""What autograd records for a product, or for two in a row. Equal calls share one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -59,10 +59,8 @@ def product_backward_plan(
     def make() -> BackwardPlan:
         call = check(spec, tensors, plan)
         # A plan is made for one program, which therefore cannot gain an output.
-        return BackwardPlan.of(
-            SavedProduct(call, requiring_gradients(tensors), matmul, fp8=fp8, extends=not plan),
-            plan,
-        )
+        saved = SavedProduct(call, requiring_gradients(tensors), matmul, fp8=fp8, extends=not plan)
+        return BackwardPlan.of(saved, plan)
 
     return _remembered([(spec, tensors)], [id(plan), fp8], make)
 

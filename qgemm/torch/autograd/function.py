@@ -184,9 +184,8 @@ def _through_operands(
         found["a"] = sum_rows(rows, saved[POSITIONS])
         del rows
     elif (0, "a") in asked:
-        found["a"] = gradient_of_a(
-            product.spec, saved, d_acc, product.wanted["a"], product.multiply
-        )
+        like = product.wanted["a"]
+        found["a"] = gradient_of_a(product.spec, saved, d_acc, like, product.multiply)
     if (0, "b") in asked:
         found["b"] = gradient_of_b(product.spec, saved, d_acc, product.wanted["b"], product.matmul)
 
@@ -212,9 +211,8 @@ def _through_second(
             swapped = groups_of(given) | gathered | {"a": d_acc}
             late["b"] = gradient_of_b(fused[0], swapped, hidden, like.transposed, second.matmul).mT
         else:
-            late["b"] = gradient_of_b(
-                second.spec, given | {"a": hidden}, d_acc, like, second.matmul
-            )
+            given = given | {"a": hidden}
+            late["b"] = gradient_of_b(second.spec, given, d_acc, like, second.matmul)
     return [early, late]
 
 

@@ -26,11 +26,8 @@ class Like(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Like":
-        by_columns = (
-            tensor.dim() >= 2
-            and known(tensor.stride(-2) == 1)
-            and not known(tensor.stride(-1) == 1)
-        )
+        matrix = tensor.dim() >= 2
+        by_columns = matrix and known(tensor.stride(-2) == 1) and not known(tensor.stride(-1) == 1)
         return Like(tuple(tensor.shape), tensor.dtype, "col" if by_columns else "row")
 
     @property
@@ -56,8 +53,7 @@ class Like(NamedTuple):
             sizes = zip_longest(reversed(gradient.shape), reversed(self.shape), fillvalue=1)
             axes = [-1 - i for i, (size, kept) in enumerate(sizes) if not known(size == kept)]
             gradient = gradient.sum(axes)
-        gradient = gradient.reshape(self.shape)
-        return cast(gradient, self.dtype)
+        return cast(gradient.reshape(self.shape), self.dtype)
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

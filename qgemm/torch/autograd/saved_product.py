@@ -132,8 +132,9 @@ class SavedProduct:
             for position, output in enumerate(program.outputs)
             if call.results[position].dtype.is_floating_point and not output.quantized
         ]
-        # A softmax from rounded logits would not sum to one.
-        least = dtypes.from_name(self._exact) if _needs_exact_values(call) else self._dtype
+        # A gradient that compares elements with their reduction cannot take them rounded: a
+        # softmax from rounded logits would not sum to one.
+        least = dtypes.from_name(self._exact) if _backward_reads(program, "value") else self._dtype
         known = [
             position
             for position in seeded
@@ -146,7 +147,8 @@ class SavedProduct:
         return VjpRequest(program, tuple(wanted.items()), tuple(seeded), tuple(known), ragged, fed)
 
     def _keep_a_value(self, call: Call) -> None:
-        request, program, exact = self._request, call.program, _needs_exact_values(call)
+        request, program = self._request, call.program
+        exact = _backward_reads(program, "value")
         stored = [
             r.dtype for r, o in zip(call.results, program.outputs, strict=True) if o.is_matrix
         ]
@@ -218,9 +220,8 @@ class SavedProduct:
             gradient, last = self.multiply(*fused), self.returned - 1
             earlier = gradients[last]
             gradient = gradient if earlier is None else gradient + earlier
-            return self.through_epilogue(
-                saved, [*gradients[:last], gradient, *gradients[last + 1 :]]
-            )
+            gradients = [*gradients[:last], gradient, *gradients[last + 1 :]]
+            return self.through_epilogue(saved, gradients)
         found: dict[str, Tensor] = {}
         for part in backward.parts:
             term = self._term(part, results, arguments)
@@ -268,14 +269,11 @@ class SavedProduct:
         read = {name: arguments[name] for name in epilogue.keys if name in arguments}
         like = next(value for value in read.values() if isinstance(value, Tensor))
         integers = isinstance(epilogue, TracedEpilogue) and epilogue.program.nodes[0].kind == "int"
-        like = like.new_empty(0, dtype=torch.int8 if integers else self._operand_dtype)
+        # A 16-bit product takes every layout without a copy.
+        floats = torch.float64 if self._dtype == torch.float64 else torch.bfloat16
+        like = like.new_empty(0, dtype=torch.int8 if integers else floats)
         spec, tensors = empty_product(epilogue, self.spec.varlen, shapes, like.detach())
         return self.matmul(spec, tensors | read | (groups_of(arguments) if spec.varlen else {}))
-
-    @property
-    def _operand_dtype(self) -> torch.dtype:
-        """Of an empty product. A 16-bit one takes every layout as it is."""
-        return torch.float64 if self._dtype == torch.float64 else torch.bfloat16
 
     @torch.no_grad()
     def _find_maxima(self, output: Output, arguments: Mapping[str, Any]) -> tuple[Tensor, ...]:
@@ -337,11 +335,6 @@ def quantized_results_refusal(epilogue: str) -> str:
 
 def _backward_reads(program: Program, what: str) -> bool:
     return any(backward_reads(output.reduction) == what for output in program.outputs)
-
-
-def _needs_exact_values(call: Call) -> bool:
-    """A gradient that compares elements with their reduction cannot take them rounded."""
-    return _backward_reads(call.program, "value")
 
 
 def _sum_into_table(terms: Tensor, indices: Sequence[Tensor], like: Like) -> Tensor:
