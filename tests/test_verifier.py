@@ -29,7 +29,8 @@ def describe_launch(plan, tensors):
     )[1]
     views = {place.storage.name: place.view for place in placed}
     pointers = pointer_names(config)
-    table = [*plan.sizes, *(entry for view in views.values() for entry in view)]
+    sizes = plan.sizes._replace(prefetched_stages=0)  # the verifier knows no prefetch to L2
+    table = [*sizes, *(entry for view in views.values() for entry in view)]
     maps = []
     for number, route in enumerate(tensor_map_configs(config)):
         length, lines, stride = views[route.tensor].lines(config.desc.storage[route.tensor].order)
