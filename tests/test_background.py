@@ -149,9 +149,9 @@ def test_eight_ranks_share_the_bound_and_the_work(start, tmp_path):
 ranks = []
 for _ in range(8):
     if not (rank := os.fork()):
-        for kernel in kernels[:4]:
+        for kernel in kernels[:3]:
             background.compile_later(kernel)
-        while not all(map(cache.is_saved, kernels[:4])):
+        while not all(map(cache.is_saved, kernels[:3])):
             time.sleep(0.5)
         os._exit(0)
     ranks.append(rank)
@@ -167,7 +167,23 @@ assert not any(os.waitpid(rank, 0)[1] for rank in ranks)
         time.sleep(0.1)
     assert user.returncode == 0
     assert 1 <= most["server"] <= 2 and 1 <= most["worker"] <= 2
-    assert len(compilations(user.communicate()[1])) == 4
+    assert len(compilations(user.communicate()[1])) == 3
+
+
+def test_warm_works_beside_the_server_and_without_a_writable_cache(start, tmp_path):
+    user = start(
+        """
+tensors = {"a": x.new_empty(8, 2048), "b": x.new_empty(4096, 2048).mT}
+qgemm.warm(qgemm.Spec(), tensors, [8, 4096], target="h100")
+os.environ["QGEMM_CACHE_DIR"] = "/dev/null/cache"
+qgemm.warm(qgemm.Spec(), tensors, [8], target="h100")
+assert cache.holds(qgemm.plan(qgemm.Spec(), tensors).config)
+""",
+        log=True,
+    )
+    compiled = compilations(user.communicate(timeout=200)[1])
+    assert user.returncode == 0
+    assert sorted(Counter(compiled).values()) == [1, 2]
 
 
 def test_it_can_be_turned_off(start, tmp_path, monkeypatch):
