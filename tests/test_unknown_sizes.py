@@ -156,3 +156,12 @@ def test_sizes_that_only_the_run_shows_to_be_equal():
         return qt.linear_cross_entropy(y, w[0], third.argmax(1), reduction="sum")
 
     check(function)
+
+
+@pytest.mark.parametrize("name", ["combine", "Experts", "grouped_k"])
+def test_the_same_code_takes_plain_sizes(name):
+    check(lambda x, w, keep: CASES[name](x, w))
+
+
+def test_a_top_k_that_only_the_run_knows():
+    check(lambda x, w, keep: tuple(qgemm.route((x > 0).long()[keep.nonzero()[:, 0]].T, 2)))

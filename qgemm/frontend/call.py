@@ -17,7 +17,7 @@ from qgemm.frontend.ir.program import Columns, Node, Output, Program, output_nam
 from qgemm.frontend.ir.widths import check_divisibility
 from qgemm.frontend.operands import Operand, default_out_dtype, read_operands, sums_integers
 from qgemm.frontend.shapes import Shapes, broadcasts_to, measure
-from qgemm.frontend.sizes import holds, same_shape
+from qgemm.frontend.sizes import at_least, holds, same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.values import python_number, suggestion
 
@@ -276,7 +276,7 @@ def _strides(shape: tuple[int, ...], transposed: bool) -> tuple[int, ...]:
         order[:2] = order[1], order[0]
     strides, step = [0] * len(shape), 1
     for axis in order:
-        strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
+        strides[axis], step = step, step * at_least(shape[axis], 1)
     return tuple(strides)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from qgemm.errors import SpecError
 from qgemm.frontend.call import check_devices
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.sizes import holds, same_shape
+from qgemm.frontend.sizes import at_least, holds, same_shape
 from qgemm.values import python_number
 
 
@@ -42,7 +42,7 @@ def route(expert_ids: Tensor, experts: int) -> Routing:
     rows = torch.arange(keys.shape[0], dtype=torch.int32, device=device).masked_fill_(dropped, -1)
     positions = torch.empty_like(rows).scatter_(0, order, rows)
     order = order.int()
-    a_index = order.floor_divide(torch.sym_max(expert_ids.shape[1], 1)).masked_fill_(dropped, -1)
+    a_index = order.floor_divide(at_least(expert_ids.shape[1], 1)).masked_fill_(dropped, -1)
     return Routing(cu_seqlens, a_index, positions.view(expert_ids.shape), order)
 
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import Tensor, sym_max
+from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend.operands import Operand
-from qgemm.frontend.sizes import holds, known, same_shape
+from qgemm.frontend.sizes import at_least, holds, known, same_shape
 from qgemm.frontend.spec import Spec
 
 
@@ -72,7 +72,7 @@ def _check_ranks(varlen: str, shape: Mapping[str, tuple[int, ...]]) -> None:
 def _count_groups(varlen: str, shape: Mapping[str, tuple[int, ...]]) -> int:
     name = next(name for name in ("counts", "offs", "cu_seqlens") if name in shape)
     extra = int(name == "cu_seqlens")
-    groups = sym_max(shape[name][0] - extra, 0) if varlen == "k" else shape["b"][0]
+    groups = at_least(shape[name][0] - extra, 0) if varlen == "k" else shape["b"][0]
     if not same_shape(shape[name], (groups + extra,)):
         raise SpecError(
             f"{name} has shape {shape[name]}; it needs ({groups + extra},) for {groups} groups"

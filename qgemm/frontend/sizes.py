@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import sym_max
 from torch.compiler import is_dynamo_compiling
 
 from qgemm import compat
@@ -27,6 +28,11 @@ def holds(condition: Any) -> bool:
         return False
     compat.check_at_run_time(condition)
     return True
+
+
+def at_least(size: int, least: int) -> int:
+    """Dynamo's own `max` takes symbols, and in torch 2.11 its `sym_max` takes no plain numbers."""
+    return max(size, least) if is_dynamo_compiling() else sym_max(size, least)
 
 
 def same_shape(shape: Sequence[int], wanted: Sequence[int]) -> bool:

@@ -9,6 +9,7 @@ import qgemm.language as ql
 from qgemm import compat
 from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.shapes import Shapes
+from qgemm.frontend.sizes import at_least
 from qgemm.reference import gather_rows
 from qgemm.torch.autograd.saved_product import empty_product
 from qgemm.torch.operators import combine_operator, sum_rows
@@ -33,7 +34,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor |
     places = torch.where((places >= 0) & (places < rows), places, rows)  # a spare row, dropped
     choices = torch.arange(places.shape[0], device=places.device)
     choice = places.new_full((rows + 1,), -1).scatter(0, places, choices)[:rows]
-    token = choice // torch.sym_max(positions.shape[1], 1)
+    token = choice // at_least(positions.shape[1], 1)
 
     def spread(weight: Tensor | None) -> Tensor:
         """Each row takes its token's gradient: a sum of one term, which combine's kernel does."""
