@@ -11,7 +11,7 @@ from qgemm.bench.cases import BenchCase, Contender, Tensors
 from qgemm.tuning.timing import race, rotation
 
 _PAST_L2_BYTES, _COPY_BYTES = 150e6, 2**29
-_MAX_INPUT_SETS = 16
+_MODEL_BYTES, _MAX_LAYERS, _MAX_INPUT_SETS = 1e9, 128, 16
 _ROUGH_FLOPS_PER_US, _ROUGH_BYTES_PER_US = 7e8, 3e6
 
 
@@ -20,16 +20,19 @@ def input_bytes(tensors: Tensors) -> int:
     return sum(sizes.values())
 
 
-def copies_past_l2(size: int) -> int:
-    return math.ceil(_PAST_L2_BYTES / size)
+def copies_of_a_weight(size: int) -> int:
+    """As many as a model has. A kernel that streams them leaves L2 to whatever was there before,
+    and that would be a noticeable share of fewer."""
+    return max(math.ceil(_PAST_L2_BYTES / size), min(math.ceil(_MODEL_BYTES / size), _MAX_LAYERS))
 
 
 def input_sets(case: BenchCase) -> list[Tensors]:
     """The inputs of each call in a graph of about 3 ms."""
     sets = [case.make()]
     size = input_bytes(case.select(sets[0]))
-    count = copies_past_l2(size)
-    count = count if case.streams_weights else min(count, _MAX_INPUT_SETS)
+    count = min(math.ceil(_PAST_L2_BYTES / size), _MAX_INPUT_SETS)
+    if case.streams_weights:
+        count = copies_of_a_weight(sets[0]["b"].nbytes)
     sets += [case.make() for _ in range(count - 1)]
     return rotation(sets, max(case.flops / _ROUGH_FLOPS_PER_US, size / _ROUGH_BYTES_PER_US))
 

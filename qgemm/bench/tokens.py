@@ -19,7 +19,7 @@ from qgemm.bench.cases import (
     randn,
     random_narrow,
 )
-from qgemm.bench.timing import copies_past_l2
+from qgemm.bench.timing import copies_of_a_weight
 
 _MOST_DECODED, _BLOCK = 40, 128  # tokens; elements that share a scale
 
@@ -30,7 +30,7 @@ Operand = Callable[[int, int], Tensors]  # from its rows and k, to itself and it
 def layer_weights(weight: Operand, n: int, k: int) -> list[Tensors]:
     """Enough copies to exceed L2. A layer's cases come one after another, and share them."""
     first = weight(n, k)
-    return [first, *(weight(n, k) for _ in range(copies_past_l2(first["b"].nbytes) - 1))]
+    return [first, *(weight(n, k) for _ in range(copies_of_a_weight(first["b"].nbytes) - 1))]
 
 
 def _inputs(

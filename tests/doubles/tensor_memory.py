@@ -276,10 +276,10 @@ def install(patch):
     # The scratch memory reaches the kernel as one more pointer.
     names, run, launcher_for = arguments.pointer_names, kernel._run, launch.launcher_for
 
-    def run_with_scratch(context):
+    def run_with_scratch(context, scheduler):
         traced.scratch = context.arguments.pointers["scratch"]
         traced.cluster_size = context.config.cluster_size
-        run(context)
+        run(context, scheduler)
 
     def launcher_with_scratch(config):
         launcher, memory = launcher_for(config), scratch()

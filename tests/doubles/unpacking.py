@@ -27,7 +27,10 @@ class PaddingByThreads:
     def prefetch_descriptor(self):
         pass
 
-    def load(self, work, row, column, address, barrier, receivers):
+    def prefetch(self, work, row, column):
+        pass
+
+    def load(self, work, row, column, address, barrier, receivers, cache_policy=None):
         tensor, box, run = self.tensor, self.setup.box, 2 * ELEMENTS[self.tensor.storage.dtype].bits
         first, first_line = (row, column) if tensor.storage.order == "col" else (column, row)
         length, lines, stride = tensor.view.lines(tensor.storage.order)

@@ -62,7 +62,7 @@ def test_the_verdict(sizes, spec, bound):
     [
         ({"split_k": 3, "tile": (128, 128)}, "split-K"),
         ({"cluster_k": 2, "swap_ab": True}, "transpose"),
-        ({"schedule": "pingpong", "scheduler": "dynamic", "max_sms": 4}, "wait: ping-pong turn"),
+        ({"schedule": "pingpong", "tile": (128, 128), "max_sms": 4}, "wait: ping-pong turn"),
     ],
 )
 def test_each_kind_of_plan_records_its_own_work(pins, activity):
