@@ -127,7 +127,7 @@ def test_a_dropped_wait_is_caught(arch, faulty):
         self._ring.wait_until_full = lambda cursor: None
 
     faulty.setattr(DrainingMainloop, "__init__", without_the_wait)
-    with pytest.raises(AssertionError, match=r"relative error|places"):  # one tile each: no hang
+    with pytest.raises(AssertionError, match=r"values are wrong"):  # one tile each: no hang
         check(Spec(), operands(256, 128, 256), tile=(128, 64), cluster=(1, 1), split_k=1)
 
 
@@ -138,7 +138,7 @@ def test_a_wrong_stage_index_is_caught(arch, faulty):
 
     multiply = Issuer._multiply
     faulty.setattr(Issuer, "_multiply", lambda self, stage, *rest: multiply(self, stage & 2, *rest))
-    with pytest.raises(AssertionError, match=r"relative error|places"):
+    with pytest.raises(AssertionError, match=r"values are wrong"):
         check(Spec(), operands(256, 128, 256), tile=(128, 64), cluster=(1, 1), split_k=1)
 
 
@@ -151,5 +151,5 @@ def test_a_wrong_scale_lane_is_caught(arch, faulty):
         return [scale._replace(thread=scale.thread ^ 1) for scale in original(self, block)]
 
     faulty.setattr(Scales, "of_block", from_the_next_lane)
-    with pytest.raises(AssertionError, match=r"relative error"):
+    with pytest.raises(AssertionError, match=r"values are wrong"):
         check_scaled("nvfp4", "dense", pins={"tile": (128, 32)})
