@@ -46,21 +46,26 @@ def forecast(
 
     busy_sms = np.where(t.splits, grid.clusters, grid.wave) * grid.cluster
     fetch = fetch_cycles(desc, t, c, work.split_lines)
-    fetch = fetch * (1 + c.crowding_cost * (2 * busy_sms > target.sms))
+    crowded = np.where(2 * busy_sms > target.sms, 1, (grid.cluster > 1) * c.clustered_crowding)
+    fetch = fetch * (1 + c.crowding_cost * crowded)
     l2_scale = min(target.sms / FITTED.sms, target.l2_bytes / FITTED.l2_bytes)
     per_byte = busy_sms * target.cycles_per_us / (c.l2_bytes_per_us * l2_scale)
+    per_byte = per_byte * (1 + c.split_l2_cost * work.split_lines)
     from_l2, by_halves, distinct = (
         grid.unmerged_bytes(t, groups) * per_byte for groups in (c.merging_groups, _L2_HALVES, 1)
     )
-    per_stage = stage_cycles(t, c, rate, np.maximum(fetch, from_l2))
+    hot = grid.most_readers * c.hot_line_cycles * (1 + c.split_hot_cost * work.split_lines)
+    per_stage = stage_cycles(t, c, rate, np.maximum(np.maximum(fetch, hot), from_l2))
     stage = soft_maximum(*per_stage) + from_l2 * c.l2_drag + by_halves * c.crossing_drag
+    stage += c.latency_drag * c.load_latency / (t.stages - 1)
+    stage *= 1 + c.promoting_multicast_cost * (t.promotions > 0) * (t.cluster_m * t.cluster_n > 1)
     times = tile_cycles(t, c, grid.k_tiles, stage, fetch)
     cycles, adding, waves, parts = schedule(desc, t, c, times, grid, split_k)
 
     pieces = np.where(parts == STREAMS, grid.clusters, grid.tiles * parts)
     ctas, hbm_bytes = np.minimum(pieces, grid.clusters) * grid.cluster, grid.hbm_bytes(target)
     drawn = ctas * c.sm_hbm_bytes_per_cycle * target.cycles_per_us
-    drawn /= 1 + c.hbm_crowding_cost * (2 * ctas > target.sms)
+    drawn /= 1 + c.hbm_crowding_cost * crowded
     waste = c.rereading_cost * (by_halves / distinct - 1) + c.split_hbm_cost * work.split_lines
     hbm_us = hbm_bytes * soft_maximum(1.0, target.hbm_bytes_per_us / drawn) * (1 + waste)
     hbm_us /= target.hbm_bytes_per_us

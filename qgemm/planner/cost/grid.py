@@ -62,6 +62,7 @@ class Grid:
         self.wave = np.minimum(self.tiles, self.clusters)
         self._a_readers = np.clip(self.wave / self.band, 1, np.maximum(across, 1))
         self._b_readers = np.clip(self.wave / self._a_readers, 1, np.maximum(self._down, 1))
+        self.most_readers = np.maximum(self._a_readers, self._b_readers)  # of one line, at one time
 
     def at_edge(self, t: CostFeatures) -> CostFeatures:
         """Rows past the edge are not loaded. In one wave, only a grid without whole tiles gains."""
