@@ -22,7 +22,9 @@ from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.search import workload
 
 ABSOLUTE_WEIGHT = 0.3  # the order of a case's plans matters more than their common scale
-PRIOR_WEIGHT = 0.05  # holds a constant that the sweep says little about
+REGRET_WEIGHT, NEAR_TIE = 6, 0.01  # of how slow the first choice is, with near ties shared
+# These hold a constant that the sweep says little about. It has few long epilogues.
+PRIORS = np.array([2 if name == "issue_cycles" else 0.1 for name in Constants._fields])
 OUTLIER = 0.03
 NUDGE, ROUNDS = 1e-3, 20
 
@@ -83,8 +85,12 @@ class Sweep:
         error = np.log(predicted / self.us)
         near = np.maximum(*(self.by_case(np.minimum, x) / x for x in (self.us, predicted))) ** 4
         common = self.by_case(np.add, error * near) / self.by_case(np.add, near)
-        prior = PRIOR_WEIGHT * (logarithms - np.log(CONSTANTS))
-        return np.concatenate([prior, (error - (1 - ABSOLUTE_WEIGHT) * common) * near])
+        odds = (self.by_case(np.minimum, predicted) / predicted) ** (1 / NEAR_TIE)
+        regret = np.log(self.us / self.by_case(np.minimum, self.us))
+        expected = np.add.reduceat(odds * regret / self.by_case(np.add, odds), self.starts)
+        prior = PRIORS * (logarithms - np.log(CONSTANTS))
+        misfit = (error - (1 - ABSOLUTE_WEIGHT) * common) * near
+        return np.concatenate([prior, misfit, REGRET_WEIGHT * expected])
 
 
 def fit(sweep: Sweep) -> Constants:

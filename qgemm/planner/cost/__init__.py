@@ -7,6 +7,7 @@ import numpy as np
 from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.storage import Copy
 from qgemm.lowering.problem import GemmDesc
+from qgemm.planner.config.kernel import LINE_BYTES
 from qgemm.planner.cost.constants import CONSTANTS, FITTED, Constants
 from qgemm.planner.cost.cycles import fetch_cycles, soft_maximum, stage_cycles, tile_cycles
 from qgemm.planner.cost.grid import Grid, Workload
@@ -47,6 +48,7 @@ def forecast(
     busy_sms = np.where(t.splits, grid.clusters, grid.wave) * grid.cluster
     fetch = fetch_cycles(desc, t, c, work.split_lines)
     crowded = np.where(2 * busy_sms > target.sms, 1, (grid.cluster > 1) * c.clustered_crowding)
+    fetch = fetch + grid.unmerged_bytes(t, c.cold_readers) * (c.cold_line_cycles / LINE_BYTES)
     fetch = fetch * (1 + c.crowding_cost * crowded)
     l2_scale = min(target.sms / FITTED.sms, target.l2_bytes / FITTED.l2_bytes)
     per_byte = busy_sms * target.cycles_per_us / (c.l2_bytes_per_us * l2_scale)
