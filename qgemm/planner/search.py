@@ -15,6 +15,7 @@ from qgemm.planner.config.kernel import (
     GRID_SCHEDULERS,
     LINE_BYTES,
     KernelConfig,
+    Layout,
     TileConfig,
 )
 from qgemm.planner.cost.grid import Workload
@@ -24,7 +25,8 @@ from qgemm.planner.target import Target
 
 _MULTICAST_SIDE = 48  # a narrower tile gains nothing from multicast
 _WIDE_MULTICAST_TILE = 128 * 80  # only up to this size does L2 cost more than four CTAs' idle SMs
-_INVARIANT_TILE = (128, 128)
+_USUAL_SIDE = 128
+_INVARIANT_TILE = (_USUAL_SIDE, _USUAL_SIDE)
 _MAX_UNROLLED_OPERATIONS = 2**14  # about five seconds of compiling
 _SPLIT_TILE = 192 * 192  # the largest that the planner splits
 _CLUSTER_SPLIT_TILE, _CLUSTER_SPLIT_SUMS = 128 * 160, 128 * 448  # of a part, and of all but one
@@ -100,6 +102,7 @@ def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterat
     tile = pins.tile or (_INVARIANT_TILE if needs.fixed_tile else None)
     every = registry.shapes(target)
     shapes = [(t, layout) for t, layout in every if tile in (None, t) and pins.allow(layout)]
+    shapes = [shape for shape in shapes if tile or _is_worth_trying(desc, *shape)]
     if not shapes:  # let the architecture say what is wrong with the pins
         layouts = dict.fromkeys(layout for _, layout in every if pins.allow(layout))
         shapes = [(tile or _INVARIANT_TILE, layout) for layout in layouts or [pins.layout]]
@@ -124,6 +127,12 @@ def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterat
             yield tiling._replace(splits=True)
 
 
+def _is_worth_trying(desc: GemmDesc, tile: tuple[int, int], layout: Layout) -> bool:
+    """The widest swapped tiles pay only where B passes through registers."""
+    is_plain = not desc.arithmetic.dequantizes("b") and desc.storage["b"].element_bytes < 4
+    return not (layout.swap_ab and tile[1] > _USUAL_SIDE and is_plain)
+
+
 def _suits_multicast(tile: tuple[int, int], cluster: tuple[int, int], is_pinned: bool) -> bool:
     size = math.prod(cluster)
     if size > 2 and math.prod(tile) > _WIDE_MULTICAST_TILE:
@@ -145,6 +154,8 @@ def _suits_cluster_split(tiling: TileConfig, depth: int) -> bool:
     idles = layout.pingpong and not layout.swap_ab and m > 64
     small = m * n * (depth - 1) <= _CLUSTER_SPLIT_SUMS and m * n <= _CLUSTER_SPLIT_TILE
     also_multicasts = tiling.cluster_size == depth == 2 and m >= 64
+    small &= m <= (_USUAL_SIDE if layout.swap_ab and depth > 2 else 192)
+    small &= m <= 64 or n > 16
     return small and not idles and (tiling.cluster_size == 1 or also_multicasts)
 
 

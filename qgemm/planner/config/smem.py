@@ -1,6 +1,7 @@
 """Divides an SM's shared memory between the stages and the epilogue."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 
 from qgemm.errors import PlanError
 from qgemm.planner.config.kernel import EpiStaging, Region, TileConfig
@@ -10,6 +11,7 @@ _MIN_STAGES, ENOUGH_STAGES, MAX_STAGES = 2, 4, 16
 _FAIR_PITCH = 64  # bytes; a stored line is one L2 request, however short
 
 
+@cache
 def _rank(name: str) -> int:
     """The regions with the strictest alignment come first."""
     kinds = ("stages", "slots", "scales", "")
