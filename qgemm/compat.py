@@ -115,22 +115,40 @@ def _dynamo_hooks() -> tuple[Any, Any, Any]:
     )
 
 
-def state_guard(state_of: Callable[[Any], Any]) -> Callable[[Any], None]:
-    """A function that, while Dynamo traces it, has the graph guarded on `state_of` its argument.
+def _pending_writes(effects: Any) -> set[int | str]:
+    """The ids of objects, and names of globals, that change only once Dynamo's graph has run."""
+    written = {key: x for key, x in effects.id_to_variable.items() if effects.is_modified(x)}
+    return {*written, *(getattr(x.source, "global_name", key) for key, x in written.items())}
+
+
+def state_guard(
+    state_of: Callable[[Any], Any], reached_by: Callable[[Any], set[int | str]] = lambda _: set()
+) -> Callable[[Any], None]:
+    """A function that, while Dynamo traces it, has the graph guarded on `state_of` its argument,
+    and breaks the graph if it has written to what is `reached_by` the argument.
 
     The fallback refuses. Asking for it imports Dynamo, which is slow.
     """
     comptime, install, tracker = _dynamo_hooks()
     helpers = _private("torch._dynamo.guards:_get_closure_vars")
     add = _private("torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root")
+    translator = _private(
+        "torch._dynamo.comptime:ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator"
+    )
 
     def refuse(value: Any) -> None:
         raise SpecError("this torch cannot compile a function, object or 0.0 as a ql.constexpr")
 
-    if not (comptime and install and helpers and add and tracker):
+    if not (comptime and install and helpers and add and tracker and translator):
         return refuse
 
-    def watch(source: Any, read: Callable[[Any], Any]) -> None:
+    def watch(context: Any, source: Any, read: Callable[[Any], Any]) -> None:
+        graph = translator(context).output
+        if written := _pending_writes(graph.side_effects):
+            scope = {"L": graph.local_scope, "G": graph.global_scope}
+            if written & reached_by(read(eval(source.name, helpers() | scope))):
+                context.graph_break("the compiled function changes what a ql.constexpr reads")
+
         def constexpr_state(builder: Any, guard: Any) -> None:
             expression = builder.arg_ref(guard)  # Dynamo's own text for it, such as L['fn']
             state = state_of(read(eval(expression, {**helpers(), **builder.scope})))
@@ -148,18 +166,59 @@ def state_guard(state_of: Callable[[Any], Any]) -> Callable[[Any], None]:
     def install_on_value(context: Any) -> None:
         variable = tracker(context.get_local("value"))
         if variable.source is not None:
-            return watch(variable.source, lambda found: found)
+            return watch(context, variable.source, lambda found: found)
         try:  # it was made in the graph, but may still read globals
             made = variable.as_python_constant()
         except NotImplementedError:
             return context.graph_break("a ql.constexpr that is made in the graph is no constant")
-        watch(tracker(context.get_local("anchor")).source, lambda _: made)
+        watch(context, tracker(context.get_local("anchor")).source, lambda _: made)
 
     def guard(value: Any) -> None:
         anchor = forward_ad  # noqa: F841  (a guard needs a source from outside the graph)
         comptime(install_on_value)
 
     return guard
+
+
+def assume_constant_text(function: Callable[..., str]) -> Callable[..., str]:
+    """`assume_constant_result` for a function whose arguments may hold users' objects, on which
+    torch 2.11's own fails. The fallback is torch's own.
+
+    Asking for it imports Dynamo, which is slow.
+    """
+    comptime, install, tracker = _dynamo_hooks()
+    by_identity = _private("torch._dynamo.guards:GuardBuilder.ID_MATCH")
+    user_object = _private("torch._dynamo.variables:UserDefinedObjectVariable")
+    if not (comptime and install and tracker and by_identity and user_object):
+        return torch.compiler.assume_constant_result(function)
+    outside_graph = torch.compiler.disable(function)
+    texts: list[str] = []  # Dynamo compiles one frame at a time
+
+    def value_of(variable: Any) -> Any:
+        variable = variable.realize()
+        if isinstance(variable, user_object) and variable.source:
+            install(variable.source.make_guard(by_identity))
+            return variable.value
+        if variable.python_type() in (tuple, list):
+            return variable.python_type()(map(value_of, variable.items))
+        return variable.as_python_constant()
+
+    def run(context: Any) -> None:
+        try:
+            arguments = value_of(tracker(context.get_local("arguments")))
+        except NotImplementedError:
+            return context.graph_break("this torch cannot make a constant of this ql.constexpr")
+        texts.append(function(*arguments))
+
+    @torch.compiler.assume_constant_result
+    def take_text() -> str:
+        return texts.pop() if texts else ""  # there is none after a graph break
+
+    def call(*arguments: Any) -> str:
+        comptime(run)
+        return take_text() or outside_graph(*arguments)
+
+    return call
 
 
 def tensor_guard(*tensors: Tensor) -> Callable[..., bool] | None:
@@ -191,7 +250,7 @@ def likeness_guard() -> Callable[[Any], str]:
 
     @torch.compiler.assume_constant_result
     def last_handle() -> str:
-        return handles[0]
+        return handles.pop() if handles else ""  # there is none where Dynamo skips the frame
 
     def guard(epilogue: Any) -> str:
         comptime(install_on_epilogue)

@@ -156,6 +156,57 @@ def test_a_function_made_while_compiling_follows_its_object(made):
         assert product(ONES["a"]) == config.factor
 
 
+def test_objects_in_a_tuple_compile_whole():
+    torch.compiler.reset()
+
+    @qgemm.epilogue
+    def composing(acc, fns: ql.constexpr):
+        return fns[0](fns[1](acc))
+
+    spec, first = Spec(epilogue=composing), Config(2.0)
+    product = torch.compile(
+        lambda fn: qgemm.matmul(spec, ONES, fns=(first, fn)), backend="aot_eager", fullgraph=True
+    )
+    assert [product(fn) for fn in (Config(3.0), Config(4.0), times(5))] == [6, 8, 10]
+    first.factor = 1.0
+    assert product(first) == 1
+
+
+@pytest.mark.parametrize("kind", ["object", "bound method", "closure", "global", "list"])
+def test_a_change_that_the_compiled_function_makes_is_seen(kind):
+    torch.compiler.reset()
+    config, factor, held, globals()["FACTOR"] = Config(), 2.0, [2.0], 2.0
+    fn = {
+        "object": config,
+        "bound method": config.__call__,
+        "closure": lambda x: x * factor,
+        "global": lambda x: x * FACTOR,
+        "list": Frozen(held),
+    }[kind]
+
+    @torch.compile(backend="aot_eager")
+    def product(x):
+        nonlocal factor
+        global FACTOR
+        before = qgemm.matmul(APPLYING, a=x, b=x, fn=fn)
+        config.factor = factor = FACTOR = held[0] = held[0] + 1
+        return before, qgemm.matmul(APPLYING, a=x, b=x, fn=fn)
+
+    assert [product(ONES["a"]) for _ in range(2)] == [(2, 3), (3, 4)]
+
+
+def test_a_change_to_something_else_keeps_the_graph_whole():
+    torch.compiler.reset()
+    config, other = Config(), Config()
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def product(x):
+        other.factor = 3.0
+        return [qgemm.matmul(APPLYING, a=x, b=x, fn=fn) for fn in (config, lambda x: x * 4)]
+
+    assert product(ONES["a"]) == [2, 4]
+
+
 def test_a_default_that_changes_is_seen():
     torch.compiler.reset()
     config = Config()

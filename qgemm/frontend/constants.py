@@ -47,6 +47,16 @@ def can_change(value: Any) -> bool:
     return not (type(value) in _PLAIN or _is_library_code(value))
 
 
+def reached_by(name: str, value: Any) -> set[int | str]:
+    """The ids of the objects and cells that a value reaches, and the names that its code reads."""
+    reached: set[int | str] = set()
+    for part in _State(name, value).objects:
+        reached.add(id(part))
+        if isinstance(part, FunctionType) and not _is_library_code(part):
+            reached.update(map(id, part.__closure__ or ()), _read_code(part.__code__)[1])
+    return reached
+
+
 def constant_text(name: str, value: Any) -> str:
     """How a plan records a value, for this process or another."""
     if _is_literal(value) and not is_python_zero(value):
@@ -100,10 +110,12 @@ class _State:
     def __init__(self, name: str, value: Any) -> None:
         self.parts: list[Any] = []
         self.identities: list[Any] = []
+        self.objects: list[Any] = []
         seen: dict[int, tuple[int, Any]] = {}  # it holds each object, so that no id is reused
         pending = [value]
         while pending:
             value = pending.pop()
+            self.objects.append(value)
             if type(value) in _PLAIN:
                 self.parts.append(repr(value))
             elif type(value) in (tuple, list):

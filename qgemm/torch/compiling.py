@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from qgemm import compat
 from qgemm.errors import SpecError
+from qgemm.frontend.constants import reached_by
 from qgemm.frontend.epilogue import Epilogue, constant_key, epilogue_named
 from qgemm.frontend.routing import Routing
 from qgemm.frontend.spec import Spec
@@ -32,7 +33,7 @@ _keys: dict[Any, str] = {}
 _frozen: dict[str, tuple[Spec, dict[str, Any]]] = {}
 
 
-@torch.compiler.assume_constant_result
+@compat.assume_constant_text
 def _key_of(handle: str, options: tuple[Any, ...], names: tuple[str, ...], *constants: Any) -> str:
     """Dynamo guards on each argument as it is read, so another spec compiles anew."""
     spec = Spec(epilogue=epilogue_named(handle), **dict(zip(_OPTIONS, options, strict=True)))
@@ -61,7 +62,9 @@ def _refuse_negative_zero(value: float) -> None:
         raise SpecError("torch.compile takes a ql.constexpr of -0.0 for 0.0; use dynamic=False")
 
 
-_guard = compat.state_guard(partial(constant_key, "a constexpr"))
+_guard = compat.state_guard(
+    partial(constant_key, "a constexpr"), partial(reached_by, "a constexpr")
+)
 _guard_positive_zero = compat.state_guard(_refuse_negative_zero)
 
 
