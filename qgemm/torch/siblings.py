@@ -4,8 +4,9 @@ A forward pass meets its kernels one at a time, and would otherwise wait for eac
 """
 
 import weakref
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,17 @@ from qgemm.runtime.ahead import compile_ahead
 from qgemm.runtime.background import is_compiling
 from qgemm.runtime.rehearsal import stand_in
 
-# Modules with a `_rehearse` method, by id, since a subclass may not be hashable.
+
+class _Layer(Protocol):
+    def children(self) -> Iterator[nn.Module]: ...
+    def _rehearse(self, tokens: int, dtype: torch.dtype) -> None: ...
+
+
+# Layers by id, since a subclass may not be hashable.
 _unguessed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def register(module: nn.Module) -> None:
+def register(module: _Layer) -> None:
     """It takes the place of its children."""
     _unguessed[id(module)] = module
     for child in module.children():
@@ -43,7 +50,8 @@ def activations(tokens: int, width: int, dtype: torch.dtype) -> Tensor:
 
 
 def operands_of(linear: Any, dtype: torch.dtype) -> dict[str, Any]:
-    """Its `b` and bias as meta tensors. It runs no parametrisation, and fails on one."""
-    weight, bias = linear._parameters["weight"], linear._parameters["bias"]
+    """Its `b` and bias as meta tensors. It runs no parametrisation, and fails on a weight's."""
+    own = dict(linear.named_parameters(recurse=False))
+    weight, bias = own["weight"], own.get("bias")
     b = torch.empty_strided(weight.shape[::-1], weight.stride()[::-1], dtype=dtype, device="meta")
     return {"b": b.requires_grad_(weight.requires_grad), "bias": stand_in(bias)}
