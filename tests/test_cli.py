@@ -151,7 +151,22 @@ def test_a_cache_built_for_any_tokens_serves_every_count(monkeypatch):
         assert (
             qgemm.plan(qgemm.Spec(), {"a": weight.new_empty(m, 1024), "b": weight}).config in built
         )
-    assert len(built) <= 9
+    assert len(built) <= 24
+
+
+def test_a_cache_built_for_any_tokens_has_what_warm_compiles(monkeypatch):
+    built, warmed = [], []
+    monkeypatch.setattr(prebuild, "prebuild", lambda wanted, jobs: built.extend(wanted) or {})
+    monkeypatch.setattr(qgemm.api, "compile_now", warmed.extend)
+    flags = "--m 512 --n 4096 --k 1024 --dtype e4m3 --b-layout row --target h100"
+    main(["cache", "build", "--any-tokens", *flags.split()])
+    a, b = (
+        torch.empty(shape, dtype=torch.float8_e4m3fn, device="meta")
+        for shape in ((512, 1024), (1024, 4096))
+    )
+    qgemm.warm(qgemm.Spec(), {"a": a, "b": b}, target="h100")
+    assert "transpose" in [getattr(recipe, "name", None) for recipe in warmed]
+    assert set(warmed) <= set(built)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about having no GPU")

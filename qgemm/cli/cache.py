@@ -3,15 +3,21 @@
 import argparse
 import contextlib
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import qgemm
 from qgemm.cli.product import DescribedProduct, add_pins, add_product
 from qgemm.cli.values import add_targets, count, table, targets
 from qgemm.environment import cache_directory, tuning_file
-from qgemm.planner.config.kernel import KernelConfig
+from qgemm.frontend.call import check_call
+from qgemm.planner.pins import Pins
 from qgemm.planner.portfolio import portfolio_for
+from qgemm.planner.token_counts import MOST_TOKENS
 from qgemm.runtime import cache, prebuild, tuned
+from qgemm.runtime.compiler import PassRecipe, Recipe
+from qgemm.runtime.warming import check_tokens, kernels_for
 from qgemm.serialization.plan import plans_in
 
 
@@ -71,31 +77,38 @@ def _clear(options: argparse.Namespace) -> None:
     print(f"Deleted {_megabytes(entries)}, from {cache_directory()}")
 
 
-def _described(options: argparse.Namespace, target: str) -> Iterator[KernelConfig]:
+def _described(options: argparse.Namespace, target: str) -> Iterator[Recipe]:
     product = DescribedProduct(options)
-    yield product.plan(target).config
+    plan = product.plan(target)
+    yield plan.config
     if not options.any_tokens:
         return
+    pins = Pins.parse({pin.name: getattr(options, pin.name, None) for pin in fields(Pins)})
+    if pins == Pins():  # `warm` takes none
+        call = check_call(product.template.spec, product.metas())
+        yield from kernels_for([call], plan.target, check_tokens(range(1, MOST_TOKENS + 1)))
+    # The whole portfolios serve the counts above those, and pinned products.
     axes = "k" if options.varlen == "k" else "mn" if options.symmetric else "m"
     for tokens in (1, 4097, 4096):  # a single row, or an odd number, can change a layout
         with contextlib.suppress(qgemm.SpecError):
             made = product.plan(target, **dict.fromkeys(axes, tokens))
             yield made.config
             if tokens > 1:
-                yield from portfolio_for(made.problem, made.target, made.pins).configs
+                yield from portfolio_for(made.problem, made.target, pins).configs
 
 
 def _build(options: argparse.Namespace) -> None:
     sizes = [options.m, options.n, options.k]
     if None in sizes and (sizes != [None] * 3 or not options.plans):
         raise qgemm.Error("name stored plans, or a product with --m, --n and --k")
-    wanted = [plan.config for path in options.plans for plan in plans_in(path)]
+    wanted: list[Any] = [plan.config for path in options.plans for plan in plans_in(path)]
     if None not in sizes:
         wanted += [each for target in targets(options) for each in _described(options, target)]
     wanted = list(dict.fromkeys(wanted))
     before = sum(map(cache.holds, wanted))
-    for config, failure in prebuild.prebuild(wanted, options.jobs).items():
-        raise qgemm.Error(f"{config.tiling} did not compile: {failure.reason}")
+    for recipe, failure in prebuild.prebuild(wanted, options.jobs).items():
+        name = recipe.name if isinstance(recipe, PassRecipe) else recipe.tiling
+        raise qgemm.Error(f"{name} did not compile: {failure.reason}")
     if not all(map(cache.is_saved, wanted)):
         raise qgemm.Error(f"{cache_directory()} cannot be written; set QGEMM_CACHE_DIR")
     print(f"{cache_directory()}: built {len(wanted) - before} kernel(s); {before} were there")
