@@ -264,6 +264,14 @@ def test_few_tiles_split_k():
     assert "distributed shared memory" in decode.explain()
 
 
+@pytest.mark.parametrize(("tile", "stages"), [((128, 128), 6), ((256, 128), 4), ((96, 256), 4)])
+def test_the_most_stages_that_a_release_took_still_fit(tile, stages):
+    """With no matrix to store, the transposition has the output buffers' place to itself."""
+    spec = Spec(epilogue=qgemm.epilogue(lambda acc: qgemm.language.sum(acc, axis=1)))
+    pins = {"schedule": "swapped", "tile": tile, "stages": stages}
+    assert qgemm.plan(spec, dense(300, 2048, 4096), **pins).stages == stages
+
+
 def test_only_a_b_that_is_read_once_leaves_l2_first():
     def is_read_once(tensors):
         return qgemm.plan(Spec(), tensors, tile=(128, 128), cluster=(1, 1)).sizes.b_is_read_once

@@ -106,7 +106,8 @@ class Pipeline:
 
     def drain(self, state: PipelineState) -> None:
         """A CTA must outlive the releases that its cluster still sends to it."""
-        self._pipeline.producer_tail(state.for_dsl)
+        with self._timeline.span(waiting_for("free", self._name)):
+            self._pipeline.producer_tail(state.for_dsl)
 
 
 class MainloopPipeline(Pipeline):

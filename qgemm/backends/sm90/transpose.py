@@ -7,8 +7,11 @@ from cutlass import Int32, cute
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl import ptx
-from qgemm.planner.arch.sm90 import TRANSPOSE_PADDING, WGMMA_ROWS
+from qgemm.planner.arch.sm90 import WGMMA_ROWS
 from qgemm.planner.config.kernel import STRIP_ROWS
+from qgemm.planner.config.split_k import SUM_BYTES
+
+_RUN_BYTES = 8 * SUM_BYTES
 
 
 def transposed(
@@ -20,12 +23,11 @@ def transposed(
     """
     config, lane = context.config, ptx.lane_index()
     strips, takers = Accumulator(config.strips, config.tile[1], sums.dtype), config.epilogue_warps
-    pitch = (strips.columns + TRANSPOSE_PADDING) * 4
-    each, gap = config.output_bytes, TRANSPOSE_PADDING * 4
+    pitch, each = strips.columns * SUM_BYTES, config.output_bytes
     buffer = context.memory.address("output slots") + group.number * takers * each
     column = first_column + (group.warp & 3) * STRIP_ROWS + (lane >> 2)
-    giving = buffer + 2 * (lane & 3) * pitch + ((lane >> 1) & 1) * gap + column * 4
-    taking = buffer + group.warp * each + (lane >> 2) * pitch + (lane >> 4) * gap + (lane & 3) * 8
+    giving = buffer + _offset(2 * (lane & 3), column, pitch)
+    taking = buffer + group.warp * each + _offset(lane >> 2, 2 * (lane & 3), pitch)
     cute.arch.cp_async_bulk_wait_group(0, read=True)  # the last tile's stores have left the buffers
     for strip in range(strips.strips):
         for half in (0, 1):
@@ -34,18 +36,26 @@ def transposed(
             if rows:
                 group.sync()  # the last round's reads are done
                 for taker, row in enumerate(rows):
-                    _give(sums, row, giving + taker * each, pitch)
+                    _give(sums, row, giving, taker * each, pitch)
                 group.sync()
             takes = len(rows) == group.warps or group.warp < len(rows)
             for eighth in range(strips.columns // 8):
-                words = ptx.load_shared(taking + 32 * eighth, 8, takes) if rows else [Int32(0)] * 2
+                address = (taking ^ eighth % 4 * _RUN_BYTES) + eighth // 4 * 4 * _RUN_BYTES
+                words = ptx.load_shared(address, 8, takes) if rows else [Int32(0)] * 2
                 for i, word in enumerate(words, 4 * eighth + 2 * half):
                     strips.registers[i, strip, 0] = Int32(word.ir_value()).bitcast(sums.dtype)
     return strips
 
 
-def _give(sums: Accumulator, first_row: int, address: Any, pitch: int) -> None:
+def _offset(row: Any, column: Any, pitch: int) -> Any:
+    """Runs of eight sums are swizzled, so that neither side has bank conflicts."""
+    return row * pitch + (column * SUM_BYTES ^ (row & 3 ^ row >> 2) * _RUN_BYTES)
+
+
+def _give(sums: Accumulator, first_row: int, address: Any, beyond: int, pitch: int) -> None:
     for part in range(sums.strips):
         for i, value in enumerate(sums.get(part, first_row, 8)):
-            offset = i % 2 * pitch + (part * WGMMA_ROWS + i // 2 * 8) * 4
-            ptx.store_shared(address + offset, 4, [value.bitcast(Int32)])
+            run, row = divmod(i, 2)
+            offset = beyond + row * pitch + part * WGMMA_ROWS * SUM_BYTES
+            place = (address ^ (run ^ row) * _RUN_BYTES) + offset
+            ptx.store_shared(place, SUM_BYTES, [value.bitcast(Int32)])

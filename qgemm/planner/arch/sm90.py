@@ -23,11 +23,11 @@ from qgemm.planner.config.kernel import (
 from qgemm.planner.config.loads import StageLoads, line_depth, plan_loads
 from qgemm.planner.config.roles import BESIDE_ACCUMULATOR, launch_registers, register_roles
 from qgemm.planner.config.smem import ENOUGH_STAGES, MAX_STAGES
+from qgemm.planner.config.split_k import SUM_BYTES
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div
 
 WGMMA_ROWS = 64
-TRANSPOSE_PADDING = 8  # words after each line, and after the fourth, against bank conflicts
 
 CLUSTER_SPLITS = (2, 3, 4, 6, 8)  # of K, that the planner tries
 _SWAPPED_HEIGHTS = range(8, 257, 8)
@@ -43,7 +43,7 @@ _SCHEDULERS = ("static", "dynamic", "one_tile")
 _LARGEST_STAGE = 2**21  # multiply-adds, where a stage is deepened to give narrow weights long lines
 _FRAGMENT_ADDRESSES = 8  # registers, with those that put a fragment's words in order
 _TALLEST_ALONE = 128  # rows of a swapped tile that one warpgroup transposes and multiplies
-_STAGES_BESIDE_L1 = 160 << 10  # bytes: L1 has what shared memory leaves of 256 KiB
+_STAGES_BESIDE_L1 = 163 << 10  # bytes: L1 has what shared memory leaves of 256 KiB
 
 
 def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
@@ -94,7 +94,10 @@ def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     _check_registers(tiling, roles, held, mma_columns)
     reads = m // WGMMA_ROWS * (n // mma_columns * WGMMA_ROWS + n) * LINE_BYTES
     releases = stage_releases(tiling, loads, 4 * warpgroups // pingpong_groups)
-    return ArchConfig(tile, loads, roles, 4, held, mma_columns, reads, ("consumer",), releases)
+    config = ArchConfig(tile, loads, roles, 4, held, mma_columns, reads, ("consumer",), releases)
+    # FP8 in blocks took a seventh longer with the stage that leaves L1 its least size.
+    needs_l1 = loads.scales and min(m, n) > WGMMA_ROWS
+    return config._replace(useful_stages=_beside_l1(loads)) if needs_l1 else config
 
 
 def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
@@ -128,7 +131,7 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     return ArchConfig(
         tile, loads, roles, warps, held, m, reads, ("consumer",), releases,
         useful_stages=_useful_stages(desc, loads),
-        transposing_bytes=4 * (8 * (n + TRANSPOSE_PADDING) + TRANSPOSE_PADDING),  # eight rows
+        transposing_bytes=8 * n * SUM_BYTES,
     )  # fmt: skip
 
 
@@ -140,4 +143,8 @@ def _useful_stages(desc: GemmDesc, loads: StageLoads) -> int:
     """Threads that fetch B's MX or NVFP4 scales need L1 to keep a line for each column."""
     if desc.arithmetic.swapped.b.scale_at != "registers" or "scales" in loads.names("tma"):
         return MAX_STAGES
+    return _beside_l1(loads)
+
+
+def _beside_l1(loads: StageLoads) -> int:
     return min(max(_STAGES_BESIDE_L1 // sum(loads.stage_bytes.values()), ENOUGH_STAGES), MAX_STAGES)

@@ -14,6 +14,7 @@ from qgemm.planner.portfolio import kernel_budget
 from qgemm.planner.report.remedies import remedy
 
 _RUNNERS_UP = 5
+_TRANSPORTS = {"tma": "TMA", "threads": "threads"}
 _ORDERS = {"row": "row-major", "col": "column-major", "strided": "strided"}
 
 
@@ -131,7 +132,7 @@ def _epilogue(plan: Plan) -> list[str]:
     for transfer in epi_tile.stores:
         storage, by = (
             desc.storage[transfer.name],
-            "TMA" if transfer.transport == "tma" else "threads",
+            _TRANSPORTS[transfer.transport],
         )
         what = (
             "its mirror image"

@@ -53,6 +53,9 @@ class AtomicIds(StaticIds):
         ptx.store_global(self.counters, 8, [Int32(0), Int32(0)], last)
 
 
+_SOURCES = {"static": StaticIds, "one_tile": StaticIds, "dynamic": AtomicIds}
+
+
 class TileScheduler:
     """Posts every tile, and then the end. Where tiles are claimed, one CTA claims for a cluster."""
 
@@ -76,11 +79,12 @@ class TileScheduler:
                 self._locate()
 
     def run(self, context: Context, source: type[StaticIds] | None = None) -> None:
-        dynamic = context.config.scheduler == "dynamic"
+        """`source` serves a scheduler that is the architecture's own."""
+        source = source or _SOURCES[context.config.scheduler]
         with when(cute.arch.block_idx()[0] % context.config.tiling.scheduled_ctas == 0):
-            if dynamic or self._reads_memory:
+            if source is AtomicIds or self._reads_memory:
                 context.wait_for_previous_kernel()
-            self._post_all((source or (AtomicIds if dynamic else StaticIds))(context))
+            self._post_all(source(context))
 
     def _post_all(self, source: StaticIds) -> None:
         work_tiles, batch = self._context.work_tiles, Cell(Int32(0))
