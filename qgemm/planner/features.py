@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kernel import DEQUANT_CHUNK, STRIP_ROWS, WARP, KernelConfig
+from qgemm.planner.config.roles import COPIERS
 
 Array = NDArray[Any]
 
@@ -41,6 +42,7 @@ class CostFeatures(NamedTuple):
     fetched_lines: Array  # those of them that this CTA fetches by TMA
     edge_lines: Array  # of the small boxes that load A at the edge, or 0
     boxes: Array  # that the busier loader warp issues for one stage
+    scale_copies: Array  # that a thread issues for one stage's scales in blocks of 128
     a_bytes: Array  # of one stage, by any route
     b_bytes: Array
     stored_lines: Array  # of one tile
@@ -68,7 +70,9 @@ class CostFeatures(NamedTuple):
 def _loading(config: KernelConfig) -> dict[str, float]:
     loads, arithmetic = config.loads, config.desc.arithmetic
     copied_scales = sum(f.extent * f.k_tiles for f in config.microscale_loads if f.by == "copy")
+    copiers = WARP * sum(role.warps for role in config.roles if role.name in COPIERS)
     return {
+        "scale_copies": sum(math.ceil(load.entries / copiers) for load in config.scale_loads),
         **dict(zip(("tile_m", "tile_n", "tile_k"), config.tile, strict=True)),
         **dict(zip(("cluster_m", "cluster_n"), config.cluster, strict=True)),
         "cluster_k": config.cluster_k,

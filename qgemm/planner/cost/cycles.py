@@ -41,20 +41,15 @@ def stage_cycles(t: CostFeatures, c: Constants, rate: int, fetch: Array) -> tupl
     by_warps = c.dequant_cycles + t.dequant_slots * c.dequant_slot_cycles
     in_registers = c.fragment_cycles + t.fragment_slots * c.fragment_slot_cycles
     in_registers += tensor_cores * c.fragment_wait
+    latency = c.load_latency + (t.cluster_m * t.cluster_n > 1) * c.multicast_latency
+    issuing = np.maximum(t.boxes * c.box_cycles, t.scale_copies * c.scale_copy_cycles)
     return (
         tensor_cores * (1 + t.third_promoter * c.third_promoter_cost),
         np.where(t.promotions > 0, tensor_cores * t.waited_share + promoting, 0),
         np.where(t.dequant_slots > 0, by_warps, (t.fragment_slots > 0) * in_registers),
         t.smem_bytes / c.smem_bytes_per_cycle,
         np.maximum(fetch, t.lines * c.arrival_line_cycles),
-        np.maximum(
-            np.maximum(
-                (c.load_latency + (t.cluster_m * t.cluster_n > 1) * c.multicast_latency)
-                / (t.stages - 1),
-                c.stage_cycles,
-            ),
-            t.boxes * c.box_cycles,
-        ),
+        np.maximum(np.maximum(latency / (t.stages - 1), c.stage_cycles), issuing),
     )
 
 
