@@ -64,7 +64,7 @@ class Sweep:
     @staticmethod
     def _joined(kind: list[Case]) -> tuple[qgemm.Plan, CostFeatures, Workload]:
         each = [workload(case.plan.problem) for case in kind for _ in case.us]
-        names = "m", "n", "k", "split_lines"
+        names = "m", "n", "k", "straddles"
         sizes = {name: np.array([[getattr(work, name)] for work in each]) for name in names}
         features = CostFeatures.of([config for case in kind for config in case.configs])
         return kind[0].plan, features, each[0]._replace(**sizes)

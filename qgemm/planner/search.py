@@ -48,7 +48,7 @@ def usable_sms(target: Target, pins: Pins) -> int:
     return min(pins.max_sms or target.sms, target.sms)
 
 
-def _has_split_lines(problem: Problem) -> bool:
+def _straddles(problem: Problem) -> bool:
     """Whether K-major rows, taken to be compact, start in the middle of L2's lines."""
     a, b = problem.desc.storages[:2]
     k_major = a.order == "row" or b.order == "col"
@@ -57,7 +57,7 @@ def _has_split_lines(problem: Problem) -> bool:
 
 def workload(problem: Problem) -> Workload:
     m, n, k = map(float, (problem.m, problem.n, problem.k))
-    return Workload(m, n, k, problem.batches, _has_split_lines(problem), problem.expected_rows)
+    return Workload(m, n, k, problem.batches, _straddles(problem), problem.expected_rows)
 
 
 class Needs(NamedTuple):

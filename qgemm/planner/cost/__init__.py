@@ -46,17 +46,17 @@ def forecast(
     t, rate = grid.at_edge(features), tensor_rate(desc, target)
 
     busy_sms = np.where(t.splits, grid.clusters, grid.wave) * grid.cluster
-    fetch = fetch_cycles(desc, t, c, work.split_lines)
+    fetch = fetch_cycles(desc, t, c, work.straddles)
     crowded = np.where(2 * busy_sms > target.sms, 1, (grid.cluster > 1) * c.clustered_crowding)
     fetch = fetch + grid.unmerged_bytes(t, c.cold_readers) * (c.cold_line_cycles / LINE_BYTES)
     fetch = fetch * (1 + c.crowding_cost * crowded)
     l2_scale = min(target.sms / FITTED.sms, target.l2_bytes / FITTED.l2_bytes)
     per_byte = busy_sms * target.cycles_per_us / (c.l2_bytes_per_us * l2_scale)
-    per_byte = per_byte * (1 + c.split_l2_cost * work.split_lines)
+    per_byte = per_byte * (1 + c.straddling_l2_cost * work.straddles)
     from_l2, by_halves, distinct = (
         grid.unmerged_bytes(t, groups) * per_byte for groups in (c.merging_groups, _L2_HALVES, 1)
     )
-    hot = grid.most_readers * c.hot_line_cycles * (1 + c.split_hot_cost * work.split_lines)
+    hot = grid.most_readers * c.hot_line_cycles * (1 + c.straddling_hot_cost * work.straddles)
     per_stage = stage_cycles(t, c, rate, np.maximum(np.maximum(fetch, hot), from_l2))
     stage = soft_maximum(*per_stage) + from_l2 * c.l2_drag + by_halves * c.crossing_drag
     stage += c.latency_drag * c.load_latency / (t.stages - 1)
@@ -68,7 +68,7 @@ def forecast(
     ctas, hbm_bytes = np.minimum(pieces, grid.clusters) * grid.cluster, grid.hbm_bytes(target)
     drawn = ctas * c.sm_hbm_bytes_per_cycle * target.cycles_per_us
     drawn /= 1 + c.hbm_crowding_cost * crowded
-    waste = c.rereading_cost * (by_halves / distinct - 1) + c.split_hbm_cost * work.split_lines
+    waste = c.rereading_cost * (by_halves / distinct - 1) + c.straddling_hbm_cost * work.straddles
     hbm_us = hbm_bytes * soft_maximum(1.0, target.hbm_bytes_per_us / drawn) * (1 + waste)
     hbm_us /= target.hbm_bytes_per_us
 
@@ -86,7 +86,7 @@ def forecast(
     # The last epilogue, with any adding of parts, comes after the last load.
     tail_us = (times.epilogue + adding + cluster_sum_cycles(t, c)) / target.cycles_per_us
     us = soft_maximum(cycles / target.cycles_per_us + heat_us, hbm_us) + tail_us
-    us = (us + _launch_us(t, c, grid, ctas / target.sms, waves)) * (1 + 0.002 * t.splits)
+    us = (us + _launch_us(t, c, grid, ctas / target.sms, waves)) * (1 + c.splitting_cost * t.splits)
 
     stage_us = waves * grid.k_tiles / target.cycles_per_us
     epilogue_us = waves * times.epilogue / t.pingpong_groups / target.cycles_per_us

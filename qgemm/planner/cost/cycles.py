@@ -28,9 +28,9 @@ class TileTimes(NamedTuple):
     period: Array  # from one tile's start to the next's
 
 
-def fetch_cycles(desc: GemmDesc, t: CostFeatures, c: Constants, split_lines: bool) -> Array:
+def fetch_cycles(desc: GemmDesc, t: CostFeatures, c: Constants, straddles: bool) -> Array:
     """For one SM to ask for one stage."""
-    cycles = t.fetched_lines * c.load_line_cycles * (1 + split_lines * c.split_line_cost)
+    cycles = t.fetched_lines * c.load_line_cycles * (1 + straddles * c.straddling_line_cost)
     return cycles + desc.gathers_by_copy * t.tile_m * c.gather_line_cycles
 
 

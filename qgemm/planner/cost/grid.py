@@ -22,7 +22,7 @@ class Workload(NamedTuple):
     n: Any
     k: Any
     batches: int
-    split_lines: bool
+    straddles: bool
     expected_rows: int | None = None
 
 
