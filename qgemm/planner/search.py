@@ -137,6 +137,8 @@ def _suits_multicast(tile: tuple[int, int], cluster: tuple[int, int], is_pinned:
     size = math.prod(cluster)
     if size > 2 and math.prod(tile) > _WIDE_MULTICAST_TILE:
         return False
+    if size > 2 and not (is_pinned or max(tile) <= _USUAL_SIDE):
+        return False
     return size == 1 or is_pinned or min(tile) >= _MULTICAST_SIDE
 
 
@@ -155,7 +157,7 @@ def _suits_cluster_split(tiling: TileConfig, depth: int) -> bool:
     small = m * n * (depth - 1) <= _CLUSTER_SPLIT_SUMS and m * n <= _CLUSTER_SPLIT_TILE
     also_multicasts = tiling.cluster_size == depth == 2 and m >= 64
     small &= m <= (_USUAL_SIDE if layout.swap_ab and depth > 2 else 192)
-    small &= m <= 64 or n > 16
+    small &= m <= 64 or (n > 16 and (m % 16 == 0 or depth == 2))
     return small and not idles and (tiling.cluster_size == 1 or also_multicasts)
 
 

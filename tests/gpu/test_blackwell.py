@@ -124,7 +124,7 @@ def test_a_dropped_wait_is_caught(arch, faulty):
 
     def without_the_wait(self, *arguments, original=DrainingMainloop.__init__, **keywords):
         original(self, *arguments, **keywords)
-        self._ring.wait_until_full = lambda cursor: None
+        self._pipeline.wait_until_full = lambda state: None
 
     faulty.setattr(DrainingMainloop, "__init__", without_the_wait)
     with pytest.raises(AssertionError, match=r"values are wrong"):  # one tile each: no hang

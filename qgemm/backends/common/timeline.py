@@ -59,6 +59,8 @@ class Timeline:
         start = _clock() if self._enabled else None
         yield
         if self._enabled:
+            if activity == timeline.TURN:  # a named barrier blocks only at the next memory access
+                self._write(1, 0, 0, 0)
             self._record(activity, start)
 
     def end_setup(self) -> None:

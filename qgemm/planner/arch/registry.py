@@ -39,7 +39,7 @@ def configure(desc: GemmDesc, tiling: TileConfig, target: Target) -> KernelConfi
 def variants(config: KernelConfig, target: Target) -> Iterator[KernelConfig]:
     """A config, and the one that trades a stage for wider stores, if that buys any."""
     yield config
-    if config.stages > ENOUGH_STAGES:
+    if ENOUGH_STAGES < config.stages <= 2 * ENOUGH_STAGES:
         other = configure(config.desc, config.tiling._replace(stages=config.stages - 1), target)
         if other.staging != config.staging:
             yield other
