@@ -91,7 +91,7 @@ def _kernels(call: Call, target: Target, sizes: tuple[str, ...], counts: Array) 
             problem, placed = choose_problem(sample, target, Pins())
             if problem.m and problem.n and problem.batches:
                 yield from transpositions(sample, placed, target)
-                layout = problem.desc, workload(problem).split_lines
+                layout = problem.desc, workload(problem).straddles
                 groups.setdefault(layout, (problem, []))[1].append(alike)
     for problem, parts in groups.values():
         alike = np.concatenate(parts)
