@@ -186,7 +186,7 @@ def test_explain_shows_the_arithmetic_and_its_copies():
         "b_scale": meta(2, 64, dtype=torch.uint8),
     }
     text = explained(Spec(b_scale="mx"), a=meta(64, 64), **weight)
-    assert "b widened in the kernel" in text and "widener" in text and "copy" not in text
+    assert "b dequantised in the kernel" in text and "widener" in text and "copy" not in text
 
 
 @pytest.mark.parametrize("axis", [0, 1])

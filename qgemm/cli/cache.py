@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import qgemm
 from qgemm.cli.product import DescribedProduct, add_pins, add_product
@@ -101,7 +100,7 @@ def _build(options: argparse.Namespace) -> None:
     sizes = [options.m, options.n, options.k]
     if None in sizes and (sizes != [None] * 3 or not options.plans):
         raise qgemm.Error("name stored plans, or a product with --m, --n and --k")
-    wanted: list[Any] = [plan.config for path in options.plans for plan in plans_in(path)]
+    wanted: list[Recipe] = [plan.config for path in options.plans for plan in plans_in(path)]
     if None not in sizes:
         wanted += [each for target in targets(options) for each in _described(options, target)]
     wanted = list(dict.fromkeys(wanted))

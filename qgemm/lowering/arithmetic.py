@@ -69,7 +69,7 @@ class Arithmetic:
         if self.block_scaled:
             text += f", and apply the {self.a.scale} scales"
         if dequantized := [name for name in "ab" if self.dequantizes(name)]:
-            text += f"; {' and '.join(dequantized)} widened in the kernel"
+            text += f"; {' and '.join(dequantized)} dequantised in the kernel"
         return text + "; each stage's sum is promoted to fp32" * self.promotes
 
 

@@ -184,8 +184,9 @@ def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -
         raise PlanError(f"no plan on {target.name} {wanted}: {why}")
     # A tile whose epilogue would spill registers, or has no room for its inputs, is a last resort.
     legal = [b for b in legal if b.staging.load_buffer_bytes] or legal
-    roomy = [b for b in legal if b.registers_needed <= b.role["consumer"].registers]
-    return Candidates.of(_quick_to_compile(roomy or legal))
+    legal = [b for b in legal if b.registers_needed <= b.role["consumer"].registers] or legal
+    legal = [b for b in legal if b.stages > 2] or legal  # two stages hide too little latency
+    return Candidates.of(_quick_to_compile(legal))
 
 
 def _quick_to_compile(configs: list[KernelConfig]) -> list[KernelConfig]:

@@ -1,6 +1,5 @@
 """`profile`: runs a build of the kernel that reads clocks, warm and back to back."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -25,12 +24,11 @@ from qgemm.runtime.dispatch import check
 from qgemm.runtime.launch import Launch
 from qgemm.runtime.planning import plan_call, prepare_launch
 from qgemm.runtime.problems import fit_plan
-from qgemm.tuning.replicas import replicate, spanned_bytes, tensors_in
+from qgemm.tuning.replicas import input_sets
 from qgemm.tuning.timing import capture
 
 Tensors = Mapping[str, Any]
 
-_L2_MULTIPLE, _MAX_COPIES = 3, 48  # inputs rotate, so that the last call reads from HBM
 _FEWEST_CALLS, _REPLAYS = 3, 5
 _INTERRUPTED = 1.5  # times the fastest launch: the GPU also ran something else
 _LONGEST_US = 500_000  # the difference of two 32-bit clocks holds about two seconds
@@ -85,15 +83,6 @@ def _plan_for(call: Call, plan: Plan | None) -> Plan:
     return fit_plan(plan, call, gpu)[0]
 
 
-def _calls(plan: Plan, tensors: Tensors) -> list[Tensors]:
-    """None of them writes the user's memory."""
-    device, nbytes = tensors["a"].device, max(spanned_bytes(dict(tensors)), 1)
-    copies = min(math.ceil(_L2_MULTIPLE * plan.target.l2_bytes / nbytes), _MAX_COPIES)
-    sets = [replicate(tensors, device, only=tensors_in(tensors.get("out")))]
-    sets += [replicate(tensors, device) for _ in range(copies - 1)]
-    return [sets[i % copies] for i in range(max(copies, _FEWEST_CALLS))]
-
-
 def _record(launch: Launch, plan: Plan, tensors: Tensors) -> list[Recording]:
     """The last call of a graph, at each replay. In a graph, the host leaves no gaps."""
     ctas = min(plan.clusters * plan.config.cluster_size, layout.MAX_CTAS)
@@ -106,7 +95,8 @@ def _record(launch: Launch, plan: Plan, tensors: Tensors) -> list[Recording]:
         launch.timeline = step[1]
         launch(step[0])
 
-    calls = _calls(plan, tensors)
+    sets = input_sets(tensors, plan.target.l2_bytes)
+    calls = [sets[i % len(sets)] for i in range(max(len(sets), _FEWEST_CALLS))]
     steps = list(zip(calls, [*[unread] * (len(calls) - 2), previous, last], strict=True))
     run(steps[0])
     graph = capture({"profiled": run}, steps)["profiled"]

@@ -2,32 +2,29 @@
 
 from collections.abc import Iterable, Iterator
 
-from qgemm.planner.config.kernel import KernelConfig
 from qgemm.runtime import cache
-from qgemm.runtime.compiler import Binary
+from qgemm.runtime.compiler import Binary, Recipe
 from qgemm.runtime.workers import Failure, run_jobs, usable_cores
 
 _COMPILE_SECONDS = 600
 
 
-def _compile(config: KernelConfig) -> Iterator[Binary]:
-    yield cache.binary_for(config)
+def _compile(recipe: Recipe) -> Iterator[Binary]:
+    yield cache.binary_for(recipe)
 
 
-def prebuild(
-    configs: Iterable[KernelConfig], processes: int | None = None
-) -> dict[KernelConfig, Failure]:
+def prebuild(recipes: Iterable[Recipe], processes: int | None = None) -> dict[Recipe, Failure]:
     """Compiles those that the cache lacks, with a progress bar. Returns those that failed."""
     from tqdm import tqdm
 
-    missing = [config for config in dict.fromkeys(configs) if not cache.holds(config)]
+    missing = [recipe for recipe in dict.fromkeys(recipes) if not cache.holds(recipe)]
     failures = {}
     built = run_jobs(_compile, missing, processes or usable_cores(), _COMPILE_SECONDS)
-    for config, outcome in tqdm(
+    for recipe, outcome in tqdm(
         built, "compiling", len(missing), leave=False, unit="kernel", disable=not missing
     ):
         if isinstance(outcome, Failure):
-            failures[config] = outcome
-        elif not cache.holds(config):  # the folder cannot be written
-            cache.keep(config, outcome)
+            failures[recipe] = outcome
+        elif not cache.holds(recipe):  # the folder cannot be written
+            cache.keep(recipe, outcome)
     return failures

@@ -1,6 +1,5 @@
 """`autotune`: times the planner's best candidates, and remembers the winner."""
 
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,15 +16,14 @@ from qgemm.planner.plan import Plan, make_plan
 from qgemm.planner.plan import candidates as best_plans
 from qgemm.runtime import tuned
 from qgemm.runtime.dispatch import forget_launches
-from qgemm.tuning.replicas import replicate, spanned_bytes, tensors_in
-from qgemm.tuning.timing import MAX_CALLS, race, rotation
+from qgemm.tuning.replicas import input_sets
+from qgemm.tuning.timing import race, rotation
 from qgemm.values import python_number
 
 Tensors = Mapping[str, Any]
 Race = Callable[[Mapping[str, Any], list[Any]], dict[str, float]]
 
 CANDIDATES = 8
-_L2_MULTIPLE = 3  # inputs rotate through this many times L2, so that each call reads from HBM
 
 
 class Timing(NamedTuple):
@@ -66,7 +64,7 @@ def tune(spec: Spec, tensors: Tensors, current: Plan, count: int, race: Race) ->
     contenders = {str(i): partial(matmul, spec, plan=each) for i, each in enumerate(plans)}
     try:
         with torch.no_grad():
-            calls = rotation(_input_sets(tensors, target.l2_bytes), current.predicted_us)
+            calls = rotation(input_sets(tensors, target.l2_bytes), current.predicted_us)
             for contender in contenders.values():
                 contender(calls[0])
             times = race(contenders, calls)
@@ -95,11 +93,3 @@ def _compiled(plans: list[Plan]) -> list[Plan]:
     if built := [each for each in plans if each.config not in failures]:
         return built
     raise Error(f"no candidate could be compiled: {failures[plans[0].config].reason}")
-
-
-def _input_sets(tensors: Tensors, l2_bytes: int) -> list[Tensors]:
-    """Enough copies to exceed L2. None of them writes the user's memory."""
-    device, nbytes = tensors["a"].device, max(spanned_bytes(tensors), 1)
-    count = min(math.ceil(_L2_MULTIPLE * l2_bytes / nbytes), MAX_CALLS)
-    first = replicate(tensors, device, only=tensors_in(tensors.get("out")))
-    return [first, *(replicate(tensors, device) for _ in range(count - 1))]

@@ -1,5 +1,6 @@
 """Copies of tensors that a kernel cannot tell from the originals."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor
 
 from qgemm.compat import reach_of
+from qgemm.tuning.timing import MAX_CALLS
 
+_L2_MULTIPLE = 3  # inputs rotate through this many times L2, so that each call reads from HBM
 _KEPT_ALIGNMENT = 64  # bytes; what both of torch's allocators give
 
 
@@ -77,3 +80,11 @@ def replicate(
                 memory.untyped_storage(), at // tensor.element_size(), tensor.shape, tensor.stride()
             )
     return _replaced(tensors, copies)
+
+
+def input_sets(tensors: Mapping[str, Any], l2_bytes: int) -> list[dict[str, Any]]:
+    """Enough copies to exceed L2. None of them writes the user's memory."""
+    device, nbytes = tensors["a"].device, max(spanned_bytes(dict(tensors)), 1)
+    count = min(math.ceil(_L2_MULTIPLE * l2_bytes / nbytes), MAX_CALLS)
+    first = replicate(tensors, device, only=tensors_in(tensors.get("out")))
+    return [first, *(replicate(tensors, device) for _ in range(count - 1))]

@@ -66,7 +66,9 @@ def plan_loads(
                 f"{load.by} cannot multicast {load.name}, so it needs a cluster of 1 along {axis}"
             )
     if sum(ceil_div(load.extent, 64) for load in (a, b) if load.by == "dequant") > _DEQUANT_CHUNKS:
-        raise PlanError(f"the widening warps take at most {64 * _DEQUANT_CHUNKS} rows and columns")
+        raise PlanError(
+            f"the dequantising warps take at most {64 * _DEQUANT_CHUNKS} rows and columns"
+        )
     return StageLoads(
         (a, b), tuple(_scale_loads(desc, m, n)), tuple(_microscale_loads(desc, tile, narrow_b))
     )

@@ -48,7 +48,7 @@ def helper_role(desc: GemmDesc, loads: StageLoads, warps: int, registers: int) -
 
 def dequant_role(loads: StageLoads, registers: int) -> list[Draft]:
     dequantized = " and ".join(loads.names("dequant"))
-    return [("widener", 4, registers, f"loads {dequantized}, and widens to 16 bits")] * bool(
+    return [("widener", 4, registers, f"loads {dequantized}, and dequantises to 16 bits")] * bool(
         dequantized
     )
 
@@ -77,7 +77,7 @@ def _registers(loads: StageLoads, warpgroups: int, held: int) -> tuple[int, int,
     if warpgroups == 3:
         if gathers or dequantizes:
             raise PlanError(
-                "gather and widening leave too few registers for three consumer warpgroups"
+                "gather and dequantising leave too few registers for three consumer warpgroups"
             )
         return 32, 0, 160
     if dequantizes:
