@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeAlias
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.quantizer import check_quantizer
 from qgemm.frontend.formats.scale_kinds import kinds_that
+from qgemm.frontend.ir.blocks import Blocks
 from qgemm.frontend.ir.program import WHOLE, Columns, Output, Quantized
 from qgemm.frontend.ir.trace import current_trace, mistake
 from qgemm.frontend.ir.value import (
@@ -22,6 +23,7 @@ from qgemm.frontend.ir.widths import Width
 from qgemm.values import python_number
 
 __all__ = [
+    "Blocks",
     "PerColumn", "PerRow", "Scalar", "Table", "Tile", "Value", "abs", "clamp", "column_index",
     "constexpr", "erf", "exp", "exp2", "gelu", "group_index", "join_halves", "join_pairs", "log",
     "logsumexp", "max", "maximum", "minimum", "quantize", "relu", "row_index", "rsqrt", "sigmoid",

@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from qgemm.compat import check_not_freed, is_materialized
+from qgemm.frontend.arguments import Domain
 from qgemm.frontend.call import Call, check_call
+from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.quantizer import quantize_in_torch
 from qgemm.frontend.formats.scales import boundaries
 from qgemm.frontend.ir.interpret import interpret
-from qgemm.frontend.ir.program import Output, Quantized, output_name
+from qgemm.frontend.ir.program import Output, Program, Quantized, output_name
 from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.frontend.memory import check_outputs
-from qgemm.frontend.operands import sums_integers
+from qgemm.frontend.operands import Operand, sixteen_bit_type, sums_integers
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import has_vectors, through_matrices
 
@@ -38,7 +40,8 @@ def run_reference(call: Call) -> Any:
     call = _readable(call)
     with torch.autocast(call.device.type, enabled=False):
         groups, owned = _ownership(call)
-        values = interpret(call.program, _accumulate(call, groups, owned), _leaves(call, groups))
+        leaves = _leaves(call, call.program, call.domain("out"), groups)
+        values = interpret(call.program, _accumulate(call, groups, owned), leaves)
         outputs = zip(call.program.outputs, values, strict=True)
         # Copies, since an output may share memory with an argument that another one returns.
         finished = [_finish(call, output, *value, owned).clone() for output, value in outputs]
@@ -74,9 +77,7 @@ def _ownership(call: Call) -> tuple[Tensor, Tensor]:
     """The group of each row, and whether it has one. Both are (..., m, 1)."""
     shapes, device = call.shapes, call.device
     if call.spec.varlen == "m":
-        groups = torch.full((shapes.m, 1), -1, device=device)
-        for group, span in enumerate(_spans(call)):
-            groups[span] = group
+        groups = _group_of_each(call, shapes.m)[:, None]
         return groups.clamp(min=0), groups >= 0
     groups = torch.arange(math.prod(shapes.batch), device=device).reshape(*shapes.batch, 1, 1)
     rows = torch.arange(shapes.m, device=device).expand(*shapes.batch, -1)
@@ -93,8 +94,62 @@ def gather_rows(source: Tensor, index: Tensor) -> Tensor:
     return bordered.expand(*batch, -1, -1).gather(-2, index)
 
 
+def _gathered(call: Call, a: Tensor) -> Tensor:
+    if not call.spec.gather:
+        return a
+    index = call.arguments["a_index"]
+    return gather_rows(a.mT, index).mT if call.spec.varlen == "k" else gather_rows(a, index)
+
+
+def _group_of_each(call: Call, total: int) -> Tensor:
+    """Along the ragged axis; -1 outside every group."""
+    groups = torch.full((total,), -1, device=call.device)
+    for group, span in enumerate(_spans(call)):
+        groups[span] = group
+    return groups
+
+
+def _groups_over(call: Call, domain: Domain) -> Tensor:
+    """The group of each element, ready to broadcast."""
+    if domain.ragged == "rows":
+        return _group_of_each(call, domain.rows).clamp(min=0)[:, None]
+    if domain.ragged == "columns":
+        return _group_of_each(call, domain.columns).clamp(min=0)[None]
+    return torch.arange(math.prod(domain.groups), device=call.device).view(*domain.groups, 1, 1)
+
+
+def _operand(call: Call, operand: Operand) -> tuple[Tensor, Tensor | None]:
+    """As the tensor cores take it, and any scale of the whole that is still to apply."""
+    values, whole = operand.values(call.geometry(operand), call.arguments)
+    if operand.name == "a":
+        values = _gathered(call, values)
+    if operand.prologue is None:
+        return values, whole
+    program, domain = operand.prologue.program, call.domain(operand.name)
+    groups, exact = _groups_over(call, domain), values.dtype == torch.float64
+    if whole is not None and whole.numel() == 1:
+        values = values * whole.reshape(())
+    elif whole is not None and whole.numel():
+        leading = values.shape[:-2] or domain.groups
+        values = values * whole.reshape(leading).expand(domain.groups).flatten()[groups]
+    values = values.long() if operand.holds_integers else values if exact else values.float()
+    leaves = _leaves(call, program, domain, groups)
+    read = [leaves[name] for name, x in program.arguments.items() if x.op != "table"]
+    read += [groups for node in program.nodes if node.op == "group_index"]
+    batch = torch.broadcast_shapes(*(x.shape[:-2] for x in (values, *read) if torch.is_tensor(x)))
+    ((result, _),) = interpret(program, values.expand(*batch, -1, -1), leaves)
+    if stated := program.outputs[0].dtype:
+        result = result.to(dtypes.from_name(stated))
+    result = result.to(values.dtype if exact else sixteen_bit_type(call.operands).dtype)
+    if operand.name == "a" and call.spec.gather:  # an index out of range still adds nothing
+        shape = (1, -1) if call.spec.varlen == "k" else (-1, 1)
+        tokens = operand.shape(call.arguments["a"])[-1 if call.spec.varlen == "k" else -2]
+        result = torch.where(_gathered(call, result.new_ones(tokens).view(shape)) > 0, result, 0)
+    return result, None
+
+
 def _accumulate(call: Call, groups: Tensor, owned: Tensor) -> Tensor:
-    (a, a_whole), (b, b_whole) = (x.values(call.geometry(x), call.arguments) for x in call.operands)
+    (a, a_whole), (b, b_whole) = (_operand(call, operand) for operand in call.operands)
     if sums_integers(call.operands):
         return _multiply(call, a.double(), b.double(), owned).long()
     acc = _multiply(call, a, b, owned)
@@ -118,10 +173,7 @@ def _has_terms(call: Call) -> Tensor:
 
 def _multiply(call: Call, a: Tensor, b: Tensor, owned: Tensor) -> Tensor:
     varlen, shapes = call.spec.varlen, call.shapes
-    dtype = torch.promote_types(a.dtype, torch.float32)
-    if call.spec.gather:
-        index = call.arguments["a_index"]
-        a = gather_rows(a.mT, index).mT if varlen == "k" else gather_rows(a, index)
+    dtype = torch.float64 if torch.float64 in (a.dtype, b.dtype) else torch.float32
     a = a.to(dtype)
     if varlen == "masked":
         a = torch.where(owned, a, 0)
@@ -137,19 +189,19 @@ def _multiply(call: Call, a: Tensor, b: Tensor, owned: Tensor) -> Tensor:
     return acc
 
 
-def _leaves(call: Call, groups: Tensor) -> dict[str, Any]:
-    rows = torch.arange(call.shapes.m, device=call.device)[:, None]
+def _leaves(call: Call, program: Program, domain: Domain, groups: Tensor) -> dict[str, Any]:
+    rows = torch.arange(domain.rows, device=call.device)[:, None]
     leaves = {"ql.row_index": rows, "ql.group_index": groups}
-    for name, node in call.program.arguments.items():
+    for name, node in program.arguments.items():
         value = call.arguments[name]
         if node.op == "scalar" and isinstance(value, Tensor):
             value = value.reshape(())
-        elif node.op == "per_row":
-            value = value[..., None]
-        elif node.op == "per_column" and call.spec.varlen != "m":
-            value = value[..., None, :]
-        elif node.op == "per_column" and value.dim() == 2 and len(value) != 1:
-            value = torch.nn.functional.pad(value, (0, 0, 0, 1))[groups[:, 0]]
+        elif node.op in ("per_row", "per_column"):
+            if domain.ragged and value.dim() == 2 and len(value) != 1:  # one line for each group
+                value = torch.nn.functional.pad(value, (0, 0, 0, 1))[groups.flatten()]
+            else:
+                value = torch.atleast_2d(value) if domain.ragged else value[..., None, :]
+            value = value.mT if node.op == "per_row" else value
         leaves[name] = value
     return leaves
 

@@ -1,29 +1,29 @@
 """A spec with its tensors, checked once: what the reference and the kernels both start from."""
 
 import numbers
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
+from qgemm.frontend.arguments import Domain, check_arguments, domain_of
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.frontend.formats.scales import Geometry
-from qgemm.frontend.ir.program import Columns, Node, Output, Program, output_name
+from qgemm.frontend.ir.program import Columns, Output, Program, output_name
 from qgemm.frontend.ir.widths import check_divisibility
 from qgemm.frontend.operands import Operand, default_out_dtype, read_operands, sums_integers
-from qgemm.frontend.shapes import Shapes, broadcasts_to, measure
+from qgemm.frontend.shapes import Shapes, measure
 from qgemm.frontend.sizes import at_least, holds, same_shape
-from qgemm.frontend.spec import Spec
+from qgemm.frontend.spec import Spec, functions_of
 from qgemm.values import python_number, suggestion
 
 INDEX_KEYS = ("batch_order", "cu_seqlens", "offs", "counts", "a_index", "out_index")
 SCALE_KEYS = ("a_scale", "b_scale", "a_global_scale", "b_global_scale")
-MAX_TABLE_RANK = 3
 
 
 class Result(NamedTuple):
@@ -60,6 +60,31 @@ class Call:
     def device(self) -> torch.device:
         return self.arguments["a"].device
 
+    @property
+    def functions(self) -> dict[str, TracedEpilogue]:
+        """By what each is a function of: "out" for the epilogue, "a" or "b" for a prologue."""
+        return {"out": self.epilogue} | {x.name: x.prologue for x in self.operands if x.prologue}
+
+    @property
+    def read(self) -> list[str]:
+        """The arguments that those functions read."""
+        names = (name for x in self.functions.values() for name in x.program.arguments)
+        return list(dict.fromkeys(names))
+
+    @property
+    def traced_spec(self) -> Spec:
+        a, b = (operand.prologue for operand in self.operands)
+        return replace(self.spec, epilogue=self.epilogue, a_prologue=a, b_prologue=b)
+
+    @property
+    def bare_spec(self) -> Spec:
+        """With programs alone, which take exactly the arguments that they read."""
+        a, b = (x.prologue and x.prologue.bare() for x in self.operands)
+        return replace(self.spec, epilogue=self.epilogue.bare(), a_prologue=a, b_prologue=b)
+
+    def domain(self, name: str) -> Domain:
+        return domain_of(name, self.spec.varlen, self.shapes)
+
     def geometry(self, operand: Operand) -> Geometry:
         return operand.geometry(self.spec, self.arguments[operand.name], self.shapes.groups)
 
@@ -92,13 +117,14 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
     program = traced.program
     outputs = _split_out(out, len(program.outputs))
     _check_placement(outputs, given["a"].device)
-    arguments = {**dict(traced.defaults), **given, **outputs}
-    arguments |= {name: python_number(arguments[name]) for name in program.arguments}
+    functions = {"out": traced} | {x.name: x.prologue for x in operands if x.prologue}
+    arguments = {**_defaults(functions.values(), given), **given, **outputs}
     check_divisibility(program.widths, shapes.n)
     if spec.symmetric:
         _check_symmetric(program, shapes)
-    for name, node in program.arguments.items():
-        _check_argument(name, node, arguments[name], shapes)
+    for of, function in functions.items():
+        arguments |= {name: python_number(arguments[name]) for name in function.program.arguments}
+        check_arguments(function.program, arguments, domain_of(of, spec.varlen, shapes))
     for require in spec.epilogue.requirements(traced, given):
         require(arguments, 0 if spec.varlen in ("m", "masked") else shapes.m, shapes.n)
     results = tuple(
@@ -106,6 +132,17 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
         for i, output in enumerate(program.outputs)
     )
     return Call(spec, traced, arguments, operands, shapes, results)
+
+
+def _defaults(functions: Iterable[TracedEpilogue], given: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, default in (item for function in functions for item in function.defaults):
+        other = found.setdefault(name, default)
+        if name not in given and repr(other) != repr(default):
+            raise SpecError(
+                f"{name} is missing: two functions share it, with defaults of {other} and {default}"
+            )
+    return found
 
 
 def _split_out(out: Any, count: int) -> dict[str, Tensor]:
@@ -122,7 +159,7 @@ def _split_out(out: Any, count: int) -> dict[str, Tensor]:
 
 def _check_keys(spec: Spec, tensors: Mapping[str, Any]) -> None:
     needed = {"a": "every product", "b": "every product"}
-    allowed = ["out", "batch_order", *spec.epilogue.keys]
+    allowed = ["out", "batch_order", *(key for x in functions_of(spec) for key in x.keys)]
     if spec.varlen == "masked":
         needed["counts"] = "varlen='masked'"
         allowed.append("expected_rows")
@@ -184,29 +221,6 @@ def _check_symmetric(program: Program, shapes: Shapes) -> None:
             "symmetric=True computes only the lower triangle, so it needs an element-wise "
             "epilogue; this one splits, joins, reduces or quantises"
         )
-
-
-def _check_argument(name: str, node: Node, value: Any, shapes: Shapes) -> None:
-    if not isinstance(value, Tensor):
-        return
-    shape = tuple(value.shape)
-    if node.op == "scalar":
-        if not holds(value.numel() == 1):
-            raise SpecError(f"{name} has shape {shape}; a ql.Scalar needs one element")
-    elif node.op == "table":
-        if value.dim() != len(node.inputs) or not 1 <= value.dim() <= MAX_TABLE_RANK:
-            raise SpecError(
-                f"{name} has shape {shape} and is read at {len(node.inputs)} indices; a ql.Table "
-                f"needs one index per dimension, and 1 to {MAX_TABLE_RANK} dimensions"
-            )
-    else:
-        width = (node.columns or Columns()).width(shapes.n)
-        tail = {"per_row": (shapes.m,), "per_column": (width,), "tile": (shapes.m, width)}[node.op]
-        leading = shapes.groups if node.op == "per_column" else shapes.batch
-        fits = same_shape(shape[-len(tail) :], tail)
-        if not (fits and broadcasts_to(shape[: -len(tail)], leading)):
-            batched = f" or {(*leading, *tail)}" if leading else ""
-            raise SpecError(f"{name} has shape {shape}; it needs {tail}{batched}")
 
 
 def _result(

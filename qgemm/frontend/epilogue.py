@@ -19,6 +19,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend.constants import can_change, constant_key, constant_text, is_constant
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.dtypes import Kind
+from qgemm.frontend.ir.blocks import Blocks
 from qgemm.frontend.ir.program import Columns, Output, Program
 from qgemm.frontend.ir.trace import Requirement, Trace, active_trace, user_place
 from qgemm.frontend.ir.value import Finished, Table, Value, lift
@@ -37,10 +38,12 @@ _ROLES = {
     "PerColumn": "per_column",
     "Tile": "tile",
     "Table": "table",
+    "Blocks": "blocks",
     "constexpr": "constexpr",
 }
 # Matching the annotation's text serves classes, `X | None` and postponed annotations alike.
 _ANNOTATION = re.compile(rf"\b({'|'.join(_ROLES)})\b")
+_BLOCK_SIZES = re.compile(r"Blocks\((?:rows=)?(\d+), (?:columns=)?(\d+)\)")
 _REQUIRED = inspect.Parameter.empty
 _serials = itertools.count()
 _by_handle: "WeakValueDictionary[str, Epilogue]" = WeakValueDictionary()
@@ -72,6 +75,9 @@ class TracedEpilogue:
     def constexprs(self) -> dict[str, str]:
         return dict(self.fixed)
 
+    def bare(self) -> "TracedEpilogue":
+        return TracedEpilogue(self.name, self.program, (), (), ())
+
     def requirements(self, traced: "TracedEpilogue", given: Mapping[str, Any]) -> list[Requirement]:
         """A plan does not store the checks of shapes, so a built-in is traced again for them."""
         original = _built_in.get(self.name)
@@ -85,7 +91,7 @@ class TracedEpilogue:
     def trace(self, given: Mapping[str, Any], keep: frozenset[str], acc: Kind) -> "TracedEpilogue":
         """Checks that `given` is what this program was traced for."""
         if acc != self.program.nodes[0].kind:
-            raise SpecError(f"a and b sum to {acc}s, but the plan was made for other dtypes")
+            raise SpecError(f"{self.name} is given {acc}s, but the plan was made for other dtypes")
         for name, text in self.fixed:
             if name not in given or not is_constant(name, given[name], text):
                 raise SpecError(
@@ -94,7 +100,7 @@ class TracedEpilogue:
                 )
         for name, node in self.program.arguments.items():
             if name not in given and name not in dict(self.defaults):
-                raise SpecError(f"{name} is missing: the plan's epilogue {self.name} reads it")
+                raise SpecError(f"{name} is missing: the plan's {self.name} reads it")
             kind = _kind_of(name, node.op, given[name]) if name in given else node.kind
             if kind != node.kind and (node.op, node.kind) != ("scalar", "float"):
                 raise SpecError(f"{name} holds {kind}s, but the plan was made for {node.kind}s")
@@ -104,16 +110,23 @@ class TracedEpilogue:
 class Epilogue:
     """What `@qgemm.epilogue` makes of a function. Printing it shows its IR."""
 
+    noun, subject, first = "epilogue", "the accumulator", "acc"  # for messages
+
     def __init__(
         self, function: Callable[..., Any], gates: Mapping[str, str] | None = None
     ) -> None:
         """`gates` maps a scalar to the tensor that is left unread when it is a Python zero."""
         if not callable(function):
-            raise SpecError(f"an epilogue must be a function, got {function!r}")
+            raise SpecError(f"the {self.noun} must be a function, got {function!r}")
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.name: str = getattr(function, "__name__", type(function).__name__)
-        self.parameters = _read_parameters(function, self.name)
+        self.parameters = _read_parameters(function, f"the {self.noun} {self.name}", self.subject)
+        self._blocks = {
+            name: _read_blocks(function, name)
+            for name, (role, _) in self.parameters.items()
+            if role == "blocks"
+        }
         self.constexprs = {n for n, p in self.parameters.items() if p.role == "constexpr"}
         self.gates = dict(gates or {})
         self.changing_defaults = tuple(
@@ -149,7 +162,7 @@ class Epilogue:
         for name, (role, default) in self.parameters.items():
             value = None if name in closed or name in closed.values() else given.get(name, default)
             if value is _REQUIRED:
-                raise SpecError(f"{name} is missing: the epilogue {self.name} needs it")
+                raise SpecError(f"{name} is missing: the {self.noun} {self.name} needs it")
             if role == "scalar" and isinstance(value, torch.Tensor) and name not in given:
                 raise SpecError(f"{name} has a tensor for its default; pass it with the call")
             if role == "constexpr" or value is None:
@@ -185,23 +198,32 @@ class Epilogue:
     ) -> Program:
         token = active_trace.set(trace)
         try:
-            traced = {n: _argument(trace, n, self.parameters[n].role, k) for n, k in kinds.items()}
+            traced = {name: self._argument(trace, name, kind) for name, kind in kinds.items()}
             returned = self.function(Value(trace, 0), **traced, **constants)
             several = isinstance(returned, tuple | list)
             outputs = [self._output(trace, value) for value in _flatten(returned)]
             if not outputs:
-                raise SpecError(f"the epilogue {self.name} returns nothing; return a value")
+                raise SpecError(f"the {self.noun} {self.name} returns nothing; return a value")
             return trace.finish(outputs, several)
         except SpecError:
             raise
         except Exception as error:
             place = user_place(reversed(list(traceback.walk_tb(error.__traceback__))))
             raise SpecError(
-                f"{place}: {type(error).__name__}: {error}; an epilogue computes with Python's "
-                "operators and the functions of qgemm.language"
+                f"{place}: {type(error).__name__}: {error}; the {self.noun} computes with "
+                "Python's operators and the functions of qgemm.language"
             ) from error
         finally:
             active_trace.reset(token)
+
+    def _argument(self, trace: Trace, name: str, kind: Kind) -> Value | Table:
+        role = self.parameters[name].role
+        if role == "table":
+            return Table(name, kind)
+        if role == "blocks":
+            return self._blocks[name].read(trace, name, kind)
+        width = Width() if role in ("per_column", "tile") else None
+        return Value(trace, trace.add(role, (), kind, name, width))
 
     def _output(self, trace: Trace, returned: object) -> Output:
         if isinstance(returned, Finished):
@@ -209,7 +231,7 @@ class Epilogue:
             return returned.output
         if not isinstance(returned, Value):
             raise SpecError(
-                f"the epilogue {self.name} returns {returned!r}; it must return traced values"
+                f"the {self.noun} {self.name} returns {returned!r}; it must return traced values"
             )
         node = trace.nodes[lift(returned).node]
         stored_by_cast = node.op == "cast" and node.detail == returned.stored_as
@@ -226,7 +248,8 @@ class Epilogue:
         with suppress(LookupError, AttributeError):
             if functools.reduce(getattr, name.split("."), sys.modules[self.__module__]) is self:
                 return name
-        return unpickle_epilogue, (self.function, self.handle)
+        kind = () if type(self) is Epilogue else (type(self),)
+        return unpickle_epilogue, (self.function, self.handle, *kind)
 
     def __copy__(self) -> "Epilogue":
         return self
@@ -235,10 +258,10 @@ class Epilogue:
         return self
 
     def __repr__(self) -> str:
-        return f"<epilogue {self.name}>"
+        return f"<{self.noun} {self.name}>"
 
     def __str__(self) -> str:
-        head = f"epilogue {self.name}({', '.join(('acc', *self.parameters))})"
+        head = f"{self.noun} {self.name}({', '.join((self.first, *self.parameters))})"
         constants = {name: self.parameters[name].default for name in self.constexprs}
         if unknown := sorted(name for name, value in constants.items() if value is _REQUIRED):
             if not self._traced:
@@ -258,45 +281,52 @@ class Epilogue:
             kinds: dict[str, Kind] = {
                 name: "int" if self.parameters[name].role in indices else "float" for name in names
             }
-            return self._run(Trace("float"), kinds, constants)
+            try:
+                return self._run(Trace("float"), kinds, constants)
+            except SpecError:
+                return self._run(Trace("int"), dict.fromkeys(names, "float"), constants)
 
 
 def epilogue(function: Callable[..., Any]) -> Epilogue:
     """Marks a function of the accumulator, written in `qgemm.language`, as an epilogue."""
-    return function if isinstance(function, Epilogue) else Epilogue(function)
+    return function if type(function) is Epilogue else Epilogue(function)
 
 
 def epilogue_named(handle: str) -> Epilogue:
     return _by_handle[handle]
 
 
-def unpickle_epilogue(function: Callable[..., Any], handle: str) -> Epilogue:
+def unpickle_epilogue(
+    function: Callable[..., Any], handle: str, kind: type[Epilogue] = Epilogue
+) -> Epilogue:
     """The original, in the process that pickled it. Pickles name this function: keep it here."""
     found = _by_handle.get(handle)
-    return found if found and found.function is function else Epilogue(function)
+    return found if found and found.function is function else kind(function)
 
 
-def _read_parameters(function: Callable[..., Any], owner: str) -> dict[str, Parameter]:
+def _read_parameters(
+    function: Callable[..., Any], owner: str, subject: str
+) -> dict[str, Parameter]:
     declared = list(inspect.signature(function).parameters.values())
     if not declared or declared[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
-        raise SpecError(f"the epilogue {owner} must take the accumulator as its first parameter")
+        raise SpecError(f"{owner} must take {subject} as its first parameter")
     parameters = {}
     for parameter in declared[1:]:
         name, role = parameter.name, _ANNOTATION.search(str(parameter.annotation))
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise SpecError(f"{name} of the epilogue {owner} must be a plain named parameter")
+            raise SpecError(f"{name} of {owner} must be a plain named parameter")
         if name in (*PRODUCT_KEYS, "plan"):
-            raise SpecError(f"{name} of the epilogue {owner} is a name that matmul uses; rename it")
+            raise SpecError(f"{name} of {owner} is a name that matmul uses; rename it")
         if role is None:
             choices = ", ".join(f"ql.{annotation}" for annotation in _ROLES)
-            raise SpecError(f"{name} of the epilogue {owner} needs an annotation: one of {choices}")
+            raise SpecError(f"{name} of {owner} needs an annotation: one of {choices}")
         default = python_number(parameter.default)
         if role[1] == "Scalar" and isinstance(default, numbers.Real):
             default = default if isinstance(default, int) else float(default)
         parameters[name] = Parameter(_ROLES[role[1]], default)
         has_default = default is not None and default is not _REQUIRED
         if has_default and role[1] not in ("Scalar", "constexpr"):
-            raise SpecError(f"{name} of the epilogue {owner} is a tensor; its default must be None")
+            raise SpecError(f"{name} of {owner} is a tensor; its default must be None")
     return parameters
 
 
@@ -318,11 +348,19 @@ def _kind_of(name: str, role: str, value: object) -> Kind:
     return "int" if isinstance(value, numbers.Integral) else "float"
 
 
-def _argument(trace: Trace, name: str, role: str, kind: Kind) -> Value | Table:
-    if role == "table":
-        return Table(name, kind)
-    width = Width() if role in ("per_column", "tile") else None
-    return Value(trace, trace.add(role, (), kind, name, width))
+def _read_blocks(function: Callable[..., Any], name: str) -> Blocks:
+    annotation = str(inspect.signature(function).parameters[name].annotation)
+    sizes = _BLOCK_SIZES.search(annotation)
+    if sizes is None:  # a postponed annotation may name its sizes
+        with suppress(NameError):
+            evaluated = inspect.signature(function, eval_str=True).parameters[name].annotation
+            sizes = _BLOCK_SIZES.search(str(evaluated))
+    if sizes is None:
+        raise SpecError(
+            f"{name} is annotated {annotation}; it needs ql.Blocks(rows, columns), with sizes that "
+            "are numbers or, if annotations are postponed, globals"
+        )
+    return Blocks(*map(int, sizes.groups()))
 
 
 def _flatten(returned: object) -> list[object]:

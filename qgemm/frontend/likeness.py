@@ -39,7 +39,8 @@ class Likeness:
                 kinds.append((name, type(value), name in epilogue.gates and value == 0))
             given[name] = value
         self._uses[constants, "float", *kinds] = given, "float"
-        if getattr(arguments.get("b"), "dtype", None) == torch.int8:
+        held = {getattr(arguments.get(name), "dtype", None) for name in "ab"}
+        if held & {torch.int8, torch.uint8}:
             self._uses[constants, "int", *kinds] = given, "int"
         _in_graphs[epilogue.handle] = self
 

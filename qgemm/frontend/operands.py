@@ -1,15 +1,16 @@
 """The two operands of a product, each with its element format and its scales."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
+from qgemm.frontend.epilogue import TracedEpilogue
 from qgemm.frontend.formats import dtypes, scales
-from qgemm.frontend.formats.elements import ELEMENTS, Element, find_element
+from qgemm.frontend.formats.elements import BF16, ELEMENTS, Element, find_element
 from qgemm.frontend.formats.scale_kinds import PER_TENSOR, ScaleKind, scale_kind
 from qgemm.frontend.formats.scales import Geometry, k_last
 from qgemm.frontend.sizes import holds, known
@@ -22,6 +23,7 @@ class Operand:
     element: Element
     scale: ScaleKind
     blocked: bool
+    prologue: TracedEpilogue | None = field(default=None, kw_only=True)
 
     @property
     def scale_key(self) -> str:
@@ -34,6 +36,10 @@ class Operand:
     @property
     def bits(self) -> int:
         return self.element.bits
+
+    @property
+    def holds_integers(self) -> bool:
+        return self.element.integer and not self.scale
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         """In elements, even where several share a byte."""
@@ -84,7 +90,9 @@ class Operand:
 
 
 def read_operands(spec: Spec, given: Mapping[str, Any]) -> tuple[Operand, Operand]:
-    a, b = (_read(spec, name, given[name]) for name in "ab")
+    a, b = (_with_prologue(spec, _read(spec, name, given[name]), given) for name in "ab")
+    if a.prologue or b.prologue:
+        return a, b
     both_narrow = a.element.narrow_float and b.element.narrow_float
     narrow_weight = a.bits == 16 and b.element.narrow
     if not (a.element == b.element or both_narrow or narrow_weight):
@@ -93,6 +101,14 @@ def read_operands(spec: Spec, given: Mapping[str, Any]) -> tuple[Operand, Operan
             "floats, or a bfloat16 or float16 a with a narrow b"
         )
     return a, b
+
+
+def _with_prologue(spec: Spec, operand: Operand, given: Mapping[str, Any]) -> Operand:
+    function = getattr(spec, f"{operand.name}_prologue")
+    if function is None:
+        return operand
+    kind = "int" if operand.holds_integers else "float"
+    return replace(operand, prologue=function.trace(given, frozenset(), kind))
 
 
 def _read(spec: Spec, name: str, tensor: Tensor) -> Operand:
@@ -112,6 +128,13 @@ def _read(spec: Spec, name: str, tensor: Tensor) -> Operand:
         raise SpecError(
             f"{name} has shape {tuple(tensor.shape)}; {element} needs a multiple of 3 bytes along K"
         )
+    if element.run > 1 and not holds(k_last(name, tensor).shape[-1] * 2 % element.run == 0):
+        raise SpecError(
+            f"{name} has shape {tuple(tensor.shape)}; {element} needs a K that is a multiple of "
+            f"{element.run}"
+        )
+    if element.run > 1 and spec.varlen == "k":
+        raise SpecError(f"{name}_dtype={stated!r} cannot be combined with varlen='k'")
     axis = -1 if layout == "row" else -2
     if layout and known(
         (tensor.numel() > 0) & (tensor.shape[axis] > 1) & (tensor.stride(axis) != 1)
@@ -130,11 +153,17 @@ def _read(spec: Spec, name: str, tensor: Tensor) -> Operand:
 
 def sums_integers(operands: tuple[Operand, Operand]) -> bool:
     """Plain int8, whose accumulator is exact."""
-    return all(x.element.integer and not x.scale for x in operands)
+    return all(x.holds_integers and not (x.element.packed or x.prologue) for x in operands)
+
+
+def sixteen_bit_type(operands: tuple[Operand, Operand]) -> Element:
+    """What dequantised elements and a prologue's values are multiplied as."""
+    unchanged_first = sorted(operands, key=lambda x: x.prologue is not None)
+    return next((x.element for x in unchanged_first if x.bits == 16), BF16)
 
 
 def default_out_dtype(operands: tuple[Operand, Operand]) -> torch.dtype:
     if sums_integers(operands):
         return torch.int32
     element = operands[0].element
-    return torch.bfloat16 if element.narrow else element.dtype
+    return (sixteen_bit_type(operands) if element.narrow else element).dtype

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import astuple
 from typing import Any
 
 from torch import Tensor
 
 from qgemm.frontend.call import Call, check_call
-from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
+from qgemm.frontend.epilogue import PRODUCT_KEYS
+from qgemm.frontend.ir.blocks import blocks_of
 from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.storage import ALIGNMENT, meta_view
-from qgemm.values import round_up
+from qgemm.values import ceil_div, round_up
 
 # The sizes that a tensor's last dimensions follow.
-_ARGUMENT_AXES = {"tile": "mn", "per_row": "m", "per_column": "n"}
+_DOMAIN_AXES = {"out": "mn", "a": "mk", "b": "kn"}
+_ARGUMENT_AXES = {"tile": (0, 1), "blocks": (0, 1), "per_row": (0,), "per_column": (1,)}
 _OUTPUT_AXES = {None: "mn", 1: "m", 0: "n"}
 
 
@@ -29,6 +31,7 @@ def resized(call: Call, sizes: Mapping[str, int]) -> Call:
                 bits = packing.bits if packing and packing.packed and size == "k" else 8
                 shape[axis] = sizes[size] * bits // 8
         arguments[name] = _reshaped(arguments[name], shape)
+    arguments |= _resized_arguments(call, sizes)
     for operand in call.operands:
         if operand.scale.height:
             geometry = operand.geometry(call.spec, arguments[operand.name], call.shapes.groups)
@@ -45,13 +48,26 @@ def resized(call: Call, sizes: Mapping[str, int]) -> Call:
         arguments["expected_rows"] = sizes["expected_rows"]
 
     # Without its requirements, since a table may be only as long as these tokens need.
-    program = call.program
-    spec = replace(call.spec, epilogue=TracedEpilogue(call.epilogue.name, program, (), (), ()))
-    tensors: dict[str, Any] = {
-        name: x for name, x in arguments.items() if name in (*PRODUCT_KEYS, *program.arguments)
-    }
-    tensors["out"] = [arguments.get(output_name(i)) for i in range(len(program.outputs))]
-    return check_call(spec, tensors)
+    taken = (*PRODUCT_KEYS, *call.read)
+    tensors: dict[str, Any] = {name: x for name, x in arguments.items() if name in taken}
+    tensors["out"] = [arguments.get(output_name(i)) for i in range(len(call.results))]
+    return check_call(call.bare_spec, tensors)
+
+
+def _resized_arguments(call: Call, sizes: Mapping[str, int]) -> dict[str, Tensor]:
+    found = {}
+    for of, function in call.functions.items():
+        for name, node in function.program.arguments.items():
+            tensor, axes = call.arguments[name], _ARGUMENT_AXES.get(node.op, ())
+            if not (axes and isinstance(tensor, Tensor)):
+                continue
+            block = astuple(blocks_of(function.program, node)) if node.op == "blocks" else (1, 1)
+            shape = list(tensor.shape)
+            for position, axis in enumerate(axes, -len(axes)):
+                if (size := _DOMAIN_AXES[of][axis]) in sizes:
+                    shape[position] = ceil_div(sizes[size], block[axis])
+            found[name] = _reshaped(tensor, shape)
+    return found
 
 
 def _axes(call: Call) -> Iterator[tuple[str, str]]:
@@ -65,9 +81,6 @@ def _axes(call: Call) -> Iterator[tuple[str, str]]:
         yield "a", "mk"
     if spec.scatter:
         yield "out_index", "m"
-    for name, node in call.program.arguments.items():
-        if node.op in _ARGUMENT_AXES and isinstance(call.arguments[name], Tensor):
-            yield name, _ARGUMENT_AXES[node.op]
     for position, output in enumerate(call.program.outputs):
         if call.results[position].given and not spec.scatter:
             yield output_name(position), _OUTPUT_AXES[output.axis]

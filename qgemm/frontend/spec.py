@@ -10,15 +10,17 @@ from qgemm.epilogues import linear
 from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import Epilogue, TracedEpilogue
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats.elements import PACKED
+from qgemm.frontend.formats.elements import PACKED, UNSIGNED
 from qgemm.frontend.formats.scale_kinds import SCALE_KINDS, kinds_that, scale_kind
+from qgemm.frontend.prologue import Prologue
 from qgemm.values import BoundedCache
 
 Layout = Literal["row", "col"]
 Varlen = Literal["m", "k", "masked"]
 
-_PACKED = (None, *map(str, PACKED))
+_PACKED = (None, *map(str, PACKED + UNSIGNED))
 _SCALES = (None, *SCALE_KINDS)
+PROLOGUES = ("a_prologue", "b_prologue")
 _FLAG = (False, True)
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "a_layout": (None, "row", "col"),
@@ -73,12 +75,21 @@ class Spec(metaclass=_Interned):
     epilogue: Epilogue | TracedEpilogue = field(default_factory=lambda: linear)
     batch_invariant: bool = False
     constant_b: bool = False
+    a_prologue: Prologue | TracedEpilogue | None = None
+    b_prologue: Prologue | TracedEpilogue | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.epilogue, Epilogue | TracedEpilogue):
+        is_prologue = isinstance(self.epilogue, Prologue)
+        if is_prologue or not isinstance(self.epilogue, Epilogue | TracedEpilogue):
             raise SpecError(
                 f"epilogue is {self.epilogue!r}; it needs a function decorated with @qgemm.epilogue"
             )
+        for name in PROLOGUES:
+            function = getattr(self, name)
+            if not (function is None or isinstance(function, Prologue | TracedEpilogue)):
+                raise SpecError(
+                    f"{name} is {function!r}; it needs a function decorated with @qgemm.prologue"
+                )
         _check_options(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -87,6 +98,13 @@ class Spec(metaclass=_Interned):
         if unknown := state.keys() - defaults.keys():
             raise SpecError(f"the pickled spec has {min(unknown)}, which needs a later qgemm")
         vars(self).update(defaults | state)
+
+
+def functions_of(spec: Spec) -> tuple[Epilogue | TracedEpilogue, ...]:
+    """The epilogue, and any prologues."""
+    if spec.a_prologue is None and spec.b_prologue is None:
+        return (spec.epilogue,)
+    return tuple([x for x in (spec.epilogue, spec.a_prologue, spec.b_prologue) if x is not None])
 
 
 _variants: BoundedCache[tuple[Spec, Spec, dict[str, Any]]] = BoundedCache()

@@ -17,7 +17,8 @@ from qgemm.frontend.memory import map_outputs, with_given_outputs
 from qgemm.frontend.spec import Spec
 
 # The operands that give a tensor its last dimensions: `a` its rows, and `b` its columns.
-_AXES = {"tile": "ab", "per_row": "a", "per_column": "b", "scalar": "", "table": ""}
+_AXES = {"tile": "ab", "blocks": "ab", "per_row": "a", "per_column": "b"}
+_AXES |= {"scalar": "", "table": ""}
 
 
 def has_vectors(spec: Any, tensors: Any) -> bool:
@@ -49,7 +50,9 @@ class _AsMatrices:
         given = {name: value for name, value in tensors.items() if value is not None}
         a, b = given["a"], given["b"]
         self._vectors = [name for name in "ab" if given[name].dim() == 1]
-        integers = a.dtype == b.dtype == torch.int8 and not (spec.a_scale or spec.b_scale)
+        integers = a.dtype == b.dtype == torch.int8 and not (
+            spec.a_scale or spec.b_scale or spec.a_prologue or spec.b_prologue
+        )
         accumulator: Kind = "int" if integers else "float"
         program = spec.epilogue.trace(given, frozenset(given), accumulator).program
         self._outputs = program.outputs
@@ -68,7 +71,7 @@ class _AsMatrices:
             if not isinstance(value, Tensor):
                 continue
             # Without a batch, a `PerRow` or `PerColumn` of one element has its axis already.
-            if batched or node.op == "tile" or value.dim() == 0:
+            if batched or node.op in ("tile", "blocks") or value.dim() == 0:
                 self.tensors[name] = self._unsqueezed(value, _AXES[node.op])
         if "out" in given:
             self.tensors["out"] = map_outputs(self._unsqueezed_output, given["out"])
@@ -97,6 +100,7 @@ def _obstacle(name: str, spec: Spec, outputs: tuple[Output, ...]) -> str | None:
     scale = spec.a_scale if name == "a" else spec.b_scale
     obstacles = {
         f"varlen={spec.varlen!r}": spec.varlen,
+        f"{name}_prologue": getattr(spec, f"{name}_prologue"),
         "symmetric=True": spec.symmetric,
         "gather=True": spec.gather and name == "a",
         "scatter=True": spec.scatter and name == "a",

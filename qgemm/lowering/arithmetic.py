@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from qgemm.frontend.formats.elements import BF16, Element
-from qgemm.frontend.operands import Operand
+from qgemm.frontend.formats.elements import Element
+from qgemm.frontend.operands import Operand, sixteen_bit_type
+from qgemm.frontend.prologue import qualified
 
 GROUP_ALIGNMENT = 128  # elements; where a ragged K is copied, each group starts at a multiple
 
@@ -16,7 +17,7 @@ Site = Literal["tensor core", "registers", "shared memory", "promotion", "epilog
 class LoweredOperand(Operand):
     staged: Element  # what the tensor cores read
     decode_at: Site
-    scale_at: Site | None  # a global scale always applies in the epilogue
+    scale_at: Site | None  # a global scale applies in the epilogue, or else before a prologue
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Arithmetic:
         """With `swap_ab`, B is the operand that WGMMA can take from registers."""
         if self.b.decode_at != "shared memory" or not self.b.element.decodes_in_fragments:
             return self
+        if self.b.prologue:
+            return self
         scale_at = "registers" if self.b.scale_at == "shared memory" else self.b.scale_at
         return replace(self, b=replace(self.b, decode_at="registers", scale_at=scale_at))
 
@@ -54,13 +57,13 @@ class Arithmetic:
         return self.block_scaled and self.operand(name).bits < self.staged_bits
 
     def needs_k_major(self, name: str) -> bool:
-        """Only 16-bit operands can be read transposed."""
-        return self.operand(name).bits != 16
+        """Only 16-bit operands that TMA stages can be read transposed."""
+        return self.operand(name).bits != 16 or self.operand(name).prologue is not None
 
     @property
     def can_transpose_in_registers(self) -> bool:
         """WGMMA takes one operand from registers, and threads can load fp32 in any order."""
-        return self.arch == "sm90" and self.a.bits == self.b.bits == 32 and not self.promotes
+        return self.arch == "sm90" and self.staged_bits == 32 and not self.promotes
 
     def describe(self) -> str:
         text = f"the tensor cores multiply {self.a.staged} by {self.b.staged}"
@@ -68,13 +71,15 @@ class Arithmetic:
             text = "fp32 operands are multiplied as TF32, with 10 bits of mantissa"
         if self.block_scaled:
             text += f", and apply the {self.a.scale} scales"
-        if dequantized := [name for name in "ab" if self.dequantizes(name)]:
-            text += f"; {' and '.join(dequantized)} dequantised in the kernel"
+        if dequantized := [x.name for x in self.operands if self.dequantizes(x.name)]:
+            fused = [x.prologue.name for x in self.operands if x.prologue]
+            done = f"through {' and '.join(fused)}" if fused else "dequantised"
+            text += f"; {' and '.join(dequantized)} {done} in the kernel"
         return text + "; each stage's sum is promoted to fp32" * self.promotes
 
 
 def lower(a: Operand, b: Operand, arch: str) -> Arithmetic:
-    hopper, known = arch == "sm90", all(x.element.ptx for x in (a, b))
+    hopper, known = arch == "sm90", all(x.element.ptx and not x.prologue for x in (a, b))
     block_scaled = not hopper and known and a.scale is b.scale and a.scale.micro
     foreign = not known or any(x.element.packed or x.scale.micro for x in (a, b))
     in_16_bits = (foreign or a.bits == 16) and not block_scaled
@@ -82,12 +87,15 @@ def lower(a: Operand, b: Operand, arch: str) -> Arithmetic:
     def place(x: Operand) -> LoweredOperand:
         staged = x.element
         decode_at: Site = "tensor core"
-        if in_16_bits and x.element.narrow:
-            staged, decode_at = a.element if a.bits == 16 else BF16, "shared memory"
+        if in_16_bits and (x.element.narrow or x.prologue):
+            staged, decode_at = sixteen_bit_type((a, b)), "shared memory"
         # A one-byte scale multiplies an element exactly, so it goes with the decode.
-        scale_at = decode_at if x.scale.micro else "promotion" if x.scale.block else "epilogue"
+        with_decode = x.scale.micro or x.prologue
+        scale_at = decode_at if with_decode else "promotion" if x.scale.block else "epilogue"
+        sites = decode_at, scale_at if x.scale else None
+        prologue = x.prologue and qualified(x.name, x.prologue)
         return LoweredOperand(
-            x.name, x.element, x.scale, x.blocked, staged, decode_at, scale_at if x.scale else None
+            x.name, x.element, x.scale, x.blocked, staged, *sites, prologue=prologue
         )
 
     a, b = place(a), place(b)

@@ -58,9 +58,24 @@ def _tells_batches_apart(call: Call) -> bool:
         or spec.symmetric
         or spec.a_scale
         or spec.b_scale
+        or spec.a_prologue
+        or _prologue_has_batches(call)
         or "batch_order" in call.arguments
         or any(node.op in ("row_index", "group_index") for node in program.nodes)
         or any(output.axis == 0 or output.quantized for output in program.outputs)
+    )
+
+
+def _prologue_has_batches(call: Call) -> bool:
+    """Whether b's prologue may give each batch another matrix."""
+    prologue = call.operands[1].prologue
+    if prologue is None:
+        return False
+    ranks = {"per_row": 1, "per_column": 1, "tile": 2, "blocks": 2}
+    return any(
+        node.op == "group_index"
+        or (node.op in ranks and call.arguments[node.detail].dim() > ranks[node.op])
+        for node in prologue.program.nodes
     )
 
 

@@ -12,8 +12,9 @@ from qgemm.frontend.call import INDEX_KEYS, SCALE_KEYS, Call
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.scale_kinds import ScaleKind
 from qgemm.frontend.formats.scales import TILE_COLUMNS, Geometry, block_count, k_last
-from qgemm.frontend.ir.program import Program, output_name
+from qgemm.frontend.ir.program import Node, Program, output_name
 from qgemm.frontend.operands import Operand
+from qgemm.frontend.prologue import unqualified
 from qgemm.frontend.spec import Varlen
 from qgemm.frontend.storage import (
     ALIGNMENT,
@@ -58,7 +59,7 @@ def spreads_groups(
 ) -> bool:
     """A contiguous K cannot be clipped at a group's ends, so its groups are copied apart."""
     return varlen == "k" and (
-        arithmetic.needs_k_major("b") or _halves_are_unaligned(program, grain)
+        any(map(arithmetic.needs_k_major, "ab")) or _halves_are_unaligned(program, grain)
     )
 
 
@@ -86,10 +87,12 @@ def place_all(
         for name in INDEX_KEYS
         if name in call.arguments
     ]
+    programs = {x.name: x.prologue.program for x in arithmetic.operands if x.prologue}
     placed += [
-        _place_argument(call, name)
-        for name in program.arguments
-        if isinstance(call.arguments[name], Tensor)
+        _place_argument(call, node, of)
+        for of, each in ({"out": program} | programs).items()
+        for name, node in each.arguments.items()
+        if isinstance(call.arguments[unqualified(name)], Tensor)
     ]
     placed += [_place_output(call, position) for position in range(len(program.outputs))]
     return placed
@@ -127,6 +130,8 @@ def _place_operand(
     why = "its ragged or gathered axis is the contiguous one"
     if k_major:
         needed, why = along_k, "the tensor cores take this type only with K contiguous"
+        if arithmetic.operand(name).prologue:
+            why = "a prologue reads its operand with K contiguous"
     elif spec.varlen == "k":
         needed = ACROSS_K[name]
     elif name == "a" and (spec.varlen or spec.gather):
@@ -286,14 +291,16 @@ def _place(
     return Placed(storage, view, axes, copy)
 
 
-def _place_argument(call: Call, name: str) -> Placed:
-    tensor, role, shapes = call.arguments[name], call.program.arguments[name].op, call.shapes
-    if role == "tile":
-        return _place(name, tensor, _MATRIX, shapes.batch, tiled=True)
-    if role == "per_row":
-        return _place(name, tensor, _COLUMN, shapes.batch)
-    if role == "per_column":
-        return _place(name, tensor, _ROW, shapes.groups)
+def _place_argument(call: Call, node: Node, of: str) -> Placed:
+    """`of` is "out" for the epilogue's arguments, and else the operand of their prologue."""
+    name, role = node.detail, node.op
+    tensor, leading = call.arguments[unqualified(name)], call.domain(of).leading(role)
+    axes = {"tile": _MATRIX, "blocks": _MATRIX, "per_row": _COLUMN, "per_column": _ROW}.get(role)
+    if axes:
+        place = _place(name, tensor, axes, leading, tiled=(role, of) == ("tile", "out"))
+        if of == "out":
+            return place
+        return place._replace(storage=replace(place.storage, order=_unit_stride(place.view)))
     storage = Storage(name, dtypes.name_of(tensor.dtype))
     if role == "scalar":
         return Placed(storage, View(1, 1, 0, 0), _MATRIX, None)
@@ -302,6 +309,10 @@ def _place_argument(call: Call, name: str) -> Placed:
     view = View(rows, columns, row_stride, column_stride, matrices, matrix_stride)
     storage = replace(storage, order="row" if column_stride == 1 else "strided")
     return Placed(storage, view, _MATRIX, None)
+
+
+def _unit_stride(view: View) -> Order:
+    return "row" if view.column_stride == 1 else "col" if view.row_stride == 1 else "strided"
 
 
 def _place_output(call: Call, position: int) -> Placed:

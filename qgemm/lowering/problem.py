@@ -1,12 +1,13 @@
 """A checked call as the planner and the kernels see it: a static description, and sizes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import permutations
 
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
-from qgemm.frontend.ir.program import WHOLE, Program
+from qgemm.frontend.ir.program import WHOLE, Node, Program
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import Copy, Storage
 from qgemm.lowering.arithmetic import Arithmetic, lower
@@ -40,10 +41,18 @@ class GemmDesc:
     def storage(self) -> dict[str, Storage]:
         return {storage.name: storage for storage in self.storages}
 
+    @cached_property
+    def arguments(self) -> dict[str, Node]:
+        """The epilogue's, then the prologues' under their qualified names."""
+        prologues = (x.prologue.program for x in self.arithmetic.operands if x.prologue)
+        return {
+            k: v for program in (self.program, *prologues) for k, v in program.arguments.items()
+        }
+
     @property
     def numbers(self) -> list[str]:
         """The scalars that come as Python numbers."""
-        return [name for name in self.program.arguments if name not in self.storage]
+        return [name for name in self.arguments if name not in self.storage]
 
     @property
     def spreads_groups(self) -> bool:
@@ -68,7 +77,7 @@ class GemmDesc:
 
 @dataclass(frozen=True)
 class Problem:
-    spec: Spec  # with its epilogue traced
+    spec: Spec  # with its functions traced
     desc: GemmDesc
     m: int
     n: int
@@ -89,14 +98,21 @@ def build_problem(
     for name, size in (*sizes.items(), ("a dimension of a", max(call.arguments["a"].shape))):
         if size > MAX_DIMENSION:
             raise SpecError(f"{name} is {size}; a kernel takes at most 2**30")
-    if len(program.nodes) > MAX_OPERATIONS:
-        raise SpecError(
-            f"the epilogue {call.epilogue.name} has {len(program.nodes):,} operations; a kernel "
-            f"takes at most {MAX_OPERATIONS:,}"
-        )
+    for of, function in call.functions.items():
+        if (count := len(function.program.nodes)) > MAX_OPERATIONS:
+            raise SpecError(
+                f"the {'epilogue' if of == 'out' else 'prologue'} {function.name} has {count:,} "
+                f"operations; a kernel takes at most {MAX_OPERATIONS:,}"
+            )
     arithmetic = lower(*call.operands, arch)
-    if arithmetic.a.bits > 32:
+    if max(x.bits for x in call.operands) > 32:
         raise SpecError("a and b have dtype float64, which only the reference takes; use float32")
+    for x, other in permutations(arithmetic.operands):
+        if other.prologue and x.staged != other.staged:
+            raise SpecError(
+                f"{x.name} has dtype {x.element}, which only the reference takes beside "
+                f"{other.name}_prologue; its values are 16-bit, so cast {x.name} to 16 bits too"
+            )
 
     halves_whole = any(WHOLE in columns.folds for columns in program.widths)
     grain = math.gcd(shapes.n, MAX_GRAIN) if halves_whole else MAX_GRAIN
@@ -107,5 +123,5 @@ def build_problem(
     expected = call.arguments.get("expected_rows")
     rows = None if expected is None else math.ceil(expected)
     copies = tuple(place.copy for place in placed if place.copy)
-    traced = replace(spec, epilogue=call.epilogue)
+    traced = call.traced_spec
     return Problem(traced, desc, shapes.m, shapes.n, shapes.k, batches, rows, copies), placed

@@ -14,7 +14,7 @@ from qgemm.planner.config.roles import COPIERS
 
 Array = NDArray[Any]
 
-_DEQUANT_SLOTS = {4: 3.2, 6: 5.5, 8: 3.6}  # an element, by its bits
+_DEQUANT_SLOTS = {2: 3.2, 4: 3.2, 6: 5.5, 8: 3.6, 16: 2.0, 32: 1.5}  # an element, by its bits
 _SCALE_SLOTS = 12  # to load a scale that many columns share, and multiply it by the rows'
 _THREAD_STORE_CYCLES = 12  # an element, where threads store in place of TMA
 _COPY_SLOTS = 40  # to copy 32 words of scales: unmeasured, so high enough to favour TMA

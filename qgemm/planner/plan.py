@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from qgemm.errors import PlanError
+from qgemm.frontend.ir.program import Program
 from qgemm.lowering.problem import Problem
 from qgemm.planner.config.kernel import GRID_SCHEDULERS, KernelConfig, Role, TileConfig
 from qgemm.planner.config.signature import LaunchSizes
@@ -284,5 +285,9 @@ def _meaning(problem: Problem) -> dict[str, object]:
     for operand in desc.arithmetic.operands:
         meaning[f"{operand.name} dtype"] = operand.element.name
         meaning[operand.scale_key] = operand.scale.name or None
-    meaning["epilogue"] = "{" + str(desc.program).replace("\n", "; ") + "}"
-    return meaning
+        meaning[f"{operand.name}_prologue"] = operand.prologue and _text(operand.prologue.program)
+    return meaning | {"epilogue": _text(desc.program)}
+
+
+def _text(program: Program) -> str:
+    return "{" + str(program).replace("\n", "; ") + "}"

@@ -13,7 +13,7 @@ from qgemm.frontend.call import INDEX_KEYS, Call, check_call
 from qgemm.frontend.constants import constant_key
 from qgemm.frontend.index_checks import check_index_values
 from qgemm.frontend.memory import MAX_OFFSET, lacks_address, needs_materializing, on_plain_memory
-from qgemm.frontend.spec import Spec, variant
+from qgemm.frontend.spec import Spec, functions_of, variant
 from qgemm.frontend.storage import STRICTEST_ALIGNMENT
 from qgemm.frontend.vectors import has_vectors, through_matrices
 from qgemm.planner.plan import Plan
@@ -60,12 +60,13 @@ def fingerprint(spec: Spec, items: Iterable[tuple[Any, Any]], key: list[Any]) ->
             )
         elif name == "out" and isinstance(value, SEQUENCES):
             fingerprint(spec, enumerate(value), key).append(len(value))
-        elif name == "expected_rows" or name in spec.epilogue.constexprs:
+        elif name == "expected_rows" or any(name in x.constexprs for x in functions_of(spec)):
             key += (name, constant_key(name, value))
         else:
             key += (name, type(value), name in spec.epilogue.gates and value == 0)
-    for name, value in spec.epilogue.changing_defaults:
-        key.append(constant_key(name, value))
+    for function in functions_of(spec):
+        for name, value in function.changing_defaults:
+            key.append(constant_key(name, value))
     return key
 
 
@@ -109,7 +110,8 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
         found = _Prepared(prepare_launch(call, plan), has_indices, (spec, plan))
         if key:
             _launches.keep(key, found)
-        if not spec.epilogue.changing_defaults and (shortcut := found.launch.shortcut(tensors)):
+        changes = any(function.changing_defaults for function in functions_of(spec))
+        if not changes and (shortcut := found.launch.shortcut(tensors)):
             _shortcuts.keep(shapes, (shortcut, found))
     return found.launch(tensors)
 

@@ -14,6 +14,7 @@ from qgemm.environment import log, logs
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.memory import MAX_OFFSET, lacks_address
+from qgemm.frontend.prologue import unqualified
 from qgemm.frontend.storage import STRICTEST_ALIGNMENT
 from qgemm.lowering.placement import Placed
 from qgemm.planner.config.signature import (
@@ -56,20 +57,22 @@ class Launch:
         self._index = call.device.index
         self._program = program
         self._allocators = [_allocator(call, position) for position in range(len(call.results))]
-        self._inputs = [place.storage.name for place in placed[: -len(call.results)]]
+        inputs = [place.storage.name for place in placed[: -len(call.results)]]
+        self._inputs = list(map(unqualified, inputs))
         self._copies = [
             (i, place.axes, place.copy, Copier(place.copy, self._index))
             for i, place in enumerate(placed)
             if place.copy
         ]
         self._rearrange = Rearranger(call) if self._copies else None
-        defaults = dict(call.epilogue.defaults)
+        defaults = dict(item for function in call.functions.values() for item in function.defaults)
         self._numbers = [
-            (name, _NUMBER_TYPES[program.arguments[name].kind], defaults.get(name))
+            (key, _NUMBER_TYPES[problem.desc.arguments[name].kind], defaults.get(key))
             for name in problem.desc.numbers
+            for key in [unqualified(name)]
         ]
         given = any(result.given for result in call.results)
-        self._footprints = Footprints(call, self._inputs) if given else None
+        self._footprints = Footprints(call, inputs) if given else None
 
         sizes = plan.sizes
         self._scratch_sizes = [
@@ -125,7 +128,7 @@ class Launch:
         """For a plain call, a function that repeats it, or gives None if its tensors differ."""
         launcher, table, index = self._launcher, self._table, self._index
         extras = self._footprints or self._copies
-        if launcher is None or extras or self._numbers or len(tensors) != len(self._inputs):
+        if launcher is None or extras or self._numbers or len(tensors) != len({*self._inputs}):
             return None
         select, packed = operator.itemgetter(*self._inputs), self._program.returns_tuple
         if any(t.data_ptr() % STRICTEST_ALIGNMENT or t.requires_grad for t in select(tensors)):

@@ -11,6 +11,7 @@ from qgemm.environment import log
 from qgemm.frontend.call import Call
 from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.memory import check_apart
+from qgemm.frontend.prologue import unqualified
 from qgemm.values import BoundedCache
 
 
@@ -35,9 +36,10 @@ class Footprints:
         self._outputs = [(output_name(i), reach_of(call.arguments[output_name(i)])) for i in given]
         self._apart: BoundedCache[bool] = BoundedCache(1024)  # outputs that only interleave
         self._pairs = [
-            (i, j, name, reach_of(call.arguments[name]), _is_in_place(call, name, position))
+            (i, j, key, reach_of(call.arguments[key]), _is_in_place(call, name, position))
             for j, position in enumerate(given)
             for i, name in enumerate(inputs)
+            for key in [unqualified(name)]
         ]
 
     def separate(self, inputs: list[Tensor], outputs: list[Tensor]) -> bool:

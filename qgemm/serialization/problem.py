@@ -69,9 +69,9 @@ def read_problem(record: Record, arch: str) -> Problem:
     spec, stored = read_spec(record["spec"]), record["form"]
     assert isinstance(spec.epilogue, TracedEpilogue)
     a, b = (
-        Operand(name, ELEMENTS[x["element"]], scale_kind(scale), x["blocked"])
+        Operand(name, ELEMENTS[x["element"]], scale_kind(scale), x["blocked"], prologue=prologue)
         for name, scale in (("a", spec.a_scale), ("b", spec.b_scale))
-        for x in [stored["arithmetic"][name]]
+        for x, prologue in [(stored["arithmetic"][name], getattr(spec, f"{name}_prologue"))]
     )
     desc = GemmDesc(
         **{key: getattr(spec, key) for key in _MODES},

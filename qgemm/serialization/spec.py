@@ -8,7 +8,7 @@ from qgemm.frontend.formats.quantizer import check_quantizer
 from qgemm.frontend.ir.ops import OPS
 from qgemm.frontend.ir.program import ARGUMENTS, RESHAPES, Columns, Node, Output, Program, Quantized
 from qgemm.frontend.ir.reductions import REDUCTIONS
-from qgemm.frontend.spec import Spec
+from qgemm.frontend.spec import PROLOGUES, Spec
 from qgemm.serialization.schema import (
     COUNT,
     Closed,
@@ -66,6 +66,8 @@ SPEC = Closed(
     epilogue=EPILOGUE,
     batch_invariant=bool,
     constant_b=Later(bool, False),
+    a_prologue=Later(Nullable(EPILOGUE), None),
+    b_prologue=Later(Nullable(EPILOGUE), None),
 )
 _FLAGS = [key for key, schema in SPEC.items() if schema in (bool, Later(bool, False))]
 
@@ -74,13 +76,15 @@ def write_spec(spec: Spec) -> Record:
     assert isinstance(spec.epilogue, TracedEpilogue)
     out_dtype = spec.out_dtype and dtypes.name_of(spec.out_dtype)
     record = record_of(spec, SPEC, out_dtype=out_dtype, epilogue=write_epilogue(spec.epilogue))
+    record |= {key: record[key] and write_epilogue(record[key]) for key in PROLOGUES}
     record |= {key: bool(record[key]) for key in _FLAGS}  # Spec takes 1 for True
     return without_defaults(record, SPEC)
 
 
 def read_spec(record: Record) -> Spec:
     out_dtype = record["out_dtype"] and dtypes.from_name(record["out_dtype"])
-    return built(Spec, record, out_dtype=out_dtype, epilogue=read_epilogue(record["epilogue"]))
+    functions = {key: read_epilogue(record[key]) for key in ("epilogue", *PROLOGUES) if record[key]}
+    return built(Spec, record, out_dtype=out_dtype, **functions)
 
 
 def write_epilogue(epilogue: TracedEpilogue) -> Record:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from typing import NamedTuple
 
+from qgemm.frontend.spec import PROLOGUES
 from qgemm.lowering.problem import Problem
 from qgemm.planner.pins import Pins
 from qgemm.serialization.plan import write_pins
@@ -74,6 +75,7 @@ def canonical_text(problem: Problem) -> str:
         _program_text(spec["epilogue"]["program"]),
     )
     spec.pop("constant_b", None)  # the kernel is the same
+    spec |= {key: _program_text(spec[key]["program"]) for key in PROLOGUES if key in spec}
     later = {key: value for key, value in spec.items() if isinstance(SPEC[key], Later)}
     return repr(facts) + (json.dumps(later, sort_keys=True) if later else "")
 

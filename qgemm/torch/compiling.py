@@ -19,12 +19,13 @@ from qgemm.errors import SpecError
 from qgemm.frontend.constants import reached_by
 from qgemm.frontend.epilogue import Epilogue, constant_key, epilogue_named
 from qgemm.frontend.routing import Routing
-from qgemm.frontend.spec import Spec
+from qgemm.frontend.spec import PROLOGUES, Spec, functions_of
 from qgemm.planner.plan import Plan
 
 Function = Callable[..., Any]
 
-_OPTIONS = tuple(field.name for field in fields(Spec) if field.name != "epilogue")
+_FUNCTIONS = ("epilogue", *PROLOGUES)
+_OPTIONS = tuple(field.name for field in fields(Spec) if field.name not in _FUNCTIONS)
 _SYMBOLIC = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 _guarded_handle = compat.likeness_guard()
@@ -34,9 +35,12 @@ _frozen: dict[str, tuple[Spec, dict[str, Any]]] = {}
 
 
 @compat.assume_constant_text
-def _key_of(handle: str, options: tuple[Any, ...], names: tuple[str, ...], *constants: Any) -> str:
+def _key_of(
+    handles: tuple[str, ...], options: tuple[Any, ...], names: tuple[str, ...], *constants: Any
+) -> str:
     """Dynamo guards on each argument as it is read, so another spec compiles anew."""
-    spec = Spec(epilogue=epilogue_named(handle), **dict(zip(_OPTIONS, options, strict=True)))
+    functions = [epilogue_named(handle) if handle else None for handle in handles]
+    spec = Spec(**dict(zip(_FUNCTIONS + _OPTIONS, (*functions, *options), strict=True)))
     constexprs = dict(zip(names, constants, strict=True))
     identity = (spec, names, *(constant_key(*item) for item in constexprs.items()))
     key = _keys.setdefault(identity, f"{spec.epilogue.name}-{len(_keys)}")
@@ -82,14 +86,17 @@ def _watch(value: Any) -> None:
 
 
 def _freeze(spec: Spec, tensors: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    epilogue: Any = spec.epilogue
-    names = tuple([name for name in tensors if name in epilogue.constexprs])
+    functions: Any = functions_of(spec)
+    constexprs = [name for name in tensors for x in functions if name in x.constexprs]
+    names = tuple([name for name in tensors if name in constexprs])
     given = [tensors[name] for name in names]
-    _watch(given + [default for _, default in epilogue.changing_defaults])
+    _watch(given + [default for x in functions for _, default in x.changing_defaults])
     constants = [guard_scalar(x) if isinstance(x, (int, float)) else x for x in given]
     options = tuple([getattr(spec, name) for name in _OPTIONS])
     rest = {name: value for name, value in tensors.items() if name not in names}
-    return _key_of(_guarded_handle(epilogue), options, names, *constants), rest
+    slots = [getattr(spec, name) for name in _FUNCTIONS]
+    handles = tuple(["" if x is None else _guarded_handle(x) for x in slots])
+    return _key_of(handles, options, names, *constants), rest
 
 
 def _thaw(key: str, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
@@ -102,8 +109,9 @@ def _thaw(key: str, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
             thawed[name] = value
         elif name != "expected_rows":  # only a hint, which is not worth a graph for each value
             thawed[name] = torch.scalar_tensor(value, dtype=dtype, device=device)
-    epilogue: Any = spec.epilogue
-    epilogue.likeness.note(key, thawed)
+    functions: Any = functions_of(spec)
+    for function in functions:
+        function.likeness.note(key, thawed)
     return spec, thawed
 
 
@@ -133,7 +141,7 @@ def call_in_graph(function: Function, *arguments: Any, **keywords: Any) -> Any:
 def product_in_graph(
     product: Function, spec: Spec, tensors: Mapping[str, Any], plan: Plan | None, fp8: bool
 ) -> Any:
-    if plan is not None or not isinstance(spec.epilogue, Epilogue):
+    if plan is not None or not all(isinstance(x, Epilogue) for x in functions_of(spec)):
         return _outside_graph(product, spec, tensors, plan, fp8)
     return _products(_name_of(product), (_freeze(spec, tensors),), fp8)
 

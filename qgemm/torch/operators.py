@@ -29,8 +29,8 @@ def with_program(spec: Spec, name: str, program: Program) -> Spec:
 
 
 def arguments_read(call: Call) -> dict[str, Any]:
-    """Without the outputs, the constexprs and whatever else the program does not take."""
-    read = call.program.arguments
+    """Without the outputs, the constexprs and whatever else no program takes."""
+    read = call.read
     return {name: x for name, x in call.arguments.items() if name in PRODUCT_KEYS or name in read}
 
 
@@ -42,7 +42,7 @@ def encode(call: Call, plan: Plan | None = None) -> tuple[str, str, list[Tensor]
     """A call as an operator's arguments: its spec, its names and numbers, and its tensors."""
     arguments = arguments_read(call)
     numbers = {name: None if isinstance(x, Tensor) else x for name, x in arguments.items()}
-    spec = with_program(call.spec, call.epilogue.name, call.program)
+    spec = call.bare_spec
     weights = (arguments[name] for name in ("b", "b_scale") if name in arguments)
     if spec.constant_b and not all(map(reaches_operator_as_it_is, weights)):
         spec = waiting_for_b(spec)

@@ -95,6 +95,10 @@ def _check(spec: Spec, tensors: Mapping[str, Any]) -> Call:
 
     call = check_call(spec, tensors)
     dense = not (spec.varlen or spec.gather or spec.a_scale or spec.b_scale or spec.b_dtype)
+    if len(call.functions) > 1 or any(node.op == "blocks" for node in call.program.nodes):
+        raise SpecError(
+            "DTensors cannot be combined with a prologue or ql.Blocks; pass their to_local() parts"
+        )
     allocated = not any(result.given for result in call.results)
     if not (dense and allocated) or any(output.quantized for output in call.program.outputs):
         raise SpecError(

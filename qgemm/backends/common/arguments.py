@@ -85,7 +85,7 @@ class Arguments:
     def samples(config: KernelConfig) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Values and a table of the right types, to compile against."""
         desc = config.desc
-        kinds = [desc.program.arguments[name].kind for name in desc.numbers]
+        kinds = [desc.arguments[name].kind for name in desc.numbers]
         values = [Int64(0) for _ in pointer_names(config)]
         values += [Float32(0) if kind == "float" else Int64(0) for kind in kinds]
         entries = len(LaunchSizes._fields) + len(View._fields) * len(desc.storages)

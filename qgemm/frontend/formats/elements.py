@@ -1,6 +1,8 @@
 """Element formats. Each is one record, with its values, rounding and packing in plain torch."""
 
+import operator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -22,7 +24,8 @@ class Element:
     alias: str = ""
     packed_dtype: str = ""  # a torch dtype that holds it packed, beside uint8
 
-    integer = packed = False
+    integer = packed = unsigned = False
+    run = 1  # K is a multiple of it, where elements are stored out of order
 
     def __repr__(self) -> str:
         return self.name
@@ -74,6 +77,41 @@ class Element:
 
 class Integer(Element):
     integer = True
+
+
+class Unsigned(Element):
+    """Codes packed along K with the lowest bits first. A prologue gives them their meaning."""
+
+    integer = packed = unsigned = True
+
+    def unpack(self, stored: Tensor) -> Tensor:
+        fields = [stored >> bit & (1 << self.bits) - 1 for bit in range(0, 8, self.bits)]
+        return torch.stack(fields, -1).flatten(-2)
+
+    def pack(self, codes: Tensor) -> Tensor:
+        each = 8 // self.bits
+        return reduce(operator.or_, (codes[..., i::each] << i * self.bits for i in range(each)))
+
+    def decode(self, stored: Tensor) -> Tensor:
+        return self.unpack(stored).float()
+
+
+class UnsignedInFragments(Unsigned):
+    """4-bit codes in the order of an MMA's fragments, so that `ldmatrix` deals them to the lanes.
+
+    A run of 32 codes is four words. Word q holds codes 8i + 2q and 8i + 2q + 1 in its nibbles i and
+    i + 4, so one shift and one mask put the pair in the halves of a register.
+    """
+
+    run = 32
+
+    def unpack(self, stored: Tensor) -> Tensor:
+        codes = super().unpack(stored)
+        return codes.unflatten(-1, (codes.shape[-1] // self.run, 8, 4)).mT.flatten(-3)
+
+    def pack(self, codes: Tensor) -> Tensor:
+        runs = codes.unflatten(-1, (codes.shape[-1] // self.run, 4, 8))
+        return super().pack(runs.mT.flatten(-3))
 
 
 class Minifloat(Element):
@@ -135,12 +173,16 @@ _ENTRIES = (
     Minifloat("e2m3", 6, 2, 3, "e2m3", 7.5),
     Minifloat("e3m2", 6, 3, 2, "e3m2", 28.0),
     Integer("int8", 8, 0, 7, "s8", 127.0),
+    Unsigned("u2", 2, 0, 2),
+    Unsigned("u4", 4, 0, 4),
+    UnsignedInFragments("u4_fragments", 4, 0, 4),
 )
 ELEMENTS = {element.name: element for element in _ENTRIES}
 E8M0 = Element("float8_e8m0fnu", 8, 8, 0, "e8m0")  # for scales: 2**(byte - 127), and 255 is NaN
-NARROW = tuple(x for x in ELEMENTS.values() if x.narrow)
+NARROW = tuple(x for x in ELEMENTS.values() if x.narrow and not x.unsigned)  # `quantize` makes them
 NARROW_FLOATS = tuple(x for x in NARROW if x.narrow_float)
 PACKED = tuple(x for x in NARROW if x.packed)
+UNSIGNED = tuple(x for x in ELEMENTS.values() if x.unsigned)
 
 
 def element_named(name: str) -> Element:

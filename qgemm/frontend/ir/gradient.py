@@ -239,13 +239,16 @@ class _Derivation:
         name = ACCUMULATOR if node.op == "accumulator" else node.detail
         if name not in self._wanted:
             return
-        if node.op != "table":
+        if node.op not in ("table", "blocks"):
             self._emit(name, gradient, _SUMMED_AXIS[node.op])
             return
         width = self.trace.widths[gradient.node]
         assert width is not None
         columns = Columns(width.relative_to(self.trace.accumulator) + self._base)
-        places = [self._broadcast(self._values[i], columns) for i in node.inputs]
+        inputs = [self._values[i] for i in node.inputs]
+        if node.op == "blocks":
+            inputs.insert(0, Value(self.trace, self.trace.add("group_index", (), "int")))
+        places = [self._broadcast(value, columns) for value in inputs]
         indices = tuple(self._return(Output(place.node, Columns(), "int64")) for place in places)
         terms = self._return(Output(gradient.node, Columns(), self._wanted[name]))
         self.parts.append(Part(name, terms, None, indices))

@@ -38,6 +38,8 @@ def interpret(program: Program, acc: Tensor, leaves: Mapping[str, Any]) -> list[
                 return torch.tensor(node.constant, dtype=exact).to(acc.device, dtype)
             case "table":
                 return _look_up(leaves[node.detail].to(dtype), inputs)
+            case "blocks":
+                return leaves[node.detail].to(dtype)[..., inputs[0], inputs[1]]
             case op if op in ARGUMENTS:
                 return torch.as_tensor(leaves[node.detail], dtype=dtype, device=acc.device)
             case "row_index" | "group_index":

@@ -8,7 +8,7 @@ from qgemm.frontend.formats.dtypes import Kind
 from qgemm.frontend.formats.quantizer import Quantizer
 
 WHOLE = 0  # the block of a fold that halves the whole width
-ARGUMENTS = ("scalar", "per_row", "per_column", "tile", "table")
+ARGUMENTS = ("scalar", "per_row", "per_column", "tile", "table", "blocks")
 RESHAPES = ("split_pairs", "split_halves", "join_pairs", "join_halves")
 
 

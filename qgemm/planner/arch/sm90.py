@@ -109,7 +109,7 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
         raise PlanError(
             f"reducing or quantising down columns needs whole strips of {STRIP_ROWS} rows"
         )
-    if m % STRIP_ROWS and m > 32 and arithmetic.a.staged.name == "int8":
+    if m % STRIP_ROWS and m > 32 and arithmetic.a.staged.integer:
         raise PlanError("past 32 rows, WGMMA takes int8 only in multiples of 16")
     if desc.symmetric or desc.varlen == "k":
         raise PlanError("a swapped tile takes neither symmetric=True nor varlen='k'")

@@ -13,6 +13,7 @@ _COSTS = {name: (op.cycles, 0) for name, op in OPS.items()}
 _COSTS |= dict.fromkeys(("accumulator", "constant", "group_index", *RESHAPES), (0, 0))
 _COSTS |= {"scalar": (0, 1), "per_row": (0, 3), "per_column": (3, 2), "tile": (2, 2)}
 _COSTS |= {"table": (10, 8), "row_index": (0, 2), "column_index": (1, 0), "cast": (2, 0)}
+_COSTS["blocks"] = _COSTS["table"]
 _STORE_CYCLES = 2
 _QUANTIZING_CYCLES, _QUANTIZING_REGISTERS = 8, 8  # for each of its two results
 

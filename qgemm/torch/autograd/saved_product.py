@@ -79,6 +79,8 @@ class SavedProduct:
         rebuilds: bool = False,
     ) -> None:
         arguments, program = arguments_read(call), call.program
+        if len(call.functions) > 1:
+            raise SpecError("a product with a prologue has no gradient; use torch.no_grad()")
         self.names = [name for name, value in arguments.items() if isinstance(value, Tensor)]
         self._defaults = {name: x for name, x in arguments.items() if not isinstance(x, Tensor)}
         self.wanted = {name: Like.of(arguments[name]) for name in self.names if name in wanted}
@@ -299,8 +301,13 @@ class SavedProduct:
         if part.name in (ACCUMULATOR, REBUILT):
             return cast(term, self._dtypes[part.name])
         like = self.wanted[part.name]
-        if part.indices:
-            return _sum_into_table(term, [results[i] for i in part.indices], like)
+        if indices := [results[i] for i in part.indices]:
+            if self.program.arguments[part.name].op == "table":
+                return like.fit(_sum_into_table(term, indices, like.shape))
+            batch, blocks = self._shapes.batch, like.shape[-2:]  # a ragged M has no batch
+            shape = (math.prod(batch), *blocks)[not batch :]
+            total = _sum_into_table(term, indices[not batch :], shape)
+            return like.fit(total.view(*batch, *blocks))
         if part.axis is not None:
             term = term.sum(part.axis - 2, dtype=like.sum_dtype)
         scalar = self.program.arguments[part.name].op == "scalar"
@@ -337,11 +344,11 @@ def _backward_reads(program: Program, what: str) -> bool:
     return any(backward_reads(output.reduction) == what for output in program.outputs)
 
 
-def _sum_into_table(terms: Tensor, indices: Sequence[Tensor], like: Like) -> Tensor:
+def _sum_into_table(terms: Tensor, indices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     place, inside = torch.zeros_like(indices[0]), torch.ones_like(indices[0], dtype=torch.bool)
-    for index, size in zip(indices, like.shape, strict=True):
+    for index, size in zip(indices, shape, strict=True):
         place, inside = place * size + index, inside & (index >= 0) & (index < size)
-    entries = math.prod(like.shape)
+    entries = math.prod(shape)
     total = terms.new_zeros(entries + 1)
     total.index_add_(0, torch.where(inside, place, entries).flatten(), terms.flatten())
-    return like.fit(total[:entries])
+    return total[:entries].view(*shape)

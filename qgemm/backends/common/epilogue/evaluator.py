@@ -52,8 +52,8 @@ def natural_spreads(program: Program) -> list[int | None]:
 
 def _apply(node: Node, sub: SubTile, inputs: Sequence[Pair]) -> Pair:
     def scalar(operands: Sequence[Any]) -> Any:
-        if node.op == "table":
-            return look_up(node, sub, operands)
+        if node.op in ("table", "blocks"):
+            return look_up(node, sub.arguments, sub.work.batch, operands)
         if node.op == "cast":
             return codec.round_to(operands[0], node.detail)
         return operands[0] if node.op in RESHAPES else OPERATIONS[node.op](*operands)

@@ -5,6 +5,7 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64
 
+from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.epilogue.fragments import ROWS, Pair
 from qgemm.backends.common.epilogue.subtile import BufferAddresses, SubTile
@@ -22,18 +23,19 @@ def uniform_leaf(node: Node, sub: SubTile) -> Pair:
             top = tensor.load(tensor.address(batch, top), rows[0] < sub.rows_left())
             bottom = tensor.load(tensor.address(batch, bottom), rows[1] < sub.rows_left())
         return top, bottom
-    if node.op == "group_index":
-        value = batch
-    elif node.op == "constant":
-        value = _constant(node)
-    elif node.op != "scalar":
-        raise KeyError(node.op)
-    elif node.detail in arguments.numbers:
-        value = codec.convert(arguments.numbers[node.detail], node.kind)
-    else:
-        tensor = arguments.tensors[node.detail]
-        value = codec.convert(tensor.load(tensor.base), node.kind)
+    value = batch if node.op == "group_index" else scalar_leaf(node, arguments)
     return value, value
+
+
+def scalar_leaf(node: Node, arguments: Arguments) -> Any:
+    if node.op == "constant":
+        return _constant(node)
+    if node.op != "scalar":
+        raise KeyError(node.op)
+    if node.detail in arguments.numbers:
+        return codec.convert(arguments.numbers[node.detail], node.kind)
+    tensor = arguments.tensors[node.detail]
+    return codec.convert(tensor.load(tensor.base), node.kind)
 
 
 def _constant(node: Node) -> Any:
@@ -42,13 +44,15 @@ def _constant(node: Node) -> Any:
     return kind(kind(node.constant).ir_value())  # traced, or the DSL would compute in Python
 
 
-def look_up(node: Node, sub: SubTile, indices: Sequence[Any]) -> Any:
-    table = sub.arguments.tensors[node.detail]
+def look_up(node: Node, arguments: Arguments, batch: Any, indices: Sequence[Any]) -> Any:
+    """An entry of a `Table` or of `Blocks`."""
+    table = arguments.tensors[node.detail]
     extents = (table.view.matrices, table.view.rows, table.view.columns)[-len(indices) :]
     valid = True
     for index, extent in zip(indices, extents, strict=True):
         valid = (index >= 0) & (index < extent) & valid
     matrix, row, column = (0, 0, *indices)[-3:]
+    matrix = table.matrix(batch) if node.op == "blocks" else matrix
     return table.load(table.base + table.offset(row, column, matrix), valid)
 
 
