@@ -179,7 +179,9 @@ def clamped_swiglu_backward(
     return _join(ql.where(gate <= limit, d_gate, 0), ql.where(abs(up) <= limit, d_up, 0), halves)
 
 
-def _require_angles(z: Value, cos: ql.Table, sin: ql.Table, head_dim: int, by_row: bool) -> None:
+def _require_angles(
+    z: Value, cos: ql.Table, sin: ql.Table, head_dim: int, by_row: bool, rotated: int | None
+) -> None:
     """Past its edge a table reads zeros, which would zero a head instead of rotating it."""
     trace = current_trace()
     width = trace.widths[z.node]
@@ -198,7 +200,9 @@ def _require_angles(z: Value, cos: ql.Table, sin: ql.Table, head_dim: int, by_ro
             raise SpecError(
                 f"{cos.name} has shape {shape}; without positions it needs all {rows} rows"
             )
-        if whole_width and known(columns % head_dim != 0):
+        if whole_width and rotated is not None and known(columns < rotated):
+            raise SpecError(f"b has {columns} columns; columns={rotated} needs at least that many")
+        if whole_width and rotated is None and known(columns % head_dim != 0):
             raise SpecError(f"b has {columns} columns; head_dim={head_dim} needs whole heads")
 
     whole_width = width is not None and width.relative_to(trace.accumulator) == 0
@@ -215,20 +219,26 @@ def rotary(
     positions: ql.PerRow | None = None,
     bias: ql.PerColumn | None = None,
     halves: ql.constexpr = False,
+    columns: ql.constexpr = None,
 ) -> Value:
     """Rotates each head by its row's position. cos and sin are (positions, head_dim / 2).
 
     Partners are neighbours, or with `halves` the two halves of a head, as in Hugging Face.
+    With `columns`, only that many are rotated, so that a fused QKV leaves V alone.
     """
     head_dim, halves = python_number(head_dim), _flag("halves", halves)
     if type(head_dim) is not int or head_dim < 2 or head_dim % 2:
         raise SpecError(f"head_dim is {head_dim!r}; it needs a positive, even integer")
+    columns = python_number(columns)
+    if columns is not None and (type(columns) is not int or columns < 0 or columns % head_dim):
+        raise SpecError(f"columns is {columns!r}; it needs whole heads of head_dim={head_dim}")
     z = _biased(acc, bias)
-    _require_angles(z, cos, sin, head_dim, by_row=positions is None)
+    _require_angles(z, cos, sin, head_dim, by_row=positions is None, rotated=columns)
     x, y = ql.split_halves(z, block=head_dim) if halves else ql.split_pairs(z)
     at = ql.row_index() if positions is None else positions, ql.column_index() % (head_dim // 2)
     x, y = x * cos[at] - y * sin[at], y * cos[at] + x * sin[at]
-    return ql.join_halves(x, y, block=head_dim) if halves else ql.join_pairs(x, y)
+    rotated = ql.join_halves(x, y, block=head_dim) if halves else ql.join_pairs(x, y)
+    return rotated if columns is None else ql.where(ql.column_index() < columns, rotated, z)
 
 
 @epilogue

@@ -1,13 +1,14 @@
 """The language of epilogues: `import qgemm.language as ql`. See docs/epilogues.md."""
 
 import math
-from typing import Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.quantizer import check_quantizer
 from qgemm.frontend.formats.scale_kinds import kinds_that
 from qgemm.frontend.ir.blocks import Blocks
 from qgemm.frontend.ir.program import WHOLE, Columns, Output, Quantized
+from qgemm.frontend.ir.suggestions import nearest
 from qgemm.frontend.ir.trace import current_trace, mistake
 from qgemm.frontend.ir.value import (
     Finished,
@@ -16,18 +17,22 @@ from qgemm.frontend.ir.value import (
     Value,
     apply,
     lift,
+    position,
     promote,
     promote_together,
+    random_bits,
+    row_key,
 )
 from qgemm.frontend.ir.widths import Width
 from qgemm.values import python_number
 
 __all__ = [
-    "Blocks",
-    "PerColumn", "PerRow", "Scalar", "Table", "Tile", "Value", "abs", "clamp", "column_index",
-    "constexpr", "erf", "exp", "exp2", "gelu", "group_index", "join_halves", "join_pairs", "log",
-    "logsumexp", "max", "maximum", "minimum", "quantize", "relu", "row_index", "rsqrt", "sigmoid",
-    "silu", "split_halves", "split_pairs", "sqrt", "sum", "tanh", "where",
+    "Blocks", "PerColumn", "PerRow", "Scalar", "Table", "Tile", "Value", "abs", "ceil", "clamp",
+    "column_index", "constexpr", "cos", "dropout", "erf", "exp", "exp2", "expm1", "floor", "gelu",
+    "group_index", "isnan", "join_halves", "join_pairs", "log", "log1p", "log2", "logsigmoid",
+    "logsumexp", "max", "maximum", "minimum", "quantize", "rand", "relu", "round", "row_index",
+    "rsqrt", "sigmoid", "sign", "silu", "sin", "softplus", "split_halves", "split_pairs", "sqrt",
+    "sum", "tanh", "where",
 ]  # fmt: skip
 
 
@@ -81,8 +86,53 @@ def exp2(x: Operand) -> Value:
     return apply("exp2", x)
 
 
+def expm1(x: Operand) -> Value:
+    return apply("expm1", x)
+
+
 def log(x: Operand) -> Value:
-    return apply("log", x)
+    value = lift(x)
+    if value.trace.nodes[value.node].op != "uniform":
+        return apply("log", value)
+    # Just below 1 the hardware's logarithm is zero, which would make Gumbel noise infinite.
+    return where(value > 0.5, log1p(value - 1.0), apply("log", value))
+
+
+def log2(x: Operand) -> Value:
+    return apply("log2", x)
+
+
+def log1p(x: Operand) -> Value:
+    return apply("log1p", x)
+
+
+def sin(x: Operand) -> Value:
+    return apply("sin", x)
+
+
+def cos(x: Operand) -> Value:
+    return apply("cos", x)
+
+
+def floor(x: Operand) -> Value:
+    return apply("floor", x)
+
+
+def ceil(x: Operand) -> Value:
+    return apply("ceil", x)
+
+
+def round(x: Operand) -> Value:
+    """A half goes to the even neighbour."""
+    return apply("round", x)
+
+
+def sign(x: Operand) -> Value:
+    return apply("sign", x)
+
+
+def isnan(x: Operand) -> Value:
+    return apply("ne", x, x)
 
 
 def sqrt(x: Operand) -> Value:
@@ -105,6 +155,19 @@ def sigmoid(x: Operand) -> Value:
     return apply("sigmoid", x)
 
 
+def logsigmoid(x: Operand) -> Value:
+    return apply("logsigmoid", x)
+
+
+def softplus(x: Operand, beta: Operand = 1, threshold: Operand = 20) -> Value:
+    """log(1 + exp(beta * x)) / beta, or `x` where beta * x is above `threshold`."""
+    x = promote(lift(x), "float")
+    plain = not isinstance(beta, Value) and beta == 1
+    scaled = x if plain else x * beta
+    smooth = 0.0 - logsigmoid(-scaled)
+    return where(scaled > threshold, x, smooth if plain else smooth / beta)
+
+
 def relu(x: Operand) -> Value:
     return maximum(x, 0)
 
@@ -122,24 +185,36 @@ def gelu(x: Operand, approximate: str = "none") -> Value:
     raise mistake(f"approximate is {approximate!r}; ql.gelu needs 'none' or 'tanh'")
 
 
-def _position(op: str, width: Width | None = None) -> Value:
-    trace = current_trace()
-    return Value(trace, trace.add(op, (), "int", width=width))
+def rand(seed: Operand) -> Value:
+    """Uniform in (0, 1): a function of the seed and of the element's group, row and column."""
+    return apply("uniform", random_bits(row_key(seed)))
+
+
+def dropout(x: Operand, p: Operand, seed: Operand) -> Value:
+    """Zero with probability `p`, and otherwise x / (1 - p)."""
+    p = python_number(p)
+    if not isinstance(p, Value | int | float) or not (isinstance(p, Value) or 0 <= p <= 1):
+        raise mistake(f"p is {p!r}; ql.dropout needs a probability, from 0 to 1")
+    # Where nothing is kept, a divisor of zero would make the gradient NaN.
+    kept = where(p == 1, 1.0, 1 - p) if isinstance(p, Value) else 1 - p or 1
+    x, draws = lift(x), rand(seed)
+    x.trace.common_width([x.node, draws.node])  # in this order, so that x keeps its width
+    return where(draws >= p, x / kept, 0.0)
 
 
 def row_index() -> Value:
     """The row within its matrix; over `total` for a ragged M."""
-    return _position("row_index")
+    return position("row_index")
 
 
 def column_index() -> Value:
     """The column, counted in the width of the value that it meets."""
-    return _position("column_index", Width())
+    return position("column_index")
 
 
 def group_index() -> Value:
     """The group, or the flattened batch."""
-    return _position("group_index")
+    return position("group_index")
 
 
 def _reshape(op: str, inputs: list[Value], side: str = "", block: int | None = None) -> Value:
@@ -224,3 +299,12 @@ def max(x: Operand, axis: int) -> Finished:
 
 def logsumexp(x: Operand, axis: int) -> Finished:
     return _reduce("logsumexp", x, axis)
+
+
+if not TYPE_CHECKING:  # or a type checker would accept every name
+
+    def __getattr__(name: str) -> Any:
+        raise AttributeError(
+            f"qgemm.language has no {name!r}; the nearest that it has is "
+            f"ql.{nearest(name, __all__)}"
+        )

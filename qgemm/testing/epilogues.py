@@ -92,5 +92,15 @@ def requantized(
 
 
 @qgemm.epilogue
+def noisy(acc: Any, seed: ql.Scalar) -> Any:
+    """Steps are taken of random numbers only, which the kernel and the reference share exactly."""
+    u = ql.rand(seed)
+    steps = ql.floor(4 * u) - ql.ceil(2 * u) + ql.round(8 * u) * ql.sign(u - 0.5)
+    waves = ql.sin(acc) + ql.cos(u * 2.0**40) + ql.softplus(acc) + ql.expm1(ql.logsigmoid(acc))
+    noise = ql.log(-ql.log(u)) + ql.log2(u).detach() + u.to(torch.bfloat16, seed=seed)
+    return ql.dropout(waves, 0.25, seed) + 0.125 * (steps + noise)
+
+
+@qgemm.epilogue
 def with_norms(acc: Any) -> Any:
     return acc, ql.sum(acc * acc, axis=0), ql.max(acc, axis=1)

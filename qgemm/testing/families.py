@@ -14,7 +14,7 @@ from qgemm import epilogues
 from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES, STRIP_ROWS
 from qgemm.planner.plan import candidates
 from qgemm.testing.cases import Subject
-from qgemm.testing.epilogues import requantized, with_norms
+from qgemm.testing.epilogues import noisy, requantized, with_norms
 from qgemm.testing.passes import PASSES, PassCase
 from qgemm.testing.template import ProductTemplate, Sizes, Wanted
 
@@ -74,6 +74,7 @@ _TEMPLATES = {
     "epilogue/cross-entropy": _of(
         epilogue=epilogues.cross_entropy, arguments={"target": Wanted("int64")}
     ),
+    "epilogue/maths-and-random": _of(epilogue=noisy, varlen="m", arguments={"seed": -(2**40)}),
     "epilogue/reductions": _of(epilogue=with_norms, varlen="m"),
     "epilogue/quantize-rows": _of(
         epilogue=requantized, arguments={"kind": "1x128", "element": E4M3, "axis": 1, "gated": True}

@@ -36,6 +36,11 @@ def _power(g: Value, result: Value, x: Value, y: Value) -> tuple[Value, Value]:
     )
 
 
+def _flat(g: Value, result: Value, x: Value) -> tuple[Value]:
+    """As in torch, a step function gives zeros, where `detach` gives no gradient at all."""
+    return (ql.where(False, g, 0.0),)
+
+
 RULES: dict[str, Rule] = {
     "add": lambda g, result, x, y: (g, g),
     "sub": lambda g, result, x, y: (g, -g),
@@ -57,5 +62,15 @@ RULES: dict[str, Rule] = {
     "tanh": lambda g, result, x: (g * (1.0 - result * result),),
     "erf": lambda g, result, x: (g * ql.exp(-x * x) * (2 / math.sqrt(math.pi)),),
     "sigmoid": lambda g, result, x: (g * (result - result * result),),
+    "logsigmoid": lambda g, result, x: (g * ql.sigmoid(-x),),
+    "log2": lambda g, result, x: (g / (x * math.log(2)),),
+    "log1p": lambda g, result, x: (g / (x + 1.0),),
+    "expm1": lambda g, result, x: (g * ql.exp(x),),  # result + 1 would cancel
+    "sin": lambda g, result, x: (g * ql.cos(x),),
+    "cos": lambda g, result, x: (-g * ql.sin(x),),
+    **dict.fromkeys(("floor", "ceil", "round", "sign"), _flat),
+    "detach": lambda g, result, x: (None,),
+    "uniform": lambda g, result, bits: (None,),
+    "round_randomly": lambda g, result, x, bits, mask: (g, None, None),
     "cast": lambda g, result, x: (g,),  # rounding passes its gradient straight through
 }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from qgemm.frontend.formats.dtypes import Kind
+from qgemm.frontend.ir import random_bits
 
 
 class Op(NamedTuple):
@@ -59,5 +60,20 @@ OPS = {
     "tanh": Op(torch.tanh, "float", 18),
     "erf": Op(torch.erf, "float", 28),
     "sigmoid": Op(torch.sigmoid, "float", 14),
+    "logsigmoid": Op(torch.nn.functional.logsigmoid, "float", 28),
+    "log2": Op(torch.log2, "float", 8),
+    "log1p": Op(torch.log1p, "float", 20),
+    "expm1": Op(torch.expm1, "float", 18),
+    "sin": Op(torch.sin, "float", 48),
+    "cos": Op(torch.cos, "float", 44),
+    "floor": Op(torch.floor, "int", 8),
+    "ceil": Op(torch.ceil, "int", 8),
+    "round": Op(torch.round, "int", 8),
+    "sign": Op(torch.sign, "int", 4),
+    "detach": Op(torch.detach, "bool", 0),
+    "row_key": Op(random_bits.row_key, "int", 50, "int"),
+    "random_bits": Op(random_bits.random_bits, "int", 14, "int"),
+    "uniform": Op(random_bits.uniform, "int", 5, "float"),
+    "round_randomly": Op(random_bits.round_randomly, "float", 8),
 }
 BITWISE = ("and", "or", "xor", "not", "shift_left", "shift_right")

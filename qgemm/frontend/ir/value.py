@@ -11,7 +11,9 @@ from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.dtypes import Kind
 from qgemm.frontend.ir.ops import BITWISE, OPS
 from qgemm.frontend.ir.program import Output
+from qgemm.frontend.ir.random_bits import KEY_STEP, signed
 from qgemm.frontend.ir.trace import Trace, current_trace, mistake
+from qgemm.frontend.ir.widths import Width
 from qgemm.values import python_number
 
 Operand: TypeAlias = "Value | float"
@@ -19,6 +21,8 @@ Operand: TypeAlias = "Value | float"
 _KINDS: tuple[Kind, ...] = ("bool", "int", "float")
 _WORKING_DTYPE = {"bool": "bool", "int": "int64", "float": "float32"}
 _LARGEST_UNROLLED_POWER = 64
+_DROPPED_BITS = {"bfloat16": 0xFFFF, "float16": 0x1FFF}  # of an fp32, by rounding to these
+_LEAST_NORMAL_HALF = torch.finfo(torch.float16).smallest_normal
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[..., "Value"]:
@@ -41,13 +45,18 @@ class Value:
     def kind(self) -> Kind:
         return self.trace.nodes[self.node].kind
 
-    def to(self, dtype: torch.dtype) -> "Value":
-        """Rounds to `dtype`. On a returned value, it also sets that output's dtype."""
+    def to(self, dtype: torch.dtype, seed: "Operand | None" = None) -> "Value":
+        """Rounds to `dtype`, stochastically with a `seed`, and sets a returned value's dtype."""
         name = dtypes.name_of(dtype)
         if not isinstance(dtype, torch.dtype) or name not in dtypes.BYTES or name == "float64":
             known = ", ".join(known for known in dtypes.BYTES if known != "float64")
             raise mistake(f".to() got {dtype!r}; it needs a torch dtype among {known}")
-        return Value(self.trace, _cast(lift(self), name).node, stored_as=name)
+        value = lift(self) if seed is None else _round_randomly(lift(self), name, seed)
+        return Value(self.trace, _cast(value, name).node, stored_as=name)
+
+    def detach(self) -> "Value":
+        """The same value, through which no gradient passes."""
+        return Value(self.trace, apply("detach", self).node, self.stored_as)
 
     __add__, __radd__ = _operators("add")
     __sub__, __rsub__ = _operators("sub")
@@ -209,6 +218,47 @@ def apply(op: str, *operands: object) -> Value:
             "in parentheses"
         )
     return record(op, conditions + values, OPS[op].result or values[0].kind)
+
+
+def position(op: str) -> Value:
+    trace = current_trace()
+    return Value(trace, trace.add(op, (), "int", width=Width() if op == "column_index" else None))
+
+
+def row_key(seed: Operand) -> Value:
+    """What a row's random numbers are drawn from."""
+    seed = python_number(seed)
+    value = lift(signed(seed) if type(seed) is int and 0 <= seed < 2**64 else seed)
+    if value.kind != "int":
+        raise mistake(
+            f"seed is a {value.kind}; it needs to be an integer of 64 bits, such as a ql.Scalar "
+            "that is given an int or an int64 tensor"
+        )
+    return apply("row_key", value, position("group_index"), position("row_index"))
+
+
+def random_bits(key: Value) -> Value:
+    return apply("random_bits", key, position("column_index"))
+
+
+def _round_randomly(x: Value, dtype: str, seed: Operand) -> Value:
+    """One of the two values of `dtype` round `x`, with `x` for its mean."""
+    # Under the key of `ql.rand`, the elements that a dropout keeps would round with a bias.
+    bits = random_bits(row_key(seed) ^ KEY_STEP)
+    if dtype == "bool":
+        raise mistake("stochastic rounding has no meaning for bool; compare with ql.rand(seed)")
+    if dtype not in _DROPPED_BITS:
+        if dtype == "float32" or x.kind != "float":
+            return x
+        below = apply("floor", x)
+        return below + (apply("uniform", bits) < x - below)
+    x, mask = promote(x, "float"), lift(_DROPPED_BITS[dtype])
+    if dtype == "bfloat16":
+        return record("round_randomly", [x, bits, mask], "float")
+    # Subnormal halves are as far apart as the least normal ones, so they are rounded among those.
+    outward = apply("where", x < 0.0, -_LEAST_NORMAL_HALF, _LEAST_NORMAL_HALF)
+    offset = apply("where", abs(x) < _LEAST_NORMAL_HALF, outward, 0.0)
+    return record("round_randomly", [x + offset, bits, mask], "float") - offset
 
 
 def _integer_power(base: Value, power: int) -> Value:

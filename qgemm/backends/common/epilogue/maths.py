@@ -9,8 +9,11 @@ from cutlass import Float32, Int32, Int64, cute
 
 from qgemm.backends.common.dsl.flow import larger, select, smaller
 from qgemm.backends.common.dsl.ptx import assemble
+from qgemm.backends.common.epilogue import random_bits
+from qgemm.backends.common.epilogue.angles import within_half_a_turn
 
 _LOG2_E = math.log2(math.e)
+_NEAR_ZERO = 0.25  # below this, a series replaces instructions whose error is absolute
 
 
 def _instruction(name: str) -> Callable[..., Any]:
@@ -23,6 +26,8 @@ def _instruction(name: str) -> Callable[..., Any]:
 
 _exp2, _log2 = _instruction("ex2.approx.ftz.f32"), _instruction("lg2.approx.f32")
 _reciprocal, _floor = _instruction("rcp.approx.ftz.f32"), _instruction("cvt.rmi.f32.f32")
+_sin, _cos = _instruction("sin.approx.ftz.f32"), _instruction("cos.approx.ftz.f32")
+_abs, _minimum = _instruction("abs.f32"), _instruction("min.NaN.f32")
 
 
 def _tanh(x: Any) -> Any:
@@ -30,6 +35,37 @@ def _tanh(x: Any) -> Any:
     square = x * x
     series = x + x * square * (square * (2 / 15) - 1 / 3)
     return select(square < 0.01, series, 1.0 - 2.0 * _reciprocal(_exp2(x * (2 * _LOG2_E)) + 1.0))
+
+
+def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    """The constant term comes first."""
+    constant, *others = coefficients
+    return _polynomial(x, others) * x + constant if others else constant
+
+
+def _log1p(x: Any) -> Any:
+    series = x * _polynomial(x, [(-1) ** i / (i + 1) for i in range(9)])
+    return select(_abs(x) < _NEAR_ZERO, series, _log2(x + 1.0) * math.log(2))
+
+
+def _expm1(x: Any) -> Any:
+    series = x * _polynomial(x, [1 / math.factorial(i + 1) for i in range(6)])
+    return select(_abs(x) < _NEAR_ZERO, series, _exp2(x * _LOG2_E) - 1.0)
+
+
+def _sine(x: Any) -> Any:
+    angle = within_half_a_turn(x)
+    series = angle * _polynomial(angle * angle, [1.0, -1 / 6, 1 / 120])
+    return select(_abs(angle) < _NEAR_ZERO, series, _sin(angle))
+
+
+def _sign(x: Any) -> Any:
+    kind = type(x)
+    return select(x > 0, kind(1), select(x < 0, kind(-1), kind(0)))
+
+
+def _same(x: Any) -> Any:
+    return x
 
 
 def _by_kind(floats: Callable[..., Any], integers: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,8 +104,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "mod": _by_kind(_remainder, _or_zero(_remainder)),
     "pow": lambda x, y: Float32(cute.math.pow(x, y)),
     "neg": _in_int64(operator.neg),
-    "abs": _by_kind(_instruction("abs.f32"), lambda x: larger(x, -Int64(x))),
-    "minimum": _by_kind(_instruction("min.NaN.f32"), smaller),
+    "abs": _by_kind(_abs, lambda x: larger(x, -Int64(x))),
+    "minimum": _by_kind(_minimum, smaller),
     "maximum": _by_kind(_instruction("max.NaN.f32"), larger),
     "lt": operator.lt,
     "le": operator.le,
@@ -90,6 +126,21 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "tanh": _tanh,
     "erf": lambda x: Float32(cute.math.erf(x)),
     "sigmoid": lambda x: _reciprocal(1.0 + _exp2(x * -_LOG2_E)),
+    "logsigmoid": lambda x: _minimum(x, 0.0) - _log1p(_exp2(_abs(x) * -_LOG2_E)),
+    "log2": _log2,
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "sin": _sine,
+    "cos": lambda x: _cos(within_half_a_turn(x)),
+    "floor": _by_kind(_floor, _same),
+    "ceil": _by_kind(_instruction("cvt.rpi.f32.f32"), _same),
+    "round": _by_kind(_instruction("cvt.rni.f32.f32"), _same),
+    "sign": _sign,
+    "detach": _same,
+    "row_key": random_bits.row_key,
+    "random_bits": random_bits.random_bits,
+    "uniform": random_bits.uniform,
+    "round_randomly": random_bits.round_randomly,
 }
 
 
