@@ -21,6 +21,7 @@ from qgemm.frontend.ir.value import (
     promote,
     promote_together,
     random_bits,
+    record,
     row_key,
 )
 from qgemm.frontend.ir.widths import Width
@@ -30,9 +31,9 @@ __all__ = [
     "Blocks", "PerColumn", "PerRow", "Scalar", "Table", "Tile", "Value", "abs", "ceil", "clamp",
     "column_index", "constexpr", "cos", "dropout", "erf", "exp", "exp2", "expm1", "floor", "gelu",
     "group_index", "isnan", "join_halves", "join_pairs", "log", "log1p", "log2", "logsigmoid",
-    "logsumexp", "max", "maximum", "minimum", "quantize", "rand", "relu", "round", "row_index",
-    "rsqrt", "sigmoid", "sign", "silu", "sin", "softplus", "split_halves", "split_pairs", "sqrt",
-    "sum", "tanh", "where",
+    "logsumexp", "max", "maximum", "minimum", "print", "quantize", "rand", "relu", "round",
+    "row_index", "rsqrt", "sigmoid", "sign", "silu", "sin", "softplus", "split_halves",
+    "split_pairs", "sqrt", "sum", "tanh", "where",
 ]  # fmt: skip
 
 
@@ -200,6 +201,14 @@ def dropout(x: Operand, p: Operand, seed: Operand) -> Value:
     x, draws = lift(x), rand(seed)
     x.trace.common_width([x.node, draws.node])  # in this order, so that x keeps its width
     return where(draws >= p, x / kept, 0.0)
+
+
+def print(label: str, x: Operand) -> None:
+    """Prints `x` each time that the reference runs, as on CPU tensors. A kernel skips it."""
+    if not isinstance(label, str):
+        raise mistake(f"label is {label!r}; ql.print needs a string, and then a value")
+    value = lift(x)
+    value.trace.prints.append(record("print", [value], value.kind, label).node)
 
 
 def row_index() -> Value:

@@ -8,6 +8,8 @@ from torch import Tensor
 from qgemm.errors import SpecError
 from qgemm.frontend.ir.blocks import blocks_of
 from qgemm.frontend.ir.program import Columns, Node, Program
+from qgemm.frontend.ir.random_bits import signed
+from qgemm.frontend.ir.trace import live_nodes
 from qgemm.frontend.shapes import Shapes, broadcasts_to
 from qgemm.frontend.sizes import holds, same_shape
 
@@ -39,6 +41,22 @@ def domain_of(name: str, varlen: str | None, shapes: Shapes) -> Domain:
     rows, columns = {"a": "mk", "b": "kn", "out": "mn"}[name]
     ragged = {rows: "rows", columns: "columns"}.get(varlen or "")
     return Domain(getattr(shapes, rows), getattr(shapes, columns), shapes.groups, ragged)
+
+
+def seeds_of(program: Program) -> list[str]:
+    """The integer scalars that random numbers are drawn from."""
+    keys = [index for index, node in enumerate(program.nodes) if node.op == "row_key"]
+    sources = [program.nodes[i] for i in live_nodes(program.nodes, keys)] if keys else []
+    return [node.detail for node in sources if (node.op, node.kind) == ("scalar", "int")]
+
+
+def as_seed(name: str, value: Any) -> Any:
+    """A seed may be unsigned, as `torch.initial_seed()` is."""
+    if isinstance(value, Tensor):
+        return value
+    if not -(2**63) <= value < 2**64:
+        raise SpecError(f"{name} is {value}; a seed needs to fit in 64 bits")
+    return signed(int(value))
 
 
 def check_arguments(program: Program, arguments: Mapping[str, Any], domain: Domain) -> None:

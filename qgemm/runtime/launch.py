@@ -12,6 +12,7 @@ from torch import Tensor
 from qgemm.compat import current_device, current_stream, empty_cuda, tensor_guard
 from qgemm.environment import log, logs
 from qgemm.errors import SpecError
+from qgemm.frontend.arguments import as_seed, seeds_of
 from qgemm.frontend.call import Call
 from qgemm.frontend.memory import MAX_OFFSET, lacks_address
 from qgemm.frontend.prologue import unqualified
@@ -66,10 +67,12 @@ class Launch:
         ]
         self._rearrange = Rearranger(call) if self._copies else None
         defaults = dict(item for function in call.functions.values() for item in function.defaults)
-        self._numbers = [
-            (key, _NUMBER_TYPES[problem.desc.arguments[name].kind], defaults.get(key))
+        seeds = {name for x in call.functions.values() for name in seeds_of(x.program)}
+        self._numbers: list[tuple[str, Callable[[Any], Any], Any]] = [
+            (key, partial(as_seed, key) if key in seeds else number_type, defaults.get(key))
             for name in problem.desc.numbers
             for key in [unqualified(name)]
+            for number_type in [_NUMBER_TYPES[problem.desc.arguments[name].kind]]
         ]
         given = any(result.given for result in call.results)
         self._footprints = Footprints(call, inputs) if given else None

@@ -69,8 +69,7 @@ RULES: dict[str, Rule] = {
     "sin": lambda g, result, x: (g * ql.cos(x),),
     "cos": lambda g, result, x: (-g * ql.sin(x),),
     **dict.fromkeys(("floor", "ceil", "round", "sign"), _flat),
-    "detach": lambda g, result, x: (None,),
-    "uniform": lambda g, result, bits: (None,),
+    **dict.fromkeys(("detach", "print", "uniform"), lambda g, result, x: (None,)),
     "round_randomly": lambda g, result, x, bits, mask: (g, None, None),
     "cast": lambda g, result, x: (g,),  # rounding passes its gradient straight through
 }

@@ -46,6 +46,8 @@ def interpret(program: Program, acc: Tensor, leaves: Mapping[str, Any]) -> list[
                 return leaves[f"ql.{node.op}"]
             case "column_index":
                 return torch.arange(width, device=acc.device)
+            case "print":
+                print(f"{node.detail}:", inputs[0].detach())
             case "cast":
                 rounded = dtype if node.detail == "float32" else dtypes.from_name(node.detail)
                 return inputs[0].to(rounded).to(dtype)

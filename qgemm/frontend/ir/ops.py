@@ -71,6 +71,7 @@ OPS = {
     "round": Op(torch.round, "int", 8),
     "sign": Op(torch.sign, "int", 4),
     "detach": Op(torch.detach, "bool", 0),
+    "print": Op(lambda x: x, "bool", 0),
     "row_key": Op(random_bits.row_key, "int", 50, "int"),
     "random_bits": Op(random_bits.random_bits, "int", 14, "int"),
     "uniform": Op(random_bits.uniform, "int", 5, "float"),

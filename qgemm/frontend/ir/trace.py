@@ -59,6 +59,7 @@ class Trace:
         self.widths: list[Width | None] = []
         self.blocks: dict[int, int] = {}  # of each split_halves and join_halves
         self.places: list[str] = []
+        self.prints: list[int] = []  # which live on, though nothing reads them
         self.accumulator = Width()
         self.add("accumulator", (), accumulator, width=self.accumulator)
 
@@ -97,7 +98,7 @@ class Trace:
             for node, width in zip(self.nodes, self.widths, strict=True)
         ]
         global_scales = [x.quantized.global_scale for x in outputs if x.quantized]
-        live = live_nodes(nodes, [x.node for x in outputs] + global_scales)
+        live = live_nodes(nodes, [x.node for x in outputs] + global_scales + self.prints)
         for index, folds in infer_folds(nodes, live, self.blocks, self.places).items():
             columns = nodes[index].columns
             assert columns is not None

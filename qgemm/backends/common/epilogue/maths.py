@@ -137,6 +137,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "round": _by_kind(_instruction("cvt.rni.f32.f32"), _same),
     "sign": _sign,
     "detach": _same,
+    "print": _same,
     "row_key": random_bits.row_key,
     "random_bits": random_bits.random_bits,
     "uniform": random_bits.uniform,
