@@ -8,6 +8,7 @@ from qgemm import plan_methods as _plan_methods  # noqa: F401  (it completes Pla
 from qgemm.api import Kernel, compile, matmul, plan, warm
 from qgemm.errors import DeviceError, Error, PlanError, SpecError
 from qgemm.frontend.epilogue import epilogue
+from qgemm.frontend.packed.weight import PackedWeight
 from qgemm.frontend.prologue import prologue
 from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
@@ -21,8 +22,8 @@ from qgemm.tuning.autotuner import autotune
 from qgemm.version import VERSION as __version__
 
 __all__ = [
-    "DeviceError", "Error", "Kernel", "Plan", "PlanError", "Profile", "Routing", "Spec",
-    "SpecError", "__version__", "autotune", "combine", "compile", "dequantize", "epilogue",
+    "DeviceError", "Error", "Kernel", "PackedWeight", "Plan", "PlanError", "Profile", "Routing",
+    "Spec", "SpecError", "__version__", "autotune", "combine", "compile", "dequantize", "epilogue",
     "epilogues", "language", "matmul", "plan", "profile", "prologue", "quantize", "reference",
     "route", "warm",
 ]  # fmt: skip

@@ -8,6 +8,8 @@ from torch.compiler import is_dynamo_compiling
 
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call, check_call
+from qgemm.frontend.packed.product import unpacked, with_plain_b
+from qgemm.frontend.packed.weight import PackedWeight
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import as_matrices
 from qgemm.planner.pins import Pins
@@ -38,17 +40,21 @@ def matmul(
         if twice := named.keys() & tensors.keys():
             raise SpecError(f"{min(twice)} was given twice, in tensors and as a keyword")
         tensors = {**tensors, **named}
-    if is_dynamo_compiling() or (
-        isinstance(tensors, MAPPINGS) and involves_torch(tensors.values())
-    ):
-        from qgemm.torch.products import product
+    if not is_dynamo_compiling():
+        if not isinstance(tensors, MAPPINGS):
+            return execute(spec, tensors, plan)  # whose checks name the fault
+        if type(tensors.get("b")) is PackedWeight:
+            spec, tensors = unpacked(spec, tensors)
+        if not involves_torch(tensors.values()):
+            return execute(spec, tensors, plan)
+    from qgemm.torch.products import product
 
-        return product(spec, tensors, plan)
-    return execute(spec, tensors, plan)
+    return product(spec, tensors, plan)
 
 
 def plan(spec: Spec, tensors: Mapping[str, Any], target: str | None = None, **pins: Any) -> Plan:
     """Chooses how a product would run. It needs no GPU and no compiler; meta tensors will do."""
+    spec, tensors = with_plain_b(spec, tensors)
     return plan_call(check_call(spec, as_matrices(spec, tensors)), target, Pins.parse(pins))
 
 
@@ -102,6 +108,7 @@ def warm(
     """
     from qgemm.torch.products import rehearse_product
 
+    spec, tensors = with_plain_b(spec, tensors)
     counts, tensors = check_tokens(tokens), as_matrices(spec, tensors)
     place = check_call(spec, tensors).device
     gpu = warming_target(place, target)

@@ -276,6 +276,32 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def register_container(
+    kind: type, split: Callable[[Any], tuple[str, dict[str, Any]]], join: Callable[..., Any]
+) -> None:
+    """Lets `torch.export` and its like find the tensors in an object, which `split` gives after a
+    label. The fallback leaves it opaque, and they refuse it."""
+    register = _private("torch.utils._pytree:register_pytree_node")
+    key = _private("torch.utils._pytree:MappingKey")
+
+    def flatten(value: Any) -> tuple[list[Any], list[str]]:
+        label, tensors = split(value)
+        return list(tensors.values()), [label, *tensors]
+
+    def unflatten(tensors: Iterable[Any], names: list[str]) -> Any:
+        return join(names[0], dict(zip(names[1:], tensors, strict=True)))
+
+    def with_keys(value: Any) -> tuple[list[Any], list[str]]:
+        tensors, names = flatten(value)
+        return list(zip(map(key, names[1:]), tensors, strict=True)), names
+
+    if register and key:
+        name = f"{kind.__module__}.{kind.__name__}"
+        register(
+            kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+        )
+
+
 def function_of(node: Any) -> type | None:
     """The `torch.autograd.Function` that made a node of autograd's graph, if that is known."""
     return getattr(node, "_forward_cls", None)

@@ -21,12 +21,14 @@ from qgemm.frontend.ir.program import Output, Program, Quantized, output_name
 from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.frontend.memory import check_outputs
 from qgemm.frontend.operands import Operand, sixteen_bit_type, sums_integers
+from qgemm.frontend.packed.product import with_plain_b
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import has_vectors, through_matrices
 
 
 def reference(spec: Spec, tensors: Mapping[str, Any]) -> Any:
     """Computes in fp32, or in float64 for float64 operands. It reads offsets on the host."""
+    spec, tensors = with_plain_b(spec, tensors)
     if has_vectors(spec, tensors):
         return through_matrices(partial(reference, spec), spec, tensors)
     return run_reference(check_call(spec, tensors))

@@ -4,11 +4,22 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from qgemm.compat import in_functorch
-from qgemm.frontend.routing import Routing, check_combine, route
+from qgemm.frontend.routing import Routing, check_combine, check_route
 from qgemm.runtime.modes import involves_torch
 from qgemm.runtime.passes import launch_combine
+from qgemm.runtime.routing import launch_route
 
 __all__ = ["Routing", "combine", "route"]
+
+
+def route(expert_ids: Tensor, experts: int) -> Routing:
+    """Groups (tokens, top_k) choices by expert. An id out of range, such as -1, is dropped."""
+    experts = check_route(expert_ids, experts)
+    if is_dynamo_compiling() or involves_torch([expert_ids]) or in_functorch([expert_ids]):
+        from qgemm.torch.routing import route_choices
+
+        return route_choices(expert_ids, experts)
+    return launch_route(expert_ids, experts)[0]
 
 
 def combine(y: Tensor, routing: Routing, weights: Tensor | None = None) -> Tensor:

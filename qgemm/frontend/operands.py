@@ -94,11 +94,11 @@ def read_operands(spec: Spec, given: Mapping[str, Any]) -> tuple[Operand, Operan
     if a.prologue or b.prologue:
         return a, b
     both_narrow = a.element.narrow_float and b.element.narrow_float
-    narrow_weight = a.bits == 16 and b.element.narrow
+    narrow_weight = (a.bits == 16 and b.element.narrow) or (a.bits == 8 and b.bits == 4 and b.scale)
     if not (a.element == b.element or both_narrow or narrow_weight):
         raise SpecError(
             f"a has dtype {a.element} and b has {b.element}; they need the same, or two narrow "
-            "floats, or a bfloat16 or float16 a with a narrow b"
+            "floats, or a bfloat16 or float16 a with a narrow b, or an int8 a with a scaled FP4 b"
         )
     return a, b
 

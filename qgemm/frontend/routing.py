@@ -1,4 +1,4 @@
-"""A top-k routing, and the checks and the reference of `combine`."""
+"""A top-k routing, and the checks and the references of `route` and `combine`."""
 
 from typing import NamedTuple
 
@@ -24,14 +24,18 @@ class Routing(NamedTuple):
 Routing.__module__ = "qgemm.routing"  # the name that pickles use
 
 
-def route(expert_ids: Tensor, experts: int) -> Routing:
-    """Groups (tokens, top_k) choices by expert. An id out of range, such as -1, is dropped."""
+def check_route(expert_ids: Tensor, experts: int) -> int:
+    """The number of experts, as Python's own integer."""
     _require("expert_ids", expert_ids, dtypes.INDICES, "(tokens, top_k)")
     experts = experts if type(experts) is int else python_number(experts)
     if type(experts) is not int or not 0 < experts < 2**31 - 1:
         raise SpecError(f"experts is {experts!r}; it needs a positive integer")
     if not holds(expert_ids.numel() < 2**31):
         raise SpecError(f"expert_ids has {expert_ids.numel()} choices; it needs under 2**31")
+    return experts
+
+
+def route_in_torch(expert_ids: Tensor, experts: int) -> Routing:
     # Launching each operation takes longer than running it, so there are as few as possible.
     device, key_type = expert_ids.device, torch.int16 if experts < 2**15 - 1 else torch.int32
     ids = expert_ids.clamp(-1, experts).remainder_(experts + 1)  # a dropped id becomes `experts`

@@ -12,6 +12,7 @@ from qgemm.errors import DeviceError, SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.index_checks import check_index_values
 from qgemm.frontend.memory import materialize_all, needs_materializing
+from qgemm.frontend.packed.product import with_plain_b
 from qgemm.frontend.spec import Spec, variant
 from qgemm.frontend.vectors import as_matrices
 from qgemm.planner.config import timeline as layout
@@ -39,6 +40,7 @@ def profile(spec: Spec, tensors: Tensors, plan: Plan | None = None) -> Profile:
 
     It runs the plan that `matmul` would, unless one is given. No tensor is changed.
     """
+    spec, tensors = with_plain_b(spec, tensors)
     tensors = as_matrices(spec, tensors)
     with torch.no_grad():
         call = check(spec, tensors, plan)

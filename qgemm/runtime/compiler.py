@@ -38,9 +38,10 @@ def _traceable(recipe: Recipe) -> tuple[Any, tuple[Any, ...]]:
     if isinstance(recipe, PassRecipe):
         from qgemm.backends.common.passes.combine import Combine
         from qgemm.backends.common.passes.quantize import Dequantize, Quantize
+        from qgemm.backends.common.passes.route import Route
         from qgemm.backends.common.passes.transpose import Transpose
 
-        passes = {x.__name__.lower(): x for x in (Combine, Quantize, Dequantize, Transpose)}
+        passes = {x.__name__.lower(): x for x in (Combine, Quantize, Dequantize, Route, Transpose)}
         kernel = passes[recipe.name](recipe.storages, recipe.option)
         return kernel, kernel.samples()
     from qgemm.backends.common.arguments import Arguments

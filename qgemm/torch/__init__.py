@@ -4,9 +4,10 @@ from qgemm.torch.autograd import combine as _combine  # noqa: F401  (it register
 from qgemm.torch.functional import grouped_mm, newton_schulz, scaled_mm
 from qgemm.torch.loss import linear_cross_entropy
 from qgemm.torch.modules import Experts, GatedMLP, Linear
+from qgemm.torch.packed import PackedExperts, PackedLinear
 from qgemm.torch.products import chain
 
 __all__ = [
-    "Experts", "GatedMLP", "Linear", "chain", "grouped_mm", "linear_cross_entropy",
-    "newton_schulz", "scaled_mm",
+    "Experts", "GatedMLP", "Linear", "PackedExperts", "PackedLinear", "chain", "grouped_mm",
+    "linear_cross_entropy", "newton_schulz", "scaled_mm",
 ]  # fmt: skip

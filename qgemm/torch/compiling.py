@@ -18,6 +18,8 @@ from qgemm import compat
 from qgemm.errors import SpecError
 from qgemm.frontend.constants import reached_by
 from qgemm.frontend.epilogue import Epilogue, constant_key, epilogue_named
+from qgemm.frontend.packed.layout import layout_named
+from qgemm.frontend.packed.weight import PackedWeight
 from qgemm.frontend.routing import Routing
 from qgemm.frontend.spec import PROLOGUES, Spec, functions_of
 from qgemm.planner.plan import Plan
@@ -26,6 +28,7 @@ Function = Callable[..., Any]
 
 _FUNCTIONS = ("epilogue", *PROLOGUES)
 _OPTIONS = tuple(field.name for field in fields(Spec) if field.name not in _FUNCTIONS)
+_PACKED_B = "b.packed"  # in place of a PackedWeight: the name of its layout, and its tensors
 _SYMBOLIC = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 _guarded_handle = compat.likeness_guard()
@@ -94,6 +97,9 @@ def _freeze(spec: Spec, tensors: Mapping[str, Any]) -> tuple[str, dict[str, Any]
     constants = [guard_scalar(x) if isinstance(x, (int, float)) else x for x in given]
     options = tuple([getattr(spec, name) for name in _OPTIONS])
     rest = {name: value for name, value in tensors.items() if name not in names}
+    if isinstance(weight := rest.get("b"), PackedWeight):
+        rest[_PACKED_B] = weight.layout.name, dict(weight.parts)
+        del rest["b"]
     slots = [getattr(spec, name) for name in _FUNCTIONS]
     handles = tuple(["" if x is None else _guarded_handle(x) for x in slots])
     return _key_of(handles, options, names, *constants), rest
@@ -105,7 +111,9 @@ def _thaw(key: str, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
     device = next((value.device for value in tensors.values() if isinstance(value, Tensor)), None)
     for name, value in tensors.items():
         dtype = _SYMBOLIC.get(type(value))
-        if dtype is None:
+        if name == _PACKED_B:
+            thawed["b"] = PackedWeight(layout_named(value[0]), dict(value[1]))
+        elif dtype is None:
             thawed[name] = value
         elif name != "expected_rows":  # only a hint, which is not worth a graph for each value
             thawed[name] = torch.scalar_tensor(value, dtype=dtype, device=device)

@@ -20,9 +20,9 @@ Activation = Callable[[ql.Value], ql.Value]
 
 
 class Gate(Epilogue):
-    """`activation(gate) * up` over the two halves. An epilogue takes both halves itself."""
+    """`activation(gate) * up` over the halves, or the pairs. An epilogue splits them itself."""
 
-    def __init__(self, activation: Activation) -> None:
+    def __init__(self, activation: Activation, halves: bool = True) -> None:
         if not callable(activation):
             raise SpecError(f"activation is {activation!r}; it needs a function, such as ql.silu")
 
@@ -35,24 +35,25 @@ class Gate(Epilogue):
             z = acc if projected is None else acc + projected
             z = z if bias is None else z + bias
             if not isinstance(activation, Epilogue):
-                first, second = ql.split_halves(z)
+                first, second = ql.split_halves(z) if halves else ql.split_pairs(z)
                 y = activation(first) * second
             else:
-                y = activation(z, halves=True) if "halves" in activation.keys else activation(z)
+                y = activation(z, halves=halves) if "halves" in activation.keys else activation(z)
             return y if weight is None else y * weight
 
         super().__init__(gate)
-        self._activation = activation
+        self._activation, self._halves = activation, halves
         self.shared: dict[tuple[Any, ...], Spec] = {}
 
     def __reduce__(self) -> Any:
-        return Gate, (self._activation,)
+        return Gate, (self._activation,) if self._halves else (self._activation, False)
 
     def __deepcopy__(self, memo: Any) -> "Gate":
-        return Gate(copy.deepcopy(self._activation, memo))  # it may be an object with state
+        activation = copy.deepcopy(self._activation, memo)  # it may be an object with state
+        return Gate(activation, self._halves)
 
 
-def gated(spec: Spec, a: Tensor, b: Tensor, **more: Tensor | None) -> tuple[Spec, dict[str, Any]]:
+def gated(spec: Spec, a: Tensor, b: Any, **more: Tensor | None) -> tuple[Spec, dict[str, Any]]:
     """A gate's product. Gates that trace alike get one spec, and so share cached launches."""
     given = {name: tensor for name, tensor in more.items() if tensor is not None}
     gate: Any = spec.epilogue

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 import qgemm.language as ql
 from qgemm import compat
 from qgemm.errors import SpecError
-from qgemm.frontend.routing import route
 from qgemm.frontend.sizes import holds, same_shape
 from qgemm.frontend.spec import Spec
 from qgemm.torch import siblings
@@ -16,6 +15,7 @@ from qgemm.torch.autograd.backward_plan import chain_backward_plan, product_back
 from qgemm.torch.autograd.function import rehearse
 from qgemm.torch.gate import Activation, Gate, apply_gate, gated
 from qgemm.torch.products import chain, product
+from qgemm.torch.routing import route_choices
 
 _DENSE, _BY_EXPERT = Spec(), Spec(varlen="m")
 _Gate = Gate  # modules that were saved whole may hold this name
@@ -39,7 +39,7 @@ def _is_ordinary(tensor: Tensor | None) -> bool:
     return not redefines_operations(type(tensor))
 
 
-def _as_matrices(x: Tensor, width: int) -> Tensor:
+def as_matrices(x: Tensor, width: int) -> Tensor:
     """A DTensor keeps its leading dimensions, since any of them may be sharded."""
     if x.dim() == 0 or not holds(x.shape[-1] == width):
         raise SpecError(f"x has shape {tuple(x.shape)}; it needs (..., {width})")
@@ -48,9 +48,26 @@ def _as_matrices(x: Tensor, width: int) -> Tensor:
     return x if x.dim() == 2 or hasattr(x, "device_mesh") else x.flatten(0, -2)
 
 
-def _with_rows_of(x: Tensor, y: Tensor) -> Tensor:
-    """Undoes `_as_matrices`. A needless view would cost the host time in both passes."""
+def with_rows_of(x: Tensor, y: Tensor) -> Tensor:
+    """Undoes `as_matrices`. A needless view would cost the host time in both passes."""
     return y if x.dim() == 2 else y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+def check_choices(
+    x: Tensor, expert_ids: Tensor, weights: Tensor, width: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """An expert layer's arguments, each with a row for each token."""
+    by_token = expert_ids.dim() > 0 and same_shape(expert_ids.shape[:-1], x.shape[:-1])
+    if not (by_token and same_shape(weights.shape, expert_ids.shape)):
+        raise SpecError(
+            f"expert_ids has shape {tuple(expert_ids.shape)} and weights has "
+            f"{tuple(weights.shape)}; both need x's {tuple(x.shape[:-1])} and then top_k"
+        )
+    tokens = as_matrices(x, width)
+    if expert_ids.dim() == 2:
+        return tokens, expert_ids, weights
+    shape = tokens.shape[0], expert_ids.shape[-1]
+    return tokens, expert_ids.reshape(shape), weights.reshape(shape)
 
 
 class Linear(nn.Linear):
@@ -74,8 +91,8 @@ class Linear(nn.Linear):
         weight, bias = self.weight, self.bias  # a parametrisation runs at each reading
         if not (_is_ordinary(weight) and _is_ordinary(bias)):
             return nn.functional.linear(x, weight, bias)
-        tensors = {"a": _as_matrices(x, weight.shape[-1]), "b": weight.mT, "bias": bias}
-        return _with_rows_of(x, product(_DENSE, tensors, fp8=self.fp8))
+        tensors = {"a": as_matrices(x, weight.shape[-1]), "b": weight.mT, "bias": bias}
+        return with_rows_of(x, product(_DENSE, tensors, fp8=self.fp8))
 
     def _rehearse(self, tokens: int, dtype: torch.dtype) -> None:
         tensors = siblings.operands_of(self, dtype)
@@ -124,9 +141,9 @@ class GatedMLP(nn.Module):
         up, down = self.gate_up_proj, self.down_proj
         if not (self._can_fuse(up) and self._can_fuse(down)):
             return down(apply_gate(self._spec, up(x), next(up.parameters(), None)))
-        first = gated(self._spec, _as_matrices(x, up.weight.shape[-1]), up.weight.mT, bias=up.bias)
+        first = gated(self._spec, as_matrices(x, up.weight.shape[-1]), up.weight.mT, bias=up.bias)
         second = {"b": down.weight.mT, "bias": down.bias}
-        return _with_rows_of(x, chain(*first, _DENSE, second, fp8=self._fp8))
+        return with_rows_of(x, chain(*first, _DENSE, second, fp8=self._fp8))
 
     def _rehearse(self, tokens: int, dtype: torch.dtype) -> None:
         up, late = (siblings.operands_of(x, dtype) for x in (self.gate_up_proj, self.down_proj))
@@ -192,22 +209,14 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """x is (..., hidden_size), and the others (..., top_k). An id out of range is dropped."""
-        by_token = same_shape(expert_ids.shape[:-1], x.shape[:-1])
-        if not (by_token and same_shape(weights.shape, expert_ids.shape)):
-            raise SpecError(
-                f"expert_ids has shape {tuple(expert_ids.shape)} and weights has "
-                f"{tuple(weights.shape)}; both need x's {tuple(x.shape[:-1])} and then top_k"
-            )
         up, down = self.gate_up_proj, self.down_proj  # a parametrisation runs at each reading
-        tokens = _as_matrices(x, up.shape[-1])
-        if expert_ids.dim() != 2:
-            expert_ids = expert_ids.reshape(tokens.shape[0], expert_ids.shape[-1])
-        routing = route(expert_ids, self.num_experts)
+        tokens, expert_ids, weights = check_choices(x, expert_ids, weights, up.shape[-1])
+        routing = route_choices(expert_ids, self.num_experts)
         # Weighing rows before the down projection means that its result need not be saved.
         by_row = weights.flatten().index_select(0, routing.order)
         first = gated(self._spec, tokens, up.mT, weight=by_row)
         y = chain(*first, _BY_EXPERT, {"b": down.mT}, routing=routing, fp8=self.fp8)
-        return _with_rows_of(x, y)
+        return with_rows_of(x, y)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Qwen3-MoE's checkpoints keep each projection of each expert apart."""

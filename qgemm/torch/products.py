@@ -12,6 +12,8 @@ from qgemm.errors import SpecError
 from qgemm.frontend.call import SCALE_KEYS
 from qgemm.frontend.formats.quantizer import moves_scales_as_bits
 from qgemm.frontend.formats.scale_kinds import scale_kind
+from qgemm.frontend.packed.product import permutes_a, unpacked
+from qgemm.frontend.packed.weight import PackedWeight
 from qgemm.frontend.routing import Routing, check_combine, require_routing
 from qgemm.frontend.sizes import same_shape
 from qgemm.frontend.spec import Spec, waiting_for_b
@@ -52,6 +54,16 @@ def _with_autocast(spec: Spec, tensors: Mapping[str, Any]) -> tuple[Spec, dict[s
     return spec if cast.get("b") is tensors.get("b") else waiting_for_b(spec), cast
 
 
+def _with_plain_b(spec: Spec, tensors: Mapping[str, Any], fp8: bool) -> tuple[Spec, Any]:
+    if type(tensors.get("b")) is not PackedWeight:
+        return spec, tensors
+    if fp8:
+        raise SpecError(
+            "fp8=True cannot be combined with a PackedWeight, which is quantised already"
+        )
+    return unpacked(spec, tensors)
+
+
 def _tracked(arguments: Mapping[str, Any]) -> list[str]:
     return requiring_gradients(arguments) if torch.is_grad_enabled() else []
 
@@ -64,7 +76,10 @@ def product(
         from qgemm.torch.compiling import product_in_graph
 
         return product_in_graph(product, spec, tensors, plan, fp8)
-    if not isinstance(tensors, MAPPINGS) or not (fp8 or involves_torch(tensors.values())):
+    if not isinstance(tensors, MAPPINGS):
+        return execute(spec, tensors, plan)
+    spec, tensors = _with_plain_b(spec, tensors, fp8)
+    if not (fp8 or involves_torch(tensors.values())):
         return execute(spec, tensors, plan)
     if has_vectors(spec, tensors):
         return through_matrices(partial(product, spec, plan=plan, fp8=fp8), spec, tensors)
@@ -153,6 +168,10 @@ def chain(
 
         return chain_in_graph(chain, first, first_tensors, second, second_tensors, routing, fp8)
     _check_chain(first, first_tensors, second, second_tensors, routing)
+    apart = permutes_a(first_tensors) or permutes_a(second_tensors)  # `product` does that
+    if not apart:
+        first, first_tensors = _with_plain_b(first, first_tensors, fp8)
+        second, second_tensors = _with_plain_b(second, second_tensors, fp8)
     first, early = _with_autocast(first, first_tensors)
     second, late = _with_autocast(second, second_tensors)
     if routing is not None:
@@ -160,8 +179,8 @@ def chain(
     if second.varlen:
         late |= {name: early[name] for name in GROUP_KEYS if early.get(name) is not None}
 
-    bwd, sharded = None, is_sharded(early) or is_sharded(late)
-    if _tracked(early) and not (sharded or is_transformed([*early.values(), *late.values()])):
+    bwd, apart = None, apart or is_sharded(early) or is_sharded(late)
+    if _tracked(early) and not (apart or is_transformed([*early.values(), *late.values()])):
         bwd = chain_backward_plan(first, early, second, late, routing is not None, product, fp8)
     if bwd is not None:
         outputs = record(bwd, early | {POSITIONS: routing and routing.positions}, late)

@@ -9,6 +9,7 @@ import torch
 from qgemm.api import matmul, plan
 from qgemm.errors import DeviceError, Error, PlanError
 from qgemm.frontend.memory import materialize_all, needs_materializing
+from qgemm.frontend.packed.product import with_plain_b
 from qgemm.frontend.spec import Spec, variant
 from qgemm.frontend.vectors import as_matrices
 from qgemm.planner.pins import Pins
@@ -40,6 +41,7 @@ def autotune(spec: Spec, tensors: Tensors, *, candidates: int = CANDIDATES) -> P
 
 
 def time_candidates(spec: Spec, tensors: Tensors, count: int) -> list[Timing]:
+    spec, tensors = with_plain_b(spec, tensors)
     count, tensors = python_number(count), as_matrices(spec, tensors)
     if type(count) is not int or count < 1:
         raise PlanError(f"candidates is {count!r}; it needs a positive integer")

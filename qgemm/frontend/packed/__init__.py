@@ -1,0 +1,1 @@
+"""`PackedWeight`: low-bit weights, from their checkpoints to the operands of a product."""
