@@ -3,11 +3,14 @@
 import math
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
+import torch
+
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.quantizer import check_quantizer
 from qgemm.frontend.formats.scale_kinds import kinds_that
 from qgemm.frontend.ir.blocks import Blocks
 from qgemm.frontend.ir.program import WHOLE, Columns, Output, Quantized
+from qgemm.frontend.ir.reducing import check_axis, find, reduce
 from qgemm.frontend.ir.suggestions import nearest
 from qgemm.frontend.ir.trace import current_trace, mistake
 from qgemm.frontend.ir.value import (
@@ -28,12 +31,12 @@ from qgemm.frontend.ir.widths import Width
 from qgemm.values import python_number
 
 __all__ = [
-    "Blocks", "PerColumn", "PerRow", "Scalar", "Table", "Tile", "Value", "abs", "ceil", "clamp",
-    "column_index", "constexpr", "cos", "dropout", "erf", "exp", "exp2", "expm1", "floor", "gelu",
-    "group_index", "isnan", "join_halves", "join_pairs", "log", "log1p", "log2", "logsigmoid",
-    "logsumexp", "max", "maximum", "minimum", "print", "quantize", "rand", "relu", "round",
-    "row_index", "rsqrt", "sigmoid", "sign", "silu", "sin", "softplus", "split_halves",
-    "split_pairs", "sqrt", "sum", "tanh", "where",
+    "Blocks", "PerColumn", "PerRow", "Scalar", "Table", "Tile", "Value", "abs", "argmax", "argmin",
+    "ceil", "clamp", "column_index", "constexpr", "cos", "dropout", "erf", "exp", "exp2", "expm1",
+    "floor", "gelu", "group_index", "isnan", "join_halves", "join_pairs", "log", "log1p", "log2",
+    "logsigmoid", "logsumexp", "max", "maximum", "mean", "min", "minimum", "print", "quantize",
+    "rand", "relu", "round", "row_index", "rsqrt", "sigmoid", "sign", "silu", "sin", "softplus",
+    "split_halves", "split_pairs", "sqrt", "sum", "tanh", "where",
 ]  # fmt: skip
 
 
@@ -263,14 +266,6 @@ def join_halves(x: Operand, y: Operand, block: int | None = None) -> Value:
     return _reshape("join_halves", promote_together((x, y)), block=block)
 
 
-def _check_axis(function: str, axis: int, choices: str) -> int:
-    """As 0 or 1."""
-    axis = python_number(axis)
-    if type(axis) is not int or axis not in (0, 1, -1, -2):
-        raise mistake(f"axis is {axis!r}; ql.{function} needs {choices}")
-    return axis % 2
-
-
 def quantize(
     x: Operand, scale: str, dtype: Any, axis: int = 1, global_scale: Operand = 1
 ) -> tuple[Finished, Finished]:
@@ -278,7 +273,7 @@ def quantize(
     quantizer = check_quantizer(scale, dtype, "ceil", mistake)
     if not quantizer.kind.along_k:
         raise mistake(f"scale is {scale!r}; ql.quantize needs {kinds_that('along_k')}")
-    axis = _check_axis("quantize", axis, "axis=1 (blocks along a row) or axis=0 (down a column)")
+    axis = check_axis("quantize", axis, "axis=1 (blocks along a row) or axis=0 (down a column)")
     value, whole = promote(lift(x), "float"), lift(global_scale)
     if whole.trace.nodes[whole.node].op not in ("constant", "scalar"):
         raise mistake("global_scale needs to be a number or a ql.Scalar")
@@ -292,22 +287,33 @@ def quantize(
     return Finished(value, "quantize", values), Finished(value, "quantize", scales)
 
 
-def _reduce(op: str, x: Operand, axis: int) -> Finished:
-    axis = _check_axis(op, axis, "axis=1 (one value per row) or axis=0 (one per column)")
-    value = promote(lift(x), "float")
-    return Finished(value, op, Output(value.node, Columns(), "float32", op, axis))
+def sum(x: Operand, axis: int, *, dtype: torch.dtype | None = None) -> Finished:
+    return reduce("sum", x, axis, dtype)
 
 
-def sum(x: Operand, axis: int) -> Finished:
-    return _reduce("sum", x, axis)
+def max(x: Operand, axis: int, *, dtype: torch.dtype | None = None) -> Finished:
+    return reduce("max", x, axis, dtype)
 
 
-def max(x: Operand, axis: int) -> Finished:
-    return _reduce("max", x, axis)
+def min(x: Operand, axis: int, *, dtype: torch.dtype | None = None) -> Finished:
+    return reduce("min", x, axis, dtype)
+
+
+def mean(x: Operand, axis: int) -> Finished:
+    return reduce("mean", x, axis)
 
 
 def logsumexp(x: Operand, axis: int) -> Finished:
-    return _reduce("logsumexp", x, axis)
+    return reduce("logsumexp", x, axis)
+
+
+def argmax(x: Operand, axis: int = 1) -> Finished:
+    """int64 indices. A tie goes to the lowest, and NaN wins, as in torch."""
+    return find("argmax", x, axis)
+
+
+def argmin(x: Operand, axis: int = 1) -> Finished:
+    return find("argmin", x, axis)
 
 
 if not TYPE_CHECKING:  # or a type checker would accept every name

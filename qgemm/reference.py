@@ -208,12 +208,6 @@ def _leaves(call: Call, program: Program, domain: Domain, groups: Tensor) -> dic
     return leaves
 
 
-def _reduce(op: str, value: Tensor, axis: int) -> Tensor:
-    if value.shape[axis] == 0:
-        return value.sum(axis) + REDUCTIONS[op].identity
-    return REDUCTIONS[op].meaning(value, axis)
-
-
 def _quantize(call: Call, how: Quantized, value: Tensor, whole: Tensor) -> Tensor:
     """The values or the scales of `ql.quantize`; narrow ones as uint8."""
     ragged = call.spec.varlen == "m" and not how.axis
@@ -235,13 +229,13 @@ def _finish(call: Call, output: Output, value: Tensor, whole: Any, owned: Tensor
         return _quantize(call, output.quantized, torch.where(owned, value, 0), whole)
     if output.reduction is None:
         return value
+    reduction = REDUCTIONS[output.reduction]
     if output.axis == 1:
-        return _reduce(output.reduction, value, -1)
+        return reduction.along(value, -1)
     if call.spec.varlen == "m":
-        parts = [_reduce(output.reduction, value[span], 0) for span in _spans(call)]
+        parts = [reduction.along(value[span], 0) for span in _spans(call)]
         return torch.stack(parts) if parts else value[:0]
-    padded = torch.where(owned, value, REDUCTIONS[output.reduction].identity)
-    return _reduce(output.reduction, padded, -2)
+    return reduction.along(value, -2, owned)
 
 
 def _deliver(call: Call, position: int, value: Tensor, owned: Tensor) -> Tensor:
@@ -252,7 +246,7 @@ def _deliver(call: Call, position: int, value: Tensor, owned: Tensor) -> Tensor:
         out.view(value.dtype).copy_(value)
         return out
     exact = axis is not None and not result.given and value.dtype == torch.float64
-    if exact:
+    if exact and result.dtype.is_floating_point:
         result = result._replace(dtype=torch.float64)
     value = value.to(result.dtype)
     out = call.arguments[output_name(position)] if result.given else result.allocate(call.device)

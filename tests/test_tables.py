@@ -18,6 +18,7 @@ from qgemm.backends.common.epilogue.reducers import REDUCERS, Reducer
 from qgemm.frontend.ir.interpret import interpret
 from qgemm.frontend.ir.ops import OPS
 from qgemm.frontend.ir.program import Columns, Node, Output, Program
+from qgemm.frontend.ir.reducing import reduce
 from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.planner.config import footprint
 from qgemm.planner.config.signature import partials_shape
@@ -29,14 +30,16 @@ UNKNOWN = Node("unknown", (0,), "float", columns=Columns())
 
 def test_the_host_and_the_device_have_the_same_keys():
     assert OPS.keys() == OPERATIONS.keys()
-    assert REDUCTIONS.keys() == REDUCERS.keys() <= set(ql.__all__)
+    assert REDUCTIONS.keys() == REDUCERS.keys()
+    assert {name.removeprefix("exact_") for name in REDUCTIONS} <= set(ql.__all__)
     assert footprint._COSTS.keys() == NODE["op"]
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_the_identity_changes_no_result(name):
     reduction, x = REDUCTIONS[name], torch.tensor([-3.0, 0.5, -7.0])
-    padded = torch.cat([x, torch.tensor([reduction.identity])])
+    x = x.long() if name.startswith("exact_") else x
+    padded = torch.cat([x, x.new_tensor([reduction.identity])])
     assert reduction.meaning(padded, 0) == reduction.meaning(x, 0)
 
 
@@ -57,7 +60,7 @@ def test_an_unknown_operation_has_no_meaning_cost_or_code():
 def _reducing(name):
     @qgemm.epilogue
     def both_ways(acc):
-        return ql._reduce(name, acc, 0), ql._reduce(name, acc, 1)
+        return reduce(name, acc, 0), reduce(name, acc, 1)
 
     return qgemm.Spec(epilogue=both_ways)
 

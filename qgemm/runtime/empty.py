@@ -12,7 +12,7 @@ from qgemm.frontend.ir.reductions import REDUCTIONS
 
 
 class EmptyProduct:
-    """Reductions get their identity, and any rows of a matrix, being unowned, get zeros."""
+    """Reductions get the result of nothing, and any rows of a matrix, being unowned, zeros."""
 
     def __init__(self, call: Call) -> None:
         self._spec, self._shapes, self._device = call.spec, call.shapes, call.device
@@ -24,9 +24,9 @@ class EmptyProduct:
                 tensor.zero_()
             if output.reduction and output.axis == 1:
                 written = self._written(tensor, tensors)
-                tensor.masked_fill_(written, REDUCTIONS[output.reduction].identity)
+                tensor.masked_fill_(written, REDUCTIONS[output.reduction].of_nothing)
             elif output.reduction:
-                tensor.fill_(REDUCTIONS[output.reduction].identity)
+                tensor.fill_(REDUCTIONS[output.reduction].of_nothing)
 
     def _written(self, out: Tensor, tensors: Mapping[str, Any]) -> Tensor:
         """A mask of the entries of a row reduction's output that owned rows would write."""

@@ -68,7 +68,7 @@ def _results(spec: str, names: str, tensors: list[Tensor]) -> list[Tensor]:
     exact = call.arguments["a"].dtype == torch.float64  # the reference then reduces in float64
     return [
         result._replace(dtype=torch.float64).allocate(call.device)
-        if exact and output.reduction
+        if exact and output.reduction and result.dtype.is_floating_point
         else result.allocate(call.device)
         for result, output in zip(call.results, call.program.outputs, strict=True)
     ]

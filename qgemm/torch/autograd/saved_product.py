@@ -13,6 +13,7 @@ from qgemm.errors import PlanError, SpecError
 from qgemm.frontend.call import SCALE_KEYS, Call
 from qgemm.frontend.epilogue import PRODUCT_KEYS, Epilogue, TracedEpilogue, epilogue
 from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats.scales import boundaries
 from qgemm.frontend.ir.gradient import (
     ACCUMULATOR,
     REBUILT,
@@ -24,7 +25,7 @@ from qgemm.frontend.ir.gradient import (
     value_to_keep,
 )
 from qgemm.frontend.ir.program import Columns, Output, Program
-from qgemm.frontend.ir.reductions import backward_reads
+from qgemm.frontend.ir.reductions import REDUCTIONS, backward_reads
 from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import known_shape
 from qgemm.frontend.spec import Spec, variant
@@ -211,8 +212,12 @@ class SavedProduct:
         backward = self._derive(seeded, fused is not None)
         arguments = saved | {self._gradient_keys[i]: gradients[i] for i in seeded}
         for position in seeded:
-            if backward_reads(program.outputs[position].reduction) == "chosen":
+            output = program.outputs[position]
+            if backward_reads(output.reduction) == "chosen":
                 self._share_among_maxima(position, arguments)
+            elif output.reduction and REDUCTIONS[output.reduction].averages:
+                key = self._gradient_keys[position]
+                arguments[key] = arguments[key] / self._elements_reduced(output, arguments)
         try:
             results = self._run(backward, arguments, fused)
         except (PlanError, SpecError):
@@ -288,6 +293,17 @@ class SavedProduct:
         value, largest = self.multiply(spec, tensors)
         given = groups_of(arguments) | {"value": value, "row" if output.axis else "column": largest}
         return self._pass(_maxima, self._shapes._replace(n=value.shape[-1]), given)
+
+    def _elements_reduced(self, output: Output, arguments: Mapping[str, Any]) -> Any:
+        """For each result of a reduction; one where there are none."""
+        m = self._shapes.m
+        if output.axis == 1:
+            return torch.sym_max(output.columns.width(self._shapes.n), 1)
+        if self.spec.varlen == "m":
+            return boundaries(arguments, m).diff().clamp(min=1)[:, None]
+        if self.spec.varlen == "masked":
+            return arguments["counts"].clamp(max=m).clamp(min=1)[:, None]
+        return torch.sym_max(m, 1)
 
     def _share_among_maxima(self, position: int, arguments: dict[str, Any]) -> None:
         program = self.program

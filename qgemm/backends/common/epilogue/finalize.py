@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import loop, select, when
 from qgemm.backends.common.dsl.naming import name_kernel
 from qgemm.backends.common.dsl.pdl import wait_after
+from qgemm.backends.common.epilogue.maths import OPERATIONS
 from qgemm.backends.common.epilogue.reducers import REDUCERS, State
 from qgemm.backends.common.epilogue.reductions import (
     WORD_BYTES,
@@ -20,6 +21,7 @@ from qgemm.backends.common.epilogue.reductions import (
 )
 from qgemm.backends.common.ragged import group_span, owned_rows
 from qgemm.frontend.ir.program import output_name
+from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.planner.config.kernel import STRIP_ROWS, WARP, KernelConfig
 from qgemm.planner.config.signature import partials_shape, row_batches
 from qgemm.values import ceil_div
@@ -100,6 +102,10 @@ class _Finalizer:
                     total.set(reducer.merge([total.get(), *states[i : i + _MERGED]]))
         return reducer.finish(reducer.merge_lanes(total.get(), (per_warp, 2 * per_warp)))
 
+    def _averaged(self, total: Any, elements: Any) -> Any:
+        averages = REDUCTIONS[str(self.output.reduction)].averages
+        return OPERATIONS["div"](total, Float32(elements)) if averages else total
+
     def _store(self, arguments: Arguments, at: tuple[Any, ...], value: Any, valid: Any) -> None:
         out = arguments.tensors[output_name(self.position)]
         out.store(out.address(*at), value, valid & (cute.arch.lane_idx() < WARP // _LANES))
@@ -111,6 +117,7 @@ class _Finalizer:
         total = self._combine(
             tiles, lambda tile: partial_address(arguments, self.position, tile, batch, row), valid
         )
+        total = self._averaged(total, self.output.columns.width(arguments.sizes.n))
         if arguments.desc.scatter:
             rows = Int64(arguments.tensors[output_name(self.position)].view.rows)
             row = arguments.tensors["out_index"].load_index(batch, row, valid, rows)
@@ -127,4 +134,4 @@ class _Finalizer:
             lambda strip: partial_address(arguments, self.position, matrix, first + strip, column),
             valid,
         )
-        self._store(arguments, (group, 0, column), total, valid)
+        self._store(arguments, (group, 0, column), self._averaged(total, rows), valid)

@@ -6,18 +6,31 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from cutlass import cute
+from cutlass import Float32, Int32, Int64, cute
 
-from qgemm.backends.common.dsl.flow import select
+from qgemm.backends.common.dsl import codec
+from qgemm.backends.common.dsl.flow import larger, select, smaller
+from qgemm.backends.common.dsl.ptx import assemble
 from qgemm.backends.common.epilogue.maths import OPERATIONS
+from qgemm.frontend.ir.reductions import NO_INDEX
 
 State = tuple[Any, ...]  # 32-bit values, as the reduction's `state` lists them
+
+
+class Element(NamedTuple):
+    """Of a run of one lane's columns, in rising order."""
+
+    value: Any
+    exists: Any
+    column: int  # counted from the run's first
 
 
 class Reducer(NamedTuple):
     merge: Callable[[Sequence[State]], State]  # in a fixed order, so that results repeat
     start: Callable[[Any, Any], State] = lambda value, index: (value,)  # of one element
     finish: Callable[[State], Any] = operator.itemgetter(0)
+    # The state of a run and its first index, where that is quicker than merging its elements.
+    scan: Callable[[Sequence[Element], Any], State] | None = None
 
     def merge_lanes(self, state: State, distances: Sequence[int]) -> State:
         for distance in distances:
@@ -39,10 +52,77 @@ def _logsumexp(values: Sequence[Any]) -> Any:
     return shift + OPERATIONS["log"](_sum_of(OPERATIONS["exp"](x - shift) for x in values))
 
 
+def _words(integer: Any) -> State:
+    return tuple(codec.pack([integer], "int64"))
+
+
+def _integer(state: State) -> Any:
+    return codec.unpack(state[:2], "int64")[0]
+
+
+def _exact(combine: Callable[[Any, Any], Any]) -> Reducer:
+    def merge(states: Sequence[State]) -> State:
+        return _words(reduce(combine, map(_integer, states)))
+
+    return Reducer(merge, lambda value, index: _words(value), _integer)
+
+
+def _first_index(states: Sequence[State], ties: Sequence[Any]) -> Any:
+    pairs = zip(states, ties, strict=True)
+    return reduce(smaller, (select(tied, state[-1], NO_INDEX) for state, tied in pairs))
+
+
+def _index_of(state: State) -> Any:
+    return select(state[-1] == NO_INDEX, -1, state[-1])
+
+
+def _merge_largest(states: Sequence[State]) -> State:
+    """NaN wins, and equals nothing."""
+    best = max_of([value for value, _ in states])
+    ties = [(value == best) | OPERATIONS["ne"](value, value) for value, _ in states]
+    return best, _first_index(states, ties)
+
+
+def _float_position(signed: str) -> Reducer:
+    """`signed` adds a value to zero or subtracts it, which also turns -0 into +0."""
+
+    def ranked(value: Any) -> Any:
+        return assemble(f"{signed}.rn.f32 $0, 0f00000000, $1;", [Float32], value, pure=True)[0]
+
+    def scan(run: Sequence[Element], first: Any) -> State:
+        """The running maximum has only one NaN, so its bits change exactly at a new leader."""
+        best, leader = Float32(-math.inf), Int32(0)
+        for value, exists, column in run:
+            before, best = best, max_of([best, select(exists, ranked(value), -math.inf)])
+            if column:
+                leader = select(best.bitcast(Int32) != before.bitcast(Int32), column, leader)
+        return best, select(run[0].exists, first + leader, NO_INDEX)
+
+    return Reducer(_merge_largest, lambda x, index: (ranked(x), Int32(index)), _index_of, scan)
+
+
+def _exact_position(ranked: Callable[[Any], Any]) -> Reducer:
+    def merge(states: Sequence[State]) -> State:
+        values = list(map(_integer, states))
+        best = reduce(larger, values)
+        return *_words(best), _first_index(states, [value == best for value in values])
+
+    return Reducer(merge, lambda x, index: (*_words(ranked(Int64(x))), Int32(index)), _index_of)
+
+
 REDUCERS = {
     "sum": _of_one_word(_sum_of),
+    "mean": _of_one_word(_sum_of),
     "max": _of_one_word(max_of),
+    "min": _of_one_word(partial(reduce, OPERATIONS["minimum"])),
     "logsumexp": _of_one_word(_logsumexp),
+    "argmax": _float_position("add"),
+    "argmin": _float_position("sub"),
+    "exact_sum": _exact(operator.add),
+    "exact_max": _exact(larger),
+    "exact_min": _exact(smaller),
+    "exact_argmax": _exact_position(lambda x: x),
+    "exact_argmin": _exact_position(OPERATIONS["not"]),
 }
 
 

@@ -9,7 +9,7 @@ from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, select
 from qgemm.backends.common.epilogue.evaluator import Evaluator
 from qgemm.backends.common.epilogue.fragments import ROWS, held_columns
-from qgemm.backends.common.epilogue.reducers import REDUCERS, State
+from qgemm.backends.common.epilogue.reducers import REDUCERS, Element, State
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.planner.config.kernel import STRIP_ROWS
@@ -65,19 +65,26 @@ class StripReduction:
 
     def take(self, values: Evaluator) -> None:
         sub, columns, node = values.sub, self._output.columns, self._output.node
-        spread = values.spread_of(node)
+        spread, scan = values.spread_of(node), self._reducer.scan
         lane_column = (sub.lane & 3) << spread
         left = sub.columns_left(columns) - lane_column
         terms = [[cell.get()] for cell in self._rows]
         for segment in range(columns.segments):
             first = sub.first_column(columns, segment) + lane_column
+            runs: tuple[list[Element], ...] = [], []
             for column in held_columns(columns.per_segment(sub.epi_tile.width), spread):
                 pair, exists = values.value(node, spread, segment, column), left > column
                 if self._output.axis == 0:
                     self._store_column(sub, pair, first + column, exists)
+                elif scan:
+                    for run, value in zip(runs, pair, strict=True):
+                        run.append(Element(value, exists, column))
                 else:
                     for row, value in zip(terms, pair, strict=True):
                         row.append(self._start(exists, value, first + column))
+            if scan and self._output.axis == 1:
+                for row, run in zip(terms, runs, strict=True):
+                    row.append(scan(run, first))
         if self._output.axis == 1:
             for cell, row in zip(self._rows, terms, strict=True):
                 cell.set(self._reducer.merge(row))
