@@ -5,6 +5,7 @@ It models neither fences nor a successful cancellation of a launch.
 
 import json
 import re
+from unittest import mock
 
 import pytest
 import sentryward
@@ -12,16 +13,35 @@ from harness import meta
 
 import qgemm
 from qgemm import Spec
+from qgemm.backends.common import skeleton
+from qgemm.backends.common.dsl.ptx import assemble
 from qgemm.backends.common.smem import swizzle_bits
 from qgemm.backends.common.tma import tensor_map_configs
 from qgemm.frontend.call import check_call
 from qgemm.lowering.problem import build_problem
 from qgemm.planner.config.signature import pointer_names
+from qgemm.runtime.compiler import compile_recipe
 
 REFERENCE = "def reference(a, b):\n    return a @ b.T\n"
 
 
-def describe_launch(plan, tensors):
+def ptx_with_every_parameter(config):
+    """DSL 4.9 drops those that a kernel does not use, so an empty statement takes each."""
+
+    def using_all(arguments, maps, original=skeleton.Context):
+        _, values, table = made.call_args.args
+        for value in (*values, *table):
+            assemble("", [], value)
+        return original(arguments, maps)
+
+    with (
+        mock.patch.object(skeleton, "Arguments", wraps=skeleton.Arguments) as made,
+        mock.patch.object(skeleton, "Context", using_all),
+    ):
+        return compile_recipe(config).ptx.decode()
+
+
+def describe_launch(plan, tensors, ptx):
     """The kernel's parameters: pointers, the table of sizes, and each tensor map with its shape."""
     config = plan.config
     placed = build_problem(
@@ -31,12 +51,12 @@ def describe_launch(plan, tensors):
     pointers = pointer_names(config)
     sizes = plan.sizes._replace(prefetched_stages=0)  # the verifier knows no prefetch to L2
     table = [*sizes, *(entry for view in views.values() for entry in view)]
-    maps = []
-    for number, route in enumerate(tensor_map_configs(config)):
+    maps, numbers = [], re.findall(r"_param_(\d+)\[128\]", ptx)
+    for number, route in zip(numbers, tensor_map_configs(config), strict=True):
         length, lines, stride = views[route.tensor].lines(config.desc.storage[route.tensor].order)
         maps.append(
             {
-                "parameter": len(pointers) + len(table) + 2 * number,
+                "parameter": int(number),
                 "object": route.tensor,
                 "element_type": "bf16",
                 "global_shape": [length, lines],
@@ -85,10 +105,8 @@ def binding(m, n, k):
 def verify(folder, m, n, k, edit=str, compare=False, **pins):
     tensors = {"a": meta(m, k), "b": meta(n, k).mT}
     plan = qgemm.plan(Spec(), tensors, "b200", split_k=1, stages=2, **pins)
-    files = {
-        "k.ptx": edit(qgemm.compile(plan).ptx),
-        "input.json": json.dumps(describe_launch(plan, tensors)),
-    }
+    ptx = ptx_with_every_parameter(plan.config)
+    files = {"k.ptx": edit(ptx), "input.json": json.dumps(describe_launch(plan, tensors, ptx))}
     options = {}
     if compare:
         files |= {"reference.py": REFERENCE, "reference_binding.json": json.dumps(binding(m, n, k))}
