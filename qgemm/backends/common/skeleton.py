@@ -86,11 +86,11 @@ def run_roles(
     context: Context, tile_scheduler: TileScheduler, mainloop: MainloopType, **own_duties: Duty
 ) -> None:
     roles = context.config.role
-    helper = next(roles[name] for name in (*COPIERS, "spare") if name in roles)
+    helpers = [roles[name] for name in (*COPIERS, "spare") if name in roles]
     duties: dict[str, Duty] = {
         "loader": load_by_tma,
         "scheduler": tile_scheduler.run,
-        helper.name: partial(_help, role=helper),
+        **{helper.name: partial(_help, role=helper) for helper in helpers[:1]},
         "widener": load_and_dequantize,
         "consumer": partial(consume, mainloop_type=mainloop),
         **own_duties,

@@ -10,6 +10,7 @@ from qgemm.backends.common.pipelines import PipelineState
 from qgemm.backends.common.producer.microscales import scales_of_block, staged_address
 from qgemm.backends.common.smem import block_offset, cluster_coordinates
 from qgemm.backends.sm100 import descriptors, pair, tcgen05
+from qgemm.backends.sm100.accumulators import first_column
 from qgemm.frontend.formats.scales import TILE_ROWS
 from qgemm.planner.arch.sm100 import SCALE_TILE_COLUMNS
 from qgemm.planner.config.kernel import K_BLOCKS, MicroscaleLoad
@@ -59,7 +60,8 @@ class Issuer:
                     barrier = context.pipelines["peer"].full_address(stage)
                     pair.wait(barrier, state.phase.value, self._by_threads)
                 tcgen05.fence("after")
-                self._multiply(stage, sums.index.value, not promotes and k_tile > 0)
+                accumulator = first_column(self._config, sums, producer=True)
+                self._multiply(stage, accumulator, not promotes and k_tile > 0)
                 tcgen05.commit(context.stages.empty_address(stage), loaders, self._ctas)
                 state.advance()
                 with when(promotes or k_tile == count - 1):
@@ -103,7 +105,7 @@ class Issuer:
             tcgen05.multiply(
                 descriptors.kind(context.desc.arithmetic),
                 descriptors.instruction(config, places[0][2] if places else 0),
-                self._base + accumulator * config.tile[1],
+                self._base + accumulator,
                 [x + (block_offset(f, block) >> 4) for f, x in staged.items()],
                 [self._scale_columns(load, k_tile) for load, k_tile, _ in places],
                 block > 0 or accumulate,

@@ -1,10 +1,11 @@
 """The consumers' side: they move sums from TMEM to registers, and free it at once.
 
-The next tile's product then overlaps the epilogue, even where only one accumulator fits.
+The next tile's product then overlaps the epilogue, and most of the draining too.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from cutlass import Float32, Int64, cute
@@ -12,11 +13,12 @@ from cutlass import Float32, Int64, cute
 from qgemm.backends.common.accumulator import Accumulator, sum_type
 from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
-from qgemm.backends.common.dsl.flow import loop
+from qgemm.backends.common.dsl.flow import either, loop
 from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.smem import shared_pointer
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm100 import pair, tcgen05
+from qgemm.backends.sm100.accumulators import first_column, shared_columns
 from qgemm.planner.arch.sm100 import PROMOTED_COLUMNS
 from qgemm.planner.config.kernel import STRIP_ROWS, WARP
 
@@ -42,10 +44,11 @@ class DrainingMainloop(Mainloop):
         return [(self.mma_group.warp & 3) * WARP + (self.mma_group.warp >> 2) * STRIP_ROWS]
 
     @contextmanager
-    def _accumulator(self) -> Iterator[None]:
+    def _accumulator(self) -> Iterator[Any]:
+        """Holds the next full one, and gives the address of this warp's lanes in it."""
         self._pipeline.wait_until_full(self._sums)
         tcgen05.fence("after")
-        yield
+        yield self._strip + first_column(self.context.config, self._sums, producer=False)
         tcgen05.wait_for_loads()
         tcgen05.fence("before")
         cute.arch.sync_warp()
@@ -63,30 +66,50 @@ class DrainingMainloop(Mainloop):
         _arrive(stages.empty_address(self.state.index.value))
         self.state.advance()
 
-    def _load(self, widest: int) -> Iterator[tuple[int, list[Any]]]:
-        """The accumulator, a power of two of columns at a time."""
-        n, dtype, first = self.context.config.tile[1], sum_type(self.context.desc), 0
-        while first < n:
-            width = min(widest, 1 << (n - first).bit_length() - 1)
-            words = tcgen05.load(self._strip + self._sums.index.value * n + first, width)
-            yield first, [word.bitcast(dtype) for word in words]
+    def _load(self, address: Any, columns: range) -> Iterator[tuple[int, list[Any]]]:
+        """A power of two of the columns at a time, and at most their `step`."""
+        dtype, first = sum_type(self.context.desc), columns.start
+        while first < columns.stop:
+            width = min(columns.step, 1 << (columns.stop - first).bit_length() - 1)
+            yield first, [word.bitcast(dtype) for word in tcgen05.load(address + first, width)]
             first += width
+
+    def _drain(self) -> Accumulator:
+        config, n = self.context.config, self.context.config.tile[1]
+        sums, shared = Accumulator(1, n, sum_type(self.context.desc)), shared_columns(config)
+        widest = _WIDEST_SPLIT_LOAD if config.splits else _WIDEST_LOAD
+
+        def take(address: Any, first: int, end: int) -> None:
+            for column, values in self._load(address, range(first, end, widest)):
+                sums.put(0, column, values)
+
+        def take_in_turn(before: tuple[int, int], after: tuple[int, int]) -> None:
+            with self._accumulator() as address:
+                take(address, *before)
+            take(address, *after)
+
+        if not shared:
+            take_in_turn((0, n), (n, n))
+            return sums
+        # The first accumulator shares its last columns, and the second its first ones.
+        head, tail = (0, shared), (n - shared, n)
+        address = self._strip + first_column(config, self._sums, producer=False)
+        is_first = self._sums.phase.value == 0
+        either(is_first, partial(take_in_turn, tail, head), partial(take_in_turn, head, tail))
+        take(address, shared, n - shared)
+        tcgen05.wait_for_loads()
+        return sums
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
         context, n = self.context, self.context.config.tile[1]
         if not context.desc.arithmetic.promotes:
-            sums = Accumulator(1, n, sum_type(context.desc))
-            widest = _WIDEST_SPLIT_LOAD if context.config.splits else _WIDEST_LOAD
-            with self._accumulator():
-                for first, values in self._load(widest):
-                    sums.put(0, first, values)
-            return sums
+            return self._drain()
         totals = Accumulator(1, n, Float32).filled()
         for _ in loop(0, work.k_tiles(context.arguments)):
             with self._scales() as stage:
                 factors = StageScales(context, stage, self.strips[0])
-                with self._accumulator():
-                    for first, values in self._load(PROMOTED_COLUMNS):
+                with self._accumulator() as address:
+                    for first, values in self._load(address, range(0, n, PROMOTED_COLUMNS)):
                         totals.promote(0, first, values, factors.at)
         return totals
 

@@ -1,6 +1,6 @@
 """Warp-level tensor-core instructions, in inline PTX. Each multiplies 16 x 8 x 32 bytes of K.
 
-Hopper has `multiply`. It lacks the other two, which the tests replace to run these kernels there.
+Hopper lacks `multiply_scaled` and `load_unpacking`, which the tests replace to run kernels there.
 """
 
 from collections.abc import Sequence
@@ -10,10 +10,12 @@ from cutlass import Float32, Int32
 
 from qgemm.backends.common.dsl.ptx import BLOCK_SCALED_KINDS, Words, assemble, registers
 from qgemm.frontend.formats.elements import Element
-from qgemm.frontend.formats.scale_kinds import ScaleKind
+from qgemm.frontend.formats.scale_kinds import ScaleKind, scale_kind
 from qgemm.planner.config.kernel import K_BLOCK_BYTES
 
 _OPERANDS = f"{registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(0, 4)}"
+
+_UNIT_SCALES = 0x7F7F7F7F  # 2**0 in e8m0, four times
 
 
 class ScaleOperand(NamedTuple):
@@ -50,6 +52,14 @@ def multiply_scaled(
         f"{_OPERANDS}, {chosen};"
     )
     return assemble(text, [Float32] * 4, *a, *b, *(x.word for x in scales), updating=sums)
+
+
+def multiply_unit_scaled(
+    elements: Sequence[Element], sums: list[Any], a: Words, b: Words
+) -> list[Any]:
+    """`multiply` for FP8. GeForce halves that one's rate, and not the block-scaled one's."""
+    one = ScaleOperand(Int32(_UNIT_SCALES), 0, 0)
+    return multiply_scaled(elements, scale_kind("mx"), sums, a, b, (one, one))
 
 
 def load_unpacking(address: Any, bits: int) -> Words:

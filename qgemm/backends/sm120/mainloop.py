@@ -27,6 +27,8 @@ class _WarpMainloop(Mainloop):
         self.rows = range(0, config.mma_group_rows, mma_group.warps * STRIP_ROWS)
         self.columns = range(0, config.tile[1], LINES)
         self.elements = [operand.staged for operand in context.desc.arithmetic.operands]
+        in_fp8 = self.elements[0].narrow_float
+        self.unscaled = instructions.multiply_unit_scaled if in_fp8 else instructions.multiply
 
     def make_room(self, of_a: int, of_b: int) -> None:
         a, b = self.context.config.loads
@@ -94,7 +96,7 @@ class AccumulatingMainloop(_WarpMainloop):
                     chosen = scales[0][strip], scales[1][column // 8]
                     results = instructions.multiply_scaled(self.elements, kind, *operands, chosen)
                 else:
-                    results = instructions.multiply(self.elements, *operands)
+                    results = self.unscaled(self.elements, *operands)
                 sums.put(strip, column, results)
             if source is not None:
                 self.b.refill(index, source, first, following)
@@ -137,7 +139,7 @@ class PromotingMainloop(_WarpMainloop):
         for block in range(K_BLOCKS):
             for strip, (column, b) in product(range(sums.strips), _halves(self.b[block], 0)):
                 operands = sums.get(strip, column, 8), self.a[strip * K_BLOCKS + block], b
-                sums.put(strip, column, instructions.multiply(self.elements, *operands))
+                sums.put(strip, column, self.unscaled(self.elements, *operands))
             if source is not None:
                 self._refill(source, (first + LINES) % self.columns.stop, block)
         for strip, each in enumerate(factors):

@@ -28,6 +28,7 @@ from qgemm.planner.target import Target
 LANES, COLUMNS = 128, 512  # of TMEM; a CTA's tile has a row in each lane
 SCALE_TILE_COLUMNS = 4  # that one tile of scales takes there
 PROMOTED_COLUMNS = 32  # that a consumer loads and adds at a time
+_ACCUMULATOR_ALIGNMENT = 16  # columns
 
 SHAPES = {COOPERATIVE: TileShapes((LANES, 2 * LANES))}  # of one CTA, and of a pair
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
@@ -87,13 +88,21 @@ def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfi
 
 
 def _tmem(loads: StageLoads, n: int, most: int) -> tuple[int, tuple[Region, ...]]:
-    """As many accumulators as fit beside one stage of scales."""
+    """The accumulators that the issuer may fill ahead, and TMEM's layout with one stage of scales.
+
+    Where a second accumulator does not fit, it overlaps the first, as in CUTLASS. The next product
+    then waits only for the columns that they share to be read.
+    """
     scales = {
         f"{load.name} scale columns": load.row_tiles * load.k_tiles * SCALE_TILE_COLUMNS
         for load in loads.microscales
     }
-    count = min((COLUMNS - sum(scales.values())) // n, most)
-    return count, lay_out({f"accumulator {i}": n for i in range(count)} | scales)
+    room = (COLUMNS - sum(scales.values())) // _ACCUMULATOR_ALIGNMENT * _ACCUMULATOR_ALIGNMENT
+    count = min(room // n, most)
+    starts = range(0, count * n, n) if count > 1 else (0, room - n)
+    accumulators = (Region(f"accumulator {i}", start, n) for i, start in enumerate(starts))
+    beyond = (region._replace(offset=starts[-1] + n + region.offset) for region in lay_out(scales))
+    return count, (*accumulators, *beyond)
 
 
 def _roles(desc: GemmDesc, loads: StageLoads, paired: bool) -> tuple[Role, ...]:
@@ -103,14 +112,18 @@ def _roles(desc: GemmDesc, loads: StageLoads, paired: bool) -> tuple[Role, ...]:
     else:
         leader, copier, dequant, consumer = (40, 72, 0, 200) if copies else (56, 0, 0, 224)
     issuing = "issues tcgen05.mma" + ", or in a pair's second CTA reports its stages" * paired
+    # A and B each get a loader warp, unless the fourth warp of that warpgroup has rows to zero.
+    is_free = copies or not any(storage.zero_unowned for storage in desc.storages)
+    loaders = 2 if is_free and all(load.by == "tma" for load in loads.operands) else 1
     if copies:
-        helpers = [("spare", 1, leader, "idle"), helper_role(desc, loads, 4, copier)]
+        helpers = [("spare", 1, leader, "idle")] * (2 - loaders)
+        helpers.append(helper_role(desc, loads, 4, copier))
     else:
-        helpers = [helper_role(desc, loads, 1, leader)]
+        helpers = [helper_role(desc, loads, 1, leader)] * (2 - loaders)
     draining = "promotes each stage's sum" if loads.scales else "drains tensor memory"
     return in_order(
         [
-            *leading_roles(loads, leader),
+            *leading_roles(loads, leader, loaders),
             ("issuer", 1, leader, f"{issuing}; owns tensor memory"),
             *helpers,
             *dequant_role(loads, dequant),

@@ -102,7 +102,8 @@ def _launch_us(t: CostFeatures, c: Constants, grid: Grid, fill: Array, waves: Ar
 
 
 def tensor_rate(desc: GemmDesc, target: Target) -> int:
-    unthrottled = desc.arithmetic.block_scaled or desc.arithmetic.a.staged.integer
+    """On sm120, narrow floats take the block-scaled instruction, with unit scales if need be."""
+    unthrottled = desc.arithmetic.a.staged.narrow
     return target.flops_per_cycle * (target.unthrottled_gain if unthrottled else 1)
 
 

@@ -112,7 +112,7 @@ def _shared_memory(plan: Plan) -> list[str]:
 def _tmem(plan: Plan) -> list[str]:
     rows = [(r.name, str(r.offset), str(r.nbytes)) for r in plan.config.tmem]
     lines = aligned_lines([("region", "first column", "columns"), *rows], right=[1, 2])
-    used = sum(region.nbytes for region in plan.config.tmem)
+    used = max((region.offset + region.nbytes for region in plan.config.tmem), default=0)
     return [*lines, f"total {used} of {COLUMNS} columns"] if rows else []
 
 
