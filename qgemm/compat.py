@@ -76,6 +76,8 @@ _knows_hooks = all(
     and hasattr(torch.nn.modules.module, f"_global_{kind}_hooks")
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 )
+# Without it, logits that nobody reads are computed all the same.
+wrapper_subclass = _private("torch:Tensor._make_wrapper_subclass")
 # Without it, the operators still check their sizes as they run.
 check_at_run_time: Callable[[Any], None] = _private("torch:_check", lambda condition: None)
 
@@ -300,6 +302,11 @@ def register_container(
         register(
             kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
         )
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether its `compile()` was called. The fallback assumes so."""
+    return getattr(module, "_compiled_call_impl", True) is not None
 
 
 def function_of(node: Any) -> type | None:

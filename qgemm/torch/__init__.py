@@ -6,8 +6,12 @@ from qgemm.torch.loss import linear_cross_entropy
 from qgemm.torch.modules import Experts, GatedMLP, Linear
 from qgemm.torch.packed import PackedExperts, PackedLinear
 from qgemm.torch.products import chain
+from qgemm.torch.transformers.conversion import accelerate
+from qgemm.torch.transformers.registration import register_experts as _register_experts
 
 __all__ = [
-    "Experts", "GatedMLP", "Linear", "PackedExperts", "PackedLinear", "chain", "grouped_mm",
-    "linear_cross_entropy", "newton_schulz", "scaled_mm",
+    "Experts", "GatedMLP", "Linear", "PackedExperts", "PackedLinear", "accelerate", "chain",
+    "grouped_mm", "linear_cross_entropy", "newton_schulz", "scaled_mm",
 ]  # fmt: skip
+
+_register_experts()

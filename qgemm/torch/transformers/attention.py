@@ -1,0 +1,145 @@
+"""Attention: the projections round it, with their rotary. Its own kernel stays transformers'."""
+
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from qgemm.torch.transformers import epilogues
+from qgemm.torch.transformers.norm import Residual, as_rows
+from qgemm.torch.transformers.projection import (
+    Projection,
+    Rows,
+    Specs,
+    Stacking,
+    read_projections,
+    stack,
+)
+from qgemm.torch.transformers.stock import is_dense, name_of
+
+_PROJECTION, _ROTATED = Specs.of(epilogues.projection), Specs.of(epilogues.rotated_heads)
+_SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
+_SHARED_VOCABULARY = """ALL_ATTENTION_FUNCTIONS _attn_implementation apply_rotary_pos_emb
+    attention_dropout config contiguous dropout eager_attention_forward get_interface kwargs
+    layer_idx o_proj q_proj reshape scaling shape training transpose update view"""
+
+Heads = tuple[Tensor, Tensor, Tensor]  # each (batch, heads, sequence, head_dim)
+
+
+class FusedAttention(NamedTuple):
+    module: Any
+    inputs: list[Projection]
+    output: Projection
+
+    def run(
+        self, rows: Rows, shape: tuple[int, ...], keywords: dict[str, Any], residual: Residual
+    ) -> tuple[Tensor, Rows | None, Tensor | None]:
+        """`shape` is (batch, sequence). The last result holds the attention's weights, if any."""
+        module, keywords = self.module, dict(keywords)
+        cos, sin = keywords.pop("position_embeddings")
+        mask, cache = keywords.pop("attention_mask"), keywords.pop(module.cache_keyword, None)
+        q, k, v = module.heads(self.inputs, rows, shape, cos, sin)
+        if cache is not None:
+            passed_on = {"kwargs": keywords} if "kwargs" in module.stock_names else {}
+            k, v = cache.update(k, v, module.layer_idx, **passed_on)
+        y, weights = _attend(module, q, k, v, mask, keywords)
+        return *residual.after(self.output, y.flatten(2)), weights
+
+
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keywords: Any) -> Any:
+    file, options = module.stock_file, module.attention_options()
+    function = file.ALL_ATTENTION_FUNCTIONS.get_interface(
+        module.config._attn_implementation, file.eager_attention_forward
+    )
+    dropout = module.attention_dropout if module.training else 0.0
+    decodes = (
+        q.shape[2] == 1 and isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[1] == 1
+    )
+    special = (keywords.get("position_bias"), options.get("softcap"), options.get("s_aux"))
+    if decodes and name_of(function) == _SDPA and not dropout and all(x is None for x in special):
+        # Heads that share keys become rows of one query. With a mask, the cache would be copied.
+        grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[-1])
+        y = F.scaled_dot_product_attention(grouped, k, v, mask, scale=module.scaling)
+        return y.reshape(q.shape[0], 1, -1, v.shape[-1]), None
+    options |= {"dropout": dropout, "scaling": module.scaling}
+    return function(module, q, k, v, mask, **options, **keywords)
+
+
+class Attention(Stacking):
+    replaces = r"(?!DeepseekV3)\w+Attention"
+    vocabulary = f"""{_SHARED_VOCABULARY} attn_logit_softcapping getattr head_dim k_norm k_proj
+        num_attention_heads num_key_value_heads q_norm qkv_proj s_aux sinks sliding_window softcap
+        v_proj"""
+
+    @property
+    def input_projections(self) -> tuple[str, ...]:
+        return ("qkv_proj",) if "qkv_proj" in self.stock_names else ("q_proj", "k_proj", "v_proj")
+
+    @property
+    def cache_keyword(self) -> str:
+        return "cache" if "cache" in self.stock_parameters else "past_key_values"
+
+    def attention_options(self: Any) -> dict[str, Any]:
+        """What the family passes to its attention function."""
+        names, options = self.stock_names, {}
+        if "sliding_window" in names:
+            owner = self if hasattr(self, "sliding_window") else self.config
+            options["sliding_window"] = getattr(owner, "sliding_window", None)
+        if "softcap" in names:
+            options["softcap"] = self.attn_logit_softcapping
+        if "s_aux" in names:
+            options["s_aux"] = self.sinks
+        return options
+
+    def read(self, x: Tensor, keywords: Any, constant: bool = False) -> FusedAttention | None:
+        """None if a child has to be called, or the call is not as a decoder layer makes it."""
+        usual = keywords.get("position_embeddings") is not None and "attention_mask" in keywords
+        renamed = self.cache_keyword == "cache" and "past_key_values" in keywords
+        if not usual or renamed or x.dim() != 3 or not is_dense(x):
+            return None
+        found = read_projections(self, (*self.input_projections, "o_proj"), constant)
+        return FusedAttention(self, found[:-1], found[-1]) if found else None
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        rest = dict(keywords)
+        x = arguments[0] if arguments else rest.pop("hidden_states", None)
+        fused = self.read(x, rest) if len(arguments) < 2 and x is not None else None
+        if fused is None:
+            return super().forward(*arguments, **keywords)
+        y, _, weights = fused.run(as_rows(x), x.shape[:2], rest, Residual())
+        return y.view(*x.shape[:2], y.shape[-1]), weights
+
+    def heads(
+        self: Any, inputs: list[Projection], rows: Rows, shape: Any, cos: Tensor, sin: Tensor
+    ) -> Heads:
+        head_dim, joint = self.head_dim, stack(inputs)
+        widths = [x.weight.shape[0] for x in inputs]
+        if len(inputs) == 1:
+            queries = self.config.num_attention_heads * head_dim
+            widths = [queries, *[(widths[0] - queries) // 2] * 2]
+        rotary = self._rotary_arguments(shape, cos, sin)
+        specs, arguments = (_PROJECTION, {}) if rotary is None else (_ROTATED, rotary)
+        if joint is None:
+            results = [x.multiply(specs, rows, **arguments) for x in inputs[:2]]
+            results.append(inputs[2].multiply(_PROJECTION, rows))
+        else:
+            values_at = {} if rotary is None else {"columns": widths[0] + widths[1]}
+            results = joint.multiply(specs, rows, **arguments, **values_at).split(widths, 1)
+        q, k, v = (x.view(*shape, x.shape[1] // head_dim, head_dim) for x in results)
+        if rotary is not None:  # under autocast, stock's rotary widens them to the tables' dtype
+            return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if "q_norm" in self.stock_names:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = self.stock_file.apply_rotary_pos_emb(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+        return q, k, v.transpose(1, 2)
+
+    def _rotary_arguments(self: Any, shape: Any, cos: Tensor, sin: Tensor) -> dict[str, Any] | None:
+        """None unless the tables turn whole heads, which a tile can hold."""
+        head_dim = self.head_dim
+        # gpt-oss gives each angle once, and the others once for each half of a head.
+        width = head_dim // 2 if "sinks" in self.stock_names else head_dim
+        fits = cos.dim() == 3 and cos.shape[1] == shape[1] and cos.shape[2] == width
+        if not fits or head_dim % 16 or "q_norm" in self.stock_names:
+            return None
+        cos, sin = cos.flatten(0, 1), sin.flatten(0, 1)
+        return {"cos": cos, "sin": sin, "period": cos.shape[0], "head_dim": head_dim}
