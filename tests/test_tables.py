@@ -31,7 +31,7 @@ UNKNOWN = Node("unknown", (0,), "float", columns=Columns())
 def test_the_host_and_the_device_have_the_same_keys():
     assert OPS.keys() == OPERATIONS.keys()
     assert REDUCTIONS.keys() == REDUCERS.keys()
-    assert {name.removeprefix("exact_") for name in REDUCTIONS} <= set(ql.__all__)
+    assert {name.removeprefix("exact_") for name in REDUCTIONS} <= {*ql.__all__, "entropy"}
     assert footprint._COSTS.keys() == NODE["op"]
 
 

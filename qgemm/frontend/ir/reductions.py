@@ -11,6 +11,7 @@ import qgemm.language as ql
 from qgemm.frontend.ir.value import Value
 
 NO_INDEX = 2**31 - 1  # in a state, so that any element's index is lower
+NEGLIGIBLE_LOG = -128.0  # of a probability. In place of -inf, it keeps p * log(p) at zero.
 _INT64 = torch.iinfo(torch.int64)
 _LEAST_WORDS, _MOST_WORDS = (0, -(2**31)), (-1, 2**31 - 1)  # of an int64: low, then high
 
@@ -52,6 +53,11 @@ def _to_the_chosen(g: Value, x: Value, chosen: Value) -> Value:
     return ql.where(chosen, g, 0.0)
 
 
+def _entropy(logits: Tensor, axis: int) -> Tensor:
+    log_p = logits.log_softmax(axis)
+    return (log_p.exp() * -log_p.clamp(min=NEGLIGIBLE_LOG)).sum(axis)
+
+
 def _position(
     meaning: Callable[[Tensor, int], Tensor], identity: float, *best: float, cycles: int
 ) -> Reduction:
@@ -67,6 +73,8 @@ REDUCTIONS = {
     "logsumexp": Reduction(
         torch.logsumexp, -math.inf, (-math.inf,), 12, lambda g, x, y: g * ql.exp(x - y), "value"
     ),
+    # Of the softmax. Its gradient needs the logsumexp too, so only `linear_logprobs` takes it.
+    "entropy": Reduction(_entropy, -math.inf, (-math.inf, 0.0, 0.0), 14),
     "argmax": _position(torch.argmax, -math.inf, -math.inf, cycles=8),
     "argmin": _position(torch.argmin, math.inf, -math.inf, cycles=8),
     # Of integers, which fp32 would round above 2**24.

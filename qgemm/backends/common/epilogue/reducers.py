@@ -12,7 +12,7 @@ from qgemm.backends.common.dsl import codec
 from qgemm.backends.common.dsl.flow import larger, select, smaller
 from qgemm.backends.common.dsl.ptx import assemble
 from qgemm.backends.common.epilogue.maths import OPERATIONS
-from qgemm.frontend.ir.reductions import NO_INDEX
+from qgemm.frontend.ir.reductions import NEGLIGIBLE_LOG, NO_INDEX
 
 State = tuple[Any, ...]  # 32-bit values, as the reduction's `state` lists them
 
@@ -50,6 +50,30 @@ def _logsumexp(values: Sequence[Any]) -> Any:
     largest = max_of(values)
     shift = select(OPERATIONS["abs"](largest) == math.inf, 0.0, largest)
     return shift + OPERATIONS["log"](_sum_of(OPERATIONS["exp"](x - shift) for x in values))
+
+
+def _merge_entropies(states: Sequence[State]) -> State:
+    """A state is the largest logit, the sum of exp(-gap) for each logit's gap below that, and the
+    sum of gap * exp(-gap)."""
+    largest = max_of([state[0] for state in states])
+    shift = select(largest == -math.inf, 0.0, largest)
+    masses, moments = [], []
+    for top, mass, moment in states:
+        gap = OPERATIONS["minimum"](shift - top, -NEGLIGIBLE_LOG)
+        weight = OPERATIONS["exp"](-gap)
+        masses.append(weight * mass)
+        moments.append(weight * (gap * mass + moment))
+    return largest, _sum_of(masses), _sum_of(moments)
+
+
+def _scan_entropy(run: Sequence[Element], first: Any) -> State:
+    """Adding -0 changes nothing, so the compiler drops it."""
+    return _merge_entropies([(select(x.exists, x.value, -math.inf), 1.0, -0.0) for x in run])
+
+
+def _entropy_of(state: State) -> Any:
+    _, mass, moment = state
+    return OPERATIONS["log"](mass) + OPERATIONS["div"](moment, mass)
 
 
 def _words(integer: Any) -> State:
@@ -116,6 +140,9 @@ REDUCERS = {
     "max": _of_one_word(max_of),
     "min": _of_one_word(partial(reduce, OPERATIONS["minimum"])),
     "logsumexp": _of_one_word(_logsumexp),
+    "entropy": Reducer(
+        _merge_entropies, lambda x, index: (x, Float32(1), Float32(0)), _entropy_of, _scan_entropy
+    ),
     "argmax": _float_position("add"),
     "argmin": _float_position("sub"),
     "exact_sum": _exact(operator.add),
