@@ -309,6 +309,20 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return getattr(module, "_compiled_call_impl", True) is not None
 
 
+def experts_gate(experts: Any) -> Any:
+    """This and the next two are private in name only: transformers' hooks are told to use them."""
+    return experts._apply_gate
+
+
+def norm_after_experts(experts: Any) -> Any:
+    has_one = getattr(experts, "has_post_expert_norm", False)
+    return experts._apply_post_expert_norm if has_one else None
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
 def function_of(node: Any) -> type | None:
     """The `torch.autograd.Function` that made a node of autograd's graph, if that is known."""
     return getattr(node, "_forward_cls", None)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from qgemm import compat
 from qgemm.torch.transformers import epilogues
 from qgemm.torch.transformers.norm import Residual, as_rows
 from qgemm.torch.transformers.projection import (
@@ -49,7 +50,7 @@ class FusedAttention(NamedTuple):
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keywords: Any) -> Any:
     file, options = module.stock_file, module.attention_options()
     function = file.ALL_ATTENTION_FUNCTIONS.get_interface(
-        module.config._attn_implementation, file.eager_attention_forward
+        compat.attention_implementation(module.config), file.eager_attention_forward
     )
     dropout = module.attention_dropout if module.training else 0.0
     decodes = (

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qgemm import compat
 from qgemm.errors import SpecError
 from qgemm.frontend.routing import Routing
 from qgemm.frontend.spec import Spec
@@ -38,7 +39,7 @@ def _read_gate(module: Any) -> tuple[Spec, dict[str, Any]] | None:
     """The first product's spec and constants, if an epilogue has this gate."""
     if not module.has_gate or "_apply_gate" in module.__dict__:
         return None
-    gate = name_of(type(module)._apply_gate)
+    gate = name_of(compat.experts_gate(type(module)))
     if gate == _CLAMPED_GATE:
         return _CLAMPED, {"limit": module.limit, "alpha": module.alpha}
     activation = read_activation(module.act_fn) if gate == _DEFAULT_GATE else None
@@ -53,7 +54,7 @@ def experts_forward(
     second, fp8 = _operands(module, "down_proj"), getattr(module, "qgemm_fp8", False)
     first["a"], routing = hidden_states, route_choices(top_k_index, int(second["b"].shape[0]))
     gate = _read_gate(module)
-    if gate is None or getattr(module, "has_post_expert_norm", False):
+    if gate is None or compat.norm_after_experts(module) is not None:
         rows = _rows_through_module(module, first, second, routing, top_k_index, fp8)
         return sum_rows(rows, routing.positions, top_k_weights).to(hidden_states.dtype)
     weight = {"weight": top_k_weights.flatten().index_select(0, routing.order)}
@@ -68,12 +69,12 @@ def _rows_through_module(
     """The two products apart, with the module's own code between and after them."""
     groups = {"cu_seqlens": routing.cu_seqlens}
     z = product(_GATHERED, first | groups | {"a_index": routing.a_index}, fp8=fp8)
-    hidden = module._apply_gate(z) if module.has_gate else module.act_fn(z)
+    hidden = compat.experts_gate(module)(z) if module.has_gate else module.act_fn(z)
     rows = product(_BY_EXPERT, second | groups | {"a": hidden.to(z.dtype)}, fp8=fp8)
-    if not getattr(module, "has_post_expert_norm", False):
+    if (norm := compat.norm_after_experts(module)) is None:
         return rows
     by_row = expert_ids.flatten().index_select(0, routing.order)
-    return module._apply_post_expert_norm(rows, torch.clamp(by_row, 0, second["b"].shape[0] - 1))
+    return norm(rows, torch.clamp(by_row, 0, second["b"].shape[0] - 1))
 
 
 class Experts(Converted):

@@ -33,7 +33,7 @@ class DeferredLogits(Tensor):
         cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         x, keywords = arguments[0], keywords or {}
-        if operator is torch.ops.aten._to_copy.default and keywords.keys() == {"dtype"}:
+        if str(operator) == "aten._to_copy.default" and keywords.keys() == {"dtype"}:
             # Mixed precision casts every output of a model to fp32.
             dtype = keywords["dtype"]
             return cls(x, x.shape, dtype, lambda: x.compute().to(dtype))
