@@ -3,9 +3,11 @@
 A fallback is slower, or more cautious, and gives the same results or a refusal.
 """
 
+import inspect
 import itertools
+import operator
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -392,3 +394,69 @@ def materialized(tensor: Tensor, name: str = "a tensor") -> Tensor:
         f"{name} is a {type(tensor).__name__} with no dense memory of its own; it needs to be a "
         "plain tensor"
     )
+
+
+def register_backend(backend: Callable[..., Any], name: str) -> None:
+    """It imports Dynamo, which is slow. The fallback leaves only the entry point."""
+    _private("torch._dynamo:register_backend", lambda *_: None)(backend, name)
+
+
+class Inductor:
+    """As `torch.compile` sets it up. There is no fallback, so only the backend makes one."""
+
+    def __init__(self, mode: str | None, options: dict[str, Any] | None) -> None:
+        from torch._inductor import config
+
+        wrapper = torch._TorchCompileInductorWrapper(mode, options, None)
+        self.reset: Callable[[], None] = wrapper.reset
+        self._config, self._patches = config, wrapper.config
+
+    def setting(self, name: str) -> Any:
+        return self._patches.get(name, operator.attrgetter(name)(self._config))
+
+    def compile(
+        self,
+        module: Any,
+        inputs: list[Any],
+        rewrite: Callable[[Any], None],
+        key: str | None,
+        on_inference: Callable[[Any, Sequence[int]], None],
+        generates_code: bool,
+    ) -> Any:
+        """`rewrite` edits each ATen graph, after the user's own passes. Inductor's caches know it
+        by `key`, and are off without one. `on_inference` hears which inputs are parameters."""
+        from torch._functorch.aot_autograd import make_boxed_func
+        from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+        from torch._inductor.custom_graph_pass import CustomGraphPass
+
+        given = self.setting("post_grad_custom_pre_pass") or []
+        users = list(given) if isinstance(given, list | tuple) else [given]
+
+        class Passes(CustomGraphPass):
+            infers = False
+
+            def __call__(self, graph: Any) -> None:
+                for step in users:
+                    aware = "is_inference" in inspect.signature(step).parameters
+                    step(graph, **{"is_inference": self.infers} if aware else {})
+                rewrite(graph)
+
+            def uuid(self) -> Any:
+                keys = [key, *(isinstance(x, CustomGraphPass) and x.uuid() for x in users)]
+                return repr(keys) if all(keys) else None
+
+        passes = Passes()
+
+        def inner(module: Any, inputs: Any, **details: Any) -> Any:
+            passes.infers = bool(details.get("is_inference"))
+            if passes.infers:
+                on_inference(module.graph, details["static_input_idxs"])
+            if generates_code:
+                return compile_fx_inner(module, inputs, **details)
+            passes(module.graph)
+            module.graph.lint()
+            module.recompile()
+            return make_boxed_func(module.forward)
+
+        patches = self._patches | {"post_grad_custom_pre_pass": passes}
+        return compile_fx(module, inputs, inner, patches)

@@ -1,6 +1,7 @@
 """Layers and functions for training, made of qgemm products. See docs/pytorch.md."""
 
 from qgemm.torch.autograd import combine as _combine  # noqa: F401  (it registers a gradient)
+from qgemm.torch.backend.inductor import register as _register_backend
 from qgemm.torch.functional import grouped_mm, newton_schulz, scaled_mm
 from qgemm.torch.loss import linear_cross_entropy
 from qgemm.torch.modules import Experts, GatedMLP, Linear
@@ -14,4 +15,5 @@ __all__ = [
     "grouped_mm", "linear_cross_entropy", "newton_schulz", "scaled_mm",
 ]  # fmt: skip
 
+_register_backend()
 _register_experts()

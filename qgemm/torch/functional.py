@@ -143,15 +143,15 @@ def _with_shapes(
     if scale_result is not None:
         raise SpecError("scale_result is not supported; fold it into scale_a")
     fields = {
-        "a_scale": _kind_from_shape(scale_a, mat_a.shape[0], 0),
-        "b_scale": _kind_from_shape(scale_b, mat_b.shape[-1], 1),
+        "a_scale": kind_from_shape(scale_a, mat_a.shape[0], 0),
+        "b_scale": kind_from_shape(scale_b, mat_b.shape[-1], 1),
     }
     fields["scale_layout"] = "blocked" if scale_kind(fields["a_scale"]).micro else "plain"
     tensors = {"a": mat_a, "b": mat_b, "a_scale": scale_a, "b_scale": scale_b, "bias": bias}
     return _scaled(fields, tensors, out_dtype or mat_a.dtype)
 
 
-def _kind_from_shape(scale: Tensor, lines: int, axis: int) -> str:
+def kind_from_shape(scale: Tensor, lines: int, axis: int) -> str:
     if scale.element_size() == 1:
         return "nvfp4" if scale.dtype == torch.float8_e4m3fn else "mx"
     if known(scale.numel() == 1):

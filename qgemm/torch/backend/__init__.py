@@ -1,0 +1,1 @@
+"""`torch.compile(model, backend="qgemm")`: a pass over Inductor's graphs. See docs/backend.md."""

@@ -1,0 +1,59 @@
+"""The planner's time for a fused product, and an estimate of torch's for a plain one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from qgemm.frontend.call import Call, check_call
+from qgemm.frontend.spec import Spec
+from qgemm.frontend.storage import STRICTEST_ALIGNMENT
+from qgemm.planner.pins import Pins
+from qgemm.planner.plan import Plan
+from qgemm.planner.target import TARGETS, Target
+from qgemm.runtime import device
+from qgemm.runtime.problems import choose_problem
+from qgemm.runtime.tuned import choose_plan
+from qgemm.torch.backend.nodes import hint_of, is_tensor, value_of
+
+# torch's products beside qgemm's, at the cautious end of docs/performance.md.
+_FEW_ROWS = 192
+_FEW_ROWS_US = 2.0  # more
+_GROUPED_SHARE = 1.1
+_TIE_SHARE = 0.99
+
+
+def target_for(place: torch.device) -> Target:
+    """CPU tensors are planned as `qgemm.plan` plans them."""
+    if place.type == "cuda" and torch.cuda.is_available():
+        return device.target_of(place.index or 0)
+    return TARGETS["h100"]
+
+
+def stand_in(node: Node) -> Any:
+    """A meta tensor or a number, with the sizes of the call that is being compiled."""
+    value = value_of(node)
+    if not is_tensor(node):
+        return hint_of(value)
+    shape, strides = (list(map(hint_of, sizes)) for sizes in (value.shape, value.stride()))
+    offset = hint_of(value.storage_offset()) % STRICTEST_ALIGNMENT
+    reach = offset + 1 + sum(size * stride for size, stride in zip(shape, strides, strict=True))
+    return torch.empty(reach, dtype=value.dtype, device="meta").as_strided(shape, strides, offset)
+
+
+def check(spec: Spec, arguments: Mapping[str, Node]) -> Call:
+    return check_call(spec, {name: stand_in(node) for name, node in arguments.items()})
+
+
+def plan_of(call: Call, target: Target) -> Plan:
+    return choose_plan(choose_problem(call, target, Pins())[0], target, Pins())
+
+
+def torch_us(plain: Plan) -> float:
+    """From qgemm's plan for the product without an epilogue. torch makes none of its copies."""
+    problem, us = plain.problem, plain.estimate.us
+    if problem.desc.varlen:
+        return us * _GROUPED_SHARE + _FEW_ROWS_US
+    few_rows = problem.m * problem.batches <= _FEW_ROWS
+    return us + _FEW_ROWS_US if few_rows else us * _TIE_SHARE
