@@ -115,7 +115,11 @@ def _thaw(key: str, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
             thawed["b"] = PackedWeight(layout_named(value[0]), dict(value[1]))
         elif dtype is None:
             thawed[name] = value
-        elif name != "expected_rows":  # only a hint, which is not worth a graph for each value
+        elif name == "expected_rows":  # only a hint, which is not worth a graph for each value
+            continue
+        elif dtype.is_floating_point:  # torch keeps a float symbolic only through arithmetic
+            thawed[name] = torch.ones((), dtype=dtype, device=device) * value
+        else:
             thawed[name] = torch.scalar_tensor(value, dtype=dtype, device=device)
     functions: Any = functions_of(spec)
     for function in functions:
