@@ -13,8 +13,10 @@ from loss_heads import (
     loss_gradients,
 )
 
+import qgemm
 import qgemm.torch as qt
 from qgemm import SpecError
+from qgemm.frontend import slicing
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="tests/gpu has the GPU's share")
 
@@ -95,3 +97,68 @@ def test_refusals(message, change):
     tensors, target = _head()
     with pytest.raises(SpecError, match=message):
         qt.linear_cross_entropy(**tensors | {"target": target} | change)
+
+
+def _plain_logprobs(x, weight, bias, target, temperature=1.0, softcap=None):
+    log_p = (_logits(x, weight, bias, softcap) / temperature).log_softmax(-1)
+    entropy = -(log_p.exp() * log_p.clamp(min=-1e9)).sum(-1)
+    return -F.nll_loss(log_p.mT, target, reduction="none"), entropy
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "softcap": 5.0}], ids=len)
+def test_logprobs_and_entropy_in_slices(options, monkeypatch):
+    monkeypatch.setattr(slicing, "_LEAST_BYTES", 0)
+    (tensors, target), upstream = _head(), torch.randn(2, 2, 600)
+    tensors["bias"][5], target[target == 5] = -torch.inf, 6
+
+    def weighted(function):
+        return lambda **head: torch.stack(function(**head, target=target, **options)) * upstream
+
+    ours, plain = weighted(qt.linear_logprobs), weighted(_plain_logprobs)
+    _assert_same_with_gradients(ours, plain, tensors)
+    if options:
+        torch.compiler.reset()
+        compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+        _assert_same_with_gradients(compiled, plain, tensors)
+
+
+def test_logprobs_are_fp32_and_a_wrong_target_poisons_only_its_own():
+    tensors, target = _head(torch.bfloat16)
+    target[1, 3] = 300
+    logprobs, entropy = qt.linear_logprobs(**tensors, target=target)
+    assert logprobs.dtype == entropy.dtype == torch.float32 and entropy.isfinite().all()
+    assert logprobs.isnan().nonzero().tolist() == [[1, 3]]
+    with pytest.raises(SpecError, match="temperature is 0"):
+        qt.linear_logprobs(**tensors, target=target, temperature=0)
+
+
+def test_samples_follow_the_softmax():
+    logits = torch.tensor([0.0, 1.0, -torch.inf, 2.0, -1.0, 0.5, 0.5, -3.0])
+    x, weight = torch.ones(2, 20000, 8), torch.diag(logits.clamp(min=-9))
+    bias = logits - weight.diag()
+    tokens = qt.linear_sample(x, weight, 0.8, seed=2**50, bias=bias)
+    expected = (logits / 0.8).softmax(0) * tokens.numel()
+    errors = torch.bincount(tokens.flatten(), minlength=8) - expected
+    assert tokens.shape == (2, 20000) and (errors.abs() <= 4 * expected.sqrt()).all()
+    assert not torch.equal(tokens, qt.linear_sample(x, weight, 0.8, bias=bias))
+
+
+def test_each_row_may_have_its_temperature_and_zero_is_greedy():
+    x, weight = torch.randn(64, 128).bfloat16(), torch.randn(300, 128).bfloat16() / 16
+    greedy, drawn = qt.linear_sample(x, weight), qt.linear_sample(x, weight, 1.0, seed=4)
+    assert torch.equal(greedy, F.linear(x.float(), weight.float()).argmax(1))
+    hot = torch.arange(64) % 2 == 0
+    mixed = qt.linear_sample(x, weight, hot.float(), torch.tensor(4))
+    assert torch.equal(mixed, torch.where(hot, drawn, greedy))
+    packed = qgemm.PackedWeight.quantize(weight, "int4")
+    best = F.linear(x.float(), packed.dequantize().bfloat16().float()).argmax(1)
+    assert torch.equal(qt.linear_sample(x, packed), best)
+
+
+def test_a_compiled_sampler_takes_new_seeds_and_temperatures():
+    torch.compiler.reset()
+    compiled = torch.compile(qt.linear_sample, fullgraph=True, backend="aot_eager")
+    x, weight = torch.randn(16, 8), torch.nn.Parameter(torch.randn(50, 8))
+    for seed in range(10):
+        arguments = x, weight, 1 + seed / 4, seed
+        assert torch.equal(compiled(*arguments), qt.linear_sample(*arguments))

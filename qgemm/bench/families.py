@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
-from qgemm.bench import dense, experts, layouts, narrow, tokens
+from qgemm.bench import dense, experts, layouts, narrow, sampling, tokens
 from qgemm.bench.cases import BenchCase
 from qgemm.errors import Error
 
@@ -29,6 +29,8 @@ FAMILIES |= {
     "constant_b": tokens.constant_b_cases,
     "fp8_block": tokens.fp8_block_cases,
     "layouts": layouts.layouts_cases,
+    "sample": sampling.sample_cases,
+    "dropout": sampling.dropout_cases,
 }
 
 

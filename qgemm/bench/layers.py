@@ -143,12 +143,32 @@ def linear_cross_entropy(tiny: bool) -> Layer:
     return Layer(forwards, [x, weight], goal, (weight,))
 
 
+def linear_logprobs(tiny: bool) -> Layer:
+    """The peer saves its logits, and so runs three products to qgemm's four."""
+    tokens, width, classes = (64, 32, 100) if tiny else (16384, 2048, 151936)
+
+    def plain(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        log_p = F.linear(x, weight).float().log_softmax(-1)
+        return torch.stack([log_p.gather(1, target[:, None])[:, 0], -(log_p.exp() * log_p).sum(1)])
+
+    x = normal(tokens, width).requires_grad_()
+    weight = normal(classes, width).mul_(width**-0.5).requires_grad_()
+    target = torch.randint(classes, (tokens,))
+    forwards: Forwards = {
+        OURS: lambda: torch.stack(qt.linear_logprobs(x, weight, target)),
+        PEER: partial(compiled(plain, tiny), x, weight, target),
+    }
+    goal = "speed at least 0.85, peak at most 0.25"
+    return Layer(forwards, [x, weight], goal, (weight,), upstream=torch.randn(2, tokens))
+
+
 LAYERS: dict[str, Callable[[bool], Layer]] = {
     "experts.fine_grained": partial(experts, "fine_grained"),
     "experts.qwen3_30b": partial(experts, "qwen3_30b"),
     "gated_mlp": gated_mlp,
     "newton_schulz": newton_schulz,
     "linear_cross_entropy": linear_cross_entropy,
+    "linear_logprobs": linear_logprobs,
 }
 
 
