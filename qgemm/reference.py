@@ -153,8 +153,8 @@ def _operand(call: Call, operand: Operand) -> tuple[Tensor, Tensor | None]:
 def _accumulate(call: Call, groups: Tensor, owned: Tensor) -> Tensor:
     (a, a_whole), (b, b_whole) = (_operand(call, operand) for operand in call.operands)
     if sums_integers(call.operands):
-        return _multiply(call, a.double(), b.double(), owned).long()
-    acc = _multiply(call, a, b, owned)
+        return _multiply(call, a.double(), b.double(), owned, call.spec.varlen).long()
+    acc = _multiply(call, a, b, owned, call.spec.varlen)
     scales = [] if a_whole is None else [a_whole.reshape(())]
     if b_whole is not None and b_whole.numel() == 1:
         scales.append(b_whole.reshape(()))
@@ -163,7 +163,14 @@ def _accumulate(call: Call, groups: Tensor, owned: Tensor) -> Tensor:
         scales.append(b_whole.reshape(leading).expand(call.shapes.groups).flatten()[groups])
     for scale in scales:  # a sum of nothing is zero, even where its scale is not finite
         acc = acc * torch.where(_has_terms(call), scale, 0)
-    return acc
+    return acc + _second_product(call, owned).to(acc.dtype) if call.second else acc
+
+
+def _second_product(call: Call, owned: Tensor) -> Tensor:
+    a2, b2, varlen = call.arguments["a2"], call.arguments["b2"], call.spec.varlen
+    if varlen == "m":
+        b2 = b2.expand(*call.shapes.groups, -1, -1)
+    return _multiply(call, a2, b2, owned, None if varlen == "k" else varlen)
 
 
 def _has_terms(call: Call) -> Tensor:
@@ -173,8 +180,8 @@ def _has_terms(call: Call) -> Tensor:
     return torch.tensor(lengths, device=call.device)[:, None, None] > 0
 
 
-def _multiply(call: Call, a: Tensor, b: Tensor, owned: Tensor) -> Tensor:
-    varlen, shapes = call.spec.varlen, call.shapes
+def _multiply(call: Call, a: Tensor, b: Tensor, owned: Tensor, varlen: str | None) -> Tensor:
+    shapes = call.shapes
     dtype = torch.float64 if torch.float64 in (a.dtype, b.dtype) else torch.float32
     a = a.to(dtype)
     if varlen == "masked":

@@ -17,6 +17,7 @@ from qgemm.frontend.formats.scales import Geometry
 from qgemm.frontend.ir.program import Columns, Output, Program, output_name
 from qgemm.frontend.ir.widths import check_divisibility
 from qgemm.frontend.operands import Operand, default_out_dtype, read_operands, sums_integers
+from qgemm.frontend.second_product import SECOND_KEYS, check_second_product, second_keys
 from qgemm.frontend.shapes import Shapes, measure
 from qgemm.frontend.sizes import at_least, holds, same_shape
 from qgemm.frontend.spec import Spec, functions_of
@@ -51,6 +52,7 @@ class Call:
     operands: tuple[Operand, Operand]
     shapes: Shapes
     results: tuple[Result, ...]
+    second: tuple[str, ...] = ()  # a2 and b2, if it has a second product
 
     @property
     def program(self) -> Program:
@@ -67,9 +69,9 @@ class Call:
 
     @property
     def read(self) -> list[str]:
-        """The arguments that those functions read."""
+        """The arguments that those functions read, and the operands of a second product."""
         names = (name for x in self.functions.values() for name in x.program.arguments)
-        return list(dict.fromkeys(names))
+        return [*dict.fromkeys(names), *self.second]
 
     @property
     def traced_spec(self) -> Spec:
@@ -100,6 +102,7 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
             f"tensors is a {type(tensors).__name__}; it needs to be a dict such as "
             "{'a': a, 'b': b}"
         )
+    second = second_keys(spec, tensors)
     _check_keys(spec, tensors)
     given = {name: value for name, value in tensors.items() if value is not None}
     out = given.pop("out", None)
@@ -112,6 +115,8 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
     shapes = measure(spec, given, operands)
     for operand in operands:
         operand.check_scales(operand.geometry(spec, given[operand.name], shapes.groups), given)
+    if second:
+        check_second_product(given, operands, shapes)
 
     traced = spec.epilogue.trace(given, keep, "int" if sums_integers(operands) else "float")
     program = traced.program
@@ -131,7 +136,7 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
         _result(spec, output, output_name(i), arguments, shapes, default_out_dtype(operands))
         for i, output in enumerate(program.outputs)
     )
-    return Call(spec, traced, arguments, operands, shapes, results)
+    return Call(spec, traced, arguments, operands, shapes, results, second)
 
 
 def _defaults(functions: Iterable[TracedEpilogue], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -160,6 +165,7 @@ def _split_out(out: Any, count: int) -> dict[str, Tensor]:
 def _check_keys(spec: Spec, tensors: Mapping[str, Any]) -> None:
     needed = {"a": "every product", "b": "every product"}
     allowed = ["out", "batch_order", *(key for x in functions_of(spec) for key in x.keys)]
+    allowed += SECOND_KEYS
     if spec.varlen == "masked":
         needed["counts"] = "varlen='masked'"
         allowed.append("expected_rows")

@@ -79,6 +79,8 @@ def _axes(call: Call) -> Iterator[tuple[str, str]]:
         yield from (("a", "mk".replace(gathered, "-")), ("a_index", gathered))
     else:
         yield "a", "mk"
+    if call.second:
+        yield from (("a2", "m-"), ("b2", "n"))
     if spec.scatter:
         yield "out_index", "m"
     for position, output in enumerate(call.program.outputs):

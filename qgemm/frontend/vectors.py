@@ -14,6 +14,7 @@ from qgemm.frontend.formats.dtypes import Kind
 from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.frontend.ir.program import Output
 from qgemm.frontend.memory import map_outputs, with_given_outputs
+from qgemm.frontend.second_product import second_keys
 from qgemm.frontend.spec import Spec
 
 # The operands that give a tensor its last dimensions: `a` its rows, and `b` its columns.
@@ -73,6 +74,9 @@ class _AsMatrices:
             # Without a batch, a `PerRow` or `PerColumn` of one element has its axis already.
             if batched or node.op in ("tile", "blocks") or value.dim() == 0:
                 self.tensors[name] = self._unsqueezed(value, _AXES[node.op])
+        for name in second_keys(spec, given):
+            if name[0] in self._vectors and isinstance(given.get(name), Tensor):
+                self.tensors[name] = self._unsqueezed(given[name], "a-" if name == "a2" else "b")
         if "out" in given:
             self.tensors["out"] = map_outputs(self._unsqueezed_output, given["out"])
 

@@ -24,14 +24,17 @@ def flatten_batches(call: Call) -> Call:
     rank, arguments = len(shapes.batch) + 1, dict(call.arguments)
     roles = {name: node.op for name, node in call.program.arguments.items()}
     by_row = {"a": 1} | {name: int(op == "tile") for name, op in roles.items() if op in _BY_ROW}
+    by_row |= dict.fromkeys(call.second[:1], 1)
+    shared = dict.fromkeys(("b", *call.second[1:]), 2)
+    shared |= {name: 1 for name, op in roles.items() if op == "per_column"}
     for name, trailing in by_row.items():
         leading = arguments[name].shape[: arguments[name].dim() - trailing]
         whole = leading == (*shapes.batch, shapes.m)
         arguments[name] = _merged(arguments[name], rank) if whole else None
         if arguments[name] is None:
             return call
-    for name in ("b", *(name for name, op in roles.items() if op == "per_column")):
-        leading = arguments[name].shape[: -2 if name == "b" else -1]
+    for name, trailing in shared.items():
+        leading = arguments[name].shape[:-trailing]
         if math.prod(leading) != 1:
             return call
         arguments[name] = arguments[name][(0,) * len(leading)]

@@ -33,6 +33,7 @@ from qgemm.lowering.arithmetic import GROUP_ALIGNMENT, Arithmetic
 from qgemm.values import round_up
 
 MAX_GATHER_BYTES = ALIGNMENT * (2**32 - 1)  # gathered lines are counted in 32 bits
+FRAGMENT_BYTES = 8  # of a line of a2 or b2, that a thread loads at a time
 _PADDED_LINE = 128  # elements
 ACROSS_K: dict[str, Order] = {"a": "col", "b": "row"}
 
@@ -87,6 +88,7 @@ def place_all(
         for name in INDEX_KEYS
         if name in call.arguments
     ]
+    placed += [_place_second(call, name) for name in call.second]
     programs = {x.name: x.prologue.program for x in arithmetic.operands if x.prologue}
     placed += [
         _place_argument(call, node, of)
@@ -172,6 +174,29 @@ def _place_operand(
     batching = view.batching(math.prod(batch))
     storage = Storage(name, arithmetic.operand(name).element.name, order, True, batching)
     return Placed(storage, view, _MATRIX, copy)
+
+
+def _place_second(call: Call, name: str) -> Placed:
+    """Threads load a2 and b2 along the rank, which a copy pads with zeros to whole fragments."""
+    tensor, shapes = call.arguments[name], call.shapes
+    order: Order = "row" if name == "a2" else "col"
+    batch = shapes.batch if name == "a2" else shapes.groups
+    rank, run = k_last(name, tensor).shape[-1], FRAGMENT_BYTES // tensor.element_size()
+    view, reason = view_of(tensor, batch), None
+    if view is None:
+        reason = "its batch dimensions need more than one stride"
+    elif rank % run or not rank:
+        reason = f"its rank is not a positive multiple of {run}"
+    elif k_last(name, tensor).stride(-1) != 1:
+        reason = "a second product needs its rank contiguous"
+    elif not is_aligned(tensor, view, order, FRAGMENT_BYTES):
+        reason = f"its lines overlap, or do not start on multiples of {FRAGMENT_BYTES} bytes"
+    copy = None
+    if reason:
+        copy, tensor = _copy(name, tensor, batch, order, reason, run)
+    view = _view(tensor, batch)
+    dtype, batching = dtypes.name_of(tensor.dtype), view.batching(math.prod(batch))
+    return Placed(Storage(name, dtype, order, batching=batching), view, _MATRIX, copy)
 
 
 def _stand_in(name: str, dtype: torch.dtype, *shape: int) -> Tensor:

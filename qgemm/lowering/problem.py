@@ -55,6 +55,10 @@ class GemmDesc:
         return [name for name in self.arguments if name not in self.storage]
 
     @property
+    def has_second_product(self) -> bool:
+        return "a2" in self.storage and "a2" not in self.arguments
+
+    @property
     def spreads_groups(self) -> bool:
         return spreads_groups(self.varlen, self.arithmetic, self.program, self.grain)
 
@@ -107,6 +111,8 @@ def build_problem(
     arithmetic = lower(*call.operands, arch)
     if max(x.bits for x in call.operands) > 32:
         raise SpecError("a and b have dtype float64, which only the reference takes; use float32")
+    if call.second and call.arguments["a2"].element_size() > 4:
+        raise SpecError("a2 and b2 have dtype float64, which only the reference takes")
     for x, other in permutations(arithmetic.operands):
         if other.prologue and x.staged != other.staged:
             raise SpecError(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qgemm.planner.config.footprint import footprint
+from qgemm.planner.config.footprint import SECOND_PRODUCT_CYCLES, footprint
 from qgemm.planner.config.kernel import DEQUANT_CHUNK, STRIP_ROWS, WARP, KernelConfig
 from qgemm.planner.config.roles import COPIERS
 
@@ -132,6 +132,7 @@ def _finishing(config: KernelConfig) -> dict[str, float]:
         2.0**p.columns.exponent for p in staging.epi_tiles[0].stores if p.transport == "threads"
     )
     each = footprint(config.desc.program).cycles + by_threads * _THREAD_STORE_CYCLES
+    each += config.desc.has_second_product * SECOND_PRODUCT_CYCLES
     warps_a_scheduler = math.ceil(config.epilogue_warps / config.cluster_k / 4)
     lines = sum(
         transfer.nbytes // transfer.box.pitch

@@ -286,6 +286,7 @@ def _meaning(problem: Problem) -> dict[str, object]:
         meaning[f"{operand.name} dtype"] = operand.element.name
         meaning[operand.scale_key] = operand.scale.name or None
         meaning[f"{operand.name}_prologue"] = operand.prologue and _text(operand.prologue.program)
+    meaning["a2 dtype"] = desc.storage["a2"].dtype if desc.has_second_product else None
     return meaning | {"epilogue": _text(desc.program)}
 
 

@@ -35,7 +35,8 @@ def kernel_budget(desc: GemmDesc) -> int:
     A single row makes a column-major tensor row-major, which is one more kernel. The token count
     also decides whether a column-major output or `Tile` is aligned, which doubles the rest.
     """
-    if any(s.order == "col" for s in desc.storages[2:] if s.name not in SCALE_KEYS):
+    fixed = (*SCALE_KEYS, *["b2"] * desc.has_second_product)
+    if any(s.order == "col" for s in desc.storages[2:] if s.name not in fixed):
         return MAX_KERNELS // 2 - 1
     return MAX_KERNELS - (desc.storage["a"].order == "col")
 

@@ -75,7 +75,8 @@ class Sampler:
             indices = self._indices(name, len(meta))
             return torch.tensor(indices, dtype=meta.dtype, device=self.device)
         if meta.is_floating_point():
-            return self._normal(*meta.shape).to(meta.dtype)
+            rank = self.template.second[1] if self.template.second and name == "b2" else 1
+            return (self._normal(*meta.shape) * rank**-0.5).to(meta.dtype)
         return (self._uniform(*meta.shape) * TABLE_SIDE).to(meta.dtype)
 
     def _indices(self, name: str, length: int) -> list[int]:

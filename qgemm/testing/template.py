@@ -46,6 +46,7 @@ class ProductTemplate:
     index_dtype: torch.dtype = torch.int32
     # Among "offs", "batch_order", "global_scales", "group_scales" and "shared_b".
     extras: frozenset[str] = frozenset()
+    second: tuple[str, int] | None = None  # the dtype and the rank of a2 and b2
 
     @staticmethod
     def of(
@@ -98,7 +99,7 @@ def meta_tensors(template: ProductTemplate, sizes: Sizes) -> dict[str, Any]:
     if spec.varlen and sizes.groups is None:
         raise SpecError(f"varlen={spec.varlen!r} needs a number of groups")
     tensors = _operand(template, "a", sizes) | _operand(template, "b", sizes)
-    tensors |= _indices(template, sizes) | _arguments(template, sizes)
+    tensors |= _indices(template, sizes) | _arguments(template, sizes) | _second(template, sizes)
     if spec.scatter:
         tensors["out"] = meta_outputs(spec, tensors, sizes.tokens)
         tensors["out_index"] = _meta((sizes.m,), template.index_dtype)
@@ -148,6 +149,16 @@ def _scales(template: ProductTemplate, name: str, geometry: Geometry) -> Tensor:
     rows += 128 * geometry.groups * (geometry.ragged == "rows")
     columns += 4 * geometry.groups * (geometry.ragged == "k")
     return _meta((math.prod((*geometry.leading, rows, columns)),), dtype)
+
+
+def _second(template: ProductTemplate, sizes: Sizes) -> dict[str, Tensor]:
+    if template.second is None:
+        return {}
+    dtype, rank = dtypes.from_name(template.second[0]), template.second[1]
+    groups = () if sizes.groups is None else (sizes.groups,)
+    a2 = _meta((*(() if template.spec.varlen == "m" else groups), sizes.m, rank), dtype)
+    b2 = _meta((*(() if "shared_b" in template.extras else groups), rank, sizes.n), dtype, "col")
+    return {"a2": a2, "b2": b2}
 
 
 def _indices(template: ProductTemplate, sizes: Sizes) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.frontend.packed.product import permutes_a, unpacked
 from qgemm.frontend.packed.weight import PackedWeight
 from qgemm.frontend.routing import Routing, check_combine, require_routing
+from qgemm.frontend.second_product import second_keys
 from qgemm.frontend.sizes import same_shape
 from qgemm.frontend.spec import Spec, waiting_for_b
 from qgemm.frontend.vectors import has_vectors, through_matrices
@@ -50,7 +51,8 @@ def autocast(tensor: Any) -> Any:
 
 
 def _with_autocast(spec: Spec, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
-    cast = {name: autocast(x) if name in ("a", "b") else x for name, x in tensors.items()}
+    operands = ("a", "b", *(second_keys(spec, tensors) if isinstance(spec, Spec) else ()))
+    cast = {name: autocast(x) if name in operands else x for name, x in tensors.items()}
     return spec if cast.get("b") is tensors.get("b") else waiting_for_b(spec), cast
 
 

@@ -17,10 +17,12 @@ from qgemm.frontend.spec import Spec, waiting_for_b
 from qgemm.torch.operators import arguments_read, as_tuple, with_program
 
 # Axes count from the result's end, so batches are -3 and below.
-_ROWS, _COLUMNS, _K = -2, -1, 0
+_ROWS, _COLUMNS, _K, _RANK = -2, -1, 0, 1
 _TAILS = {
     "a": (_ROWS, _K),
     "b": (_K, _COLUMNS),
+    "a2": (_ROWS, _RANK),
+    "b2": (_RANK, _COLUMNS),
     "tile": (_ROWS, _COLUMNS),
     "per_row": (_ROWS,),
     "per_column": (_COLUMNS,),
@@ -71,7 +73,7 @@ def sharded_product(
         return DTensor.from_local(value, mesh, where, shape=like.shape, stride=like.strides)
 
     axes, name = split, call.epilogue.name
-    local = {operand: to_local(arguments[operand], operand, split) for operand in "ab"}
+    local = {x: to_local(arguments[x], x, split) for x in ("a", "b", *call.second)}
     if list(arguments["b"].placements) != placements("b", arguments["b"].shape, split, Replicate()):
         spec = waiting_for_b(spec)
     if _K in split and len(program.nodes) + len(program.outputs) > 2:
@@ -130,7 +132,7 @@ def _can_split(call: Call, axis: int, ranks: int) -> bool:
     if call.spec.symmetric:
         return False
     if axis == _K:
-        return True
+        return not call.second  # which every rank would add
     position = {_ROWS: "row_index", _COLUMNS: "column_index"}.get(axis, "group_index")
     across = {_ROWS: 0, _COLUMNS: 1}.get(axis)
     split = [REDUCTIONS[o.reduction] for o in program.outputs if o.reduction and o.axis == across]

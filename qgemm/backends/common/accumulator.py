@@ -24,11 +24,11 @@ class Accumulator:
     """Strips of 16 rows, and of all of a tile's K or a part of it.
 
     `registers` is indexed by [value, strip, 0], where value 4i + 2r + c is the lane's column 8i + c
-    of its top or bottom row r.
+    of its top or bottom row r. They are `scaled` once the outer scales have been applied.
     """
 
-    def __init__(self, strips: int, columns: int, dtype: Any) -> None:
-        self.strips, self.columns, self.dtype = strips, columns, dtype
+    def __init__(self, strips: int, columns: int, dtype: Any, scaled: bool = False) -> None:
+        self.strips, self.columns, self.dtype, self.scaled = strips, columns, dtype, scaled
         self.registers = cute.make_rmem_tensor(((2, 2, columns // 8), strips, 1), dtype)
 
     def filled(self, value: Any = 0) -> "Accumulator":

@@ -1,4 +1,4 @@
-"""Warp-level tensor-core instructions, in inline PTX. Each multiplies 16 x 8 x 32 bytes of K.
+"""The warp-level tensor-core instructions that are sm120's own, in inline PTX.
 
 Hopper lacks `multiply_scaled` and `load_unpacking`, which the tests replace to run kernels there.
 """
@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int32
 
 from qgemm.backends.common.dsl.ptx import BLOCK_SCALED_KINDS, Words, assemble, registers
+from qgemm.backends.common.dsl.warp_mma import OPERANDS
 from qgemm.frontend.formats.elements import Element
 from qgemm.frontend.formats.scale_kinds import ScaleKind, scale_kind
 from qgemm.planner.config.kernel import K_BLOCK_BYTES
-
-_OPERANDS = f"{registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(0, 4)}"
 
 _UNIT_SCALES = 0x7F7F7F7F  # 2**0 in e8m0, four times
 
@@ -24,14 +23,6 @@ class ScaleOperand(NamedTuple):
     word: Any
     byte: int
     thread: int  # of each four lanes: for A a pair of them, and for B one
-
-
-def multiply(elements: Sequence[Element], sums: list[Any], a: Words, b: Words) -> list[Any]:
-    kind, depth = type(sums[0]), 8 * K_BLOCK_BYTES // elements[0].bits
-    total = "s32" if kind is Int32 else "f32"
-    names = ".".join(x.ptx for x in elements)
-    text = f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{names}.{total} {_OPERANDS};"
-    return assemble(text, [kind] * 4, *a, *b, updating=sums)
 
 
 def multiply_scaled(
@@ -49,7 +40,7 @@ def multiply_scaled(
     chosen = ", ".join(f"${i}, {{{x.byte}, {x.thread}}}" for i, x in enumerate(scales, 10))
     text = (
         f"mma.sync.aligned.m16n8k{depth}.row.col.kind::{kind}.f32.{names}.f32.{stored} "
-        f"{_OPERANDS}, {chosen};"
+        f"{OPERANDS}, {chosen};"
     )
     return assemble(text, [Float32] * 4, *a, *b, *(x.word for x in scales), updating=sums)
 
@@ -57,7 +48,7 @@ def multiply_scaled(
 def multiply_unit_scaled(
     elements: Sequence[Element], sums: list[Any], a: Words, b: Words
 ) -> list[Any]:
-    """`multiply` for FP8. GeForce halves that one's rate, and not the block-scaled one's."""
+    """`warp_mma.multiply` for FP8. GeForce halves its rate, but not the block-scaled one's."""
     one = ScaleOperand(Int32(_UNIT_SCALES), 0, 0)
     return multiply_scaled(elements, scale_kind("mx"), sums, a, b, (one, one))
 

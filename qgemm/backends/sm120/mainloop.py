@@ -9,6 +9,7 @@ from cutlass import Float32, cute
 from qgemm.backends.common.accumulator import Accumulator, sum_type
 from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
+from qgemm.backends.common.dsl import warp_mma
 from qgemm.backends.common.dsl.flow import loop
 from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.work import WorkTile
@@ -28,7 +29,7 @@ class _WarpMainloop(Mainloop):
         self.columns = range(0, config.tile[1], LINES)
         self.elements = [operand.staged for operand in context.desc.arithmetic.operands]
         in_fp8 = self.elements[0].narrow_float
-        self.unscaled = instructions.multiply_unit_scaled if in_fp8 else instructions.multiply
+        self.unscaled = instructions.multiply_unit_scaled if in_fp8 else warp_mma.multiply
 
     def make_room(self, of_a: int, of_b: int) -> None:
         a, b = self.context.config.loads

@@ -7,7 +7,7 @@ from qgemm.errors import PlanError
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.epi_staging import quantizing_step, stagings
-from qgemm.planner.config.footprint import footprint
+from qgemm.planner.config.footprint import SECOND_PRODUCT_REGISTERS, footprint
 from qgemm.planner.config.kernel import (
     BARRIER_BYTES,
     CLAIMING_SCHEDULERS,
@@ -211,6 +211,8 @@ def _registers_needed(desc: GemmDesc, tiling: TileConfig, arch: ArchConfig, tota
     )
     in_mainloop = arch.held_registers + held_scales + 5 * tiling.splits
     in_epilogue = totals + footprint(desc.program).registers + outer_scales
+    if desc.has_second_product:
+        in_epilogue = max(in_epilogue, totals + SECOND_PRODUCT_REGISTERS + outer_scales)
     if tiling.splits and desc.symmetric:
         reads_tiles = any(node.op == "tile" for node in desc.program.nodes)
         in_epilogue += reads_tiles * _SPLIT_MIRROR_REGISTERS

@@ -17,6 +17,9 @@ _COSTS["blocks"] = _COSTS["table"]
 _STORE_CYCLES = 2
 _QUANTIZING_CYCLES, _QUANTIZING_REGISTERS = 8, 8  # for each of its two results
 
+SECOND_PRODUCT_COLUMNS = 64  # of b2, whose fragments a thread loads together
+SECOND_PRODUCT_REGISTERS, SECOND_PRODUCT_CYCLES = 40, 3  # as in a `Footprint`, at a rank of 16
+
 
 class Footprint(NamedTuple):
     registers: int  # beyond the accumulator and the kernel's own state

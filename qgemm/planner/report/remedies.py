@@ -9,6 +9,7 @@ _LAYOUT = (
 # By a phrase of the copy's reason. Every other reason is about the layout.
 _REMEDIES = {
     "batch dimensions": "order the batch dimensions of {name} as they lie in memory, or merge them",
+    "rank is not": "pad the rank of a2 and b2 with zeros",
     "is empty": "skip the call, since {name} is empty",
     "second half": "store {name} column-major, or make each half a multiple of 8 columns",
     "to unpack it": "pad K to a multiple of 128, and pass a compact {name} with K contiguous, "

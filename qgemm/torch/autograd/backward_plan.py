@@ -106,4 +106,4 @@ def chain_backward_plan(
 def _returns_accumulator(call: Call) -> bool:
     (output, *others), dtype = call.program.outputs, call.arguments["a"].dtype
     plain = output.node == 0 and output.is_matrix and call.results[0].dtype == dtype
-    return plain and not others
+    return plain and not (others or call.second)

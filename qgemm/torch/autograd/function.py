@@ -178,6 +178,9 @@ def _through_operands(
 ) -> None:
     if ACCUMULATOR not in found:
         return
+    found |= product.through_second_product(saved, found[ACCUMULATOR])
+    if asked.isdisjoint(_OPERANDS[:2]):
+        return
     saved, d_acc = product.dequantized(saved, found.pop(ACCUMULATOR))
     if (0, "a") in asked and POSITIONS in saved:  # a routing knows each token's rows
         rows = product.multiply(*backward_rows(product.spec, saved, d_acc))
@@ -198,6 +201,7 @@ def _through_second(
     late = second.through_epilogue(saved[1], arriving[1])
     if ACCUMULATOR not in late:
         return [first.through_epilogue(saved[0], arriving[0]), late]
+    late |= second.through_second_product(saved[1], late[ACCUMULATOR])
     given, d_acc = second.dequantized(saved[1], late.pop(ACCUMULATOR))
     # The gradient of `combine` is a gather, which both backward products do as they load.
     gathered = {"a_index": saved[0]["a_index"]} if bwd.combines else {}

@@ -65,6 +65,11 @@ def groups_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in GROUP_KEYS if name in arguments}
 
 
+def count_groups(arguments: Mapping[str, Any]) -> int:
+    name = next(name for name in GROUP_KEYS if name in arguments)
+    return arguments[name].shape[0] - (name == "cu_seqlens")
+
+
 def backward_rows(
     spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor
 ) -> tuple[Spec, dict[str, Any]]:
@@ -90,6 +95,21 @@ def gradient_of_a(
         product = like.spec(d_acc.shape[:-2], batch_invariant=spec.batch_invariant)
         gradient = matmul(product, tensors)
     return like.fit(gradient).mT if along_k else like.fit(gradient)
+
+
+def gradient_of_second(
+    name: str, spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor, like: Like, matmul: Matmul
+) -> Tensor:
+    """Of "a2" or "b2". Their product has the result's rows, and no ragged K."""
+    varlen = None if spec.varlen == "k" else spec.varlen
+    product = Spec(varlen=varlen, batch_invariant=spec.batch_invariant)
+    given = groups_of(arguments) if varlen else {}
+    if name == "b2":
+        a2 = cast(arguments["a2"], d_acc.dtype).expand(*d_acc.shape[:-1], -1)
+        return like.fit(gradient_of_b(product, given | {"a": a2}, d_acc, like, matmul))
+    b2 = cast(arguments["b2"], d_acc.dtype)
+    b2 = b2.expand(count_groups(given), -1, -1) if varlen else b2
+    return gradient_of_a(product, given | {"b": b2}, d_acc, like, matmul)
 
 
 def _sum_repeated_rows(rows: Tensor, index: Tensor, tokens: int) -> Tensor:

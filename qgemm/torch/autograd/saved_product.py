@@ -30,7 +30,14 @@ from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import known_shape
 from qgemm.frontend.spec import Spec, variant
 from qgemm.planner.plan import Plan
-from qgemm.torch.autograd.operand_gradients import GROUP_KEYS, Like, Matmul, cast, groups_of
+from qgemm.torch.autograd.operand_gradients import (
+    GROUP_KEYS,
+    Like,
+    Matmul,
+    cast,
+    gradient_of_second,
+    groups_of,
+)
 from qgemm.torch.fp8 import with_fp8_operands
 from qgemm.torch.operators import arguments_read, as_tuple, with_program
 
@@ -90,6 +97,7 @@ class SavedProduct:
         self.is_new = True  # until its first call
         self._derived: dict[Any, Backward] = {}
         self._name, self._shapes = call.epilogue.name, call.shapes
+        self._second, self._product_keys = call.second, (*PRODUCT_KEYS, *call.second)
         self._quantized = {
             operand.name: (operand, call.geometry(operand))
             for operand in call.operands
@@ -122,7 +130,7 @@ class SavedProduct:
 
     def _make_request(self, call: Call, feeds: bool, rebuilds: bool) -> VjpRequest:
         program, last = call.program, self.returned - 1
-        operands = self.wanted.keys() & set("ab") - self._quantized.keys()
+        operands = self.wanted.keys() & {"a", "b", *call.second} - self._quantized.keys()
         wanted = {ACCUMULATOR: dtypes.name_of(self._dtype)} if operands else {}
         for name, node in program.arguments.items():
             if like := self.wanted.get(name):
@@ -178,7 +186,9 @@ class SavedProduct:
         if _backward_reads(self.program, "chosen"):
             reads.update(self.names)
         if backward.recomputes:
-            reads.update(PRODUCT_KEYS)
+            reads.update(self._product_keys)
+        pairs = zip(self._second, reversed(self._second), strict=True)
+        reads.update(other for name, other in pairs if name in self.wanted)
         for name, other in ("ab", "ba"):
             if name in self.wanted and name not in self._quantized:
                 reads.update((other, f"{other}_scale", f"{other}_global_scale"))
@@ -235,6 +245,13 @@ class SavedProduct:
             found[part.name] = found[part.name] + term if part.name in found else term
         return found
 
+    def through_second_product(self, saved: dict[str, Any], d_acc: Tensor) -> dict[str, Tensor]:
+        return {
+            name: gradient_of_second(name, self.spec, saved, d_acc, self.wanted[name], self.matmul)
+            for name in self._second
+            if name in self.wanted
+        }
+
     def _derive(self, seeded: tuple[int, ...], fused: bool) -> Backward:
         if (seeded, fused) not in self._derived:
             request = self._request._replace(seeded=seeded, fused=fused)
@@ -267,7 +284,7 @@ class SavedProduct:
 
     def _forward_product(self, arguments: Mapping[str, Any]) -> Product:
         """Its `b` may only just have been made again, by a checkpoint or a saved-tensor hook."""
-        tensors = {name: value for name, value in arguments.items() if name in PRODUCT_KEYS}
+        tensors = {name: value for name, value in arguments.items() if name in self._product_keys}
         return variant(self.spec, symmetric=False, out_layout="row", constant_b=False), tensors
 
     def _pass(

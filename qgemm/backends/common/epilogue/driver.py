@@ -15,6 +15,10 @@ from qgemm.backends.common.epilogue.inputs import TileInputs, prefetch_column_ve
 from qgemm.backends.common.epilogue.packing import write_output
 from qgemm.backends.common.epilogue.quantized import quantized_pairs
 from qgemm.backends.common.epilogue.reductions import StripReduction
+from qgemm.backends.common.epilogue.second_product import (
+    add_second_product,
+    prefetch_second_product,
+)
 from qgemm.backends.common.epilogue.stores import destination_rows, send
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.backends.common.work import WorkTile
@@ -44,9 +48,13 @@ class WarpEpilogue:
         subs = self._sub_tiles(work)
         self._inputs.start(subs)
         prefetch_column_vectors(subs[0])
+        if self._context.desc.has_second_product:
+            prefetch_second_product(subs[:: self._epi_tiles])
 
     def run(self, work: WorkTile, accumulator: Accumulator) -> None:
         context, subs = self._context, self._sub_tiles(work)
+        if context.desc.has_second_product:
+            accumulator = add_second_product(subs[:: self._epi_tiles], accumulator)
         for pair in quantized_pairs(context):  # first, since the stores may overwrite a `Tile`
             pair.run(subs[:: self._epi_tiles], accumulator)
         for first in range(0, len(subs), self._epi_tiles):

@@ -171,6 +171,8 @@ class Evaluator:
         offset = segment * sub.arguments.config.tile[1] + sub.epi_tile.offset
         sums = self._accumulator.read(sub.strip, node.columns.per_segment(offset) + column)
         top, bottom = (codec.convert(x, node.kind) for x in sums)
+        if self._accumulator.scaled:
+            return top, bottom
         column_scales = by_column and self._read(by_column, spread, segment, column)
         for factors in (self._uniform.get(_ROW_SCALES), column_scales):
             if factors:
