@@ -160,3 +160,28 @@ def test_rotary_leaves_the_columns_of_v_alone(halves):
     for columns, message in ((24, "whole heads"), (64, "b has 48 columns")):
         with pytest.raises(SpecError, match=message):
             qgemm.matmul(spec, tensors, columns=columns)
+
+
+def test_a_seed_may_be_unsigned():
+    assert torch.equal(rand(2**64 - 3, 8, 8), rand(-3, 8, 8))
+    with pytest.raises(SpecError, match="needs to fit in 64 bits"):
+        rand(2**64, 8, 8)
+
+
+def test_print_shows_each_run_of_the_reference_and_leaves_the_kernel_alone(capsys):
+    def doubling(loud):
+        def doubled(acc, only_printed: ql.PerRow):
+            if loud:
+                ql.print("first {0}", acc + only_printed)
+            return acc * 2
+
+        return Spec(epilogue=qgemm.epilogue(doubled))
+
+    a, spec = torch.ones(1, 8, requires_grad=True), doubling(True)
+    tensors = {"a": a, "b": a.detach().T, "only_printed": torch.ones(1)}
+    plan = qgemm.plan(spec, tensors, "h100")
+    assert plan.config == qgemm.plan(doubling(False), tensors, "h100").config
+    assert qgemm.matmul(plan.problem.spec, tensors).item() == 16
+    qgemm.matmul(spec, tensors).backward()
+    qgemm.matmul(spec, tensors, plan=plan)
+    assert capsys.readouterr().out == "first {0}: tensor([[9.]])\n" * 2

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
-from qgemm.frontend.arguments import Domain, check_arguments, domain_of
+from qgemm.frontend.arguments import Domain, as_seed, check_arguments, domain_of, seeds_of
 from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.scale_kinds import scale_kind
@@ -129,6 +129,7 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
         _check_symmetric(program, shapes)
     for of, function in functions.items():
         arguments |= {name: python_number(arguments[name]) for name in function.program.arguments}
+        arguments |= {name: as_seed(name, arguments[name]) for name in seeds_of(function.program)}
         check_arguments(function.program, arguments, domain_of(of, spec.varlen, shapes))
     for require in spec.epilogue.requirements(traced, given):
         require(arguments, 0 if spec.varlen in ("m", "masked") else shapes.m, shapes.n)

@@ -13,6 +13,7 @@ from qgemm.frontend.storage import Copy, Storage
 from qgemm.lowering.arithmetic import Arithmetic, lower
 from qgemm.lowering.flatten import flatten_batches
 from qgemm.lowering.placement import ACROSS_K, Placed, place_all, spreads_groups
+from qgemm.lowering.prints import without_prints
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
 MAX_GRAIN = 256
@@ -95,7 +96,7 @@ def build_problem(
     call: Call, arch: str, transposed: str | None = None
 ) -> tuple[Problem, list[Placed]]:
     """`transposed` names an operand for the kernel to transpose, if that saves its copy."""
-    call = flatten_batches(call)
+    call = flatten_batches(without_prints(call))
     spec, shapes, program = call.spec, call.shapes, call.program
     batches = math.prod(shapes.groups)
     sizes = {"m": shapes.m, "n": shapes.n, "k": shapes.k, "the number of batches": batches}
