@@ -20,7 +20,8 @@ from qgemm.values import ceil_div, round_up
 ROWS, COLUMNS = 0, 1
 
 _STEP = 256  # slices start at whole tiles, and so stay aligned
-_MOST_SLICES = 16
+_USUAL_SLICES = 16
+_MOST_BYTES, _LEAST_LINES = 1 << 30, 1024
 _LEAST_BYTES = 32 << 20  # a smaller slice would cost the host more than the GPU
 _EFFICIENT_LINES = 4096  # with fewer, adding up the slices' gradients rivals their products
 _POSITIONS = "row_index", "column_index"
@@ -38,9 +39,9 @@ _LOCAL = {
 
 def slices(lines: int, line_bytes: int, step: int = _STEP) -> list[slice]:
     """Of a matrix that is too large to hold, along an axis of `lines`."""
-    efficient = min(_EFFICIENT_LINES, lines // 4)
-    size = max(ceil_div(lines, _MOST_SLICES), efficient, _LEAST_BYTES // max(line_bytes, 1), 1)
-    size = round_up(size, step)
+    efficient, line_bytes = min(_EFFICIENT_LINES, lines // 4), max(line_bytes, 1)
+    size = max(ceil_div(lines, _USUAL_SLICES), efficient, _LEAST_BYTES // line_bytes, 1)
+    size = round_up(min(size, max(_MOST_BYTES // line_bytes, _LEAST_LINES)), step)
     return [slice(start, min(start + size, lines)) for start in range(0, lines, size)]
 
 

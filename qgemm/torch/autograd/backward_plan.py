@@ -14,6 +14,7 @@ from qgemm.runtime.dispatch import MALFORMED, check, fingerprint
 from qgemm.runtime.modes import is_traced
 from qgemm.torch.autograd.operand_gradients import Matmul
 from qgemm.torch.autograd.saved_product import SavedProduct
+from qgemm.torch.autograd.sliced_product import find_slices, saved_product
 from qgemm.values import BoundedCache
 
 Key = tuple[int, str]  # a product's position, and a tensor's name in it
@@ -59,7 +60,7 @@ def product_backward_plan(
     def make() -> BackwardPlan:
         call = check(spec, tensors, plan)
         # A plan is made for one program, which therefore cannot gain an output.
-        saved = SavedProduct(call, requiring_gradients(tensors), matmul, fp8=fp8, extends=not plan)
+        saved = saved_product(call, requiring_gradients(tensors), matmul, fp8=fp8, extends=not plan)
         return BackwardPlan.of(saved, plan)
 
     return _remembered([(spec, tensors)], [id(plan), fp8], make)
@@ -89,6 +90,8 @@ def chain_backward_plan(
             return None
         following = check_call(second, late | {"a": hidden.allocate(call.device)})
         if not known_shape(following.shapes.batch, call.shapes.batch):
+            return None
+        if find_slices(following):  # fused, its gradient would be held whole
             return None
         down = SavedProduct(following, ["a", *requiring_gradients(late)], matmul, fp8=fp8)
         rebuilds = "b" in down.wanted and not down.repeats_product

@@ -24,6 +24,7 @@ from qgemm.torch.autograd.operand_gradients import (
 )
 from qgemm.torch.autograd.refusal import refuse_gradient
 from qgemm.torch.autograd.saved_product import Gradients, SavedProduct
+from qgemm.torch.autograd.sliced_product import SlicedProduct, saved_product
 from qgemm.torch.operators import as_tuple, decode, matmul_operator, sum_rows
 from qgemm.torch.siblings import compile_siblings
 
@@ -155,12 +156,20 @@ def _backward(ctx: Any, gradients: Gradients) -> list[Tensor | None]:
 def _gradients(
     bwd: BackwardPlan, saved: list[dict[str, Any]], arriving: list[Gradients], asked: set[Key]
 ) -> list[Tensor | None]:
+    def through(product: SavedProduct, own: dict[str, Any], seeds: Gradients) -> dict[str, Tensor]:
+        found = product.through_epilogue(own, seeds)
+        _through_operands(product, own, found, asked)
+        return found
+
+    first = bwd.products[0]
     with compat.autocast_disabled():
-        if len(bwd.products) == 1:
-            found = [bwd.products[0].through_epilogue(saved[0], arriving[0])]
+        if isinstance(first, SlicedProduct):
+            found = [first.by_slices(saved[0], arriving[0], through)]
+        elif len(bwd.products) == 1:
+            found = [through(first, saved[0], arriving[0])]
         else:
             found = _through_second(bwd, saved, arriving, asked)
-        _through_operands(bwd.products[0], saved[0], found[0], asked)
+            _through_operands(first, saved[0], found[0], asked)
     return [found[position].get(name) for position, name in bwd.inputs]
 
 
@@ -226,7 +235,7 @@ def differentiate_operator(matmul: Matmul) -> None:
     def setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         spec, arguments, _ = decode(*inputs)
         call, wanted = check_call(spec, arguments), requiring_gradients(arguments)
-        product = SavedProduct(call, wanted, matmul, extends=False)
+        product = saved_product(call, wanted, matmul, extends=False)
         kept = product.to_save({name: arguments[name] for name in product.names}, output)
         saved = {(0, name): tensor for name, tensor in kept.items()}
         _save(ctx, BackwardPlan.of(product), [product.numbers_in(arguments)], saved)
