@@ -320,6 +320,5 @@ if not TYPE_CHECKING:  # or a type checker would accept every name
 
     def __getattr__(name: str) -> Any:
         raise AttributeError(
-            f"qgemm.language has no {name!r}; the nearest that it has is "
-            f"ql.{nearest(name, __all__)}"
+            f"qgemm.language has no {name!r}; the nearest that it has is {nearest(name, __all__)}"
         )

@@ -133,6 +133,8 @@ def test_stochastic_rounding_keeps_exact_values_and_passes_gradients(dtype):
         ("p is 1.5", lambda x, seed: ql.dropout(x, 1.5, seed)),
         ("no meaning for bool", lambda x, seed: x.to(torch.bool, seed=seed)),
         ("no 'sofplus'; the nearest that it has is ql.softplus", lambda x, _: ql.sofplus(x)),
+        ("the nearest is ql.max", lambda x, _: x.amax(1)),
+        (r"the nearest is x.to\(torch.float16\)", lambda x, _: x.half()),
         ("no 'clip'; the nearest that it has is ql.clamp", lambda x, _: ql.clip(x, 0, 1)),
     ],
 )

@@ -15,12 +15,14 @@ from weakref import WeakValueDictionary
 
 import torch
 
+import qgemm.language as ql
 from qgemm.errors import SpecError
 from qgemm.frontend.constants import can_change, constant_key, constant_text, is_constant
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.dtypes import Kind
 from qgemm.frontend.ir.blocks import Blocks
 from qgemm.frontend.ir.program import Columns, Output, Program
+from qgemm.frontend.ir.suggestions import nearest
 from qgemm.frontend.ir.trace import Requirement, Trace, active_trace, user_place
 from qgemm.frontend.ir.value import Finished, Table, Value, lift
 from qgemm.frontend.ir.widths import Width
@@ -211,7 +213,7 @@ class Epilogue:
             place = user_place(reversed(list(traceback.walk_tb(error.__traceback__))))
             raise SpecError(
                 f"{place}: {type(error).__name__}: {error}; the {self.noun} computes with "
-                "Python's operators and the functions of qgemm.language"
+                f"Python's operators and the functions of qgemm.language{_in_place_of(error)}"
             ) from error
         finally:
             active_trace.reset(token)
@@ -361,6 +363,15 @@ def _read_blocks(function: Callable[..., Any], name: str) -> Blocks:
             "are numbers or, if annotations are postponed, globals"
         )
     return Blocks(*map(int, sizes.groups()))
+
+
+def _in_place_of(error: Exception) -> str:
+    """Advice for a tensor's method, such as `acc.relu()` or `acc.float()`."""
+    if not (isinstance(error, AttributeError) and isinstance(error.obj, Value) and error.name):
+        return ""
+    if isinstance(dtype := getattr(torch, error.name, None), torch.dtype):
+        return f"; the nearest is x.to({dtype})"
+    return f"; the nearest is {nearest(error.name, ql.__all__)}"
 
 
 def _flatten(returned: object) -> list[object]:

@@ -91,7 +91,7 @@ def slicing_of(call: Call, axis: int) -> Slicing | None:
     along = {name: how for name, how in needs if how}
     step = math.lcm(_STEP, *(how.entries.denominator for how in along.values()), *folds * axis)
     firsts: dict[str, int] = {}
-    fields = {"epilogue": _counting_on(call.epilogue, axis, firsts)}
+    fields: dict[str, Any] = {"epilogue": _counting_on(call.epilogue, axis, firsts)}
     if operand.prologue:
         fields[f"{operand.name}_prologue"] = _counting_on(operand.prologue, axis, firsts)
     return Slicing(axis, replace(call.bare_spec, **fields), along, firsts, step)

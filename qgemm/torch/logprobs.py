@@ -94,9 +94,9 @@ def gradients(
     results = _allocate(x, weight, bias, per_token, needs)
     if not (len(x) and len(weight)):
         return [result.zero_() for result in results]
-    given = dict(zip(_PER_TOKEN, per_token, strict=True))
+    given: dict[str, Any] = dict(zip(_PER_TOKEN, per_token, strict=True))
     given |= {"temperature": temperature, "softcap": softcap, "summed": needs[2]}
-    head = {"x": x, "weight": weight, "bias": bias}
+    head: dict[str, Any] = {"x": x, "weight": weight, "bias": bias}
     head |= dict(zip(("d_x", "d_weight", "d_bias"), results, strict=True))
     ranges = slices(len(weight), len(x) * x.itemsize)
     telling = ranges[:2] + ranges[2:][-1:]  # those between are like the second

@@ -209,7 +209,8 @@ def _differentiate(
     options = {"smoothed": objective.label_smoothing / classes or None}
     options |= {"softcap": objective.softcap, "z_loss": objective.z_loss or None}
     for rows in pieces:
-        logits, piece = buffer[: rows.stop - rows.start], {"target": target[rows]}
+        logits = buffer[: rows.stop - rows.start]
+        piece: dict[str, Any] = {"target": target[rows]}
         head = {"a": x[rows], "b": weight.mT, "bias": bias, "out": (logits, *out)}
         _, *found = product(_LOGITS, piece | head | objective.term_arguments)
         terms.append(found)
