@@ -16,7 +16,7 @@ from qgemm.frontend.formats.quantizer import (
     largest_overall,
     quantize_in_torch,
 )
-from qgemm.frontend.formats.scale_kinds import PER_TENSOR, ScaleKind
+from qgemm.frontend.formats.scale_kinds import PER_TENSOR
 from qgemm.frontend.formats.scales import Geometry
 from qgemm.frontend.sizes import holds
 from qgemm.runtime.passes import in_memory, run_pass
@@ -31,10 +31,13 @@ def run_quantize(
     rounding: str,
     cu_seqlens: Tensor | None,
     index: Tensor | None,
+    scale_layout: str = "plain",
+    cu_rows: Tensor | None = None,
+    *,
     launch: Callable[..., list[Tensor]],
 ) -> tuple[Tensor, ...]:
     """Checks a call, launches it with K last, and returns the results in `x`'s orientation."""
-    quantizer = check_quantizer(scale, dtype, rounding, SpecError)
+    quantizer = check_quantizer(scale, dtype, rounding, SpecError, scale_layout)
     k_last = with_k_last("x", x, axis)
     if dtypes.name_of(x.dtype) not in dtypes.FLOATS:
         raise SpecError(f"x has dtype {x.dtype}; it needs one of {', '.join(dtypes.FLOATS)}")
@@ -44,8 +47,16 @@ def run_quantize(
         raise SpecError(f"x has {k} elements along K; {quantizer.element} needs them to fill bytes")
 
     k_last, cu_seqlens = k_last.detach(), cu_seqlens if quantizer.kind.block else None
-    values, factors, *whole = launch(k_last, quantizer, cu_seqlens, index)
-    factors = factors if quantizer.kind.per_tensor else with_k_last("x", factors, axis)
+    geometry = quantized_geometry(k_last, cu_seqlens, index)
+    geometry, bounds = _tiled_groups(k_last, quantizer, geometry, cu_seqlens, cu_rows)
+    if bounds is None:
+        values, factors, *whole = launch(k_last, quantizer, cu_seqlens, index)
+    else:
+        plain = quantizer._replace(blocked=False)
+        values, factors, *whole = launch(k_last, plain, cu_seqlens, index)
+        factors = scales.to_blocked(factors, quantizer.kind, geometry, bounds)
+    if not (quantizer.kind.per_tensor or quantizer.blocked):
+        factors = with_k_last("x", factors, axis)
     values = with_k_last("x", values, axis)
     if dtypes.name_of(dtype) == quantizer.element.packed_dtype:
         values = values.view(dtypes.from_name(quantizer.element.packed_dtype))
@@ -60,10 +71,13 @@ def check_dequantize(
     axis: int,
     global_scale: Tensor | None,
     cu_seqlens: Tensor | None,
+    scale_layout: str = "plain",
+    cu_rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Quantizer, Tensor | None, Tensor | None]:
     """The arguments of `launch_dequantize`."""
     k_last = with_k_last("values", values, axis)
-    kind, element, _ = quantizer = check_quantizer(scale, dtype or values.dtype, "ceil", SpecError)
+    quantizer = check_quantizer(scale, dtype or values.dtype, "ceil", SpecError, scale_layout)
+    element = quantizer.element
     stored, bits = element.stored_as, element.bits
     if dtypes.name_of(values.dtype) not in stored or not holds(k_last.shape[-1] * 8 % bits == 0):
         raise SpecError(
@@ -72,23 +86,27 @@ def check_dequantize(
         )
     _check_ragged(values, cu_seqlens=cu_seqlens)
     geometry = quantized_geometry(k_last, cu_seqlens, None)._replace(k=k_last.shape[-1] * 8 // bits)
-    factors = _checked_scales(values, scales, global_scale, kind, axis, geometry)
-    return k_last, factors, quantizer, global_scale, cu_seqlens
+    geometry, bounds = _tiled_groups(k_last, quantizer, geometry, cu_seqlens, cu_rows)
+    factors = _checked_scales(values, scales, global_scale, quantizer, axis, geometry, bounds)
+    return k_last, factors, quantizer._replace(blocked=False), global_scale, cu_seqlens
 
 
 def launch_quantize(
     x: Tensor, quantizer: Quantizer, cu_seqlens: Tensor | None, index: Tensor | None
 ) -> list[Tensor]:
-    """`quantize`, on checked tensors with K last."""
+    """`quantize`, on checked tensors with K last. Blocked scales are not ragged."""
     x, cu_seqlens, index = in_memory(x=x, cu_seqlens=cu_seqlens, index=index)
     whole = global_scale_of(x, quantizer) if quantizer.kind.global_scale else None
     fused = takes_kernels(x) and x.numel() > 0 and (index is None or len(index) > 0)
     if quantizer.kind.per_tensor and index is not None:  # the scale is the gathered elements'
         x, index = scales.take(x, index.long(), index >= 0), None
     global_scale = [] if whole is None else [whole]
-    if not fused:
-        return [*quantize_in_torch(x, quantizer, whole, cu_seqlens, index), *global_scale]
     geometry, per_tensor = quantized_geometry(x, cu_seqlens, index), quantizer.kind.per_tensor
+    if not fused:
+        values, factors = quantize_in_torch(x, quantizer, whole, cu_seqlens, index)
+        if quantizer.blocked:
+            factors = scales.to_blocked(factors, quantizer.kind, geometry, None)
+        return [values, factors, *global_scale]
     values = quantizer.empty_values(geometry, x.device)
     if per_tensor:
         factors = whole = quantizer.kind.for_maximum(largest_overall(x), quantizer.element)
@@ -129,6 +147,27 @@ def quantized_geometry(x: Tensor, cu_seqlens: Tensor | None, index: Tensor | Non
     return Geometry(tuple(x.shape[:-2]), x.shape[-2], k, *groups)
 
 
+def _tiled_groups(
+    x: Tensor,
+    quantizer: Quantizer,
+    geometry: Geometry,
+    cu_seqlens: Tensor | None,
+    cu_rows: Tensor | None,
+) -> tuple[Geometry, Tensor | None]:
+    """The blocked layout pads each ragged group apart. With any, also their boundaries."""
+    _check_ragged(x, cu_rows=cu_rows)
+    if cu_rows is not None:
+        if not quantizer.blocked or cu_seqlens is not None:
+            raise SpecError("cu_rows needs scale_layout='blocked', and no cu_seqlens")
+        geometry = geometry._replace(ragged="rows", groups=cu_rows.shape[0] - 1)
+    if not (quantizer.blocked and geometry.ragged):
+        return geometry, None
+    if geometry.leading:
+        raise SpecError("blocked scales in ragged groups need a tensor of two dimensions")
+    offsets, total = (cu_seqlens, geometry.k) if cu_rows is None else (cu_rows, geometry.rows)
+    return geometry, scales.boundaries({"cu_seqlens": offsets}, total)
+
+
 def with_k_last(name: str, tensor: Any, axis: int) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.dim() < 2:
         found = f"shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor)
@@ -144,21 +183,31 @@ def _check_ragged(x: Tensor, **lists: Any) -> None:
             continue
         indices = isinstance(value, Tensor) and dtypes.name_of(value.dtype) in dtypes.INDICES
         vector = indices and value.dim() == 1
-        if not vector or (name == "cu_seqlens" and not holds(value.shape[0] > 0)):
+        if not vector or (name != "index" and not holds(value.shape[0] > 0)):
             raise SpecError(f"{name} needs to be an int32 or int64 tensor of one dimension")
         if value.device != x.device:
             raise SpecError(f"{name} is on {value.device}; it needs to be on {x.device}")
 
 
 def _checked_scales(
-    values: Tensor, factors: Any, whole: Any, kind: ScaleKind, axis: int, geometry: Geometry
+    values: Tensor,
+    factors: Any,
+    whole: Any,
+    quantizer: Quantizer,
+    axis: int,
+    geometry: Geometry,
+    bounds: Tensor | None,
 ) -> Tensor:
-    """The scales with K last."""
+    """The scales in the plain layout, with K last."""
+    kind = quantizer.kind
     for name, tensor in (("scales", factors), ("global_scale", values if whole is None else whole)):
         if not isinstance(tensor, Tensor) or tensor.device != values.device:
             raise SpecError(f"{name} needs to be a tensor on {values.device}, with values")
     if whole is not None:
         scales.check_scale("global_scale", whole, PER_TENSOR, geometry)
+    if quantizer.blocked:
+        scales.check_scale("scales", factors, kind, geometry, "blocked")
+        return scales.unblock(factors.detach(), kind, geometry, bounds)
     layout = "plain" if axis in (-1, values.dim() - 1) else "transposed"
     scales.check_scale("scales", factors, kind, geometry, layout)
     return factors.reshape(()) if kind.per_tensor else with_k_last("scales", factors, axis)

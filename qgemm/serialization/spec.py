@@ -39,6 +39,7 @@ OUTPUT = Closed(
     axis=Nullable(_AXIS),
     # (kind of scale, element, rounding), the axis, the global scale's node, and which result
     quantized=Nullable(((str, str, str), _AXIS, COUNT, {"values", "scales"})),
+    scale_layout=Later(str, "plain"),
 )
 PROGRAM = Closed(nodes=[NODE], outputs=[OUTPUT], returns_tuple=bool)
 EPILOGUE = Closed(
@@ -116,14 +117,18 @@ def _write_output(output: Output) -> Record:
     if how := output.quantized:
         quantizer = how.quantizer.kind.name, how.quantizer.element.name, how.quantizer.rounding
         quantized = quantizer, how.axis, how.global_scale, how.part
-    return record_of(output, OUTPUT, columns=_write_columns(output.columns), quantized=quantized)
+    layout = "blocked" if how and how.quantizer.blocked else "plain"
+    columns = _write_columns(output.columns)
+    record = record_of(output, OUTPUT, columns=columns, quantized=quantized, scale_layout=layout)
+    return without_defaults(record, OUTPUT)
 
 
 def _read_output(record: Record) -> Output:
-    quantized = None
+    record = dict(record)
+    quantized, layout = None, record.pop("scale_layout")
     if record["quantized"]:
         (kind, element, rounding), axis, global_scale, part = record["quantized"]
-        quantizer = check_quantizer(kind, element, rounding, ValueError)
+        quantizer = check_quantizer(kind, element, rounding, ValueError, layout)
         quantized = Quantized(quantizer=quantizer, axis=axis, global_scale=global_scale, part=part)
     return built(Output, record, columns=_read_columns(record["columns"]), quantized=quantized)
 

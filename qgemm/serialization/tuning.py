@@ -99,6 +99,7 @@ def _output_text(output: Record) -> str:
     if output["quantized"]:
         quantizer, axis, scale, part = output["quantized"]
         options = f"{', '.join(quantizer)}, axis={axis}, global_scale=%{scale}"
+        options += ", blocked" * ("scale_layout" in output)
         return f"quantize({value}, {options}).{part}"
     if output["reduction"]:
         return f"{output['reduction']}({value}, axis={output['axis']})"

@@ -22,6 +22,11 @@ def _quantize_rows() -> partial[Any]:
     return partial(qgemm.quantize, x=_values(300, 328), scale="mx", dtype="e2m1")
 
 
+def _quantize_blocked() -> partial[Any]:
+    x = _values(300, 328).view(2, 150, 328)
+    return partial(qgemm.quantize, x=x, scale="nvfp4", dtype="e2m1", scale_layout="blocked")
+
+
 def _quantize_ragged() -> partial[Any]:
     ragged: dict[str, Any] = {
         "cu_seqlens": torch.tensor([3, 4, 4, 290]),
@@ -61,6 +66,7 @@ class PassCase(NamedTuple):
 
 PASSES = (
     PassCase("pass/quantize", _quantize_rows),
+    PassCase("pass/quantize-blocked", _quantize_blocked),
     PassCase("pass/quantize-ragged", _quantize_ragged),
     PassCase("pass/dequantize", _dequantize),
     PassCase("pass/combine", _combine),

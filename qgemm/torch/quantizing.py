@@ -65,16 +65,24 @@ def _tied(results: Sequence[Tensor], sources: Sequence[Tensor], reason: str) -> 
 
 
 def _quantize_by_operator(x: Tensor, quantizer: Quantizer, *ragged: Tensor | None) -> list[Tensor]:
-    return quantize_operator(x, *map(str, quantizer), *ragged)
+    return quantize_operator(x, *map(str, quantizer[:3]), *ragged, quantizer.blocked)
 
 
 def _dequantize_by_operator(x: Tensor, factors: Tensor, quantizer: Quantizer, *rest: Any) -> Tensor:
     return dequantize_operator(x, factors, str(quantizer.kind), str(quantizer.element), *rest)
 
 
-def _quantized(x: Tensor, kind: str, element: str, rounding: str, *ragged: Any) -> list[Tensor]:
-    quantizer = Quantizer(scale_kind(kind), ELEMENTS[element])
-    geometry = quantized_geometry(x, *ragged)
+def _quantized(
+    x: Tensor,
+    kind: str,
+    element: str,
+    rounding: str,
+    cu_seqlens: Tensor | None,
+    index: Tensor | None,
+    blocked: bool = False,
+) -> list[Tensor]:
+    quantizer = Quantizer(scale_kind(kind), ELEMENTS[element], rounding, blocked)
+    geometry = quantized_geometry(x, cu_seqlens, index)
     results = [quantizer.empty_values(geometry, x.device)]
     if not quantizer.kind.per_tensor:
         results.append(quantizer.empty_scales(geometry, x.device))
@@ -91,13 +99,14 @@ def quantize_operator(
     rounding: str,
     cu_seqlens: Tensor | None,
     index: Tensor | None,
+    blocked: bool = False,
 ) -> list[Tensor]:
-    quantizer = Quantizer(scale_kind(kind), ELEMENTS[element], rounding)
+    quantizer = Quantizer(scale_kind(kind), ELEMENTS[element], rounding, blocked)
     results = launch_quantize(x, quantizer, cu_seqlens, index)
     if x.is_cuda and x.numel() and results[0].numel():
         return results
     # With the kernel's strides, which tracers expect.
-    places = _quantized(x, kind, element, rounding, cu_seqlens, index)
+    places = _quantized(x, kind, element, rounding, cu_seqlens, index, blocked)
     return [place.copy_(result) for place, result in zip(places, results, strict=True)]
 
 

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 from cutlass import Int32, cute
 
 from qgemm.backends.common.arguments import Arguments
-from qgemm.backends.common.dsl.flow import Cell, clamp, larger, repeat_while, select, smaller, when
+from qgemm.backends.common.dsl.flow import (
+    Cell,
+    clamp,
+    larger,
+    loop,
+    repeat_while,
+    select,
+    smaller,
+    when,
+)
 from qgemm.planner.config.kernel import WARP
 
 _IDS_MAY_DECREASE = {"static": False, "dynamic": False, "one_tile": False, "clc": True}
@@ -31,6 +40,15 @@ def group_span(arguments: Arguments, group: Any, valid: Any = True) -> tuple[Any
         return Int32(0), _entry(arguments, "counts", group, valid, arguments.sizes.m)
     start, end = boundary(arguments, group, valid), boundary(arguments, group + 1, valid)
     return start, larger(end - start, 0)
+
+
+def blocks_before(arguments: Arguments, group: Any, block: int) -> Any:
+    """How many blocks the earlier groups fill, each padded apart. A whole warp calls it."""
+    total, lane = Cell(Int32(0)), cute.arch.lane_idx()
+    for first in loop(0, group, WARP):
+        length = group_span(arguments, first + lane, first + lane < group)[1]
+        total.value += (length + block - 1) >> (block.bit_length() - 1)
+    return Int32(cute.arch.warp_redux_sync(total.value, "add"))
 
 
 def owned_rows(arguments: Arguments, batch: Any) -> tuple[Any, Any]:

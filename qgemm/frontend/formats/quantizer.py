@@ -18,6 +18,10 @@ class Quantizer(NamedTuple):
     kind: ScaleKind
     element: Element
     rounding: str = "ceil"
+    blocked: bool = False  # the layout of its scales
+
+    def __str__(self) -> str:
+        return f"{self.kind}, {self.element}, {self.rounding}" + ", blocked" * self.blocked
 
     def empty_values(self, geometry: Geometry, device: torch.device | str) -> Tensor:
         """Each line starts on 16 bytes, as kernels want it."""
@@ -29,11 +33,16 @@ class Quantizer(NamedTuple):
 
     def empty_scales(self, geometry: Geometry, device: torch.device | str) -> Tensor:
         shape = (*geometry.leading, *geometry.scale_extents(self.kind))
+        shape = geometry.blocked_shape(self.kind) if self.blocked else shape
         return torch.empty(shape, dtype=self.kind.type.dtype, device=device)
 
 
 def check_quantizer(
-    name: object, dtype: object, rounding: object, error: Callable[[str], Exception]
+    name: object,
+    dtype: object,
+    rounding: object,
+    error: Callable[[str], Exception],
+    scale_layout: object = "plain",
 ) -> Quantizer:
     if not isinstance(name, str) or name not in SCALE_KINDS:
         raise error(f"scale is {name!r}; it needs to be one of {tuple(SCALE_KINDS)}")
@@ -45,7 +54,10 @@ def check_quantizer(
     if rounding != "ceil" and (rounding != "floor" or not kind.power_of_two):
         roundings = f"'ceil', or for {kinds_that('power_of_two')} scales 'floor'"
         raise error(f"rounding is {rounding!r}; it needs to be {roundings}")
-    return Quantizer(kind, element, str(rounding))
+    if scale_layout != "plain" and (scale_layout != "blocked" or not kind.micro):
+        layouts = f"'plain', or for {kinds_that('micro')} scales 'blocked'"
+        raise error(f"scale_layout is {scale_layout!r}; it needs to be {layouts}")
+    return Quantizer(kind, element, str(rounding), scale_layout == "blocked")
 
 
 def _largest_of(x: Tensor, dimensions: tuple[int, ...]) -> Tensor:
@@ -72,7 +84,8 @@ def quantize_in_torch(
     cu_seqlens: Tensor | None,
     index: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    x, (kind, element, rounding) = x.float(), quantizer
+    """The scales are plain, whatever the quantizer's layout."""
+    x, (kind, element, rounding, _) = x.float(), quantizer
     if index is not None:
         x = scales.take(x, index.long(), index >= 0)
     rows, k = x.shape[-2:]

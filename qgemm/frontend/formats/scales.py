@@ -112,6 +112,15 @@ class Geometry(NamedTuple):
         columns = ceil_div(self.k, kind.block)
         return round_up(self.rows, TILE_ROWS), round_up(columns, TILE_COLUMNS)
 
+    def blocked_shape(self, kind: ScaleKind) -> tuple[int, ...]:
+        """Each ragged group is padded apart, so this has room for any grouping."""
+        rows, columns = self.blocked_extents(kind)
+        if self.ragged == "rows":
+            rows = block_count(self.rows, TILE_ROWS, self.groups) * TILE_ROWS
+        elif self.ragged == "k":
+            columns = block_count(self.k, TILE_COLUMNS * kind.block, self.groups) * TILE_COLUMNS
+        return *self.leading, rows, columns
+
 
 def blocked_offset(row: Any, column: Any, padded_columns: Any) -> Any:
     """Where the blocked layout keeps an entry. It takes tensors and traced integers alike."""
@@ -119,17 +128,16 @@ def blocked_offset(row: Any, column: Any, padded_columns: Any) -> Any:
     return tile * 512 + (row & 31) * 16 + ((row >> 5) & 3) * 4 + (column & 3)
 
 
-def unblock(blocked: Tensor, kind: ScaleKind, geometry: Geometry, bounds: Tensor | None) -> Tensor:
-    """Plain scales with K last, from the blocked layout."""
-    (rows, columns), device = geometry.scale_extents(kind), blocked.device
+def _blocked_places(
+    kind: ScaleKind, geometry: Geometry, bounds: Tensor | None, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Where a blocked matrix keeps each plain scale, and whether a group owns that scale."""
+    rows, columns = geometry.scale_extents(kind)
     padded_rows, padded_columns = geometry.blocked_extents(kind)
     row, column = torch.arange(rows, device=device)[:, None], torch.arange(columns, device=device)
-    flat = blocked.view(torch.uint8).flatten()
     if bounds is None or geometry.ragged is None or geometry.groups == 0:
-        each = padded_rows * padded_columns
-        matrices = flat[: math.prod(geometry.leading) * each]
         offset = blocked_offset(row, column, padded_columns)
-        return take(matrices.view(*geometry.leading, each), offset, offset >= 0)
+        return offset, offset >= 0
     if geometry.ragged == "rows":
         padded = ceil_div(bounds.diff(), TILE_ROWS) * TILE_ROWS
         group, within, valid = (x[:, None] for x in locate(bounds[:-1], bounds.diff(), rows))
@@ -140,7 +148,26 @@ def unblock(blocked: Tensor, kind: ScaleKind, geometry: Geometry, bounds: Tensor
         group, within, valid = locate(first_blocks(bounds, kind.block), counts, columns)
         offset = (padded.cumsum(0) - padded)[group] * padded_rows
         offset = offset + blocked_offset(row, within, padded[group])
-    return take(flat, offset, valid)
+    return offset, valid
+
+
+def unblock(blocked: Tensor, kind: ScaleKind, geometry: Geometry, bounds: Tensor | None) -> Tensor:
+    """Plain scales with K last, from the blocked layout."""
+    flat, leading = blocked.view(torch.uint8).flatten(), geometry.leading
+    if leading:
+        each = math.prod(geometry.blocked_extents(kind))
+        flat = flat[: math.prod(leading) * each].view(*leading, each)
+    return take(flat, *_blocked_places(kind, geometry, bounds, blocked.device))
+
+
+def to_blocked(plain: Tensor, kind: ScaleKind, geometry: Geometry, bounds: Tensor | None) -> Tensor:
+    """Undoes `unblock`. The padding is zeros."""
+    *leading, rows, columns = shape = geometry.blocked_shape(kind)
+    offset, valid = _blocked_places(kind, geometry, bounds, plain.device)
+    size, codes = rows * columns, plain.view(torch.uint8).flatten(-2)
+    places = torch.where(valid & (offset >= 0) & (offset < size), offset, size).flatten()
+    flat = codes.new_zeros((*leading, size + 1)).scatter(-1, places.expand_as(codes), codes)
+    return flat[..., :size].contiguous().view(shape).view(plain.dtype)
 
 
 def _tensor_counts(name: str, geometry: Geometry) -> list[int]:

@@ -143,8 +143,7 @@ class Program:
 
 def _describe(output: Output) -> str:
     if how := output.quantized:
-        names = ", ".join(map(str, how.quantizer))
-        options = f"{names}, axis={how.axis}, global_scale=%{how.global_scale}"
+        options = f"{how.quantizer}, axis={how.axis}, global_scale=%{how.global_scale}"
         return f"quantize(%{output.node}, {options}).{how.part}"
     if output.reduction:
         return f"{output.reduction}(%{output.node}, axis={output.axis})"

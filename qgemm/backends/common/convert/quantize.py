@@ -26,7 +26,7 @@ def largest_magnitude(values: Sequence[Any]) -> Any:
 
 
 def scale_for(largest: Any, quantizer: Quantizer, whole: Any = None) -> Scale:
-    kind, element, rounding = quantizer
+    kind, element, rounding, _ = quantizer
     ratio = largest / element.largest
     if not kind.micro:
         return Scale(ratio.bitcast(Int32), ratio)

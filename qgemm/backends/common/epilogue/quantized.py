@@ -21,9 +21,14 @@ from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
 from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, ROWS, held_columns
 from qgemm.backends.common.epilogue.reducers import max_of, warp_max
 from qgemm.backends.common.epilogue.subtile import SubTile
+from qgemm.backends.common.ragged import blocks_before
+from qgemm.backends.common.work import WorkTile
+from qgemm.frontend.formats.scales import TILE_COLUMNS, TILE_ROWS, blocked_offset
 from qgemm.frontend.ir.program import Output, output_name
+from qgemm.frontend.storage import View
 from qgemm.planner.config.epi_staging import quantizing_step
 from qgemm.planner.config.kernel import SCALE_BYTES, STRIP_ROWS, EpiTile
+from qgemm.values import ceil_div, round_up
 
 
 class QuantizedPair:
@@ -48,12 +53,20 @@ class QuantizedPair:
         width, columns = quantizing_step(self._context.desc, self._output), self._output.columns
         uniforms = [uniform_values(strip) for strip in strips]
         self._whole = uniforms[0][self._how.global_scale][0]
+        self._work, self._tiles_before = strips[0].work, self._count_tiles_before(strips[0].work)
         quantize = self._along_rows if self._how.axis == 0 else self._along_columns
         for offset in range(0, self._context.config.tile[1], width):
             subs = [replace(strip, epi_tile=EpiTile(offset, width, (), ())) for strip in strips]
             for segment in range(columns.segments):
                 pairs = zip(subs, uniforms, strict=True)
                 quantize([Evaluator(sub, accumulator, None, x) for sub, x in pairs], segment)
+
+    def _count_tiles_before(self, work: WorkTile) -> Any:
+        """Of blocked scales, along the result's ragged rows, that earlier groups fill."""
+        if not (self._quantizer.blocked and self._context.desc.varlen == "m"):
+            return None
+        rows = TILE_ROWS if self._how.axis else TILE_COLUMNS * self._block
+        return blocks_before(self._context.arguments, work.batch, rows)
 
     def _values(self, evaluator: Evaluator, segment: int) -> dict[int, list[Any]]:
         """This lane's top and bottom values by column, with zeros for padding."""
@@ -73,8 +86,27 @@ class QuantizedPair:
 
     def _store_scale(self, batch: Any, row: Any, column: Any, scale: Scale, valid: Any) -> None:
         for tensor in self._targets["scales"]:
-            address = tensor.address(batch, row, column)
+            if self._quantizer.blocked:
+                offset = self._blocked_offset(tensor.view, row, column)
+                # Offsets that go backwards would make the groups outgrow the tensor.
+                valid &= (offset >= 0) & (offset < tensor.view.rows * tensor.view.columns)
+                address = tensor.address(batch, 0) + offset
+            else:
+                address = tensor.address(batch, row, column)
             ptx.store_global(address, tensor.storage.element_bytes, [scale.stored], valid)
+
+    def _blocked_offset(self, view: View, row: Any, column: Any) -> Any:
+        """Of the scale that the plain layout has at this row and column."""
+        work, before = self._work, self._tiles_before
+        line, block = (row, column) if self._how.axis else (column, row)
+        if before is None:
+            return blocked_offset(Int64(line), block, view.columns)
+        if self._how.axis:
+            padded_line = Int64(before) * TILE_ROWS + line - work.start
+            return blocked_offset(padded_line, block, view.columns)
+        block -= work.start // self._block + work.batch
+        width = round_up(ceil_div(work.length, self._block), TILE_COLUMNS)
+        return Int64(before) * TILE_COLUMNS * view.rows + blocked_offset(Int64(line), block, width)
 
     def _store_codes(self, batch: Any, line: Any, k: Any, codes: Sequence[Any], valid: Any) -> None:
         """Neighbours along K. Lines are padded, so a pair may end one element past the last."""

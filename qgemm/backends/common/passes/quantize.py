@@ -22,6 +22,7 @@ from qgemm.backends.common.dsl.flow import Cell, clamp, loop, repeat_while, sele
 from qgemm.backends.common.epilogue.reducers import warp_max
 from qgemm.backends.common.passes.base import Pass
 from qgemm.frontend.formats.quantizer import Quantizer
+from qgemm.frontend.formats.scales import blocked_offset
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.config.kernel import WARP
 from qgemm.values import ceil_div
@@ -64,16 +65,18 @@ class Quantize(Pass):
     def _depth(self, tensors: dict[str, GlobalTensor]) -> Any:
         return Int32(tensors.get("index", tensors["x"]).view.columns)
 
+    def _rows(self, tensors: dict[str, GlobalTensor]) -> Any:
+        """Threads also fill the padding of blocked scales."""
+        return tensors["scales" if self.option.blocked else "x"].view.rows
+
     def blocks(self, tensors: dict[str, GlobalTensor]) -> Any:
-        view = tensors["values"].view
-        return (
-            view.matrices * ceil_div(view.rows, self.threads // _LANES) * self._stretches(tensors)
-        )
+        bands = ceil_div(self._rows(tensors), self.threads // _LANES)
+        return tensors["values"].view.matrices * bands * self._stretches(tensors)
 
     def locate(self, tensors: dict[str, GlobalTensor], *extras: Any) -> tuple[Any, ...]:
         block, thread = Int32(cute.arch.block_idx()[0]), cute.arch.thread_idx()[0]
         height, stretches = self.threads // _LANES, Int32(self._stretches(tensors))
-        bands = ceil_div(Int32(tensors["x"].view.rows), height)
+        bands = ceil_div(Int32(self._rows(tensors)), height)
         row = block // stretches % bands * height + thread // _LANES
         return (
             block // stretches // bands,
@@ -151,9 +154,16 @@ class _Line:
 
     def store_scale(self, scale: Scale, row: Any, column: Any, valid: Any) -> None:
         scales = self.tensors["scales"]
-        valid &= self.exists & (column < scales.view.columns)
-        address = scales.address(self.batch, row, column)
-        ptx.store_global(address, scales.storage.element_bytes, [scale.stored], valid)
+        if self.quantizer.blocked:
+            valid &= column < scales.view.columns
+            within = blocked_offset(Int64(row), column, scales.view.columns)
+            address = scales.address(self.batch, 0) + within
+            is_padding = (self.exists & (column * self.quantizer.kind.block < self.depth)) ^ True
+            stored = select(is_padding, 0, scale.stored)
+        else:
+            valid &= self.exists & (column < scales.view.columns)
+            address, stored = scales.address(self.batch, row, column), scale.stored
+        ptx.store_global(address, scales.storage.element_bytes, [stored], valid)
 
     def quantize_whole(self, first: Any) -> None:
         """Eight lanes read the row twice. The second time, it comes from the cache."""
