@@ -2,12 +2,12 @@ import pickle
 
 import pytest
 import torch
+from prologues import integers, normalised, positional, spread, two_bit
 
 import qgemm
 import qgemm.language as ql
 from qgemm import Spec, SpecError
 from qgemm.frontend.formats.elements import ELEMENTS
-from tests.prologues import integers, normalised, positional, spread, two_bit
 
 EXACT = {"out_dtype": torch.float32}
 GROUP = 16

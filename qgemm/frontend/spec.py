@@ -140,6 +140,8 @@ def _check_options(options: dict[str, Any]) -> None:
         raise SpecError(
             "gather=True with varlen='k' takes no packed a_dtype, nor an a_scale in blocks along K"
         )
+    if options["gather"] and varlen == "k" and options["a_prologue"]:
+        raise SpecError("a_prologue cannot be combined with gather=True and varlen='k'")
     if options["scale_layout"] == "blocked" and not (a_scale.micro or b_scale.micro):
         kinds = kinds_that("micro")
         raise SpecError(f"scale_layout='blocked' needs an a_scale or b_scale of {kinds}")

@@ -7,13 +7,14 @@ from itertools import permutations
 
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
-from qgemm.frontend.ir.program import WHOLE, Node, Program
+from qgemm.frontend.ir.program import ARGUMENTS, WHOLE, Node, Program
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import Copy, Storage
 from qgemm.lowering.arithmetic import Arithmetic, lower
 from qgemm.lowering.flatten import flatten_batches
 from qgemm.lowering.placement import ACROSS_K, Placed, place_all, spreads_groups
 from qgemm.lowering.prints import without_prints
+from qgemm.lowering.prologue import Affine, affine_form
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
 MAX_GRAIN = 256
@@ -49,6 +50,24 @@ class GemmDesc:
         return {
             k: v for program in (self.program, *prologues) for k, v in program.arguments.items()
         }
+
+    def dtype_of(self, node: Node) -> str | None:
+        """Of the tensor that a node reads, if it reads one."""
+        storage = self.storage.get(node.detail) if node.op in ARGUMENTS else None
+        return storage.dtype if storage else None
+
+    @cached_property
+    def packed_affine(self) -> Affine | None:
+        """B's prologue, where 16-bit arithmetic on pairs of codes gives what fp32 would."""
+        b = self.arithmetic.b
+        form = affine_form(b.program, "b") if b.program and b.element.unsigned else None
+        if form is None or b.program is None:
+            return None
+        zero = None if form.zero is None else self.dtype_of(b.program.nodes[form.zero])
+        small_zero = form.constant_zero(b.program) is not None or zero in ("int8", "uint8")
+        # Any other scale is split in two, whose smaller part needs bf16's range.
+        same_type = self.dtype_of(b.program.nodes[form.scale]) == b.staged.name
+        return form if small_zero and (same_type or b.staged.exponent_bits == 8) else None
 
     @property
     def numbers(self) -> list[str]:

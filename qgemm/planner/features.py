@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from qgemm.planner.config.footprint import SECOND_PRODUCT_CYCLES, footprint
 from qgemm.planner.config.kernel import DEQUANT_CHUNK, STRIP_ROWS, WARP, KernelConfig
 from qgemm.planner.config.roles import COPIERS
+from qgemm.planner.decoding import decoding_slots
 
 Array = NDArray[Any]
 
-_DEQUANT_SLOTS = {2: 3.2, 4: 3.2, 6: 5.5, 8: 3.6, 16: 2.0, 32: 1.5}  # an element, by its bits
 _SCALE_SLOTS = 12  # to load a scale that many columns share, and multiply it by the rows'
 _THREAD_STORE_CYCLES = 12  # an element, where threads store in place of TMA
 _COPY_SLOTS = 40  # to copy 32 words of scales: unmeasured, so high enough to favour TMA
@@ -86,9 +86,7 @@ def _loading(config: KernelConfig) -> dict[str, float]:
         "fetched_lines": sum(f.boxes * f.box.lines / f.sharers for f in loads if f.by == "tma"),
         **{f"{load.name}_bytes": load.loaded_bytes for load in loads},
         "dequant_slots": sum(
-            math.ceil(load.extent / 64)
-            * DEQUANT_CHUNK
-            * _DEQUANT_SLOTS[arithmetic.operand(load.name).bits]
+            math.ceil(load.extent / 64) * DEQUANT_CHUNK * decoding_slots(config.desc, load.name)
             for load in loads
             if load.by == "dequant"
         ),
@@ -113,7 +111,7 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
         "reduce_groups": config.reduce_groups,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,
         "smem_bytes": config.smem_reads + sum(load.stage_bytes for load in config.loads),
-        "fragment_slots": in_registers and n * k / _LANES * _DEQUANT_SLOTS[arithmetic.b.bits],
+        "fragment_slots": in_registers and n * k / _LANES * decoding_slots(config.desc, "b"),
         "promotions": promotions,
         "promotion_slots": sums * (2 if each_its_own else 1)
         + promotions * shared_scales * _SCALE_SLOTS,

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from cutlass import Float32, Int32, cute
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from qgemm.backends.common.accumulator import Accumulator
@@ -13,10 +13,10 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.convert.dequantize import decode_four, permute, signed, times
 from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.dsl.flow import either
-from qgemm.backends.common.smem import block_offset, swizzled
+from qgemm.backends.common.smem import swizzled
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.weight_scales import ScaleAt, SmallScales, StripScales
-from qgemm.backends.sm90.wgmma import MmaTile, declare_descriptor, descriptor
+from qgemm.backends.sm90.wgmma import MmaTile, descriptor, multiply_fragments, settled
 from qgemm.frontend.formats.elements import Element
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
@@ -127,8 +127,7 @@ class DequantWgmma:
         small: SmallScales | None,
     ) -> None:
         """While one group is dequantised, the next one loads and the last one is multiplied."""
-        load, count = self._context.config.loads[0], sums.columns // 2
-        name = self._target.ptx
+        load = self._context.config.loads[0]
         columns = descriptor(load, self._context.stage_address(load, stage))
         if small:
             scales = dict(enumerate(map(small.of_strip, self._first_lines)))
@@ -141,20 +140,4 @@ class DequantWgmma:
                 for block in range(first, first + K_BLOCKS)
             ]
             words = following
-            warpgroup.fence()
-            for block, fragment in enumerate(fragments, first):
-                text = (
-                    f"{{ {declare_descriptor('columns', load, count + 4)} "
-                    f"wgmma.mma_async.sync.aligned.m64n{sums.columns}k16.f32.{name}.{name} "
-                    f"{ptx.registers(0, count)}, {ptx.registers(count, 4)}, columns, "
-                    f"{int(block > 0 or not overwrite)}, 1, 1, {int(not load.k_major)}; }}"
-                )
-                operands = *fragment, columns + (block_offset(load, block) >> 4)
-                results = ptx.assemble(text, [Float32] * count, *operands, updating=sums.get(strip))
-                sums.put(strip, 0, results)
-            warpgroup.commit_group()
-
-
-def settled(words: Sequence[Any]) -> list[Any]:
-    """Keeps the compiler from computing these after the fence that must follow them."""
-    return ptx.assemble("", [Int32] * len(words), updating=words)
+            multiply_fragments(self._context, sums, strip, first, fragments, columns, overwrite)

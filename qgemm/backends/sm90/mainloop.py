@@ -13,6 +13,7 @@ from qgemm.backends.common.dsl.flow import Cell, loop
 from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.dequant_wgmma import DequantWgmma
+from qgemm.backends.sm90.prologue_wgmma import ByteWgmma, PrologueWgmma
 from qgemm.backends.sm90.transpose import transposed
 from qgemm.backends.sm90.transposing_wgmma import TransposingWgmma
 from qgemm.backends.sm90.wgmma import DSL_TYPES, InlineWgmma, MmaTile, Wgmma
@@ -30,7 +31,11 @@ class _WgmmaMainloop(Mainloop):
         else:
             self.whole = MmaTile(mma_group.first_row, config.mma_group_rows, 0, n)
 
-    def wgmma(self, work: WorkTile, mma_tile: MmaTile) -> Wgmma | InlineWgmma | DequantWgmma:
+    def wgmma(
+        self, work: WorkTile, mma_tile: MmaTile
+    ) -> Wgmma | InlineWgmma | DequantWgmma | ByteWgmma:
+        if self.context.desc.arithmetic.decodes_to_bytes:
+            return ByteWgmma(self.context, mma_tile, work)
         if self.context.config.dequantizes_in_registers:
             return DequantWgmma(self.context, mma_tile, work)
         inline = self.context.desc.arithmetic.a.staged.name not in DSL_TYPES
@@ -70,7 +75,8 @@ class DequantMainloop(_WgmmaMainloop):
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
         stages, state = self.context.stages, self.state
-        wgmma = DequantWgmma(self.context, self.whole, work)
+        kind = PrologueWgmma if self.context.desc.arithmetic.b.program else DequantWgmma
+        wgmma = kind(self.context, self.whole, work)
         sums = Accumulator(self.whole.strips, self.whole.columns, Float32).filled()
         for _ in loop(0, work.k_tiles(self.context.arguments)):
             wgmma.look_ahead()
@@ -116,14 +122,15 @@ class PromotingMainloop(_WgmmaMainloop):
         sums = Accumulator(1, width, sum_type(context.desc))
         for _ in loop(0, work.k_tiles(context.arguments)):
             for *_, wgmma in parts:
-                if isinstance(wgmma, DequantWgmma):
+                if isinstance(wgmma, DequantWgmma | ByteWgmma):
                     wgmma.look_ahead()
             context.stages.wait_until_full(self.state)
             stage = self.state.index.value
             for number, (strip, part, wgmma) in enumerate(parts, 1):
                 wgmma.issue(sums, stage, overwrite=True)
                 row = part.first_row + (context.warp & 3) * STRIP_ROWS
-                factors = StageScales(context, stage, row)
+                own = wgmma.scales() if isinstance(wgmma, ByteWgmma) else (None, None)
+                factors = StageScales(context, stage, row, own)
                 warpgroup.wait_group(0)
                 if number == len(parts) and factors.all_read:
                     self._release(stage)

@@ -11,8 +11,7 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import select
 from qgemm.backends.common.smem import block_offset, swizzled
-from qgemm.backends.sm90.dequant_wgmma import settled
-from qgemm.backends.sm90.wgmma import MmaTile, declare_descriptor, descriptor, sides
+from qgemm.backends.sm90.wgmma import MmaTile, declare_descriptor, descriptor, settled, sides
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
 from qgemm.planner.config.kernel import K_BLOCKS, LINE_BYTES, STRIP_ROWS, OperandLoad
 

@@ -1,5 +1,6 @@
 """One rectangle of a warpgroup's product: the WGMMA instructions that multiply a stage of it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -18,7 +19,7 @@ from qgemm.backends.common.smem import (
     uniform,
 )
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
-from qgemm.planner.config.kernel import K_BLOCKS, LINE_BYTES, OperandLoad
+from qgemm.planner.config.kernel import K_BLOCK_BYTES, K_BLOCKS, LINE_BYTES, OperandLoad
 
 DSL_TYPES = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "int8": cutlass.Int8}
 
@@ -53,6 +54,40 @@ def declare_descriptor(name: str, load: OperandLoad, operand: int) -> str:
     """PTX that joins an operand of the instruction, the lower word, to the constant upper one."""
     upper = -swizzle_bits(load.box) % 4 << 30 | matrix_strides(load)[1] >> 4
     return f".reg .b64 {name}; mov.b64 {name}, {{${operand}, {upper}}};"
+
+
+def settled(words: Sequence[Any]) -> list[Any]:
+    """Keeps the compiler from computing these after the fence that must follow them."""
+    return assemble("", [Int32] * len(words), updating=words)
+
+
+def multiply_fragments(
+    context: Context,
+    sums: Accumulator,
+    strip: int,
+    first_block: int,
+    fragments: Sequence[Sequence[Any]],
+    columns: Any,
+    overwrite: bool,
+) -> None:
+    """One group of instructions: B's fragments by the stage of A whose descriptor is `columns`."""
+    load, count = context.config.loads[0], sums.columns // 2
+    a, b = (operand.staged for operand in context.desc.arithmetic.operands)
+    name = f"m64n{sums.columns}k{8 * K_BLOCK_BYTES // a.bits}.{'s32' if a.integer else 'f32'}"
+    options = ", 1, 1" * (not a.integer) + f", {int(not load.k_major)}" * (a.bits == 16)
+    warpgroup.fence()
+    for block, fragment in enumerate(fragments, first_block):
+        text = (
+            f"{{ {declare_descriptor('columns', load, count + 4)} "
+            f"wgmma.mma_async.sync.aligned.{name}.{b.ptx}.{a.ptx} "
+            f"{registers(0, count)}, {registers(count, 4)}, columns, "
+            f"{int(block > 0 or not overwrite)}{options}; }}"
+        )
+        operands = *fragment, columns + (block_offset(load, block) >> 4)
+        sums.put(
+            strip, 0, assemble(text, [sums.dtype] * count, *operands, updating=sums.get(strip))
+        )
+    warpgroup.commit_group()
 
 
 class Wgmma:

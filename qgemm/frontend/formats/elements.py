@@ -84,6 +84,10 @@ class Unsigned(Element):
 
     integer = packed = unsigned = True
 
+    def position(self, k: int) -> int:
+        """A code's lowest bit, counted from the start of its line."""
+        return k * self.bits
+
     def unpack(self, stored: Tensor) -> Tensor:
         fields = [stored >> bit & (1 << self.bits) - 1 for bit in range(0, 8, self.bits)]
         return torch.stack(fields, -1).flatten(-2)
@@ -104,6 +108,9 @@ class UnsignedInFragments(Unsigned):
     """
 
     run = 32
+
+    def position(self, k: int) -> int:
+        return 4 * (k // 32 * 32 + k % 8 // 2 * 8 + k % 2 * 4 + k % 32 // 8)
 
     def unpack(self, stored: Tensor) -> Tensor:
         codes = super().unpack(stored)

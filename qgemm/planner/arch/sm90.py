@@ -3,6 +3,7 @@
 from qgemm.errors import PlanError
 from qgemm.frontend.ir.program import Output
 from qgemm.lowering.problem import GemmDesc
+from qgemm.lowering.prologue import blocks_along_k
 from qgemm.planner.config.build import (
     TILE_WIDTHS,
     ArchConfig,
@@ -13,6 +14,7 @@ from qgemm.planner.config.build import (
 )
 from qgemm.planner.config.kernel import (
     COOPERATIVE,
+    K_BLOCK_BYTES,
     LINE_BYTES,
     PINGPONG,
     STRIP_ROWS,
@@ -41,6 +43,8 @@ CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 _PINNABLE_CLUSTERS = (*CLUSTERS, (4, 2), (2, 4), (8, 1), (1, 8))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _LARGEST_STAGE = 2**21  # multiply-adds, where a stage is deepened to give narrow weights long lines
+_DEEPEST_STAGE = 256  # elements, all of whose fragments are in registers at once
+_MOST_FETCHED_BLOCKS = 16
 _FRAGMENT_ADDRESSES = 8  # registers, with those that put a fragment's words in order
 _TALLEST_ALONE = 128  # rows of a swapped tile that one warpgroup transposes and multiplies
 _STAGES_BESIDE_L1 = 163 << 10  # bytes: L1 has what shared memory leaves of 256 KiB
@@ -81,6 +85,8 @@ def _check_registers(
 
 def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     (m, n), promotes = tiling.tile, desc.arithmetic.promotes
+    if desc.arithmetic.decodes_to_bytes:
+        raise PlanError("4-bit weights by an 8-bit a need schedule='swapped'")
     pingpong_groups = tiling.layout.pingpong_groups
     warpgroups = 3 if (m, pingpong_groups) == (3 * WGMMA_ROWS, 1) else 2
     # Promotion also holds one instruction's sums, so the widest tile goes in two halves.
@@ -114,14 +120,22 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     if desc.symmetric or desc.varlen == "k":
         raise PlanError("a swapped tile takes neither symmetric=True nor varlen='k'")
     if "shared memory" in (arithmetic.a.decode_at, arithmetic.b.decode_at):
-        raise PlanError("a swapped tile dequantises only a 4-bit or 8-bit b")
+        raise PlanError(
+            "a swapped tile dequantises only a 4-bit or 8-bit b, and runs a prologue only on b's "
+            "integers, without block scales"
+        )
     narrow, depth = arithmetic.dequantizes("b"), line_depth(desc)
     if narrow and not arithmetic.promotes and desc.storage["a"].order == "row":
         deepest = min(8 * LINE_BYTES // arithmetic.b.bits, _LARGEST_STAGE // (m * n))
         depth = 1 << deepest.bit_length() - 1
-    tile, parts, layers = (m, n, depth), n // (warps * STRIP_ROWS), depth // line_depth(desc)
+    parts = n // (warps * STRIP_ROWS)
+    while depth > line_depth(desc) and _is_too_deep(desc, parts, depth):
+        depth //= 2
+    if depth * arithmetic.b.bits < 8 * K_BLOCK_BYTES:
+        raise PlanError(f"this tile would load b in lines of under {K_BLOCK_BYTES} bytes")
+    tile, layers = (m, n, depth), depth // line_depth(desc)
     loads = plan_loads(desc, tile, tiling.cluster, narrow_b=narrow)
-    fragments = narrow * (parts * depth // 4 + 16)
+    fragments = narrow * (parts * depth // 4 + 16) + 2 * _fetched_blocks(desc, parts, depth)
     held = (parts + arithmetic.promotes) * m // 2 + fragments
     duty = "dequantises B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
     roles = register_roles(desc, loads, 2, held, duty)
@@ -133,6 +147,17 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
         useful_stages=_useful_stages(desc, loads),
         transposing_bytes=8 * n * SUM_BYTES,
     )  # fmt: skip
+
+
+def _fetched_blocks(desc: GemmDesc, strips: int, depth: int) -> int:
+    """The entries of its prologue's `Blocks` that a thread loads for a stage of B."""
+    program = desc.arithmetic.b.program
+    steps = blocks_along_k(program, "b").values() if program else ()
+    return sum(2 * strips * ceil_div(depth, step) for step in steps)
+
+
+def _is_too_deep(desc: GemmDesc, strips: int, depth: int) -> bool:
+    return depth > _DEEPEST_STAGE or _fetched_blocks(desc, strips, depth) > _MOST_FETCHED_BLOCKS
 
 
 def _works_down_columns(output: Output) -> bool:

@@ -134,6 +134,7 @@ class OperandLoad(NamedTuple):
     edge_lines: int = 0  # of the small boxes that load a tile at the edge; 0 if it loads whole
     segments: int = 1  # stretches of the tile that each meet an edge, as the halves of B do
     overlap: int = 0  # lines that load twice, where the sharers cannot divide the extent evenly
+    looks_ahead: bool = True  # whether threads that dequantise it have registers for a second stage
 
     @property
     def edge_key(self) -> str:

@@ -13,6 +13,7 @@ from qgemm.planner.config.kernel import LINE_BYTES, Box, MicroscaleLoad, Operand
 from qgemm.values import ceil_div, round_up
 
 _DEQUANT_CHUNKS = 4  # that a dequantising thread has registers for, twice over
+_DEQUANT_WORDS = 8 * _DEQUANT_CHUNKS  # the registers that those take, at 8 bits an element
 
 
 class StageLoads(NamedTuple):
@@ -69,6 +70,9 @@ def plan_loads(
         raise PlanError(
             f"the dequantising warps take at most {64 * _DEQUANT_CHUNKS} rows and columns"
         )
+    bits = {x.name: desc.arithmetic.operand(x.name).bits for x in (a, b) if x.by == "dequant"}
+    if sum(ceil_div(x.extent, 64) * bits.get(x.name, 0) for x in (a, b)) > _DEQUANT_WORDS:
+        a, b = (x._replace(looks_ahead=bits.get(x.name, 0) <= 8) for x in (a, b))
     return StageLoads(
         (a, b), tuple(_scale_loads(desc, m, n)), tuple(_microscale_loads(desc, tile, narrow_b))
     )

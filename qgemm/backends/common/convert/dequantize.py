@@ -48,11 +48,17 @@ def dequantize(words: Words, element: Element, target: Element, scale: Any) -> l
     """Eight words of `target` pairs. `scale` may be None."""
     if isinstance(element, Minifloat) and element.bits == 4:
         return _dequantize_fp4(words, element, target, scale)
+    return codec.pack(decode_run(words, element, scale), target.name)
+
+
+def decode_run(words: Words, element: Element, scale: Any = None) -> list[Any]:
+    """As fp32."""
     if element.bits == 6:
         x, y, z = words
         words = [x, permute(x, y, 0x0543), permute(y, z, 0x0432), z >> 8]
-    values = [value for word in words for value in decode_four(word, element, scale)]
-    return codec.pack(values, target.name)
+    elif element.bits == 4:
+        words = [half for word in words for half in (word, word >> 16)]
+    return [value for word in words for value in decode_four(word, element, scale)]
 
 
 def decode_four(word: Any, element: Element, scale: Any = None) -> list[Any]:

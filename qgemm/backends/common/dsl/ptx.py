@@ -69,8 +69,8 @@ def store_global(address: Any, nbytes: int, words: Words, valid: Any = True) -> 
     assemble(text, [], Int64(address), Boolean(valid), *words)
 
 
-def prefetch_global(address: Any, valid: Any = True) -> None:
-    assemble("@$1 prefetch.global.L1 [$0];", [], Int64(address), Boolean(valid))
+def prefetch_global(address: Any, valid: Any = True, level: int = 1) -> None:
+    assemble(f"@$1 prefetch.global.L{level} [$0];", [], Int64(address), Boolean(valid))
 
 
 def load_shared(address: Any, nbytes: int, valid: Any = True) -> Words:

@@ -45,7 +45,13 @@ def _constant(node: Node) -> Any:
 
 
 def look_up(node: Node, arguments: Arguments, batch: Any, indices: Sequence[Any]) -> Any:
-    """An entry of a `Table` or of `Blocks`."""
+    return arguments.tensors[node.detail].load(*table_entry(node, arguments, batch, indices))
+
+
+def table_entry(
+    node: Node, arguments: Arguments, batch: Any, indices: Sequence[Any]
+) -> tuple[Any, Any]:
+    """The address of an entry of a `Table` or of `Blocks`, and whether there is one."""
     table = arguments.tensors[node.detail]
     extents = (table.view.matrices, table.view.rows, table.view.columns)[-len(indices) :]
     valid = True
@@ -53,7 +59,7 @@ def look_up(node: Node, arguments: Arguments, batch: Any, indices: Sequence[Any]
         valid = (index >= 0) & (index < extent) & valid
     matrix, row, column = (0, 0, *indices)[-3:]
     matrix = table.matrix(batch) if node.op == "blocks" else matrix
-    return table.load(table.base + table.offset(row, column, matrix), valid)
+    return table.base + table.offset(row, column, matrix), valid
 
 
 class ColumnLeaf:

@@ -51,11 +51,14 @@ class ScaleCopier:
 class StageScales:
     """What a lane multiplies one strip's sums of one stage by. None stands for one."""
 
-    def __init__(self, context: Context, stage: Any, strip_row: Any) -> None:
+    def __init__(
+        self, context: Context, stage: Any, strip_row: Any, own_rows: Pair = (None, None)
+    ) -> None:
+        """`own_rows` are scales of the lane's two rows that did not come with the stage."""
         self._context, self._stage, self._lane = context, stage, cute.arch.lane_idx()
         loads = {load.name: load for load in context.config.scale_loads}
         down, across = "ba" if context.config.swap_ab else "ab"
-        self._across, self._rows = loads.get(across), (None, None)
+        self._across, self._rows = loads.get(across), own_rows
         if load := loads.get(down):
             rows = (strip_row + (self._lane >> 2) + row for row in (0, 8))
             top, bottom = (self._load(load, row >> load.run.bit_length() - 1)[0] for row in rows)

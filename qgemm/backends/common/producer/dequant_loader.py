@@ -9,6 +9,7 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.convert.dequantize import RUN, decode_scale, dequantize
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, clamp, loop, select, when
+from qgemm.backends.common.producer.prologue_loader import PrologueChunks
 from qgemm.backends.common.smem import swizzled
 from qgemm.backends.common.work import WorkTile
 from qgemm.frontend.storage import ALIGNMENT
@@ -70,7 +71,7 @@ class _Chunk:
             kept = self._bits_left(k) - 32 * index
             cell.value &= select(kept >= 32, -1, (Int32(1) << clamp(kept, 0, 31)) - 1)
 
-    def store(self, words: Sequence[Any], stage: Any) -> None:
+    def store(self, words: Sequence[Any], stage: Any, k: Any) -> None:
         load, per_run = self._load, RUN * self._operand.bits // 32
         codes = words[self._bytes // 4 :]
         scales = [decode_scale(byte, self._operand.scale) for byte in codes] or [None]
@@ -92,12 +93,13 @@ def load_and_dequantize(context: Context) -> None:
     state = stages.state(producer=True)
     context.wait_for_previous_kernel()
     for work in context.work_tiles.tiles():
-        chunks = [
-            _Chunk(context, load, work, thread, first)
-            for load in config.loads
-            if load.by == "dequant"
-            for first in range(0, load.extent, lines)
-        ]
+        chunks: list[_Chunk | PrologueChunks] = []
+        for load in (load for load in config.loads if load.by == "dequant"):
+            if context.desc.arithmetic.operand(load.name).program:
+                chunks.append(PrologueChunks(context, load, work, thread))
+            else:
+                firsts = range(0, load.extent, lines)
+                chunks += [_Chunk(context, load, work, thread, first) for first in firsts]
         first_k = Int32(work.first_k_tile * depth)
         held = [[Cell(word) for word in chunk.load(first_k)] for chunk in chunks]
         for k_tile in loop(*work.k_range(context.arguments)):
@@ -108,7 +110,7 @@ def load_and_dequantize(context: Context) -> None:
             following = [chunk.load(k + depth) for chunk in chunks]
             stages.wait_until_free(state)
             for chunk, cells in zip(chunks, held, strict=True):
-                chunk.store([cell.value for cell in cells], state.index.value)
+                chunk.store([cell.value for cell in cells], state.index.value, k)
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
             with cute.arch.elect_one():

@@ -1,0 +1,171 @@
+"""An MMA's fragments from B's integer codes, as they are staged: the prologue runs in registers.
+
+Of each 8 codes along K, lane q of a row's four takes 2q and 2q + 1.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from cutlass import Int32, cute
+
+from qgemm.backends.common.context import Context
+from qgemm.backends.common.convert.affine import affine_pair, side_by_side
+from qgemm.backends.common.convert.dequantize import permute
+from qgemm.backends.common.convert.prologue import Prologue, Stretch
+from qgemm.backends.common.dsl import ptx
+from qgemm.backends.common.dsl.flow import Cell, select
+from qgemm.backends.common.smem import swizzled
+from qgemm.backends.common.work import WorkTile
+from qgemm.frontend.storage import ALIGNMENT
+from qgemm.lowering.prologue import affine_form, blocks_along_k
+from qgemm.planner.config.kernel import K_BLOCKS
+
+_BLOCK = 16  # elements along K, of a 16-bit instruction
+_PREFETCHED_STAGES = 4  # how far ahead blocks go to L2
+
+
+class _Codes:
+    """One thread's lines of one tile. Each strip is 16 lines, from one of `first_lines`."""
+
+    def __init__(self, context: Context, work: WorkTile, first_lines: Sequence[Any]) -> None:
+        arguments, self._lane = context.arguments, cute.arch.lane_idx()
+        self._context, self._first_lines, self._depth = context, first_lines, context.config.tile[2]
+        self._operand, self._load = context.desc.arithmetic.swapped.b, context.config.loads[1]
+        own = [first + (self._lane >> 2) + row for first in first_lines for row in (0, 8)]
+        lines = [work.source_line(arguments, "b", line) for line in own]
+        self._prologue = Prologue(arguments, work, self._operand, lines)
+        self._blocks = blocks_along_k(self._prologue.program, "b")
+        self._next_k = Cell(Int32(work.first_k_tile * self._depth))
+        self._ahead = {key: list(map(Cell, words)) for key, words in self._fetch().items()}
+
+    def _fetch(self) -> dict[Any, ptx.Words]:
+        k, arguments, fetched = self._next_k.value, self._context.arguments, {}
+        stretch = Stretch(self._prologue, k, self._depth)
+        for index, step in self._blocks.items():
+            nbytes = arguments.desc.storage[
+                self._prologue.program.nodes[index].detail
+            ].element_bytes
+            for offset in range(0, self._depth, step):
+                for line in range(len(self._prologue.lines)):
+                    if (key := stretch.key(index, line, offset)) not in fetched:
+                        address, valid = stretch.entry(index, line, offset)
+                        fetched[key] = ptx.load_global(address, nbytes, valid, whole_line=True)
+            # A row's four lanes divide a later stage among them.
+            later = k + _PREFETCHED_STAGES * self._depth + (self._lane & 3) * (self._depth // 4)
+            ptx.prefetch_global(*Stretch(self._prologue, later, 1).entry(index, 0, 0), level=2)
+        return fetched
+
+    def look_ahead(self) -> None:
+        """Once for each stage, before the wait for it: the next one's `Blocks` start to load."""
+        self.k = self._next_k.value
+        self._next_k.value = self.k + self._depth
+        self._fetched = {key: [x.value for x in cells] for key, cells in self._ahead.items()}
+        for key, words in self._fetch().items():
+            for cell, word in zip(self._ahead[key], words, strict=True):
+                cell.value = word
+
+    def stretch(self) -> Stretch:
+        """The prologue over this stage, at offsets of 8i and 8i + 1 from the lane's first code."""
+        stretch = Stretch(self._prologue, self.k + 2 * (self._lane & 3), self._depth)
+        stretch.fetched.update(self._fetched)
+        return stretch
+
+    def _address(self, stage: Any, strip: int, line: Any, byte: Any) -> Any:
+        box, first = self._load.box, self._first_lines[strip]
+        offset = swizzled((first + line) * box.pitch, box) ^ byte
+        return self._context.stage_address(self._load, stage) + offset
+
+
+class CodeFragments(_Codes):
+    """For 16-bit instructions, four of which make a group."""
+
+    def words(self, stage: Any, strip: int, first_block: int) -> Sequence[Any]:
+        """A group's codes: the top row's, and then the bottom one's."""
+        size, lane = _BLOCK * self._operand.bits // 8, self._lane
+        first = first_block * size
+        if self._operand.element.run > 1:
+            line, chunk = (lane & 7) + (lane >> 4 << 3), (lane & 8) * 2
+            return ptx.load_matrices(self._address(stage, strip, line, first + chunk), False)
+        return [
+            word
+            for row in (0, 8)
+            for at in range(first, first + K_BLOCKS * size, ALIGNMENT)
+            for word in ptx.load_shared(
+                self._address(stage, strip, (lane >> 2) + row, at), ALIGNMENT
+            )
+        ]
+
+    def _codes(self, row: Sequence[Any], eighth: int) -> Any:
+        """The lane's pair of a group's run of 8 codes, in the low bits of a word's halves."""
+        quad_lane, bits = self._lane & 3, self._operand.bits
+        if self._operand.element.run > 1:
+            return row[eighth // 4] >> 4 * (eighth % 4)
+        if bits == 2:
+            return side_by_side(row[eighth // 2] >> 16 * (eighth % 2) + 4 * quad_lane & 15, bits)
+        if bits == 4:
+            return side_by_side(permute(row[eighth], 0, quad_lane + 0x4440), bits)
+        assert bits == 8  # `prmt` extends each byte's sign
+        return permute(row[2 * eighth], row[2 * eighth + 1], quad_lane * 0x2222 + 0x9180)
+
+    @cached_property
+    def is_safe_past_k(self) -> bool:
+        """Whether what lies past K is finite, so that A's zeros there cancel it."""
+        return bool(self._context.desc.packed_affine) and self._operand.staged.exponent_bits == 8
+
+    def fragment(
+        self, stretch: Stretch, words: Sequence[Any], strip: int, block: int, masks: bool
+    ) -> list[Any]:
+        """With `masks`, what lies past K becomes zero."""
+        fragment, count = [], len(words) // 2
+        left = self._context.arguments.sizes.k - self.k - 2 * (self._lane & 3)
+        for eighth in (2 * block, 2 * block + 1):
+            for half in (0, 1):
+                codes = self._codes(words[half * count :][:count], eighth % (2 * K_BLOCKS))
+                place = 2 * strip + half, 8 * eighth
+                if self._context.desc.packed_affine:
+                    pair = affine_pair(stretch, *place, codes)
+                else:
+                    low = codes if self._operand.element.unsigned else codes << 16 >> 16
+                    pair = stretch.pair(*place, (low, codes >> 16))
+                if masks:
+                    pair &= select(left > 8 * eighth + 1, -1, select(left > 8 * eighth, 0xFFFF, 0))
+                fragment.append(pair)
+        return fragment
+
+
+class ByteFragments(_Codes):
+    """For 8-bit instructions: the codes less their zero. Their scale applies at promotion."""
+
+    def __init__(self, context: Context, work: WorkTile, first_lines: Sequence[Any]) -> None:
+        super().__init__(context, work, first_lines)
+        form = affine_form(self._prologue.program, "b")
+        assert form is not None
+        self._scale, zero = form.scale, form.constant_zero(self._prologue.program)
+        assert zero is not None
+        values = (torch.arange(16, device="cpu") - zero).float().to(self._operand.staged.dtype)
+        self._table = values.view(torch.int32).view(2, 2).tolist()
+
+    def scales(self) -> tuple[Any, Any]:
+        """Of the top row and the bottom one."""
+        stretch = self.stretch()
+        return stretch.value(self._scale, 0, 0), stretch.value(self._scale, 1, 0)
+
+    def fragment(self, stage: Any, block: int) -> list[Any]:
+        """Lane q takes codes 4q to 4q + 3 of 32, and those 16 further on."""
+        lane, rows = self._lane, []
+        for row in (0, 8):
+            byte = block * ALIGNMENT + (lane & 1) * 8
+            even, odd = ptx.load_shared(self._address(stage, 0, (lane >> 2) + row, byte), 8)
+            shift = (lane & 2) * 2
+            # From the lowest nibble up, it holds the lane's codes 0, 2, 4, 6, 1, 3, 5 and 7.
+            nibbles = (even >> shift) & 0x0F0F0F0F | (odd << 4 - shift) & ~0x0F0F0F0F
+            low, high = (self._look_up(x) for x in (nibbles, nibbles >> 16))
+            rows.append([permute(low, high, picks) for picks in (0x5140, 0x7362)])
+        return [word for both in zip(*rows, strict=True) for word in both]
+
+    def _look_up(self, nibbles: Any) -> Any:
+        """`prmt` looks four up at once, in each half of the table."""
+        lower, upper = (permute(x, y, nibbles & 0x7777) for x, y in self._table)
+        return permute(lower, upper, nibbles >> 1 & 0x4444 | 0x3210)

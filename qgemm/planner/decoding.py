@@ -1,0 +1,29 @@
+"""The issue slots that turning one of an operand's elements into a 16-bit value takes."""
+
+from functools import lru_cache
+
+from qgemm.frontend.ir.ops import OPS
+from qgemm.lowering.problem import GemmDesc
+from qgemm.lowering.prologue import variations
+
+_FORMAT_SLOTS = {4: 3.2, 6: 5.5, 8: 3.6}  # by the element's bits
+
+# Those of prologues are counted in SASS, and not yet timed.
+_AFFINE_SLOTS = 3.0
+_UNPACK_AND_PACK_SLOTS = 2.5
+_LEAF_SLOTS = {"per_row": 3, "per_column": 3, "tile": 3, "table": 10, "blocks": 10, "cast": 2}
+
+
+@lru_cache(maxsize=256)
+def decoding_slots(desc: GemmDesc, name: str) -> float:
+    operand = desc.arithmetic.operand(name)
+    if (program := operand.program) is None:
+        return _FORMAT_SLOTS[operand.bits]
+    if name == "b" and (desc.packed_affine or desc.arithmetic.decodes_to_bytes):
+        return _AFFINE_SLOTS
+    slots = _UNPACK_AND_PACK_SLOTS + operand.takes_codes  # a shuffle gives any function of a code
+    for node, varies in zip(program.nodes, variations(program, name), strict=True):
+        if varies.by_place or not operand.takes_codes:
+            each = OPS[node.op].cycles if node.op in OPS else _LEAF_SLOTS.get(node.op, 0)
+            slots += each if varies.by_element else each / varies.step
+    return slots
