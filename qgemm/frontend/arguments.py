@@ -38,7 +38,7 @@ class Domain(NamedTuple):
 
 def domain_of(name: str, varlen: str | None, shapes: Shapes) -> Domain:
     """Of "a" after any gather, of "b", or of "out"."""
-    rows, columns = {"a": "mk", "b": "kn", "out": "mn"}[name]
+    rows, columns = {"a": ("m", "k"), "b": ("k", "n"), "out": ("m", "n")}[name]
     ragged = {rows: "rows", columns: "columns"}.get(varlen or "")
     return Domain(getattr(shapes, rows), getattr(shapes, columns), shapes.groups, ragged)
 

@@ -42,7 +42,7 @@ def _key_of(
     handles: tuple[str, ...], options: tuple[Any, ...], names: tuple[str, ...], *constants: Any
 ) -> str:
     """Dynamo guards on each argument as it is read, so another spec compiles anew."""
-    functions = [epilogue_named(handle) if handle else None for handle in handles]
+    functions: list[Any] = [epilogue_named(handle) if handle else None for handle in handles]
     spec = Spec(**dict(zip(_FUNCTIONS + _OPTIONS, (*functions, *options), strict=True)))
     constexprs = dict(zip(names, constants, strict=True))
     identity = (spec, names, *(constant_key(*item) for item in constexprs.items()))
