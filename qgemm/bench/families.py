@@ -29,6 +29,7 @@ FAMILIES |= {
     "constant_b": tokens.constant_b_cases,
     "fp8_block": tokens.fp8_block_cases,
     "layouts": layouts.layouts_cases,
+    "block_scaled": narrow.block_scaled_cases,
     "sample": sampling.sample_cases,
     "dropout": sampling.dropout_cases,
 }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -28,6 +29,10 @@ def _dequantized(t: Tensors, name: str, kind: str, dtype: Any) -> Tensor:
     return qgemm.dequantize(t[name], t[f"{name}_scale"], kind, dtype, _K_AXIS[name]).bfloat16()
 
 
+def _narrow(t: Tensors) -> Tensors:
+    return {key: value for key, value in t.items() if not key.startswith("wide")}
+
+
 def fp8_cases() -> Iterator[BenchCase]:
     def make(m: int, n: int, k: int, a: str, b: str) -> Tensors:
         t = _quantized(operands([], m, n, k), torch.float8_e4m3fn, a=a, b=b)
@@ -50,16 +55,13 @@ def _narrow_case(wide: BenchCase, name: str, dtype: Any, spec: Spec, **kinds: st
         t = _quantized(wide.make(), dtype, **kinds)
         return t | {f"wide {x}": _dequantized(t, x, kind, dtype) for x, kind in kinds.items()}
 
-    def narrow(t: Tensors) -> Tensors:
-        return {key: value for key, value in t.items() if not key.startswith("wide")}
-
     def in_bf16(contender: Contender, t: Tensors) -> Tensor:
-        plain = {key: value for key, value in narrow(t).items() if not key.endswith("_scale")}
+        plain = {key: value for key, value in _narrow(t).items() if not key.endswith("_scale")}
         return contender(plain | {x: t[f"wide {x}"] for x in kinds})
 
     peers: dict[str, Contender] = {"torch": partial(in_bf16, wide.peers["torch"])}
     baselines = (("qgemm_bf16", partial(in_bf16, wide.run)),)
-    return BenchCase(f"narrow.{name}", wide.flops, make, spec, peers, None, baselines, narrow)
+    return BenchCase(f"narrow.{name}", wide.flops, make, spec, peers, None, baselines, _narrow)
 
 
 def narrow_cases() -> Iterator[BenchCase]:
@@ -70,3 +72,27 @@ def narrow_cases() -> Iterator[BenchCase]:
     mxfp4 = Spec(b_dtype="e2m1", b_scale="mx")
     for name in ("dense.llama8b_qkv", "skinny.decode_1", "skinny.decode_16"):
         yield _narrow_case(plain_case(name), f"{name.split('.')[1]}.mxfp4", "e2m1", mxfp4, b="mx")
+
+
+def block_scaled_cases() -> Iterator[BenchCase]:
+    """Beside bf16 copies of the values, and torch's own kernel where the GPU has one."""
+
+    def make(sizes: list[int], kind: str, dtype: torch.dtype, layout: str) -> Tensors:
+        t = operands([], *sizes)
+        for name, axis in _K_AXIS.items():
+            pair = qgemm.quantize(t[name], kind, dtype, axis, scale_layout=layout)[:2]
+            t[name], t[f"{name}_scale"] = pair
+            wide = qgemm.dequantize(pair[0], pair[1], kind, dtype, axis, scale_layout=layout)
+            t[f"wide {name}"] = wide.bfloat16()
+        return t
+
+    formats = {"mxfp8": ("mx", torch.float8_e4m3fn), "nvfp4": ("nvfp4", torch.float4_e2m1fn_x2)}
+    for label, layout in product(formats, ("blocked", "plain")):
+        kind, dtype = formats[label]
+        spec = Spec(a_scale=kind, b_scale=kind, scale_layout=layout)
+        peers: dict[str, Contender] = {"torch": lambda t: t["wide a"] @ t["wide b"]}
+        peers |= {"scaled_mm": by_scaled_mm} if layout == "blocked" else {}
+        for shape, (m, n, k) in WORKLOADS["block_scaled"].items():
+            inputs = partial(make, [m, n, k], kind, dtype, layout)
+            name = f"block_scaled.{label}.{layout}.{shape}"
+            yield BenchCase(name, 2 * m * n * k, inputs, spec, peers, select=_narrow)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import qgemm
-from qgemm.cli import bench, cache, checks, demo, plan, profile, tune
+from qgemm.cli import bench, cache, checks, demo, plan, profile, report, tune
 
 _COMMANDS = {
     "plan": ("show how a product would run; needs no GPU", plan.add_options),
@@ -16,6 +16,7 @@ _COMMANDS = {
     "selftest": ("check a kernel of each family against the reference", checks.add_selftest),
     "stress": ("fuzz, repeat or sanitize kernels", checks.add_stress),
     "bench": ("time qgemm beside torch, and quack if installed", bench.add_options),
+    "report": ("check and time this GPU, into one file to send", report.add_options),
     "demo": ("plan, compile and run one product", demo.add_options),
 }
 

@@ -25,7 +25,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="by default dense, skinny, swiglu, fused, symmetric, moe, fp8, narrow, skewed, "
         "masked, combine, invariant and scaling; on request tokens, constant_b, fp8_block, "
-        "layouts, layers, first_step and host. tokens.4096x4096 or 'tokens.*.16' names some cases",
+        "layouts, block_scaled, layers, first_step and host. "
+        "tokens.4096x4096 or 'tokens.*.16' names some cases",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the products there")
     parser.add_argument("--runs", type=count, default=3, help="report the median of this many")
