@@ -325,6 +325,11 @@ def attention_implementation(config: Any) -> str:
     return config._attn_implementation
 
 
+def saves_only_adapters(model: Any) -> bool:
+    """Whether transformers' own `add_adapter` was used on a model."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
 def function_of(node: Any) -> type | None:
     """The `torch.autograd.Function` that made a node of autograd's graph, if that is known."""
     return getattr(node, "_forward_cls", None)

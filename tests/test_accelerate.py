@@ -248,7 +248,8 @@ def test_what_it_does_not_recognise_it_leaves_alone(monkeypatch):
     assert_near(logits(qt.accelerate(model)), expected, EXACT)
     assert type(first.mlp.up_proj) is type(first.self_attn.q_proj) is nn.Linear
     other = nn.Sequential(nn.Linear(4, 4))
-    assert qt.accelerate(other) is other and type(other[0]) is nn.Linear
+    with pytest.warns(UserWarning, match="recognises nothing in Sequential"):
+        assert qt.accelerate(other) is other and type(other[0]) is nn.Linear
 
 
 @pytest.mark.parametrize(

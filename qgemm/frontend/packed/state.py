@@ -29,7 +29,12 @@ def write_state(plain: PlainWeight) -> dict[str, Tensor]:
     header |= {"weight_format": plain.format.name, "group_size": plain.group_size}
     text = torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu")
     tensors = zip(KEYS, (text, *plain[2:]), strict=True)
-    return {name: x.contiguous() for name, x in tensors if isinstance(x, Tensor)}
+    return {name: _alone(x.contiguous()) for name, x in tensors if isinstance(x, Tensor)}
+
+
+def _alone(tensor: Tensor) -> Tensor:
+    """Savers take tensors that share a storage, as the views of a joined weight do, for tied."""
+    return tensor if tensor.nbytes == tensor.untyped_storage().nbytes() else tensor.clone()
 
 
 def check_version(version: Any) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -60,6 +60,17 @@ class PackedWeight:
     @property
     def device(self) -> torch.device:
         return self.parts["codes"].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its stored codes. PEFT asks for it."""
+        return self.parts["codes"].dtype
+
+    @property
+    def data(self) -> NoReturn:
+        raise AttributeError(
+            "a PackedWeight cannot be changed in place; merge an adapter before packing"
+        )
 
     def to(self, device: torch.device | str | int) -> "PackedWeight":
         """The weight on that device: itself if it is there, and otherwise a finished copy."""

@@ -9,6 +9,7 @@ from qgemm import compat
 from qgemm.torch.transformers import epilogues
 from qgemm.torch.transformers.norm import Residual, as_rows
 from qgemm.torch.transformers.projection import (
+    PROJECTION,
     Projection,
     Rows,
     Specs,
@@ -18,9 +19,9 @@ from qgemm.torch.transformers.projection import (
 )
 from qgemm.torch.transformers.stock import is_dense, name_of
 
-_PROJECTION, _ROTATED = Specs.of(epilogues.projection), Specs.of(epilogues.rotated_heads)
+_ROTATED = Specs.of(epilogues.rotated_heads)
 _SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
-_SHARED_VOCABULARY = """ALL_ATTENTION_FUNCTIONS _attn_implementation apply_rotary_pos_emb
+SHARED_VOCABULARY = """ALL_ATTENTION_FUNCTIONS _attn_implementation apply_rotary_pos_emb
     attention_dropout config contiguous dropout eager_attention_forward get_interface kwargs
     layer_idx o_proj q_proj reshape scaling shape training transpose update view"""
 
@@ -43,6 +44,7 @@ class FusedAttention(NamedTuple):
         if cache is not None:
             passed_on = {"kwargs": keywords} if "kwargs" in module.stock_names else {}
             k, v = cache.update(k, v, module.layer_idx, **passed_on)
+        k, v = module.keys_and_values(k, v)
         y, weights = _attend(module, q, k, v, mask, keywords)
         return *residual.after(self.output, y.flatten(2)), weights
 
@@ -67,8 +69,8 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keywords: A
 
 
 class Attention(Stacking):
-    replaces = r"(?!DeepseekV3)\w+Attention"
-    vocabulary = f"""{_SHARED_VOCABULARY} attn_logit_softcapping getattr head_dim k_norm k_proj
+    replaces = r"\w+Attention"
+    vocabulary = f"""{SHARED_VOCABULARY} attn_logit_softcapping getattr head_dim k_norm k_proj
         num_attention_heads num_key_value_heads q_norm qkv_proj s_aux sinks sliding_window softcap
         v_proj"""
 
@@ -119,10 +121,10 @@ class Attention(Stacking):
             queries = self.config.num_attention_heads * head_dim
             widths = [queries, *[(widths[0] - queries) // 2] * 2]
         rotary = self._rotary_arguments(shape, cos, sin)
-        specs, arguments = (_PROJECTION, {}) if rotary is None else (_ROTATED, rotary)
+        specs, arguments = (PROJECTION, {}) if rotary is None else (_ROTATED, rotary)
         if joint is None:
             results = [x.multiply(specs, rows, **arguments) for x in inputs[:2]]
-            results.append(inputs[2].multiply(_PROJECTION, rows))
+            results.append(inputs[2].multiply(PROJECTION, rows))
         else:
             values_at = {} if rotary is None else {"columns": widths[0] + widths[1]}
             results = joint.multiply(specs, rows, **arguments, **values_at).split(widths, 1)
@@ -133,6 +135,10 @@ class Attention(Stacking):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = self.stock_file.apply_rotary_pos_emb(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
         return q, k, v.transpose(1, 2)
+
+    def keys_and_values(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        """From the two tensors that a cache holds."""
+        return first, second
 
     def _rotary_arguments(self: Any, shape: Any, cos: Tensor, sin: Tensor) -> dict[str, Any] | None:
         """None unless the tables turn whole heads, which a tile can hold."""

@@ -1,5 +1,6 @@
 """`accelerate`, which converts the modules of a model that it recognises."""
 
+import warnings
 from typing import Any, TypeVar
 
 from torch import nn
@@ -7,18 +8,33 @@ from torch import nn
 from qgemm.environment import log
 from qgemm.errors import SpecError
 from qgemm.torch.modules import Linear
+from qgemm.torch.transformers.adapters import base_layer
 from qgemm.torch.transformers.attention import Attention
 from qgemm.torch.transformers.experts import Experts
 from qgemm.torch.transformers.head import CausalLM
+from qgemm.torch.transformers.latent_attention import LatentAttention
 from qgemm.torch.transformers.layer import Decoder, DecoderLayer
 from qgemm.torch.transformers.mlp import MLP
 from qgemm.torch.transformers.norm import RMSNorm
+from qgemm.torch.transformers.packing import check_format, pack
 from qgemm.torch.transformers.projection import Stacking
+from qgemm.torch.transformers.saving import PreTrained
 from qgemm.torch.transformers.stock import Converted, convert, mixin_for, objection
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_MIXINS = (RMSNorm, MLP, Attention, Experts, DecoderLayer, Decoder, CausalLM)
+# A class takes the first that matches its name.
+_MIXINS = (
+    RMSNorm,
+    MLP,
+    LatentAttention,
+    Attention,
+    Experts,
+    DecoderLayer,
+    Decoder,
+    CausalLM,
+    PreTrained,
+)
 
 
 def accelerate(model: Model, weights: str | None = None, fp8: bool = False) -> Model:
@@ -32,18 +48,26 @@ def accelerate(model: Model, weights: str | None = None, fp8: bool = False) -> M
     if fp8 not in (False, True):
         raise SpecError(f"fp8 is {fp8!r}; it needs to be True or False")
     if weights is not None:
-        raise SpecError(f"weights is {weights!r}, but accelerate cannot pack weights")
-    modules = [module for name, module in model.named_modules() if _converts(name, module)]
+        check_format(weights)
+        if fp8:
+            raise SpecError(f"fp8=True cannot be combined with weights={weights!r}")
+    modules = {name: module for name, module in model.named_modules() if _converts(name, module)}
     if not modules:
-        log(f"accelerate recognises nothing in {type(model).__name__}")
-    for module in modules:
+        warnings.warn(f"accelerate recognises nothing in {type(model).__name__}", stacklevel=2)
+    wrapped = {id(base_layer(x)) for x in model.modules() if hasattr(x, "base_layer")}
+    for name, module in modules.items():
         if isinstance(module, Experts):
             module.qgemm_fp8 = fp8
-        elif isinstance(module, CausalLM):
-            _convert_linear(module.lm_head, fp8=False)  # rounding costs the logits most
+            if weights is not None and id(module) in wrapped:
+                warnings.warn(f"accelerate did not pack {name}: it has an adapter", stacklevel=2)
+            elif weights is not None:
+                pack(name, module, weights)
+        elif isinstance(module, PreTrained) and hasattr(module, "lm_head"):
+            _convert_linear(base_layer(module.lm_head), fp8=False)  # rounding costs it the most
         elif isinstance(module, Stacking):
-            for child in module.children():
-                _convert_linear(child, fp8)
+            for child_name, child in module.named_children():
+                if _convert_linear(base_layer(child), fp8) and weights is not None:
+                    pack(f"{name}.{child_name}", base_layer(child), weights)
             module.stack_weights()
     return model
 
@@ -57,9 +81,7 @@ def _converts(name: str, module: nn.Module) -> bool:
     return isinstance(module, Converted)
 
 
-def _convert_linear(module: Any, fp8: bool) -> None:
-    """An adapter of PEFT's keeps the layer that it wraps as `base_layer`."""
-    while hasattr(module, "base_layer"):
-        module = module.base_layer
+def _convert_linear(module: Any, fp8: bool) -> bool:
     if type(module) in (nn.Linear, Linear):
         module.__class__, module.fp8 = Linear, fp8
+    return type(module) is Linear

@@ -13,12 +13,17 @@ from qgemm import epilogues
 from qgemm.frontend.epilogue import epilogue
 from qgemm.language import Value
 
-ACTIVATIONS = {
+
+def squared_relu(x: Value) -> Value:
+    return ql.relu(x) ** 2
+
+
+ACTIVATIONS: dict[str, Any] = {
     "silu": ql.silu,
     "gelu": ql.gelu,
     "gelu_tanh": partial(ql.gelu, approximate="tanh"),
     "relu": ql.relu,
-    "squared_relu": lambda x: ql.relu(x) ** 2,
+    "squared_relu": squared_relu,
 }
 
 
@@ -83,8 +88,8 @@ def residual_norm(
     mean_square: ql.PerRow | None = None,
     residual: ql.Tile | None = None,
     gain: ql.PerColumn | None = None,
-    eps: ql.Scalar = 0.0,
-    inverse_width: ql.Scalar = 1.0,
+    eps: ql.Scalar | None = None,
+    inverse_width: ql.Scalar | None = None,
     offset: ql.constexpr = 0,
     returns_sum: ql.constexpr = True,
     dtype: ql.constexpr = None,
@@ -100,6 +105,7 @@ def residual_norm(
         total = total + residual
     if gain is None:
         return _rounded(total, dtype)
+    assert eps is not None and inverse_width is not None
     scaled = total * (gain + offset if offset else gain)
     started = scaled, ql.sum((total * total + eps) * inverse_width, axis=1)
     return (_rounded(total, dtype), *started) if returns_sum else started

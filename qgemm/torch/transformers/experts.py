@@ -35,7 +35,7 @@ def _operands(module: Any, name: str) -> dict[str, Any]:
     return {"b": weight if module.is_transposed else weight.mT, "bias": bias}
 
 
-def _read_gate(module: Any) -> tuple[Spec, dict[str, Any]] | None:
+def read_gate(module: Any) -> tuple[Spec, dict[str, Any]] | None:
     """The first product's spec and constants, if an epilogue has this gate."""
     if not module.has_gate or "_apply_gate" in module.__dict__:
         return None
@@ -53,7 +53,7 @@ def experts_forward(
     first = _operands(module, "gate_up_proj" if module.has_gate else "up_proj")
     second, fp8 = _operands(module, "down_proj"), getattr(module, "qgemm_fp8", False)
     first["a"], routing = hidden_states, route_choices(top_k_index, int(second["b"].shape[0]))
-    gate = _read_gate(module)
+    gate = read_gate(module)
     if gate is None or compat.norm_after_experts(module) is not None:
         rows = _rows_through_module(module, first, second, routing, top_k_index, fp8)
         return sum_rows(rows, routing.positions, top_k_weights).to(hidden_states.dtype)

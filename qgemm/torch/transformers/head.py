@@ -10,7 +10,8 @@ from qgemm.torch.loss import linear_cross_entropy
 from qgemm.torch.products import autocast
 from qgemm.torch.transformers.logits import deferred_logits
 from qgemm.torch.transformers.projection import Projection, read_projection
-from qgemm.torch.transformers.stock import Converted, name_of
+from qgemm.torch.transformers.saving import PreTrained
+from qgemm.torch.transformers.stock import name_of
 
 _STOCK_LOSS = "transformers.loss.loss_utils.ForCausalLMLoss"
 
@@ -35,7 +36,7 @@ def _loss(x: Tensor, head: Projection, labels: Tensor, softcap: Any, keywords: A
     return loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
 
 
-class CausalLM(Converted):
+class CausalLM(PreTrained):
     replaces = r"\w+ForCausalLM"
     shows_signature = True
     vocabulary = """CausalLMOutputWithPast MoeCausalLMOutputWithPast attention_mask attentions
@@ -59,7 +60,8 @@ class CausalLM(Converted):
             return None  # a graph cannot defer the logits, and these callers would miss them
         if not isinstance(kept, int) or kept or name_of(self.loss_function) != _STOCK_LOSS:
             return None
-        return read_projection(self.lm_head)
+        head = read_projection(self.lm_head)
+        return head if head is not None and not head.adapters and not head.is_packed else None
 
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         head = self._fused_head(keywords) if len(arguments) < 3 else None

@@ -10,6 +10,7 @@ from qgemm.torch.transformers.attention import Attention
 from qgemm.torch.transformers.mlp import MLP
 from qgemm.torch.transformers.norm import Residual, normed_rows, operand_dtype, read_norm
 from qgemm.torch.transformers.projection import Rows
+from qgemm.torch.transformers.saving import PreTrained
 from qgemm.torch.transformers.stock import Converted, is_dense, is_plain, is_untouched
 
 _RELAY = "qgemm_relay"
@@ -92,7 +93,7 @@ def _residual(x: Tensor, branch_norm: Any, next_norm: Any, dtype: torch.dtype) -
     return Residual(x.flatten(0, -2), read_norm(branch_norm, dtype), read_norm(next_norm, dtype))
 
 
-class Decoder(Converted):
+class Decoder(PreTrained):
     """The stack of layers. Training has no relay: a product would have to save its accumulator."""
 
     replaces = r"(?!Gemma3Model)\w+(?<!PreTrained)Model"  # Gemma3Model adds a vision tower

@@ -9,6 +9,7 @@ from qgemm.torch.products import chain
 from qgemm.torch.transformers import epilogues
 from qgemm.torch.transformers.norm import RESIDUAL_NORM, Residual, as_rows
 from qgemm.torch.transformers.projection import (
+    PROJECTION,
     Projection,
     Rows,
     Specs,
@@ -18,7 +19,7 @@ from qgemm.torch.transformers.projection import (
 )
 from qgemm.torch.transformers.stock import is_dense, is_untouched, name_of
 
-_PROJECTION, _GATED = Specs.of(epilogues.projection), Specs.of(epilogues.gated)
+_GATED = Specs.of(epilogues.gated)
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": "silu",
     "torch.nn.modules.activation.ReLU": "relu",
@@ -45,10 +46,10 @@ class FusedMLP(NamedTuple):
         up, down = stack(self.inputs), self.down
         gate: dict[str, Any] = {"activation": self.activation}
         if up is None:
-            gate["gate"], up = self.inputs[0].multiply(_PROJECTION, rows), self.inputs[1]
+            gate["gate"], up = self.inputs[0].multiply(PROJECTION, rows), self.inputs[1]
         elif rows.values.dtype in (torch.bfloat16, torch.float16):
             gate["dtype"] = rows.values.dtype
-        if up.fp8 != down.fp8:
+        if up.fp8 != down.fp8 or down.adapters:  # an adapter reads the hidden rows too
             return residual.after(down, up.multiply(_GATED, rows, **gate))
         first, second = up.operands(rows) | gate, down.operands(None) | residual.arguments()
         results = chain(up.spec(_GATED), first, down.spec(RESIDUAL_NORM), second, fp8=up.fp8)

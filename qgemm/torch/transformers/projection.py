@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from qgemm.frontend.packed.weight import PackedWeight
 from qgemm.frontend.spec import Spec
 from qgemm.torch.modules import Linear
+from qgemm.torch.packed import PackedLinear
 from qgemm.torch.products import product
-from qgemm.torch.transformers.stacking import lay_end_to_end, stacked
+from qgemm.torch.transformers import epilogues
+from qgemm.torch.transformers.adapters import Adapter, base_layer, read_lora, second_product
+from qgemm.torch.transformers.stacking import join_packed, lay_end_to_end, stacked
 from qgemm.torch.transformers.stock import Converted, is_dense, is_untouched
 
 
@@ -31,23 +35,32 @@ class Specs(NamedTuple):
         return Specs(Spec(epilogue=epilogue), Spec(epilogue=epilogue, constant_b=True))
 
 
+PROJECTION = Specs.of(epilogues.projection)
+
+
 class Projection(NamedTuple):
-    weight: Tensor
+    weight: Any  # a tensor or a PackedWeight, (n, k)
     bias: Tensor | None
     fp8: bool
     constant: bool  # as `Spec.constant_b`
+    adapters: tuple[Adapter, ...] = ()
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.weight, PackedWeight)
 
     def spec(self, specs: Specs) -> Spec:
         return specs.early if self.constant else specs.waiting
 
     def operands(self, rows: Rows | None) -> dict[str, Any]:
         """Without rows, those of a chain's second product."""
-        tensors = {"b": self.weight.mT, "bias": self.bias}
-        return (
-            tensors
-            if rows is None
-            else tensors | {"a": rows.values, "mean_square": rows.mean_square}
-        )
+        tensors = {"b": self.weight if self.is_packed else self.weight.mT, "bias": self.bias}
+        if rows is None:
+            return tensors
+        if self.adapters:
+            x = rows.values.bfloat16() if self.fp8 and rows.values.itemsize > 2 else rows.values
+            tensors |= second_product(x, self.adapters, self.weight.shape[0])
+        return tensors | {"a": rows.values, "mean_square": rows.mean_square}
 
     def multiply(self, specs: Specs, rows: Rows, **arguments: Any) -> Any:
         return product(self.spec(specs), self.operands(rows) | arguments, fp8=self.fp8)
@@ -55,12 +68,20 @@ class Projection(NamedTuple):
 
 def read_projection(module: Any, constant: bool = False) -> Projection | None:
     """None unless calling the module would do nothing but this product."""
-    if type(module) is not Linear or not is_untouched(module):
+    adapters: tuple[Adapter, ...] | None = ()
+    if type(module) is not Linear and type(module) is not PackedLinear:
+        if (adapters := read_lora(module)) is None:
+            return None
+        module = module.base_layer
+    weight: Any
+    if type(module) is PackedLinear:
+        weight, fp8 = module.weight, False
+    elif type(module) is Linear and is_dense(module.weight):
+        weight, fp8 = module.weight, module.fp8
+    else:
         return None
-    weight, bias = module.weight, module.bias
-    if not (is_dense(weight) and is_dense(bias)):
-        return None
-    return Projection(weight, bias, module.fp8, constant)
+    plain = is_untouched(module) and is_dense(module.bias)
+    return Projection(weight, module.bias, fp8, constant, adapters or ()) if plain else None
 
 
 def read_projections(parent: nn.Module, names: Sequence[str], constant: bool) -> Any:
@@ -80,7 +101,11 @@ def stack(parts: Sequence[Projection]) -> Projection | None:
     bias = None if first.bias is None else stacked([x.bias for x in parts])
     if weight is None or (bias is None) != (first.bias is None):
         return None
-    return first._replace(weight=weight, bias=bias)
+    adapters, start = [], 0
+    for part in parts:
+        adapters += [adapter._replace(first_column=start) for adapter in part.adapters]
+        start += part.weight.shape[0]
+    return first._replace(weight=weight, bias=bias, adapters=tuple(adapters))
 
 
 class Stacking(Converted):
@@ -91,18 +116,23 @@ class Stacking(Converted):
         raise NotImplementedError
 
     def stack_weights(self) -> None:
-        children = [getattr(self, name) for name in self.input_projections]
-        linears = [getattr(child, "base_layer", child) for child in children]
+        linears = [base_layer(getattr(self, name)) for name in self.input_projections]
         if all(type(linear) is Linear for linear in linears):
             lay_end_to_end([linear.weight for linear in linears])
-            if all(linear.bias is not None for linear in linears):
-                lay_end_to_end([linear.bias for linear in linears])
+        elif all(type(linear) is PackedLinear for linear in linears):
+            join_packed(linears)
+        else:
+            return
+        lay_end_to_end([linear.bias for linear in linears])
+
+    def _placement(self) -> list[tuple[Any, ...]]:
+        return [(x.device, x.dtype) for x in (*self.parameters(), *self.buffers())]
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
         """A move that changes nothing leaves the memory alone, since an optimiser may own it."""
-        before = [(x.device, x.dtype) for x in self.parameters()]
+        before = self._placement()
         super()._apply(*arguments, **keywords)
-        if before != [(x.device, x.dtype) for x in self.parameters()]:
+        if before != self._placement():
             self.stack_weights()
         return self
 

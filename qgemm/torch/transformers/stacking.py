@@ -7,13 +7,20 @@ storage, some savers would take them for tied weights, and drop all but the firs
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
+from qgemm.frontend.packed.joining import concatenate, split
+from qgemm.frontend.packed.weight import PackedWeight
+
 # By device and address. The slices keep a stack's storage alive.
 _stacks: WeakValueDictionary[tuple[torch.device, int], torch.UntypedStorage] = WeakValueDictionary()
+# By the first of the views that layers hold: the whole, and the other views.
+_packed_stacks: WeakKeyDictionary[PackedWeight, tuple[PackedWeight, list[PackedWeight]]] = (
+    WeakKeyDictionary()
+)
 
 
 def _are_alike(parts: Sequence[Any]) -> bool:
@@ -54,8 +61,8 @@ def lay_end_to_end(parts: Sequence[Any]) -> None:
 
 
 def _whole(storage: torch.UntypedStorage, parts: Sequence[Tensor]) -> Tensor:
-    shape = sum(len(x) for x in parts), *parts[0].shape[1:]
-    return parts[0].new_empty(0).set_(storage, 0, shape)
+    shape: Any = sum(len(x) for x in parts), *parts[0].shape[1:]
+    return parts[0].new_empty(0).set_(storage).view(shape)
 
 
 class _Stack(torch.autograd.Function):
@@ -69,9 +76,33 @@ class _Stack(torch.autograd.Function):
         return None, *gradient.split([len(x) for x in ctx.saved_tensors])
 
 
-def stacked(parts: Sequence[Any]) -> Tensor | None:
-    """`torch.cat(parts)`, if that takes no copy. A compiled graph cannot know the addresses."""
-    storage = None if torch.compiler.is_compiling() else _storage_of(parts)
+def join_packed(layers: Sequence[Any]) -> None:
+    """Gives `PackedLinear`s views of one weight, unless they would have to share a scale."""
+    weights = [layer.weight for layer in layers]
+    if len(weights) < 2 or _packed_whole(weights) is not None:
+        return
+    apart = any(x.parts.keys() - {"codes", "scales", "zeros", "levels"} for x in weights)
+    # An unaligned view would be copied whenever it is multiplied alone.
+    if apart or any(x.shape[0] % 16 for x in weights) or not (whole := concatenate(weights)):
+        return
+    views = split(whole, [x.shape[0] for x in weights])
+    for layer, view in zip(layers, views, strict=True):
+        layer.hold("weight", view)
+    _packed_stacks[views[0]] = whole, views[1:]
+
+
+def _packed_whole(parts: Sequence[Any]) -> PackedWeight | None:
+    whole, others = _packed_stacks.get(parts[0], (None, []))
+    return whole if list(map(id, others)) == list(map(id, parts[1:])) else None
+
+
+def stacked(parts: Sequence[Any]) -> Any:
+    """`torch.cat(parts)` if that takes no copy, else None. A graph cannot know the addresses."""
+    if torch.compiler.is_compiling():
+        return None
+    if type(parts[0]) is PackedWeight:
+        return _packed_whole(parts)
+    storage = _storage_of(parts)
     if storage is None or len({x.requires_grad for x in parts}) > 1:
         return None
     if parts[0].requires_grad and torch.is_grad_enabled():

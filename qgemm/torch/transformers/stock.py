@@ -39,7 +39,7 @@ class Converted(nn.Module):
         return unpickle_converted, type(self).__bases__, self.__getstate__()
 
 
-def unpickle_converted(mixin: type[Converted], stock: type) -> nn.Module:
+def unpickle_converted(mixin: Any, stock: Any) -> nn.Module:
     """Pickles name this function and the mixins: keep them where they are."""
     return object.__new__(stock if objection(mixin, stock) else _subclass(mixin, stock))
 
@@ -59,6 +59,8 @@ def _names_in_forward(stock: Any) -> frozenset[str]:
 
 def objection(mixin: type[Converted], stock: Any) -> str | None:
     """Why the mixin might not compute what this class does."""
+    if "forward" not in vars(mixin):
+        return None
     written_in = getattr(inspect.unwrap(stock.forward), "__globals__", {}).get("__name__")
     if written_in != stock.__module__:
         return f"its forward was replaced by one from {written_in}"
@@ -72,8 +74,8 @@ def mixin_for(kind: type, mixins: tuple[type[Converted], ...]) -> type[Converted
     return next(matching, None) if is_stock(kind) else None
 
 
-def convert(module: nn.Module, mixin: type[Converted]) -> None:
-    module.__class__ = _subclass(mixin, type(module))
+def convert(module: Any, mixin: Any) -> None:
+    module.__class__ = _subclass(mixin, module.__class__)
 
 
 @cache
