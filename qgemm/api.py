@@ -64,6 +64,7 @@ class Kernel:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._binary = binary_for(plan.config)
+        self.passes = tuple(map(Kernel, plan.passes))
 
     def __call__(self, tensors: Mapping[str, Any]) -> Any:
         """As `matmul` with this plan and its spec. The tensors may have other sizes."""

@@ -15,10 +15,11 @@ from qgemm.language import Value
 from qgemm.values import python_number
 
 __all__ = [
-    "clamped_swiglu", "clamped_swiglu_backward", "cross_entropy", "geglu", "geglu_backward",
-    "gelu", "gelu_backward", "gelu_tanh", "gelu_tanh_backward", "linear", "reglu",
-    "reglu_backward", "relu", "relu_backward", "rotary", "silu", "silu_backward", "squared_relu",
-    "squared_relu_backward", "swiglu", "swiglu_backward",
+    "clamped_swiglu", "clamped_swiglu_backward", "cross_entropy", "geglu", "geglu_backward", "gelu",
+    "gelu_backward", "gelu_tanh", "gelu_tanh_backward", "layer_norm", "linear", "log_softmax",
+    "reglu", "reglu_backward", "relu", "relu_backward", "rms_norm", "rms_norm_rotary", "rotary",
+    "silu", "silu_backward", "softmax", "squared_relu", "squared_relu_backward", "swiglu",
+    "swiglu_backward",
 ]  # fmt: skip
 
 _Function = Callable[[Value], Value]
@@ -239,6 +240,75 @@ def rotary(
     x, y = x * cos[at] - y * sin[at], y * cos[at] + x * sin[at]
     rotated = ql.join_halves(x, y, block=head_dim) if halves else ql.join_pairs(x, y)
     return rotated if columns is None else ql.where(ql.column_index() < columns, rotated, z)
+
+
+def _norm(name: str, centres: bool, default_eps: float) -> Epilogue:
+    def forward(
+        acc: Value,
+        norm_weight: ql.PerColumn | None = None,
+        norm_bias: ql.PerColumn | None = None,
+        eps: ql.Scalar = default_eps,  # type: ignore[assignment]
+        bias: ql.PerColumn | None = None,
+        residual: ql.Tile | None = None,
+        head_dim: ql.constexpr = None,
+        round_to: ql.constexpr = None,
+        keep_preactivation: ql.constexpr = False,
+    ) -> Any:
+        """norm(z) * norm_weight + norm_bias, of each row or head of z = acc + bias + residual.
+
+        `round_to` rounds z to that dtype first, as a model does that stores its residual stream.
+        """
+        z = _biased(_biased(acc, bias), residual)
+        z = z if round_to is None else z.to(round_to)
+        x = z - ql.mean(z, 1, keepdim=True, block=head_dim) if centres else z
+        y = x * ql.rsqrt(ql.mean(x**2.0, 1, keepdim=True, block=head_dim) + eps)
+        y = _biased(y if norm_weight is None else y * norm_weight, norm_bias)
+        return _kept(z, y, keep_preactivation)
+
+    return _named(name, forward)
+
+
+rms_norm, layer_norm = _norm("rms_norm", False, 1e-6), _norm("layer_norm", True, 1e-5)
+
+
+@epilogue
+def rms_norm_rotary(
+    acc: Value,
+    cos: ql.Table,
+    sin: ql.Table,
+    head_dim: ql.constexpr,
+    norm_weight: ql.PerColumn | None = None,
+    eps: ql.Scalar = 1e-6,  # type: ignore[assignment]
+    positions: ql.PerRow | None = None,
+    bias: ql.PerColumn | None = None,
+    halves: ql.constexpr = False,
+    columns: ql.constexpr = None,
+) -> Value:
+    """`rms_norm` of each head and then `rotary`, as in Qwen3. Both leave all but `columns`."""
+    z = _biased(acc, bias)
+    normed = rms_norm(z, norm_weight, eps=eps, head_dim=head_dim)
+    rotated = rotary(normed, cos, sin, head_dim, positions, halves=halves, columns=columns)
+    return rotated if columns is None else ql.where(ql.column_index() < columns, rotated, z)
+
+
+def _below_maximum(acc: Value, alpha: Value | None, bias: Value | None) -> Value:
+    z = linear(acc, alpha, bias=bias)
+    return z - ql.max(z, 1, keepdim=True).detach()  # a shift, which changes no softmax
+
+
+@epilogue
+def softmax(acc: Value, alpha: ql.Scalar | None = None, bias: ql.PerColumn | None = None) -> Value:
+    """Of each row of alpha * acc + bias."""
+    weights = ql.exp(_below_maximum(acc, alpha, bias))
+    return weights * (1 / ql.sum(weights, 1, keepdim=True))
+
+
+@epilogue
+def log_softmax(
+    acc: Value, alpha: ql.Scalar | None = None, bias: ql.PerColumn | None = None
+) -> Value:
+    z = _below_maximum(acc, alpha, bias)
+    return z - ql.log(ql.sum(ql.exp(z), 1, keepdim=True))
 
 
 @epilogue

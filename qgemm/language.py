@@ -10,7 +10,7 @@ from qgemm.frontend.formats.quantizer import check_quantizer
 from qgemm.frontend.formats.scale_kinds import kinds_that
 from qgemm.frontend.ir.blocks import Blocks
 from qgemm.frontend.ir.program import WHOLE, Columns, Output, Quantized
-from qgemm.frontend.ir.reducing import check_axis, find, reduce
+from qgemm.frontend.ir.reducing import Top, check_axis, find, find_top, reduce
 from qgemm.frontend.ir.suggestions import nearest
 from qgemm.frontend.ir.trace import current_trace, mistake
 from qgemm.frontend.ir.value import (
@@ -36,7 +36,7 @@ __all__ = [
     "floor", "gelu", "group_index", "isnan", "join_halves", "join_pairs", "log", "log1p", "log2",
     "logsigmoid", "logsumexp", "max", "maximum", "mean", "min", "minimum", "print", "quantize",
     "rand", "relu", "round", "row_index", "rsqrt", "sigmoid", "sign", "silu", "sin", "softplus",
-    "split_halves", "split_pairs", "sqrt", "sum", "tanh", "where",
+    "split_halves", "split_pairs", "sqrt", "sum", "tanh", "topk", "where",
 ]  # fmt: skip
 
 
@@ -287,24 +287,54 @@ def quantize(
     return Finished(value, "quantize", values), Finished(value, "quantize", scales)
 
 
-def sum(x: Operand, axis: int, *, dtype: torch.dtype | None = None) -> Finished:
-    return reduce("sum", x, axis, dtype)
+def sum(
+    x: Operand,
+    axis: int | None = None,
+    keepdim: bool = False,
+    *,
+    block: int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """A result to return; with `keepdim=True` or `block`, a value to go on using.
+
+    `block` reduces each run of that many columns, and spreads the result back over it.
+    `dtype=torch.int64` makes a reduction of integers exact.
+    """
+    return reduce("sum", x, axis, keepdim, block, dtype)
 
 
-def max(x: Operand, axis: int, *, dtype: torch.dtype | None = None) -> Finished:
-    return reduce("max", x, axis, dtype)
+def max(
+    x: Operand,
+    axis: int | None = None,
+    keepdim: bool = False,
+    *,
+    block: int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    return reduce("max", x, axis, keepdim, block, dtype)
 
 
-def min(x: Operand, axis: int, *, dtype: torch.dtype | None = None) -> Finished:
-    return reduce("min", x, axis, dtype)
+def min(
+    x: Operand,
+    axis: int | None = None,
+    keepdim: bool = False,
+    *,
+    block: int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    return reduce("min", x, axis, keepdim, block, dtype)
 
 
-def mean(x: Operand, axis: int) -> Finished:
-    return reduce("mean", x, axis)
+def mean(
+    x: Operand, axis: int | None = None, keepdim: bool = False, *, block: int | None = None
+) -> Any:
+    return reduce("mean", x, axis, keepdim, block)
 
 
-def logsumexp(x: Operand, axis: int) -> Finished:
-    return reduce("logsumexp", x, axis)
+def logsumexp(
+    x: Operand, axis: int | None = None, keepdim: bool = False, *, block: int | None = None
+) -> Any:
+    return reduce("logsumexp", x, axis, keepdim, block)
 
 
 def argmax(x: Operand, axis: int = 1) -> Finished:
@@ -314,6 +344,11 @@ def argmax(x: Operand, axis: int = 1) -> Finished:
 
 def argmin(x: Operand, axis: int = 1) -> Finished:
     return find("argmin", x, axis)
+
+
+def topk(x: Operand, k: int) -> Top:
+    """The values and int64 indices of each row's k largest, sorted. Ties go to the lowest index."""
+    return find_top(x, k)
 
 
 if not TYPE_CHECKING:  # or a type checker would accept every name

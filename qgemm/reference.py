@@ -18,7 +18,7 @@ from qgemm.frontend.formats.quantizer import quantize_in_torch
 from qgemm.frontend.formats.scales import boundaries
 from qgemm.frontend.ir.interpret import interpret
 from qgemm.frontend.ir.program import Output, Program, Quantized, output_name
-from qgemm.frontend.ir.reductions import REDUCTIONS
+from qgemm.frontend.ir.reductions import REDUCTIONS, top_of
 from qgemm.frontend.memory import check_outputs
 from qgemm.frontend.operands import Operand, sixteen_bit_type, sums_integers
 from qgemm.frontend.packed.product import with_plain_b
@@ -236,6 +236,8 @@ def _finish(call: Call, output: Output, value: Tensor, whole: Any, owned: Tensor
         return _quantize(call, output.quantized, torch.where(owned, value, 0), whole)
     if output.reduction is None:
         return value
+    if output.k:
+        return top_of(value, output.k)[output.dtype == "int64"]
     reduction = REDUCTIONS[output.reduction]
     if output.axis == 1:
         return reduction.along(value, -1)
@@ -262,7 +264,9 @@ def _deliver(call: Call, position: int, value: Tensor, owned: Tensor) -> Tensor:
     if not result.given:
         out.zero_()
     if not call.spec.scatter:
-        return out.copy_(torch.where(owned[..., 0] if axis else owned, value, out.clone()))
+        return out.copy_(
+            torch.where(owned if value.dim() == owned.dim() else owned[..., 0], value, out.clone())
+        )
     index = call.arguments["out_index"].long().expand(owned.shape[:-1])
     kept = owned[..., 0] & (index >= 0) & (index < out.shape[len(call.shapes.batch)])
     out[(*kept.nonzero(as_tuple=True)[:-1], index[kept])] = value[kept]

@@ -144,13 +144,13 @@ def check(spec, tensors, *, out_rows=None, gap=16, slack=1.0, **pins):
     shapes = {n: _as_meta(v) if torch.is_tensor(v) else v for n, v in tensors.items()}
     shapes.pop("out_index", None)
     results = as_tuple(qgemm.matmul(plain, shapes))
-    stated = qgemm.plan(plain, shapes).problem.desc.program.outputs
+    stated = qgemm.plan(plain, shapes).problem.program.outputs
 
     guards, wide = [], []
     for result, output in zip(results, stated, strict=True):
         shape = list(result.shape)
         if spec.scatter and output.axis != 0:
-            shape[-1 if output.axis else -2] = out_rows
+            shape[-1 if output.role == "per_row" else -2] = out_rows
         guards.append(Guarded(shape, result.dtype, spec.out_layout, gap))
         fixed = output.dtype or not result.is_floating_point()
         wide.append(guards[-1].tensor.to(result.dtype if fixed else torch.float64, copy=True))

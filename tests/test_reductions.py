@@ -59,6 +59,27 @@ def test_a_group_counts_its_own_rows():
         assert_same([x[:, 0] for x in results], list(map(torch.tensor, expected)))
 
 
+def test_topk_is_sorted_and_breaks_ties_by_index():
+    x = torch.tensor([[0.0, 2.0, NAN, -0.0, 2.0, -INF, INF], [-INF] * 7, [-0.0, 0.0] * 3 + [1.0]])
+    values, indices = of_tile(lambda x: ql.topk(x, 6), x)
+    assert indices.tolist() == [[2, 6, 1, 4, 0, 3], [0, 1, 2, 3, 4, 5], [6, 0, 1, 2, 3, 4]]
+    assert_same(values, x.topk(6).values)
+    ragged = of_tile(lambda x: ql.topk(x, 2).indices, x, offs=torch.tensor([1]))
+    assert ragged.tolist() == [[2, 6], [0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("with_indices", [False, True])
+def test_topk_passes_its_gradient_to_the_chosen(with_indices):
+    @qgemm.epilogue
+    def top(acc, bias: ql.PerColumn):
+        return ql.topk(ql.silu(acc + bias), 3)[: 1 + with_indices]
+
+    a, b, bias = (torch.randn(x, requires_grad=True) for x in [(2, 5, 4), (4, 9), (9,)])
+    ours = qgemm.matmul(Spec(epilogue=top), a=a, b=b, bias=bias)[0]
+    theirs, seed = torch.nn.functional.silu(a @ b + bias).topk(3).values, torch.randn(2, 5, 3)
+    assert_same(*(torch.autograd.grad(y, (a, b, bias), seed) for y in (ours, theirs)))
+
+
 def test_integers_are_exact_on_request():
     x = torch.tensor([[2**40 + 1, 2**40 + 2, 2**40, 2**40 + 2]])
     exact = [lambda x, f=f: f(x, 1, dtype=torch.int64) for f in (ql.sum, ql.min, ql.max)]
@@ -74,6 +95,8 @@ def test_integers_are_exact_on_request():
     [
         ("needs integers or booleans", lambda x: ql.sum(x, 1, dtype=torch.int64)),
         ("dtype is torch.int32", lambda x: ql.max(x, 1, dtype=torch.int32)),
+        ("k is 33", lambda x: ql.topk(x, 33)),
+        ("k = 9, but its value has 8 columns", lambda x: ql.topk(x, 9)),
         ("ql.argmax can only be returned", lambda x: x + ql.argmax(x)),
     ],
 )
@@ -99,11 +122,12 @@ def test_gradients(varlen):
 
 @qgemm.epilogue
 def nearest(acc, squares: ql.PerColumn):
-    return ql.argmin(squares - 2 * acc), ql.mean(acc, 0)
+    return ql.argmin(squares - 2 * acc), ql.mean(acc, 0), ql.topk(acc, 32)
 
 
 @pytest.mark.parametrize("target", ["h100", "b200", "rtx5090"])
 def test_they_compile_without_spills(target):
     tensors = {"a": meta(4096, 128), "b": meta(4096, 128).mT, "squares": meta(4096)}
     plan = qgemm.plan(Spec(epilogue=nearest), tensors, target, tile=(128, 64))
+    assert qgemm.Plan.from_json(plan.to_json()) == plan
     assert qgemm.compile(plan).resources == (plan.config.launch_registers, 0, plan.smem_bytes)

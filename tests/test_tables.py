@@ -25,17 +25,18 @@ from qgemm.planner.config.signature import partials_shape
 from qgemm.serialization.spec import NODE
 
 ACCUMULATOR = Node("accumulator", (), "float", columns=Columns())
+PRIVATE = {"entropy", "variance", "softmax_total"}
 UNKNOWN = Node("unknown", (0,), "float", columns=Columns())
 
 
 def test_the_host_and_the_device_have_the_same_keys():
     assert OPS.keys() == OPERATIONS.keys()
     assert REDUCTIONS.keys() == REDUCERS.keys()
-    assert {name.removeprefix("exact_") for name in REDUCTIONS} <= {*ql.__all__, "entropy"}
+    assert {name.removeprefix("exact_") for name in REDUCTIONS} <= {*ql.__all__, *PRIVATE}
     assert footprint._COSTS.keys() == NODE["op"]
 
 
-@pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.parametrize("name", sorted(REDUCTIONS.keys() - {"variance"}))  # no row is padded
 def test_the_identity_changes_no_result(name):
     reduction, x = REDUCTIONS[name], torch.tensor([-3.0, 0.5, -7.0])
     x = x.long() if name.startswith("exact_") else x

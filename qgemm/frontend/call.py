@@ -124,7 +124,7 @@ def check_call(spec: Spec, tensors: Mapping[str, Any], keep: frozenset[str] = fr
     _check_placement(outputs, given["a"].device)
     functions = {"out": traced} | {x.name: x.prologue for x in operands if x.prologue}
     arguments = {**_defaults(functions.values(), given), **given, **outputs}
-    check_divisibility(program.widths, shapes.n)
+    check_divisibility(program, shapes.n)
     if spec.symmetric:
         _check_symmetric(program, shapes)
     for of, function in functions.items():
@@ -223,7 +223,8 @@ def _check_symmetric(program: Program, shapes: Shapes) -> None:
         raise SpecError(
             f"symmetric=True needs a square result, but a and b give {shapes.m} x {shapes.n}"
         )
-    if program.widths != {Columns()} or not all(output.is_matrix for output in program.outputs):
+    reduces = program.kept or not all(output.is_matrix for output in program.outputs)
+    if program.widths != {Columns()} or reduces:
         raise SpecError(
             "symmetric=True computes only the lower triangle, so it needs an element-wise "
             "epilogue; this one splits, joins, reduces or quantises"
@@ -248,6 +249,10 @@ def _result(
         return _quantized_result(spec, output, name, shapes)
     moves = spec.scatter and output.axis != 0
     tail = {None: (shapes.m, width), 1: (shapes.m,), 0: (width,)}[output.axis]
+    if output.k:
+        if not holds(width >= output.k):
+            raise SpecError(f"ql.topk has k = {output.k}, but its value has {width} columns")
+        tail = shapes.m, output.k
     shape = (*(shapes.groups if output.axis == 0 else shapes.batch), *tail)
     stated = dtypes.from_name(output.dtype) if output.dtype else spec.out_dtype
     if out is None:

@@ -27,6 +27,7 @@ class Prologue(Epilogue):
             raise SpecError(f"the prologue {self.name} returns a tuple; it needs to return a value")
         (output,) = program.outputs
         others = [x.op for x in program.nodes if x.op not in (*_LEAVES, *ARGUMENTS, "cast", *OPS)]
+        others = [program.nodes[index].reduction for index in program.kept] or others
         if others or not output.is_matrix:
             used = others[0] if others else output.reduction or "quantize"
             raise SpecError(

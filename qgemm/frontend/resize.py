@@ -17,7 +17,7 @@ from qgemm.values import ceil_div, round_up
 # The sizes that a tensor's last dimensions follow.
 _DOMAIN_AXES = {"out": "mn", "a": "mk", "b": "kn"}
 _ARGUMENT_AXES = {"tile": (0, 1), "blocks": (0, 1), "per_row": (0,), "per_column": (1,)}
-_OUTPUT_AXES = {None: "mn", 1: "m", 0: "n"}
+_OUTPUT_AXES = {"tile": "mn", "per_row": "m", "per_column": "n", "top": "m-"}
 
 
 def resized(call: Call, sizes: Mapping[str, int]) -> Call:
@@ -85,7 +85,7 @@ def _axes(call: Call) -> Iterator[tuple[str, str]]:
         yield "out_index", "m"
     for position, output in enumerate(call.program.outputs):
         if call.results[position].given and not spec.scatter:
-            yield output_name(position), _OUTPUT_AXES[output.axis]
+            yield output_name(position), _OUTPUT_AXES[output.role]
 
 
 def _reshaped(tensor: Tensor, shape: list[int]) -> Tensor:

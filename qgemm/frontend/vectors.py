@@ -19,7 +19,7 @@ from qgemm.frontend.spec import Spec
 
 # The operands that give a tensor its last dimensions: `a` its rows, and `b` its columns.
 _AXES = {"tile": "ab", "blocks": "ab", "per_row": "a", "per_column": "b"}
-_AXES |= {"scalar": "", "table": ""}
+_AXES |= {"top": "a-", "scalar": "", "table": ""}
 
 
 def has_vectors(spec: Any, tensors: Any) -> bool:

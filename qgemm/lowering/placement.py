@@ -349,6 +349,7 @@ def _place_output(call: Call, position: int) -> Placed:
         return _place(name, tensor, _MATRIX, shapes.batch)
     if axis == 0:
         return _place(name, tensor, _ROW, shapes.groups)
-    place = _place(name, tensor, _COLUMN if axis else _MATRIX, shapes.batch, tiled=not axis)
+    axes = _COLUMN if call.program.outputs[position].role == "per_row" else _MATRIX
+    place = _place(name, tensor, axes, shapes.batch, tiled=not axis)
     zero_unowned = not result.given and call.spec.varlen in ("m", "masked")
     return place._replace(storage=replace(place.storage, zero_unowned=zero_unowned))

@@ -1,20 +1,24 @@
 """A checked call as the planner and the kernels see it: a static description, and sizes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import permutations
 
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
+from qgemm.frontend.epilogue import TracedEpilogue
 from qgemm.frontend.ir.program import ARGUMENTS, WHOLE, Node, Program
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import Copy, Storage
 from qgemm.lowering.arithmetic import Arithmetic, lower
+from qgemm.lowering.blocks import TILE_STEP, WIDEST_TILE, check_blocks
 from qgemm.lowering.flatten import flatten_batches
 from qgemm.lowering.placement import ACROSS_K, Placed, place_all, spreads_groups
 from qgemm.lowering.prints import without_prints
 from qgemm.lowering.prologue import Affine, affine_form
+from qgemm.lowering.row_passes import RowPasses
+from qgemm.values import round_up
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
 MAX_GRAIN = 256
@@ -34,6 +38,7 @@ class GemmDesc:
     storages: tuple[Storage, ...]
     grain: int  # a power of two that divides n, where the epilogue halves the whole width
     epilogue_name: str = "linear"  # for the kernel's name
+    row_width: int = 0  # that a tile needs, where the epilogue uses reductions of whole rows
 
     def __hash__(self) -> int:
         """Of a few telling fields, since the planner looks descriptions up thousands of times."""
@@ -109,13 +114,35 @@ class Problem:
     batches: int  # or groups
     expected_rows: int | None
     copies: tuple[Copy, ...]
+    passes: tuple["Problem", ...] = ()  # that follow, if it `is_divided`
+
+    @property
+    def program(self) -> Program:
+        """The whole epilogue."""
+        assert isinstance(self.spec.epilogue, TracedEpilogue)
+        return self.spec.epilogue.program
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether its kernel has only the epilogue's first sweep, as no tile holds a row."""
+        return self.program.keeps_rows and not self.desc.row_width
 
 
 def build_problem(
-    call: Call, arch: str, transposed: str | None = None
+    call: Call, arch: str, transposed: str | None = None, widest_row: int = WIDEST_TILE
 ) -> tuple[Problem, list[Placed]]:
-    """`transposed` names an operand for the kernel to transpose, if that saves its copy."""
-    call = flatten_batches(without_prints(call))
+    """`transposed` names an operand for the kernel to transpose, if that saves its copy.
+
+    A row that the epilogue needs whole takes further passes, if it is wider than `widest_row`.
+    """
+    call = without_prints(call)
+    if call.program.keeps_rows and call.shapes.n > widest_row:
+        passes = RowPasses(call)
+        first, placed = build_problem(passes.first_call(call), arch, transposed)
+        later = tuple(build_problem(each, arch)[0] for each in passes.later_calls(call))
+        return replace(first, spec=call.traced_spec, passes=later), placed
+    check_blocks(call.program, call.shapes.n)
+    call = flatten_batches(call)
     spec, shapes, program = call.spec, call.shapes, call.program
     batches = math.prod(shapes.groups)
     sizes = {"m": shapes.m, "n": shapes.n, "k": shapes.k, "the number of batches": batches}
@@ -146,6 +173,8 @@ def build_problem(
     storages = tuple(place.storage for place in placed)
     modes = spec.varlen, spec.gather, spec.scatter, spec.symmetric
     desc = GemmDesc(*modes, arithmetic, program, storages, grain, call.epilogue.name)
+    if program.keeps_rows:
+        desc = replace(desc, row_width=round_up(max(shapes.n, 1), TILE_STEP))
     expected = call.arguments.get("expected_rows")
     rows = None if expected is None else math.ceil(expected)
     copies = tuple(place.copy for place in placed if place.copy)

@@ -114,7 +114,13 @@ class Plan:
 
     @property
     def predicted_us(self) -> float:
-        return self.estimate.us + self.copies_us
+        return self.estimate.us + self.copies_us + sum(x.predicted_us for x in self.passes)
+
+    @cached_property
+    def passes(self) -> tuple["Plan", ...]:
+        """The launches that finish the epilogue, where no tile holds a row that it reduces."""
+        pins = Pins(max_sms=self.pins.max_sms)
+        return tuple(make_plan(problem, self.target, pins) for problem in self.problem.passes)
 
     @property
     def copies_us(self) -> float:
@@ -287,7 +293,7 @@ def _meaning(problem: Problem) -> dict[str, object]:
         meaning[operand.scale_key] = operand.scale.name or None
         meaning[f"{operand.name}_prologue"] = operand.prologue and _text(operand.prologue.program)
     meaning["a2 dtype"] = desc.storage["a2"].dtype if desc.has_second_product else None
-    return meaning | {"epilogue": _text(desc.program)}
+    return meaning | {"epilogue": _text(problem.program)}
 
 
 def _text(program: Program) -> str:

@@ -8,8 +8,10 @@ from itertools import product
 from typing import NamedTuple
 
 from qgemm.errors import PlanError
+from qgemm.lowering.blocks import block_multiple
 from qgemm.lowering.problem import GemmDesc, Problem
 from qgemm.planner.arch import registry
+from qgemm.planner.config.epi_staging import legal_steps
 from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kernel import (
     GRID_SCHEDULERS,
@@ -22,11 +24,11 @@ from qgemm.planner.cost.grid import Workload
 from qgemm.planner.features import CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.target import Target
+from qgemm.values import round_up
 
 _MULTICAST_SIDE = 48  # a narrower tile gains nothing from multicast
 _WIDE_MULTICAST_TILE = 128 * 80  # only up to this size does L2 cost more than four CTAs' idle SMs
 _USUAL_SIDE = 128
-_INVARIANT_TILE = (_USUAL_SIDE, _USUAL_SIDE)
 _MAX_UNROLLED_OPERATIONS = 2**14  # about five seconds of compiling
 _SPLIT_TILE = 192 * 192  # the largest that the planner splits
 _CLUSTER_SPLIT_TILE, _CLUSTER_SPLIT_SUMS = 128 * 160, 128 * 448  # of a part, and of all but one
@@ -86,7 +88,14 @@ def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
             "number of tiles, which batch_invariant=True rules out"
         )
     # A row reduction's order of summation follows the tile, which must then not follow m.
-    return Needs(any(out.axis == 1 for out in problem.desc.program.outputs), False)
+    program = problem.desc.program
+    return Needs(bool(program.kept) or any(out.axis == 1 for out in program.outputs), False)
+
+
+def _invariant_tile(desc: GemmDesc) -> tuple[int, int]:
+    """The usual one, or the nearest that holds the epilogue's rows and blocks."""
+    multiple = math.lcm(block_multiple(desc.program), legal_steps(desc)[-1])
+    return _USUAL_SIDE, round_up(max(desc.row_width, _USUAL_SIDE), multiple)
 
 
 def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterator[TileConfig]:
@@ -99,13 +108,13 @@ def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterat
         )
     # Only a ragged K makes tiles unequal, and only unequal tiles repay an atomic counter.
     scheduler = pins.scheduler or ("dynamic" if desc.varlen == "k" else "static")
-    tile = pins.tile or (_INVARIANT_TILE if needs.fixed_tile else None)
+    tile = pins.tile or (_invariant_tile(desc) if needs.fixed_tile else None)
     every = registry.shapes(target)
     shapes = [(t, layout) for t, layout in every if tile in (None, t) and pins.allow(layout)]
     shapes = [shape for shape in shapes if tile or _is_worth_trying(desc, *shape)]
     if not shapes:  # let the architecture say what is wrong with the pins
         layouts = dict.fromkeys(layout for _, layout in every if pins.allow(layout))
-        shapes = [(tile or _INVARIANT_TILE, layout) for layout in layouts or [pins.layout]]
+        shapes = [(tile or _invariant_tile(desc), layout) for layout in layouts or [pins.layout]]
     clusters = [pins.cluster] if pins.cluster else registry.clusters(target)
     depths = _cluster_splits(desc, target, pins, needs)
     for (tile, layout), cluster in product(shapes, clusters):

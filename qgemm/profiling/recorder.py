@@ -57,7 +57,9 @@ def profile(spec: Spec, tensors: Tensors, plan: Plan | None = None) -> Profile:
             if checks_indices():
                 check_index_values(call)
             plan = _plan_for(call, plan)
-            recordings = _record(prepare_launch(call, profiled(plan)), plan, tensors)
+            launch = prepare_launch(call, profiled(plan))
+            product = launch if isinstance(launch, Launch) else launch.product
+            recordings = _record(product, plan, tensors)
     recordings.sort(key=lambda recording: recording.period_ns)
     steady = [x for x in recordings if x.period_ns <= _INTERRUPTED * recordings[0].period_ns]
     return Profile(plan, Timeline(plan, steady[len(steady) // 2], clock_ghz(steady, plan)))

@@ -22,6 +22,7 @@ from qgemm.runtime.launch import Launch, Shortcut
 from qgemm.runtime.modes import SEQUENCES
 from qgemm.runtime.planning import check_plan_serves, prepare_launch
 from qgemm.runtime.rehearsal import current_rehearsal
+from qgemm.runtime.row_passes import LaunchWithPasses
 from qgemm.values import BoundedCache
 
 # What a bad call raises on its way to the checks, which then name the cause.
@@ -29,7 +30,7 @@ MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 
 
 class _Prepared(NamedTuple):
-    launch: Launch
+    launch: Launch | LaunchWithPasses
     has_indices: bool
     held: tuple[Spec, Plan | None]  # so that their ids are not reused
 
@@ -117,7 +118,7 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
 
 
 def check(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Call:
-    read = () if plan is None else require_plan(plan).problem.desc.program.arguments
+    read = () if plan is None else require_plan(plan).problem.program.arguments
     return check_call(spec, tensors, frozenset(read))
 
 

@@ -22,6 +22,8 @@ class EmptyProduct:
         for tensor, (output, result) in zip(outputs, self._outputs, strict=True):
             if not result.given and not output.quantized:
                 tensor.zero_()
+            if output.k:  # it has columns, so no row is owned
+                continue
             if output.reduction and output.axis == 1:
                 written = self._written(tensor, tensors)
                 tensor.masked_fill_(written, REDUCTIONS[output.reduction].of_nothing)

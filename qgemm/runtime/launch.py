@@ -79,9 +79,8 @@ class Launch:
 
         sizes = plan.sizes
         self._scratch_sizes = [
-            math.prod(partials_shape(plan.config, output, sizes))
-            for output in program.outputs
-            if output.reduction
+            math.prod(partials_shape(plan.config, program.outputs[position], sizes))
+            for position in program.reduced
         ]
         self._scratch_sizes += [plan.workspace_bytes // SUM_BYTES] * plan.config.splits
         self.timeline: Tensor | None = None  # where a profiled kernel records

@@ -10,6 +10,7 @@ from qgemm.runtime import device
 from qgemm.runtime.ahead import note_token_count
 from qgemm.runtime.launch import Launch
 from qgemm.runtime.problems import choose_problem, fit_plan
+from qgemm.runtime.row_passes import LaunchWithPasses
 from qgemm.runtime.tuned import choose_plan
 
 
@@ -31,7 +32,7 @@ def check_plan_serves(plan: Plan, call: Call) -> None:
     fit_plan(plan, call)
 
 
-def prepare_launch(call: Call, plan: Plan | None) -> Launch:
+def prepare_launch(call: Call, plan: Plan | None) -> Launch | LaunchWithPasses:
     if call.device.type != "cuda":
         raise DeviceError(f"a is on {call.device}; qgemm needs CUDA, CPU or meta tensors")
     target = device.target_of(call.device.index)
@@ -47,4 +48,6 @@ def prepare_launch(call: Call, plan: Plan | None) -> Launch:
         problem, placed = choose_problem(call, target, Pins())
         plan = choose_plan(problem, target, Pins())
         note_token_count(problem, target)
+    if plan.problem.is_divided:
+        return LaunchWithPasses(_logged(plan), call, placed, prepare_launch)
     return Launch(_logged(plan), call, placed)

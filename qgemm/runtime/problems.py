@@ -1,9 +1,10 @@
-"""Decides whether a product's kernel transposes an operand itself, in place of a copy."""
+"""Decides what a product's kernel does itself, and what it leaves to a copy or a further pass."""
 
 from contextlib import suppress
 
 from qgemm.errors import PlanError
 from qgemm.frontend.call import Call
+from qgemm.lowering.blocks import WIDEST_TILE
 from qgemm.lowering.placement import Placed
 from qgemm.lowering.problem import Problem, build_problem
 from qgemm.planner.pins import Pins
@@ -14,12 +15,24 @@ from qgemm.runtime.tuned import product_of, winners
 
 
 def choose_problem(call: Call, gpu: Target, pins: Pins) -> tuple[Problem, list[Placed]]:
+    """A tile holds the rows that the epilogue needs whole, if any that honours the pins can."""
+    if call.program.keeps_rows and call.shapes.n <= WIDEST_TILE:
+        problem, placed = _choose_copies(call, gpu, pins, WIDEST_TILE)
+        with suppress(PlanError):
+            legal_candidates(problem.desc, gpu, pins, needs(problem, gpu, pins))
+            return problem, placed
+    return _choose_copies(call, gpu, pins, 0)
+
+
+def _choose_copies(
+    call: Call, gpu: Target, pins: Pins, widest_row: int
+) -> tuple[Problem, list[Placed]]:
     """The kernel transposes the larger operand that it can, unless pins or tuning need the copy."""
-    copied, placed = build_problem(call, gpu.arch)
+    copied, placed = build_problem(call, gpu.arch, None, widest_row)
     if copied.desc.arithmetic.can_transpose_in_registers and copied.copies:
         tuned = winners() if pins == Pins() else {}
         for name in "ab" if copied.m > copied.n else "ba":
-            problem, in_place = build_problem(call, gpu.arch, name)
+            problem, in_place = build_problem(call, gpu.arch, name, widest_row)
             keeps_copy = product_of(copied, gpu) in tuned and product_of(problem, gpu) not in tuned
             if problem.desc.transposed_operand and not keeps_copy:
                 with suppress(PlanError):
@@ -30,5 +43,7 @@ def choose_problem(call: Call, gpu: Target, pins: Pins) -> tuple[Problem, list[P
 
 def fit_plan(plan: Plan, call: Call, gpu: Target | None = None) -> tuple[Plan, list[Placed]]:
     """A plan that copies an operand goes on copying it, as its tile may need."""
-    problem, placed = build_problem(call, plan.arch, plan.problem.desc.transposed_operand)
+    desc = plan.problem.desc
+    widest_row = plan.tile[1] if desc.row_width else 0
+    problem, placed = build_problem(call, plan.arch, desc.transposed_operand, widest_row)
     return adapt(plan, problem, gpu), placed

@@ -13,9 +13,12 @@ from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.memory import map_outputs
 from qgemm.frontend.storage import meta_view
 from qgemm.lowering.placement import Placed
+from qgemm.lowering.row_passes import RowPasses
+from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
 from qgemm.planner.target import Target
 from qgemm.runtime.compiler import PassRecipe
+from qgemm.runtime.problems import choose_problem
 from qgemm.runtime.transpose import plan_transposition
 
 
@@ -28,6 +31,9 @@ class Rehearsal(NamedTuple):
 
     def product(self, call: Call, plan: Plan | None) -> Any:
         self.on_product(call, plan)
+        if call.program.keeps_rows and choose_problem(call, self.target, Pins())[0].is_divided:
+            for later in RowPasses(call).later_calls(call):
+                self.on_product(later, None)
         return call.pack([result.allocate("meta") for result in call.results])
 
     @contextmanager
@@ -46,6 +52,8 @@ current_rehearsal = _current.get
 
 def transpositions(call: Call, placed: list[Placed], target: Target) -> Iterator[PassRecipe]:
     """The kernels of a product's copies, other than those that rearrange groups or scales."""
+    if call.program.keeps_rows:  # the product may have other outputs, which need no copy
+        placed = [place for place in placed if place.storage.name in call.arguments]
     outputs = {output_name(i): result for i, result in enumerate(call.results)}
     for storage, _, axes, copy in placed:
         if copy and copy.rearrangement == "none":

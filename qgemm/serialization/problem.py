@@ -7,8 +7,16 @@ from qgemm.frontend.operands import Operand
 from qgemm.frontend.storage import Copy, Storage
 from qgemm.lowering.arithmetic import lower
 from qgemm.lowering.problem import MAX_DIMENSION, GemmDesc, Problem
-from qgemm.serialization.schema import COUNT, POSITIVE, Nullable, record_of
-from qgemm.serialization.spec import SPEC, Record, read_spec, write_program, write_spec
+from qgemm.serialization.schema import COUNT, POSITIVE, Later, Nullable, record_of
+from qgemm.serialization.spec import (
+    PROGRAM,
+    SPEC,
+    Record,
+    read_program,
+    read_spec,
+    write_program,
+    write_spec,
+)
 
 _SIZE = range(MAX_DIMENSION + 1)
 _ORDER = {"row", "col", "strided", "blocked"}
@@ -30,13 +38,15 @@ COPY = {
     "nbytes": int,
     "rearrangement": {"none", "spread groups", "unblock"},
 }
-PROBLEM = {
+_LAUNCH = {
     "spec": SPEC,
     # The `GemmDesc`. Its other keys repeat the spec. They are written for 0.1.0, which reads them.
     "form": {
         "arithmetic": {"a": _OPERAND, "b": _OPERAND},
         "storages": [STORAGE],
         "grain": POSITIVE,
+        "row_width": Later(COUNT, 0),
+        "first_sweep": Later(Nullable(PROGRAM), None),  # of an epilogue that `passes` finish
     },
     "m": _SIZE,
     "n": _SIZE,
@@ -45,6 +55,7 @@ PROBLEM = {
     "expected_rows": Nullable(COUNT),
     "copies": [COPY],
 }
+PROBLEM = _LAUNCH | {"passes": Later([_LAUNCH], ())}
 
 
 def write_problem(problem: Problem) -> Record:
@@ -62,7 +73,13 @@ def write_problem(problem: Problem) -> Record:
         "grain": desc.grain,
     }
     copies = [record_of(copy, COPY) for copy in problem.copies]
-    return record_of(problem, PROBLEM, spec=spec, form=form, copies=copies)
+    record = record_of(problem, _LAUNCH, spec=spec, form=form, copies=copies)
+    if problem.is_divided:
+        form["first_sweep"] = form["program"]
+        record["passes"] = list(map(write_problem, problem.passes))
+    elif desc.row_width:
+        form["row_width"] = desc.row_width
+    return record
 
 
 def read_problem(record: Record, arch: str) -> Problem:
@@ -73,14 +90,19 @@ def read_problem(record: Record, arch: str) -> Problem:
         for name, scale in (("a", spec.a_scale), ("b", spec.b_scale))
         for x, prologue in [(stored["arithmetic"][name], getattr(spec, f"{name}_prologue"))]
     )
+    first_sweep, whole = stored["first_sweep"], spec.epilogue.program
+    if whole.keeps_rows and bool(first_sweep) == bool(stored["row_width"]):
+        raise ValueError("it does not say what holds the rows that its epilogue reduces")
     desc = GemmDesc(
         **{key: getattr(spec, key) for key in _MODES},
         arithmetic=lower(a, b, arch),
-        program=spec.epilogue.program,
+        program=read_program(first_sweep) if first_sweep else whole,
         storages=tuple(Storage(**storage) for storage in stored["storages"]),
         grain=stored["grain"],
         epilogue_name=spec.epilogue.name,
+        row_width=stored["row_width"],
     )
     sizes = {key: record[key] for key in ("m", "n", "k", "batches", "expected_rows")}
     copies = tuple(Copy(**copy) for copy in record["copies"])
-    return Problem(**sizes, spec=spec, desc=desc, copies=copies)
+    passes = tuple(read_problem(each, arch) for each in record.get("passes", ()))
+    return Problem(**sizes, spec=spec, desc=desc, copies=copies, passes=passes)

@@ -6,7 +6,17 @@ from qgemm.frontend.epilogue import TracedEpilogue
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.quantizer import check_quantizer
 from qgemm.frontend.ir.ops import OPS
-from qgemm.frontend.ir.program import ARGUMENTS, RESHAPES, Columns, Node, Output, Program, Quantized
+from qgemm.frontend.ir.program import (
+    ARGUMENTS,
+    KEPT,
+    MAX_TOP,
+    RESHAPES,
+    Columns,
+    Node,
+    Output,
+    Program,
+    Quantized,
+)
 from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.frontend.spec import PROLOGUES, Spec
 from qgemm.serialization.schema import (
@@ -25,7 +35,7 @@ _LEAVES = "accumulator", "constant", "row_index", "column_index", "group_index",
 _AXIS = range(2)
 COLUMNS = Closed(exponent=range(-64, 64), folds=[COUNT])
 NODE = Closed(
-    op={*_LEAVES, "cast", *RESHAPES, *OPS},
+    op={*_LEAVES, "cast", *RESHAPES, *KEPT, *OPS},
     inputs=[COUNT],
     kind={"float", "int", "bool"},
     detail=str,
@@ -40,6 +50,7 @@ OUTPUT = Closed(
     # (kind of scale, element, rounding), the axis, the global scale's node, and which result
     quantized=Nullable(((str, str, str), _AXIS, COUNT, {"values", "scales"})),
     scale_layout=Later(str, "plain"),
+    k=Later(range(MAX_TOP + 1), 0),
 )
 PROGRAM = Closed(nodes=[NODE], outputs=[OUTPUT], returns_tuple=bool)
 EPILOGUE = Closed(
@@ -93,7 +104,7 @@ def write_epilogue(epilogue: TracedEpilogue) -> Record:
 
 
 def read_epilogue(record: Record) -> TracedEpilogue:
-    return built(TracedEpilogue, record, program=_read_program(record["program"]))
+    return built(TracedEpilogue, record, program=read_program(record["program"]))
 
 
 def write_program(program: Program) -> Record:
@@ -102,13 +113,16 @@ def write_program(program: Program) -> Record:
     return record_of(program, PROGRAM, nodes=nodes, outputs=outputs)
 
 
-def _read_program(record: Record) -> Program:
+def read_program(record: Record) -> Program:
     nodes = tuple(built(Node, x, columns=_read_columns(x["columns"])) for x in record["nodes"])
     outputs = tuple(map(_read_output, record["outputs"]))
     roots = [x.node for x in outputs] + [x.quantized.global_scale for x in outputs if x.quantized]
     in_order = all(i < number for number, node in enumerate(nodes) for i in node.inputs)
     if not (in_order and roots and max(roots) < len(nodes) and nodes[0].op == "accumulator"):
         raise ValueError("its epilogue lacks a node that it reads, or an output")
+    for node in (node for node in nodes if node.op in KEPT):
+        if node.reduction not in REDUCTIONS or bool(node.reduced_block > 0) != bool(node.columns):
+            raise ValueError(f"its epilogue has an unknown reduction, {node.detail!r}")
     return built(Program, record, nodes=nodes, outputs=outputs)
 
 
@@ -126,6 +140,8 @@ def _write_output(output: Output) -> Record:
 def _read_output(record: Record) -> Output:
     record = dict(record)
     quantized, layout = None, record.pop("scale_layout")
+    if (record["reduction"] == "topk") != (record["k"] > 0):
+        raise ValueError(f"its reduction is {record['reduction']!r}, with k = {record['k']}")
     if record["quantized"]:
         (kind, element, rounding), axis, global_scale, part = record["quantized"]
         quantizer = check_quantizer(kind, element, rounding, ValueError, layout)

@@ -101,6 +101,8 @@ def _output_text(output: Record) -> str:
         options = f"{', '.join(quantizer)}, axis={axis}, global_scale=%{scale}"
         options += ", blocked" * ("scale_layout" in output)
         return f"quantize({value}, {options}).{part}"
+    if "k" in output:
+        return f"topk({value}, {output['k']}) as {output['dtype']}"
     if output["reduction"]:
         return f"{output['reduction']}({value}, axis={output['axis']})"
     return f"{value} as {output['dtype']}" if output["dtype"] else value

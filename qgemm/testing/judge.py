@@ -57,7 +57,7 @@ class Trial:
                 yield f"{count} bytes were written {where}"
 
     def _mismatches(self, actual: list[Tensor]) -> Iterator[str]:
-        program, template = self.plan.problem.desc.program, self.case.subject.template
+        program, template = self.plan.problem.program, self.case.subject.template
         expected = _expected(self.case.spec, program, self.originals)
         narrow = all(template.element(name).narrow_float for name in "ab")
         for i, output in enumerate(program.outputs):

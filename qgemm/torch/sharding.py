@@ -17,7 +17,7 @@ from qgemm.frontend.spec import Spec, waiting_for_b
 from qgemm.torch.operators import arguments_read, as_tuple, with_program
 
 # Axes count from the result's end, so batches are -3 and below.
-_ROWS, _COLUMNS, _K, _RANK = -2, -1, 0, 1
+_ROWS, _COLUMNS, _K, _RANK, _TOP = -2, -1, 0, 1, 2
 _TAILS = {
     "a": (_ROWS, _K),
     "b": (_K, _COLUMNS),
@@ -25,6 +25,7 @@ _TAILS = {
     "b2": (_RANK, _COLUMNS),
     "tile": (_ROWS, _COLUMNS),
     "per_row": (_ROWS,),
+    "top": (_ROWS, _TOP),
     "per_column": (_COLUMNS,),
     "scalar": (),
     "table": (),
@@ -133,6 +134,8 @@ def _can_split(call: Call, axis: int, ranks: int) -> bool:
         return False
     if axis == _K:
         return not call.second  # which every rank would add
+    if axis == _COLUMNS and program.kept:
+        return False
     position = {_ROWS: "row_index", _COLUMNS: "column_index"}.get(axis, "group_index")
     across = {_ROWS: 0, _COLUMNS: 1}.get(axis)
     split = [REDUCTIONS[o.reduction] for o in program.outputs if o.reduction and o.axis == across]

@@ -10,7 +10,8 @@ from qgemm.frontend.epilogue import TracedEpilogue
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.dtypes import Kind
 from qgemm.frontend.ir.derivatives import RULES
-from qgemm.frontend.ir.program import ARGUMENTS, Columns, Node, Output, Program
+from qgemm.frontend.ir.program import ARGUMENTS, KEPT, Columns, Node, Output, Program
+from qgemm.frontend.ir.reducing import keep
 from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.frontend.ir.trace import Trace, active_trace, live_nodes
 from qgemm.frontend.ir.value import Value
@@ -102,7 +103,7 @@ def value_to_keep(request: VjpRequest, dtype: str) -> int | None:
 
     if suffices(known):
         return None
-    enough = [index for index in range(len(nodes)) if suffices(known | {index})]
+    enough = [i for i, node in enumerate(nodes) if node.columns and suffices(known | {i})]
     return min(enough, key=lambda index: (size(index), -index))
 
 
@@ -168,10 +169,10 @@ class _Derivation:
         return Value(self.trace, self.trace.add(op, nodes, kind, detail, self._width(columns)))
 
     def _argument(self, what: str, position: int, kind: Kind = "float") -> Value:
-        """An argument shaped like an output; for "chosen", a mask of what it reduces."""
+        """An argument shaped like an output; for "chosen" and `topk`, like what it reduces."""
         output = self._program.outputs[position]
         kind = "bool" if what == "chosen" else kind
-        role = "tile" if what == "chosen" else output.role
+        role = "tile" if what == "chosen" or output.k else output.role
         columns = None if role == "per_row" else output.columns
         return self._add(role, [], kind, key_for(self._program, what, position), columns)
 
@@ -202,8 +203,9 @@ class _Derivation:
         for position in self._request.seeded:
             output = self._program.outputs[position]
             gradient = self._argument("gradient", position)
-            if output.reduction:
+            if output.reduction and not output.k:
                 reduction = REDUCTIONS[output.reduction]
+                assert reduction.gradient is not None
                 what = reduction.backward_reads
                 saved = [self._argument(what, position)] if what else []
                 gradient = reduction.gradient(gradient, self._values[output.node], *saved)
@@ -223,6 +225,8 @@ class _Derivation:
         for where, gradient in self._gradients[index].items():
             if index == 0 or node.op in ARGUMENTS:
                 self._reach_leaf(node, gradient)
+            elif node.op in KEPT:
+                self._accumulate(node.inputs[0], self._through_kept(index, gradient), where)
             elif node.op.startswith("split"):
                 self._halves[node.inputs[0]].setdefault(node.op, {})[node.detail] = gradient
             elif node.op.startswith("join"):
@@ -234,6 +238,24 @@ class _Derivation:
                 terms = RULES[node.op](gradient, self._values[index], *inputs)
                 for source, term in zip(node.inputs, terms, strict=True):
                     self._accumulate(source, term, where)
+
+    def _through_kept(self, index: int, terms: Value) -> Value:
+        """The result was spread over columns, so its gradient is the sum of their `terms`."""
+        node = self._program.nodes[index]
+        reduction, block = REDUCTIONS[node.reduction], node.reduced_block
+        x, result = self._values[node.inputs[0]], self._values[index]
+        columns, width = self._program.nodes[node.inputs[0]].columns, self.trace.widths[terms.node]
+        assert columns is not None and width is not None and reduction.gradient is not None
+        total, saved = keep("mean" if reduction.averages else "sum", terms, block), []
+        wider = width.relative_to(self.trace.accumulator) + self._base - columns.exponent
+        if reduction.averages and wider:
+            total = total * 2.0**wider
+        if reduction.backward_reads == "chosen":
+            saved = [x == result]
+            total = total / ql.maximum(ql.sum(saved[0], 1, True, block=block or None), 1.0)
+        elif reduction.backward_reads == "value":
+            saved = [result]
+        return self._broadcast(reduction.gradient(total, x, *saved), columns)
 
     def _reach_leaf(self, node: Node, gradient: Value) -> None:
         name = ACCUMULATOR if node.op == "accumulator" else node.detail

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.ir.ops import OPS
-from qgemm.frontend.ir.program import ARGUMENTS, WHOLE, Node, Program
+from qgemm.frontend.ir.program import ARGUMENTS, KEPT, WHOLE, Node, Program
+from qgemm.frontend.ir.reductions import REDUCTIONS
 
 
 def interpret(program: Program, acc: Tensor, leaves: Mapping[str, Any]) -> list[tuple[Tensor, Any]]:
@@ -51,6 +52,10 @@ def interpret(program: Program, acc: Tensor, leaves: Mapping[str, Any]) -> list[
             case "cast":
                 rounded = dtype if node.detail == "float32" else dtypes.from_name(node.detail)
                 return inputs[0].to(rounded).to(dtype)
+            case op if op in KEPT:
+                source = program.nodes[node.inputs[0]].columns
+                assert source is not None
+                return _keep(node, spread(inputs[0], source.width(acc.shape[-1])))
             case "split_pairs":
                 return spread(inputs[0], 2 * width)[..., int(node.detail) :: 2]
             case "join_pairs":
@@ -70,6 +75,14 @@ def interpret(program: Program, acc: Tensor, leaves: Mapping[str, Any]) -> list[
     results = [spread(values[o.node], o.columns.width(acc.shape[-1])) for o in program.outputs]
     global_scales = [o.quantized and values[o.quantized.global_scale] for o in program.outputs]
     return list(zip(results, global_scales, strict=True))
+
+
+def _keep(node: Node, value: Tensor) -> Tensor:
+    reduction, block = REDUCTIONS[node.reduction], node.reduced_block
+    if not block:
+        return reduction.along(value, -1)[..., None]
+    blocks = value.unflatten(-1, (value.shape[-1] // block, block))
+    return reduction.along(blocks, -1)[..., None].expand(blocks.shape).flatten(-2)
 
 
 def _blocks(folded: Node, width: int) -> tuple[int, int]:

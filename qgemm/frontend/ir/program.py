@@ -1,6 +1,6 @@
 """The epilogue IR. One program gives the device code, the reference, the cache key and the cost."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from qgemm.frontend.formats.quantizer import Quantizer
 WHOLE = 0  # the block of a fold that halves the whole width
 ARGUMENTS = ("scalar", "per_row", "per_column", "tile", "table", "blocks")
 RESHAPES = ("split_pairs", "split_halves", "join_pairs", "join_halves")
+ROW_REDUCTION, BLOCK_REDUCTION = KEPT = "row_reduction", "block_reduction"  # used further
+MAX_TOP = 32  # a warp's lanes
 
 
 def shift(value: Any, exponent: int) -> Any:
@@ -52,6 +54,27 @@ class Columns:
                 offset = offset + (offset // (block // 2) + side) * (block // 2)
         return offset
 
+    def block_run(self, block: int) -> int:
+        """The neighbours in one segment that belong to a block of columns; 0 if that varies."""
+        return self._block_in_segments(block)[0]
+
+    def block_of(self, block: int, segment: int, offset: int) -> tuple[int, int]:
+        """A name for the block of the column that lies `offset` into a segment."""
+        run, apart = self._block_in_segments(block)
+        return segment & apart, offset // run
+
+    def _block_in_segments(self, block: int) -> tuple[int, int]:
+        """The block's run, and the bits of a segment's number that tell blocks apart."""
+        run, apart = block, 0
+        for depth, fold in enumerate(self.folds):
+            if fold != WHOLE and run % fold == 0:  # it has columns in both halves
+                run //= 2
+            elif fold // 2 % run == 0:
+                apart |= 1 << depth
+            else:
+                return 0, 0
+        return run, apart
+
     def describe(self) -> str:
         factor = 2 ** abs(self.exponent)
         return "n" if factor == 1 else f"{factor}n" if self.exponent > 0 else f"n/{factor}"
@@ -70,6 +93,16 @@ class Node:
         """The columns in each block of a value that is split into halves, or `WHOLE`."""
         assert self.columns is not None
         return self.columns.folds[0]
+
+    @property
+    def reduction(self) -> str:
+        """Of a kept reduction, whose detail reads "sum", or with a block "sum, 128"."""
+        return self.detail.partition(", ")[0]
+
+    @property
+    def reduced_block(self) -> int:
+        """0 for a whole row."""
+        return int(self.detail.partition(", ")[2] or 0)
 
     @property
     def constant(self) -> float | int | bool:
@@ -95,11 +128,16 @@ class Output:
     reduction: str | None = None
     axis: int | None = None  # of the reduction
     quantized: Quantized | None = None
+    k: int = 0  # of `ql.topk`, whose values are float32 and whose indices are int64
+
+    def pairs_with(self, other: "Output") -> bool:
+        """Whether both come from one `ql.topk`."""
+        return bool(self.k) and replace(other, dtype=self.dtype) == self
 
     @property
     def role(self) -> str:
-        """The kind of argument that has its shape."""
-        return {None: "tile", 1: "per_row", 0: "per_column"}[self.axis]
+        """The kind of argument that has its shape, or "top" for k values in each row."""
+        return "top" if self.k else {None: "tile", 1: "per_row", 0: "per_column"}[self.axis]
 
     @property
     def is_matrix(self) -> bool:
@@ -128,6 +166,24 @@ class Program:
         return {node.detail: node for node in self.nodes if node.op in ARGUMENTS}
 
     @cached_property
+    def kept(self) -> tuple[int, ...]:
+        """The reductions whose results it goes on using."""
+        return tuple(index for index, node in enumerate(self.nodes) if node.op in KEPT)
+
+    @cached_property
+    def keeps_rows(self) -> bool:
+        return any(node.op == ROW_REDUCTION for node in self.nodes)
+
+    @cached_property
+    def reduced(self) -> tuple[int, ...]:
+        """The outputs that have partial results. Both of a `ql.topk` use those of the first."""
+        return tuple(
+            position
+            for position, output in enumerate(self.outputs)
+            if output.reduction and not any(map(output.pairs_with, self.outputs[:position]))
+        )
+
+    @cached_property
     def widths(self) -> frozenset[Columns]:
         used = {node.columns for node in self.nodes if node.columns}
         return frozenset(used | {output.columns for output in self.outputs})
@@ -145,6 +201,9 @@ def _describe(output: Output) -> str:
     if how := output.quantized:
         options = f"{how.quantizer}, axis={how.axis}, global_scale=%{how.global_scale}"
         return f"quantize(%{output.node}, {options}).{how.part}"
+    if output.k:
+        part = "indices" if output.dtype == "int64" else "values"
+        return f"topk(%{output.node}, {output.k}).{part}"
     if output.reduction:
         return f"{output.reduction}(%{output.node}, axis={output.axis})"
     return f"%{output.node}" + (f" as {output.dtype}" if output.dtype else "")

@@ -23,7 +23,7 @@ class Reduction(NamedTuple):
     cycles: int  # issue slots per warp, for each element
     # An element's gradient, from the result's, the element, and what `backward_reads` names.
     gradient: Callable[..., Value] | None = None
-    backward_reads: str | None = None  # the result's "value", or which elements were "chosen"
+    backward_reads: str | None = None  # its "value", its "indices", or the elements "chosen"
     adds_across_ranks: bool = False  # whether the result is the sum of its shards' results
     averages: bool = False  # whether the result is then divided by the number of elements
     gives_index: bool = False
@@ -58,6 +58,20 @@ def _entropy(logits: Tensor, axis: int) -> Tensor:
     return (log_p.exp() * -log_p.clamp(min=NEGLIGIBLE_LOG)).sum(axis)
 
 
+def _variance_sum(x: Tensor, axis: int) -> Tensor:
+    return (x - x.mean(axis, keepdim=True)).square().sum(axis)
+
+
+def _softmax_total(x: Tensor, axis: int) -> Tensor:
+    return (x - x.amax(axis, keepdim=True)).exp().sum(axis)
+
+
+def top_of(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """By a stable sort, since `torch.topk` breaks ties as it likes."""
+    indices = x.detach().argsort(dim=-1, descending=True, stable=True)[..., :k]
+    return x.gather(-1, indices), indices
+
+
 def _position(
     meaning: Callable[[Tensor, int], Tensor], identity: float, *best: float, cycles: int
 ) -> Reduction:
@@ -77,6 +91,11 @@ REDUCTIONS = {
     "entropy": Reduction(_entropy, -math.inf, (-math.inf, 0.0, 0.0), 14),
     "argmax": _position(torch.argmax, -math.inf, -math.inf, cycles=8),
     "argmin": _position(torch.argmin, math.inf, -math.inf, cycles=8),
+    # Each tile finds a row's largest element, and leaves its others too. See `top_of`.
+    "topk": Reduction(torch.amax, -math.inf, (-math.inf, NO_INDEX), 10, _passed_on, "indices"),
+    # Two reductions of a row, one after the other, that `sweeps.py` does at once.
+    "variance": Reduction(_variance_sum, math.nan, (0.0, 0.0, -0.0), 8, averages=True),
+    "softmax_total": Reduction(_softmax_total, -math.inf, (-math.inf, 0.0), 14),
     # Of integers, which fp32 would round above 2**24.
     "exact_sum": Reduction(torch.sum, 0, (0, 0), 8, adds_across_ranks=True),
     "exact_max": Reduction(torch.amax, _INT64.min, _LEAST_WORDS, 12),

@@ -147,11 +147,12 @@ class Finished:
     value: Value
     function: str
     output: Output
+    can_be_kept: bool = False
 
     def _refuse(self, *_: object) -> NoReturn:
         raise mistake(
             f"the result of ql.{self.function} can only be returned; return it, and finish the "
-            "arithmetic outside the epilogue"
+            "arithmetic outside the epilogue" + ", or use axis=1, keepdim=True" * self.can_be_kept
         )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from qgemm.errors import SpecError
-from qgemm.frontend.ir.program import RESHAPES, WHOLE, Columns, Node, shift
+from qgemm.frontend.ir.program import RESHAPES, WHOLE, Node, Program, shift
 from qgemm.frontend.sizes import holds
 
 MAX_FOLDS = 3
@@ -82,9 +82,9 @@ def _needs(
             yield narrow, None if splits_a_pair else tuple(block // 2 for block in folds[wide])
 
 
-def check_divisibility(widths: frozenset[Columns], n: int) -> None:
-    """Every split must come out even."""
-    for columns in sorted(widths, key=lambda c: (c.exponent, c.folds)):
+def check_divisibility(program: Program, n: int) -> None:
+    """Every split must come out even, and so must the blocks of every reduction."""
+    for columns in sorted(program.widths, key=lambda c: (c.exponent, c.folds)):
         multiples = [shift(1, -columns.exponent)]
         for depth, block in enumerate(columns.folds):
             multiples.append(shift(2 if block == WHOLE else block, depth - columns.exponent))
@@ -94,3 +94,9 @@ def check_divisibility(widths: frozenset[Columns], n: int) -> None:
                     f"b has n = {n} columns, but the epilogue's splits need a multiple of "
                     f"{multiple}"
                 )
+    for node in (program.nodes[index] for index in program.kept):
+        if node.columns and not holds(node.columns.width(n) % node.reduced_block == 0):
+            raise SpecError(
+                f"the epilogue reduces {node.columns.width(n)} columns with "
+                f"block={node.reduced_block}; they need to be whole blocks"
+            )

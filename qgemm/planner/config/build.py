@@ -8,6 +8,7 @@ from qgemm.frontend.storage import ALIGNMENT
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.epi_staging import quantizing_step, stagings
 from qgemm.planner.config.footprint import SECOND_PRODUCT_REGISTERS, footprint
+from qgemm.planner.config.kept import kept_registers
 from qgemm.planner.config.kernel import (
     BARRIER_BYTES,
     CLAIMING_SCHEDULERS,
@@ -211,6 +212,7 @@ def _registers_needed(desc: GemmDesc, tiling: TileConfig, arch: ArchConfig, tota
     )
     in_mainloop = arch.held_registers + held_scales + 5 * tiling.splits
     in_epilogue = totals + footprint(desc.program).registers + outer_scales
+    in_epilogue += 2 * totals // arch.tile[1] * kept_registers(desc.program, arch.tile[1])
     if desc.has_second_product:
         in_epilogue = max(in_epilogue, totals + SECOND_PRODUCT_REGISTERS + outer_scales)
     if tiling.splits and desc.symmetric:

@@ -5,12 +5,13 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from qgemm.frontend.ir.ops import OPS
-from qgemm.frontend.ir.program import RESHAPES, Columns, Program
+from qgemm.frontend.ir.program import KEPT, RESHAPES, Columns, Program
 from qgemm.frontend.ir.reductions import REDUCTIONS
+from qgemm.frontend.ir.sweeps import sweeps_within_tile
 
 # Each kind of node's issue slots, and the registers that it holds all along a strip.
 _COSTS = {name: (op.cycles, 0) for name, op in OPS.items()}
-_COSTS |= dict.fromkeys(("accumulator", "constant", "group_index", *RESHAPES), (0, 0))
+_COSTS |= dict.fromkeys(("accumulator", "constant", "group_index", *RESHAPES, *KEPT), (0, 0))
 _COSTS |= {"scalar": (0, 1), "per_row": (0, 3), "per_column": (3, 2), "tile": (2, 2)}
 _COSTS |= {"table": (10, 8), "row_index": (0, 2), "column_index": (1, 0), "cast": (2, 0)}
 _COSTS["blocks"] = _COSTS["table"]
@@ -52,4 +53,11 @@ def footprint(program: Program) -> Footprint:
         each = REDUCTIONS[output.reduction].cycles if output.reduction else _STORE_CYCLES
         cycles += 2.0**output.columns.exponent * each * (3 if output.axis == 0 else 1)
     operations = sum(2.0 ** (nodes[i].columns or Columns()).exponent for i in temporary)
+    for made, read in sweeps_within_tile(program):  # each computes again what it reduces
+        costs = [(i, _COSTS[nodes[i].op][0]) for i in read]
+        costs += [(nodes[i].inputs[0], REDUCTIONS[nodes[i].reduction].cycles) for i in made]
+        for index, each in costs:
+            if columns := nodes[index].columns:
+                cycles += 2.0**columns.exponent * each
+                operations += 2.0**columns.exponent
     return Footprint(registers, cycles, operations)

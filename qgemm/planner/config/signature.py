@@ -9,6 +9,7 @@ from qgemm.planner.config.kernel import STRIP_ROWS, KernelConfig
 from qgemm.values import ceil_div
 
 COUNTERS, WORKSPACE, TIMELINE = "launch counters", "split sums", "timeline"
+TOP_HEADER_WORDS = 8  # a sector, that holds a `topk`'s state in front of the tile's values
 SCHEDULER_COUNTERS = 2  # these come first, and those of split tiles follow
 
 
@@ -43,7 +44,7 @@ def partials_name(position: int) -> str:
 def pointer_names(config: KernelConfig) -> list[str]:
     """These lead a launch's values; the scalars that are Python numbers follow."""
     desc = config.desc
-    partials = [partials_name(i) for i, out in enumerate(desc.program.outputs) if out.reduction]
+    partials = list(map(partials_name, desc.program.reduced))
     counts = config.scheduler == "dynamic" or config.splits
     scratch = [*partials, *[WORKSPACE] * config.splits, *[TIMELINE] * config.profiled]
     return [*desc.storage, *scratch, *[COUNTERS] * counts]
@@ -57,6 +58,8 @@ def row_batches(desc: GemmDesc, sizes: LaunchSizes) -> Any:
 def partials_shape(config: KernelConfig, output: Output, sizes: LaunchSizes) -> tuple[Any, ...]:
     """A row has a state of a few words from each tile, and a column one from each strip of rows."""
     desc, words = config.desc, len(REDUCTIONS[str(output.reduction)].state)
+    if output.k:
+        words = TOP_HEADER_WORDS + output.columns.width(config.tile[1])
     if output.axis == 1:
         return ceil_div(sizes.n, config.tile[1]), row_batches(desc, sizes), sizes.m, words
     strips, width = ceil_div(sizes.m, STRIP_ROWS), output.columns.width(sizes.n)

@@ -148,12 +148,36 @@ def _epilogue(plan: Plan) -> list[str]:
                 f"{output_name(position)}: {how.quantizer.kind} {how.part} along axis {how.axis}, "
                 "stored by threads"
             )
-        if output.reduction:
+        if output.k:
+            lines.append(
+                f"{output_name(position)}: topk; each tile leaves its values and their largest, "
+                f"and a second, small kernel reads the best {output.k} tiles of each row"
+            )
+        elif output.reduction:
             lines.append(
                 f"{output_name(position)}: {output.reduction} over axis {output.axis}; a second, "
                 "small kernel merges the tiles' partial results in a fixed order"
             )
-    return lines
+    return [*lines, *_kept(plan)]
+
+
+def _kept(plan: Plan) -> Iterator[str]:
+    """What holds the rows and blocks whose reductions the epilogue goes on using."""
+    problem = plan.problem
+    for node in (problem.program.nodes[index] for index in problem.program.kept):
+        if block := node.reduced_block:
+            yield f"{node.reduction} of each {block} columns: a tile holds the block"
+        else:
+            holder = "a second pass" if problem.is_divided else "a tile"
+            yield f"{node.reduction} of each row: {holder} holds the row"
+    for number, later in enumerate(plan.passes, 2):
+        desc = later.problem.desc
+        reads = [
+            f"{name} ({desc.storage[name].dtype})"
+            for name, node in desc.program.arguments.items()
+            if node.op == "tile"
+        ]
+        yield f"pass {number}: {later.predicted_us:.1f} us, reads {', '.join(reads) or 'no matrix'}"
 
 
 def _copies(plan: Plan) -> Iterator[str]:

@@ -145,12 +145,13 @@ class SavedProduct:
         ]
         # A gradient that compares elements with their reduction cannot take them rounded: a
         # softmax from rounded logits would not sum to one.
-        least = dtypes.from_name(self._exact) if _backward_reads(program, "value") else self._dtype
+        least = dtypes.from_name(self._exact) if _compares(program) else self._dtype
         known = [
             position
             for position in seeded
             if program.outputs[position].is_matrix
             and program.nodes[program.outputs[position].node].kind == "float"
+            and not (program.kept and program.nodes[program.outputs[position].node].columns is None)
             and call.results[position].dtype.itemsize >= least.itemsize
             and not (rebuilds and position == last)
         ]
@@ -159,7 +160,7 @@ class SavedProduct:
 
     def _keep_a_value(self, call: Call) -> None:
         request, program = self._request, call.program
-        exact = _backward_reads(program, "value")
+        exact = _compares(program)
         stored = [
             r.dtype for r, o in zip(call.results, program.outputs, strict=True) if o.is_matrix
         ]
@@ -183,8 +184,11 @@ class SavedProduct:
     def _names_read(self) -> set[str]:
         backward = derive(self._request, self._name)
         reads = {*backward.reads, *GROUP_KEYS, "a_index"}
-        if _backward_reads(self.program, "chosen"):
+        if self._chooses_again:
             reads.update(self.names)
+        for position, output in enumerate(self.program.outputs):
+            if output.k and output.dtype == "int64":
+                reads.add(key_for(self.program, "value", position))
         if backward.recomputes:
             reads.update(self._product_keys)
         pairs = zip(self._second, reversed(self._second), strict=True)
@@ -197,8 +201,14 @@ class SavedProduct:
     @property
     def repeats_product(self) -> bool:
         """Whether the backward pass through the epilogue runs the forward product again."""
-        chooses = _backward_reads(self.program, "chosen")
-        return chooses or derive(self._request, self._name).recomputes
+        return self._chooses_again or derive(self._request, self._name).recomputes
+
+    @property
+    def _chooses_again(self) -> bool:
+        """Whether it must find which elements a maximum took, or a `topk` without its indices."""
+        outputs = self.program.outputs
+        lacks_indices = any(x.k and replace(x, dtype="int64") not in outputs for x in outputs)
+        return lacks_indices or _backward_reads(self.program, "chosen")
 
     def numbers_in(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {n: x if given.get(n) is None else given[n] for n, x in self._defaults.items()}
@@ -225,6 +235,8 @@ class SavedProduct:
             output = program.outputs[position]
             if backward_reads(output.reduction) == "chosen":
                 self._share_among_maxima(position, arguments)
+            elif output.k:
+                self._spread_over_top(position, arguments)
             elif output.reduction and REDUCTIONS[output.reduction].averages:
                 key = self._gradient_keys[position]
                 arguments[key] = arguments[key] / self._elements_reduced(output, arguments)
@@ -300,16 +312,31 @@ class SavedProduct:
         return self.matmul(spec, tensors | read | (groups_of(arguments) if spec.varlen else {}))
 
     @torch.no_grad()
+    def _run_forward(self, outputs: tuple[Output, ...], arguments: Mapping[str, Any]) -> Any:
+        """The forward product again, for other outputs."""
+        program = replace(self.program, outputs=outputs, returns_tuple=True)
+        spec, tensors = self._forward_product(arguments)
+        tensors |= {name: arguments[name] for name in program.arguments}
+        return self.multiply(with_program(spec, self._name, program), tensors)
+
+    @torch.no_grad()
     def _find_maxima(self, output: Output, arguments: Mapping[str, Any]) -> tuple[Tensor, ...]:
         """Values and their maxima come from one launch, since two may round differently."""
-        program = self.program
         both = (Output(output.node, output.columns, self._exact), output)
-        spec, tensors = self._forward_product(arguments)
-        spec = with_program(spec, self._name, replace(program, outputs=both, returns_tuple=True))
-        tensors |= {name: arguments[name] for name in program.arguments}
-        value, largest = self.multiply(spec, tensors)
+        value, largest = self._run_forward(both, arguments)
         given = groups_of(arguments) | {"value": value, "row" if output.axis else "column": largest}
         return self._pass(_maxima, self._shapes._replace(n=value.shape[-1]), given)
+
+    def _spread_over_top(self, position: int, arguments: dict[str, Any]) -> None:
+        program, key = self.program, self._gradient_keys[position]
+        wanted = replace(program.outputs[position], dtype="int64")
+        if wanted in program.outputs:
+            indices = arguments[self._value_keys[program.outputs.index(wanted)]]
+        else:
+            (indices,) = self._run_forward((wanted,), arguments)
+        gradient = arguments[key]
+        zeros = gradient.new_zeros((*gradient.shape[:-1], wanted.columns.width(self._shapes.n)))
+        arguments[key] = zeros.scatter(-1, indices, gradient)
 
     def _elements_reduced(self, output: Output, arguments: Mapping[str, Any]) -> Any:
         """For each result of a reduction; one where there are none."""
@@ -375,6 +402,12 @@ def quantized_results_refusal(epilogue: str) -> str:
 
 def _backward_reads(program: Program, what: str) -> bool:
     return any(backward_reads(output.reduction) == what for output in program.outputs)
+
+
+def _compares(program: Program) -> bool:
+    """Whether its gradient sets elements against their reduction, with no product in between."""
+    kept = (program.nodes[index].reduction for index in program.kept)
+    return _backward_reads(program, "value") or any(map(backward_reads, kept))
 
 
 def _sum_into_table(terms: Tensor, indices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:

@@ -12,6 +12,7 @@ from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import when
 from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
 from qgemm.backends.common.epilogue.inputs import TileInputs, prefetch_column_vectors
+from qgemm.backends.common.epilogue.kept import KeptReductions
 from qgemm.backends.common.epilogue.packing import write_output
 from qgemm.backends.common.epilogue.quantized import quantized_pairs
 from qgemm.backends.common.epilogue.reductions import StripReduction
@@ -33,7 +34,8 @@ class WarpEpilogue:
         self._inputs = TileInputs(context)
         outputs = context.desc.program.outputs
         self._nodes = {output_name(i): output.node for i, output in enumerate(outputs)}
-        self._reduced = [i for i, output in enumerate(outputs) if output.reduction]
+        self._reduced = context.desc.program.reduced
+        self._kept = KeptReductions(context.config, self._inputs)
 
     def _sub_tiles(self, work: WorkTile) -> list[SubTile]:
         lane = ptx.lane_index()
@@ -46,7 +48,7 @@ class WarpEpilogue:
     def prepare(self, work: WorkTile) -> None:
         """Starts the loads that the mainloop's time will hide."""
         subs = self._sub_tiles(work)
-        self._inputs.start(subs)
+        self._inputs.start([*self._kept.visits(subs), *subs])
         prefetch_column_vectors(subs[0])
         if self._context.desc.has_second_product:
             prefetch_second_product(subs[:: self._epi_tiles])
@@ -55,6 +57,7 @@ class WarpEpilogue:
         context, subs = self._context, self._sub_tiles(work)
         if context.desc.has_second_product:
             accumulator = add_second_product(subs[:: self._epi_tiles], accumulator)
+        earlier, subs = self._kept.visits(subs), self._kept.run(subs, accumulator)
         for pair in quantized_pairs(context):  # first, since the stores may overwrite a `Tile`
             pair.run(subs[:: self._epi_tiles], accumulator)
         for first in range(0, len(subs), self._epi_tiles):
@@ -62,14 +65,14 @@ class WarpEpilogue:
             reductions = [StripReduction(context.arguments, i) for i in self._reduced]
             destinations = destination_rows(subs[first]) if context.desc.scatter else None
             for index in range(first, first + self._epi_tiles):
-                inputs = self._inputs.wait(index)
+                inputs = self._inputs.wait(len(earlier) + index)
                 # The branch also keeps ptxas from interleaving sub-tiles, which would spill.
                 with self._output_buffer(index) as buffer, when(subs[index].is_needed()):
                     values = Evaluator(subs[index], accumulator, inputs, uniform)
                     for reduction in reductions:
                         reduction.take(values)
                     self._store(values, buffer, destinations)
-                self._inputs.refill(index, subs)
+                self._inputs.refill(len(earlier) + index, [*earlier, *subs])
             for reduction in reductions:
                 reduction.finish(subs[first])
 

@@ -1,6 +1,6 @@
 """Turns the epilogue IR into device code, on demand: ask for a value at a column and a spread."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -18,8 +18,8 @@ from qgemm.backends.common.epilogue.fragments import (
 from qgemm.backends.common.epilogue.leaves import ColumnLeaf, look_up, uniform_leaf
 from qgemm.backends.common.epilogue.maths import OPERATIONS
 from qgemm.backends.common.epilogue.outer_scales import column_scale, row_scales
-from qgemm.backends.common.epilogue.subtile import SubTile
-from qgemm.frontend.ir.program import RESHAPES, Node, Program
+from qgemm.backends.common.epilogue.subtile import SubTile, Uniform
+from qgemm.frontend.ir.program import BLOCK_REDUCTION, KEPT, RESHAPES, ROW_REDUCTION, Node, Program
 
 _SPREAD_CHANGE = {"split_pairs": -1, "join_pairs": 1, "split_halves": 0, "join_halves": 0}
 _CHAIN = 128  # operations of a long epilogue that the compiler sees at a time
@@ -44,7 +44,10 @@ def natural_spreads(program: Program) -> list[int | None]:
     spreads: list[int | None] = [NATIVE_SPREAD]
     for node in program.nodes[1:]:
         inherited = next((s for i in node.inputs if (s := spreads[i]) is not None), None)
-        if inherited is not None:
+        if node.op in KEPT:  # a row's four lanes agree, unless they would reach into two blocks
+            run = node.columns.block_run(node.reduced_block) if node.columns else 0
+            inherited = NATIVE_SPREAD if run % (4 << MAX_SPREAD) else None
+        elif inherited is not None:
             inherited = _possible(node.op, inherited + _spread_change(node.op))
         spreads.append(inherited)
     return spreads
@@ -69,13 +72,21 @@ def _opaque(pair: Pair) -> Pair:
     return top, bottom
 
 
-def uniform_values(sub: SubTile) -> dict[int, Pair]:
-    """The values that are the same in every column, and so all along a strip."""
-    values: dict[int, Pair] = {}
-    if scales := row_scales(sub):
+def block_key(node: Node, sub: SubTile, segment: int, column: int) -> Hashable:
+    """Where a strip's `Uniform` has this reduction's result for the block of a column."""
+    assert node.columns is not None
+    offset = node.columns.per_segment(sub.epi_tile.offset) + column
+    return node, node.columns.block_of(node.reduced_block, segment, offset)
+
+
+def uniform_values(sub: SubTile) -> Uniform:
+    """The values that are the same all along a strip, but for those that wait for a reduction."""
+    values = dict(sub.known)
+    if _ROW_SCALES not in values and (scales := row_scales(sub)):
         values[_ROW_SCALES] = scales
     for index, node in enumerate(sub.arguments.desc.program.nodes):
-        if node.columns is None:
+        is_ready = node.op != ROW_REDUCTION and all(i in values for i in node.inputs)
+        if node.columns is None and is_ready and index not in values:
             inputs = [values[i] for i in node.inputs]
             values[index] = _apply(node, sub, inputs) if inputs else uniform_leaf(node, sub)
     return values
@@ -85,7 +96,7 @@ class Evaluator:
     """The values of one sub-tile."""
 
     def __init__(
-        self, sub: SubTile, accumulator: Accumulator, buffer: Any, uniform: dict[int, Pair]
+        self, sub: SubTile, accumulator: Accumulator, buffer: Any, uniform: Uniform
     ) -> None:
         self.sub, self._accumulator, self._buffer, self._uniform = sub, accumulator, buffer, uniform
         self._nodes = sub.arguments.desc.program.nodes
@@ -127,6 +138,8 @@ class Evaluator:
         if home > spread:
             first = column & ~(4 << spread)
             return [(index, spread + 1, segment, first | run << spread) for run in (0, 1)]
+        if node.op == BLOCK_REDUCTION:
+            return []
         match node.op:
             case "split_pairs":
                 return [(node.inputs[0], spread + 1, segment, 2 * column + int(node.detail))]
@@ -165,6 +178,8 @@ class Evaluator:
 
     def _leaf(self, node: Node, spread: int, segment: int, column: int) -> Pair:
         assert node.columns is not None
+        if node.op == BLOCK_REDUCTION:
+            return self._uniform[block_key(node, self.sub, segment, column)]
         if node.op != "accumulator":
             return self._read(node, spread, segment, column)
         sub, by_column = self.sub, column_scale(self.sub.arguments.desc)

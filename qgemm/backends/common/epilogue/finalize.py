@@ -19,6 +19,7 @@ from qgemm.backends.common.epilogue.reductions import (
     empty_state,
     partial_address,
 )
+from qgemm.backends.common.epilogue.topk import THREADS, TopFinalizer
 from qgemm.backends.common.ragged import group_span, owned_rows
 from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.ir.reductions import REDUCTIONS
@@ -26,26 +27,24 @@ from qgemm.planner.config.kernel import STRIP_ROWS, WARP, KernelConfig
 from qgemm.planner.config.signature import partials_shape, row_batches
 from qgemm.values import ceil_div
 
-_THREADS = 128
 _LANES = 4  # that share one result; the other eight of a warp cover a 32-byte sector
-_RESULTS = _THREADS // _LANES
+_RESULTS = THREADS // _LANES
 _MERGED = 8  # terms of a lane at a time; with `_LANES`, this fixes the order of summation
 _IN_FLIGHT = 32  # words that a lane loads before it merges any
 
 
 def launch_finalizers(config: KernelConfig, values: Any, table: Any, stream: Any) -> None:
     arguments = Arguments(config, values, table)
-    for position, output in enumerate(config.desc.program.outputs):
-        if output.reduction:
-            kernel = _Finalizer(config, position)
-            batches, length = kernel.extent(arguments)
-            name_kernel(_Finalizer.qgemm_finalize, f"finalize {output.reduction}")
-            kernel.qgemm_finalize(values, table).launch(
-                grid=(ceil_div(length, _RESULTS) * batches, 1, 1),
-                block=(_THREADS, 1, 1),
-                use_pdl=True,
-                stream=stream,
-            )
+    for position in config.desc.program.reduced:
+        output = config.desc.program.outputs[position]
+        kernel = TopFinalizer(config, position) if output.k else _Finalizer(config, position)
+        name_kernel(type(kernel).qgemm_finalize, f"finalize {output.reduction}")
+        kernel.qgemm_finalize(values, table).launch(
+            grid=(kernel.blocks(arguments), 1, 1),
+            block=(THREADS, 1, 1),
+            use_pdl=True,
+            stream=stream,
+        )
 
 
 def _load_state(name: str, address: Any, exists: Any) -> State:
@@ -67,6 +66,10 @@ class _Finalizer:
         if self.output.axis == 1:
             return row_batches(arguments.desc, sizes), sizes.m
         return sizes.batches, self.output.columns.width(sizes.n)
+
+    def blocks(self, arguments: Arguments) -> Any:
+        batches, length = self.extent(arguments)
+        return ceil_div(length, _RESULTS) * batches
 
     @cute.kernel(preprocess=False)
     def qgemm_finalize(self, values: Any, table: Any) -> None:

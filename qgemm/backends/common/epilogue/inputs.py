@@ -41,6 +41,8 @@ class TileInputs:
             if index < self._buffers:
                 self._request(index, sub)
                 continue
+            if any(sub is earlier for earlier in subs[:index]):  # as another sweep reads it
+                continue
             for transfer in sub.epi_tile.loads:
                 for _, column in sub.boxes(transfer):
                     self._context.maps[transfer.key].prefetch(sub.work, sub.row, column)

@@ -76,6 +76,25 @@ def _entropy_of(state: State) -> Any:
     return OPERATIONS["log"](mass) + OPERATIONS["div"](moment, mass)
 
 
+def _merge_moments(states: Sequence[State]) -> State:
+    """Counts, means and sums of squared deviations, by Chan's formula, in which nothing cancels."""
+    count = _sum_of(n for n, _, _ in states)
+    mean = OPERATIONS["div"](_sum_of(n * x for n, x, _ in states), max_of([count, 1.0]))
+    return count, mean, _sum_of(n * (x - mean) * (x - mean) + squares for n, x, squares in states)
+
+
+def _merge_exponentials(states: Sequence[State]) -> State:
+    """The largest element, and the sum of each element's exponential relative to it."""
+    largest = max_of([top for top, _ in states])
+    shift = select(OPERATIONS["abs"](largest) == math.inf, 0.0, largest)
+    return largest, _sum_of(total * OPERATIONS["exp"](top - shift) for top, total in states)
+
+
+def _softmax_total(state: State) -> Any:
+    """An infinite maximum minus itself is NaN."""
+    return select(OPERATIONS["abs"](state[0]) == math.inf, math.nan, state[1])
+
+
 def _words(integer: Any) -> State:
     return tuple(codec.pack([integer], "int64"))
 
@@ -145,6 +164,12 @@ REDUCERS = {
     ),
     "argmax": _float_position("add"),
     "argmin": _float_position("sub"),
+    "topk": _float_position("add"),
+    # Adding -0 changes nothing, so the compiler drops it.
+    "variance": Reducer(
+        _merge_moments, lambda x, _: (Float32(1), x, Float32(-0.0)), operator.itemgetter(2)
+    ),
+    "softmax_total": Reducer(_merge_exponentials, lambda x, _: (x, Float32(1)), _softmax_total),
     "exact_sum": _exact(operator.add),
     "exact_max": _exact(larger),
     "exact_min": _exact(smaller),

@@ -1,5 +1,8 @@
 """Reductions within a tile. Each leaves partial results, which `finalize` then merges."""
 
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
 from typing import Any
 
 from cutlass import Float32, Int32, Int64
@@ -13,13 +16,19 @@ from qgemm.backends.common.epilogue.reducers import REDUCERS, Element, State
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.planner.config.kernel import STRIP_ROWS
-from qgemm.planner.config.signature import partials_name, partials_shape
+from qgemm.planner.config.signature import TOP_HEADER_WORDS, partials_name, partials_shape
 
 WORD_BYTES = 4
 
 
 def empty_state(reduction: str) -> State:
     return tuple({float: Float32, int: Int32}[type(x)](x) for x in REDUCTIONS[reduction].state)
+
+
+def start_state(reduction: str, exists: Any, value: Any, index: Any) -> State:
+    """Masks padding here, after the user's arithmetic, which may change its zeros."""
+    words = zip(REDUCERS[reduction].start(value, index), empty_state(reduction), strict=True)
+    return tuple(select(exists, word, empty) for word, empty in words)
 
 
 class StateCell:
@@ -56,12 +65,8 @@ class StripReduction:
         self._output = arguments.desc.program.outputs[position]
         self._name = str(self._output.reduction)
         self._reducer = REDUCERS[self._name]
+        self._start = partial(start_state, self._name)
         self._rows = [StateCell(empty_state(self._name)) for _ in range(2)]
-
-    def _start(self, exists: Any, value: Any, index: Any) -> State:
-        """Masks padding here, after the user's arithmetic, which may change its zeros."""
-        words = zip(self._reducer.start(value, index), empty_state(self._name), strict=True)
-        return tuple(select(exists, word, empty) for word, empty in words)
 
     def take(self, values: Evaluator) -> None:
         sub, columns, node = values.sub, self._output.columns, self._output.node
@@ -88,6 +93,32 @@ class StripReduction:
         if self._output.axis == 1:
             for cell, row in zip(self._rows, terms, strict=True):
                 cell.set(self._reducer.merge(row))
+        if self._output.k:
+            self._store_values(values)
+
+    def _store_values(self, values: Evaluator) -> None:
+        """For `topk`: a row's record has the tile's segments one after another, with padding."""
+        sub, columns, node = values.sub, self._output.columns, self._output.node
+        spread, tile_run = values.spread_of(node), columns.per_segment(sub.arguments.config.tile[1])
+        run, held = 1 << spread, held_columns(columns.per_segment(sub.epi_tile.width), spread)
+        first = TOP_HEADER_WORDS + columns.per_segment(sub.epi_tile.offset)
+        for side, (index, exists) in enumerate(self._records(sub)):
+            record = partial_address(self._arguments, self._position, *index)
+            record += ((sub.lane & 3) << spread) * WORD_BYTES
+            for segment, column in product(range(columns.segments), held[::run]):
+                pairs = (values.value(node, spread, segment, column + i) for i in range(run))
+                words = [pair[side].bitcast(Int32) for pair in pairs]
+                address = record + (first + segment * tile_run + column) * WORD_BYTES
+                ptx.store_global(address, run * WORD_BYTES, words, exists)
+
+    def _records(self, sub: SubTile) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        """The index of the partial results of this lane's two rows, and whether each exists."""
+        tile = sub.work.column // self._arguments.config.tile[1]
+        batch = 0 if self._arguments.desc.varlen == "m" else sub.work.batch
+        for ahead in ROWS:
+            row = (sub.lane >> 2) + ahead
+            exists = row < sub.rows_left()
+            yield (tile, batch, sub.tensor_row() + row), exists
 
     def _store_column(self, sub: SubTile, pair: Any, column: Any, exists: Any) -> None:
         rows_left = sub.rows_left() - (sub.lane >> 2)
@@ -101,12 +132,8 @@ class StripReduction:
     def finish(self, sub: SubTile) -> None:
         if self._output.axis == 0:
             return
-        tile = sub.work.column // self._arguments.config.tile[1]
-        batch = 0 if self._arguments.desc.varlen == "m" else sub.work.batch
-        for ahead, cell in zip(ROWS, self._rows, strict=True):
-            row = (sub.lane >> 2) + ahead
-            valid = ((sub.lane & 3) == 0) & (row < sub.rows_left())
-            index = tile, batch, sub.tensor_row() + row
+        for (index, exists), cell in zip(self._records(sub), self._rows, strict=True):
+            valid = ((sub.lane & 3) == 0) & exists
             self._store(index, self._reducer.merge_lanes(cell.get(), (1, 2)), valid)
 
     def _store(self, index: tuple[Any, ...], state: State, valid: Any) -> None:

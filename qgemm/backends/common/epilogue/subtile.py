@@ -1,17 +1,20 @@
 """A sub-tile: some columns of one strip, and where it lies in the tensors and in a buffer."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.dsl.flow import smaller
+from qgemm.backends.common.epilogue.fragments import Pair
 from qgemm.backends.common.smem import swizzled
 from qgemm.backends.common.work import WorkTile
 from qgemm.frontend.ir.program import Columns
 from qgemm.planner.config.kernel import STRIP_ROWS, Box, EpiTile, EpiTransfer
 
 _SWIZZLED_BITS = 0x70
+
+Uniform = dict[Hashable, Pair]  # a strip's values without columns, by node, and those of its blocks
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class SubTile:
     strip: int
     row: Any  # the strip's first, within its group
     epi_tile: EpiTile
+    known: Uniform = field(default_factory=dict)  # from earlier sweeps over the strip
 
     @property
     def position(self) -> Any:
