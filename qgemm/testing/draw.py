@@ -11,11 +11,12 @@ import torch
 import qgemm
 from qgemm import epilogues
 from qgemm.frontend.call import INDEX_KEYS
-from qgemm.frontend.formats.elements import NARROW
+from qgemm.frontend.formats.elements import NARROW, UNSIGNED
 from qgemm.frontend.formats.scale_kinds import SCALE_KINDS, scale_kind
 from qgemm.frontend.ir.program import output_name
 from qgemm.planner.config.kernel import SCHEDULERS
 from qgemm.planner.plan import candidates
+from qgemm.testing import prologues
 from qgemm.testing.cases import USUAL, Subject
 from qgemm.testing.epilogues import noisy, requantized, shuffled
 from qgemm.testing.families import BF16, E4M3, E5M2, EVERY_PLAN, FP16, FP32, height_class, settled
@@ -98,8 +99,20 @@ def _epilogue(rng: random.Random) -> tuple[Any, dict[str, Any]]:
     )
 
 
+def _with_a_prologue(
+    rng: random.Random, operands: dict[str, Any], arguments: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    prologue = rng.choice([*prologues.ARGUMENTS])
+    name = rng.choice("ab") if prologue is prologues.modulated else "b"
+    if prologue is not prologues.modulated:
+        operands = operands | {"b": rng.choice(UNSIGNED).name, "b_scale": None}
+    return operands | {f"{name}_prologue": prologue}, arguments | prologues.ARGUMENTS[prologue]
+
+
 def _template(rng: random.Random) -> ProductTemplate:
     operands, (epilogue, arguments) = _operands(rng), _epilogue(rng)
+    if rng.random() < 0.15:
+        operands, arguments = _with_a_prologue(rng, operands, arguments)
     flags = {"gather": 0.35, "scatter": 0.25, "symmetric": 0.25, "batch_invariant": 0.1}
     fields: dict[str, Any] = {name: rng.random() < share for name, share in flags.items()}
     fields |= {f"{name}_layout": rng.choice([None, None, "row", "col"]) for name in "ab"}
@@ -140,7 +153,7 @@ def _product(rng: random.Random, name: str, target: str) -> Subject:
     steps = (
         rng.choice([1, 8, 8]) if by_columns else 1,
         rng.choice([1, 2, 4, 16, 16, 32, 32, 64, 128]),
-        rng.choice([4, 4, 128]) if packed else rng.choice([1, 16]),
+        max(rng.choice([4, 4, 128]), template.element("b").run) if packed else rng.choice([1, 16]),
     )
     # Odd multiples, so that most other multiples have the same kernel.
     m, n, k = ((most // 2 // step | 1) * step for most, step in zip(USUAL, steps, strict=False))

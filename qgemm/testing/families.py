@@ -16,6 +16,13 @@ from qgemm.planner.plan import candidates
 from qgemm.testing.cases import Subject
 from qgemm.testing.epilogues import noisy, requantized, with_norms
 from qgemm.testing.passes import PASSES, PassCase
+from qgemm.testing.prologues import (
+    looked_up,
+    modulated,
+    shifted_codes,
+    symmetric_codes,
+    with_prologue,
+)
 from qgemm.testing.template import ProductTemplate, Sizes, Wanted
 
 Family = Subject | PassCase
@@ -29,6 +36,7 @@ _FP8_BLOCKS: dict[str, Any] = {"a": E4M3, "a_scale": "1x128", "b_scale": "128x12
 _MX: dict[str, Any] = {"a_scale": "mx", "b_scale": "mx"}
 _NVFP4: dict[str, Any] = {"a": "e2m1", "a_scale": "nvfp4", "b_scale": "nvfp4"}
 _MXFP4_WEIGHT: dict[str, Any] = {"b": "e2m1", "b_scale": "mx"}
+_INT4 = {"b": "u4_fragments"} | with_prologue("b", symmetric_codes)
 _LINEAR = {"alpha": 0.5, "beta": Wanted(FP32), "c": Wanted(), "bias": Wanted(per_group=True)}
 _TEMPLATES = {
     "mode/batched": _of(arguments=_LINEAR),
@@ -82,6 +90,16 @@ _TEMPLATES = {
     "epilogue/quantize-columns": _of(
         epilogue=requantized, arguments={"kind": "mx", "element": E4M3, "axis": 0, "gated": False}
     ),
+    "prologue/a": _of(**with_prologue("a", modulated)),
+    "prologue/a-gather-ragged-m": _of(**with_prologue("a", modulated), varlen="m", gather=True),
+    "prologue/b-ragged-k": _of(**with_prologue("b", modulated), varlen="k"),
+    "prologue/b-mxfp4": _of(**with_prologue("b", modulated), **_MXFP4_WEIGHT),
+    "prologue/int4": _of(**_INT4),
+    "prologue/fp8-by-int4": _of(E4M3, a_scale="1x128", **_INT4),
+    "prologue/int8-by-int4": _of("int8", a_scale="channel", **_INT4),
+    "decode/int4-ragged-m": _of(**_INT4, varlen="m"),
+    "decode/uint4": _of(b="u4", **with_prologue("b", shifted_codes)),
+    "decode/two-bit": _of(FP16, "u2", **with_prologue("b", looked_up)),
     "decode/bf16": _of(),
     "decode/fp8-blocks-masked": _of(**_FP8_BLOCKS, varlen="masked"),
     "decode/bf16-by-mxfp4-ragged-m": _of(**_MXFP4_WEIGHT, varlen="m"),
@@ -107,7 +125,11 @@ def _subject(name: str, template: ProductTemplate, target: str) -> Subject:
     n = 4097 if unaligned else 4112
     m = 16 if name.startswith("decode/") else n
     groups = 4 if spec.varlen or name == "mode/batched" else None
-    steps = 8 if spec.out_layout == "col" else 1, 1 if unaligned else 16, 4
+    steps = (
+        8 if spec.out_layout == "col" else 1,
+        1 if unaligned else 16,
+        max(4, template.element("b").run),
+    )
     subject = Subject(name, template, target, Sizes(m, n, 4096, groups), steps=steps)
     if unaligned:
         return replace(subject, styles=dict.fromkeys(["a", "b", "c", "out[0]"], "unaligned"))

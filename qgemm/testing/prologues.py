@@ -5,6 +5,7 @@ from typing import Any
 import qgemm
 import qgemm.language as ql
 from qgemm.frontend.ir.blocks import Blocks
+from qgemm.testing.template import Wanted
 
 # mypy takes no call for an annotation.
 Of32: Any = Blocks(32, 1)
@@ -37,3 +38,22 @@ def modulated(
     place = (ql.row_index() + 2 * ql.column_index() + ql.group_index()) % 3
     factor = ql.where(place == 0, ql.clamp(rows * columns, -2, 2), patches)
     return ql.where(mask > 2.5, 1 / 16, x * factor)
+
+
+_STEP = Wanted(per_group=True)
+ARGUMENTS = {
+    symmetric_codes: {"step": _STEP},
+    shifted_codes: {"step": _STEP, "zero": Wanted("int8", per_group=True)},
+    looked_up: {"step": _STEP, "levels": Wanted("float32")},
+    modulated: {
+        "rows": Wanted("float32", per_group=True),
+        "columns": Wanted(per_group=True),
+        "patches": Wanted("float16", "col"),
+        "mask": Wanted(),
+    },
+}
+
+
+def with_prologue(operand: str, prologue: Any, **arguments: Any) -> dict[str, Any]:
+    """Keywords for `ProductTemplate.of`."""
+    return {f"{operand}_prologue": prologue, "arguments": ARGUMENTS[prologue] | arguments}

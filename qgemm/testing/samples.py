@@ -18,6 +18,7 @@ from qgemm.testing.template import TABLE_SIDE, ProductTemplate, Sizes
 from qgemm.values import ceil_div, round_up
 
 _SCALE_OCTAVES = 3  # so that a neighbour's scale is plainly wrong
+_DECODED_SPREAD = 0.04  # of what the prologues in `testing` make of unsigned codes
 _NAN_BYTE = 0xFF
 
 
@@ -105,7 +106,11 @@ class Sampler:
         spread = (_spread(element) or 2.0) if kind else size
         values = self._normal(*geometry.leading, geometry.rows, geometry.k).mul_(spread)
         self.spoil(values, name)
-        made, factor = {name: k_last(name, _encode(values, element))}, size / spread
+        if element.unsigned:
+            stored = element.pack((self._uniform(*values.shape) * 2**element.bits).byte())
+        else:
+            stored = _encode(values, element)
+        made, factor = {name: k_last(name, stored)}, size / spread
         for key in (f"{name}_global_scale", f"{name}_scale"):
             if key not in metas:
                 continue
@@ -185,6 +190,8 @@ def bits(tensor: Tensor) -> Tensor:
 
 def _spread(element: Element) -> float | None:
     """The standard deviation at which a format of little range uses most of its codes."""
+    if element.unsigned:
+        return _DECODED_SPREAD
     return element.largest / 3 if element.packed or element.integer else None
 
 

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from qgemm.errors import SpecError
+from qgemm.frontend.arguments import domain_of
 from qgemm.frontend.call import check_call
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.elements import ELEMENTS, Element
 from qgemm.frontend.formats.scale_kinds import ScaleKind, scale_kind
 from qgemm.frontend.formats.scales import Geometry, k_last
 from qgemm.frontend.ir.program import Columns, Node, Program
+from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.spec import Spec
 
 TABLE_SIDE = 64
@@ -30,11 +32,11 @@ class Sizes(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """Stands for a tensor that an epilogue takes. Its shape follows from the sizes."""
+    """Stands for a tensor that a function takes. Its shape follows from the sizes."""
 
     dtype: str = "bfloat16"
     layout: str = "row"
-    per_group: bool = False  # of a `PerColumn`
+    per_group: bool = False  # of a `PerColumn`, or a prologue's argument
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ class ProductTemplate:
 
     @property
     def sums_integers(self) -> bool:
-        return all(self.element(name).integer and not self.scale(name) for name in "ab")
+        plain = all(self.element(name).integer and not self.scale(name) for name in "ab")
+        return plain and not (self.spec.a_prologue or self.spec.b_prologue)
 
     def element(self, name: str) -> Element:
         return ELEMENTS[self.a if name == "a" else self.b]
@@ -193,7 +196,29 @@ def _arguments(template: ProductTemplate, sizes: Sizes) -> dict[str, Any]:
         if isinstance(wanted := template.arguments.get(name), Wanted):
             layout = wanted.layout if node.op == "tile" else "row"
             given[name] = _meta(_shape(node, wanted, template, sizes), given[name].dtype, layout)
+    for of in "ab":
+        if prologue := getattr(template.spec, f"{of}_prologue"):
+            given |= _prologue_arguments(template, sizes, of, prologue)
     return given
+
+
+def _prologue_arguments(
+    template: ProductTemplate, sizes: Sizes, of: str, prologue: Any
+) -> dict[str, Tensor]:
+    integers = template.element(of).integer and not template.scale(of)
+    program = prologue.trace(
+        _stand_ins(template), frozenset(), "int" if integers else "float"
+    ).program
+    groups = () if sizes.groups is None else (sizes.groups,)
+    domain = domain_of(of, template.spec.varlen, Shapes(*sizes[:3], groups, groups))
+    made = {}
+    for name, node in program.arguments.items():
+        if isinstance(wanted := template.arguments.get(name), Wanted):
+            shape = (TABLE_SIDE,) * len(node.inputs)
+            if node.op not in ("scalar", "table"):
+                shape = domain.leading(node.op) * wanted.per_group + domain.tail(program, node)
+            made[name] = _meta(shape, dtypes.from_name(wanted.dtype), wanted.layout)
+    return made
 
 
 def _shape(node: Node, wanted: Wanted, template: ProductTemplate, sizes: Sizes) -> tuple[int, ...]:
