@@ -267,10 +267,16 @@ def join_halves(x: Operand, y: Operand, block: int | None = None) -> Value:
 
 
 def quantize(
-    x: Operand, scale: str, dtype: Any, axis: int = 1, global_scale: Operand = 1
+    x: Operand,
+    scale: str,
+    dtype: Any,
+    axis: int = 1,
+    global_scale: Operand = 1,
+    *,
+    scale_layout: str = "plain",
 ) -> tuple[Finished, Finished]:
     """Values and scales, ready to be the next product's operand. `axis` will be its K."""
-    quantizer = check_quantizer(scale, dtype, "ceil", mistake)
+    quantizer = check_quantizer(scale, dtype, "ceil", mistake, scale_layout)
     if not quantizer.kind.along_k:
         raise mistake(f"scale is {scale!r}; ql.quantize needs {kinds_that('along_k')}")
     axis = check_axis("quantize", axis, "axis=1 (blocks along a row) or axis=0 (down a column)")

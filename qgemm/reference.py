@@ -12,12 +12,12 @@ from torch import Tensor
 
 from qgemm.compat import check_not_freed, is_materialized
 from qgemm.frontend.arguments import Domain
-from qgemm.frontend.call import Call, check_call
+from qgemm.frontend.call import Call, check_call, quantized_geometry
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.quantizer import quantize_in_torch
-from qgemm.frontend.formats.scales import boundaries
+from qgemm.frontend.formats.scales import boundaries, to_blocked
 from qgemm.frontend.ir.interpret import interpret
-from qgemm.frontend.ir.program import Output, Program, Quantized, output_name
+from qgemm.frontend.ir.program import Output, Program, output_name
 from qgemm.frontend.ir.reductions import REDUCTIONS, top_of
 from qgemm.frontend.memory import check_outputs
 from qgemm.frontend.operands import Operand, sixteen_bit_type, sums_integers
@@ -215,13 +215,16 @@ def _leaves(call: Call, program: Program, domain: Domain, groups: Tensor) -> dic
     return leaves
 
 
-def _quantize(call: Call, how: Quantized, value: Tensor, whole: Tensor) -> Tensor:
+def _quantize(call: Call, output: Output, value: Tensor, whole: Tensor) -> Tensor:
     """The values or the scales of `ql.quantize`; narrow ones as uint8."""
-    ragged = call.spec.varlen == "m" and not how.axis
-    bounds = boundaries(call.arguments, call.shapes.m) if ragged else None
+    how, geometry = output.quantized, quantized_geometry(call.spec, output, call.shapes)
+    assert how is not None
+    bounds = boundaries(call.arguments, call.shapes.m) if geometry.ragged else None
     global_scale = whole.float() if how.quantizer.kind.global_scale else None
-    k_last = value if how.axis else value.mT
-    values, scales = quantize_in_torch(k_last, how.quantizer, global_scale, bounds, None)
+    k_last, along_k = (value, None) if how.axis else (value.mT, bounds)
+    values, scales = quantize_in_torch(k_last, how.quantizer, global_scale, along_k, None)
+    if how.part == "scales" and how.quantizer.blocked:
+        return to_blocked(scales.view(torch.uint8), how.quantizer.kind, geometry, bounds)
     part = scales if how.part == "scales" else values
     part = part.view(torch.uint8) if part.element_size() == 1 else part
     return part if how.axis else part.mT
@@ -233,7 +236,7 @@ def _finish(call: Call, output: Output, value: Tensor, whole: Any, owned: Tensor
         lower = torch.ones(value.shape[-2:], dtype=torch.bool, device=value.device).tril()
         return torch.where(lower, value, value.mT)
     if output.quantized:
-        return _quantize(call, output.quantized, torch.where(owned, value, 0), whole)
+        return _quantize(call, output, torch.where(owned, value, 0), whole)
     if output.reduction is None:
         return value
     if output.k:

@@ -37,7 +37,7 @@ def test_every_field_has_a_key(plan):
         (traced, spec.EPILOGUE),
         (traced.program, spec.PROGRAM),
         (traced.program.nodes[0], spec.NODE),
-        (traced.program.outputs[0], spec.OUTPUT),
+        (traced.program.outputs[0], spec.OUTPUT.keys() - {"scale_layout"}),  # its quantizer's
         (copied, problem.PROBLEM),
         (copied.desc.storages[0], problem.STORAGE),
         (copied.copies[0], problem.COPY),

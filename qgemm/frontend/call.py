@@ -276,14 +276,19 @@ def _result(
     return Result(shape, out.stride(), out.dtype, True)
 
 
+def quantized_geometry(spec: Spec, output: Output, shapes: Shapes) -> Geometry:
+    """A result of `ql.quantize`, as the next product's operand."""
+    assert output.quantized is not None
+    m, width, axis = shapes.m, output.columns.width(shapes.n), output.quantized.axis
+    groups = ("rows" if axis else "k", shapes.groups[0]) if spec.varlen == "m" else ()
+    return Geometry(shapes.batch, *((m, width) if axis else (width, m)), *groups)
+
+
 def _quantized_result(spec: Spec, output: Output, name: str, shapes: Shapes) -> Result:
     """The values or scales of `ql.quantize`, contiguous along the next product's K."""
     assert output.quantized is not None
     quantizer, axis, _, part = output.quantized
-    m, width = shapes.m, output.columns.width(shapes.n)
-    geometry = Geometry(shapes.batch, m, width) if axis else Geometry(shapes.batch, width, m)
-    if axis == 0 and spec.varlen == "m":
-        geometry = geometry._replace(ragged="k", groups=shapes.groups[0])
+    geometry = quantized_geometry(spec, output, shapes)
     if not holds(geometry.k * quantizer.element.bits % 8 == 0):
         raise SpecError(
             f"{name} has {geometry.k} elements along axis {axis}; "
@@ -291,7 +296,7 @@ def _quantized_result(spec: Spec, output: Output, name: str, shapes: Shapes) -> 
         )
     empty = quantizer.empty_values if part == "values" else quantizer.empty_scales
     like = empty(geometry, "meta")
-    like = like if axis else like.mT
+    like = like if axis or (part == "scales" and quantizer.blocked) else like.mT
     dtype = dtypes.from_name(output.dtype) if output.dtype and part == "values" else like.dtype
     return Result(tuple(like.shape), like.stride(), dtype, False)
 

@@ -13,7 +13,7 @@ from qgemm.compat import current_device, current_stream, empty_cuda, tensor_guar
 from qgemm.environment import log, logs
 from qgemm.errors import SpecError
 from qgemm.frontend.arguments import as_seed, seeds_of
-from qgemm.frontend.call import Call
+from qgemm.frontend.call import Call, quantized_geometry
 from qgemm.frontend.memory import MAX_OFFSET, lacks_address
 from qgemm.frontend.prologue import unqualified
 from qgemm.frontend.storage import STRICTEST_ALIGNMENT
@@ -32,6 +32,7 @@ from qgemm.runtime.empty import EmptyProduct
 from qgemm.runtime.overlap import Footprints
 from qgemm.runtime.rearrange import Rearranger
 from qgemm.runtime.transpose import Copier
+from qgemm.values import ceil_div
 
 Shortcut = Callable[[Mapping[str, Any]], Any]
 
@@ -46,7 +47,11 @@ def _allocator(call: Call, position: int) -> Callable[[], Tensor] | None:
         return partial(empty_cuda, *result[:3])
     # Threads whose codes share a byte merge them into it, so it must start at zero.
     merged = how.part == "values" and how.quantizer.element.bits * (1 + how.axis) % 8 != 0
-    zeroed = merged or call.spec.varlen in ("m", "masked")
+    padded = False  # with blocked scales that no thread writes
+    if how.part == "scales" and how.quantizer.blocked:
+        _, rows, k, *_ = quantized_geometry(call.spec, call.program.outputs[position], call.shapes)
+        padded = result.shape[-2:] != (rows, ceil_div(k, how.quantizer.kind.block))
+    zeroed = merged or padded or call.spec.varlen in ("m", "masked")
     return partial(result.allocate_padded, call.device, zeroed)
 
 

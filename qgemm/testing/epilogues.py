@@ -85,10 +85,16 @@ def shuffled(
 
 @qgemm.epilogue
 def requantized(
-    acc: Any, kind: ql.constexpr, element: ql.constexpr, axis: ql.constexpr, gated: ql.constexpr
+    acc: Any,
+    kind: ql.constexpr,
+    element: ql.constexpr,
+    axis: ql.constexpr,
+    gated: ql.constexpr,
+    layout: ql.constexpr = "plain",
 ) -> Any:
     gate, up = ql.split_pairs(acc)
-    return ql.quantize(ql.tanh(gate) * up if gated else acc, kind, element, axis)
+    value = ql.tanh(gate) * up if gated else acc
+    return ql.quantize(value, kind, element, axis, scale_layout=layout)
 
 
 @qgemm.epilogue

@@ -38,6 +38,7 @@ _NVFP4: dict[str, Any] = {"a": "e2m1", "a_scale": "nvfp4", "b_scale": "nvfp4"}
 _MXFP4_WEIGHT: dict[str, Any] = {"b": "e2m1", "b_scale": "mx"}
 _INT4 = {"b": "u4_fragments"} | with_prologue("b", symmetric_codes)
 _LINEAR = {"alpha": 0.5, "beta": Wanted(FP32), "c": Wanted(), "bias": Wanted(per_group=True)}
+_BLOCKED = {"kind": "mx", "element": E4M3, "gated": True, "layout": "blocked"}
 _TEMPLATES = {
     "mode/batched": _of(arguments=_LINEAR),
     "mode/ragged-m": _of(varlen="m", arguments=_LINEAR),
@@ -89,6 +90,13 @@ _TEMPLATES = {
     ),
     "epilogue/quantize-columns": _of(
         epilogue=requantized, arguments={"kind": "mx", "element": E4M3, "axis": 0, "gated": False}
+    ),
+    "epilogue/quantize-blocked": _of(epilogue=requantized, arguments=_BLOCKED | {"axis": 0}),
+    "epilogue/quantize-blocked-rows-ragged-m": _of(
+        epilogue=requantized, varlen="m", arguments=_BLOCKED | {"axis": 1}
+    ),
+    "epilogue/quantize-blocked-columns-ragged-m": _of(
+        epilogue=requantized, varlen="m", arguments=_BLOCKED | {"axis": 0}
     ),
     "prologue/a": _of(**with_prologue("a", modulated)),
     "prologue/a-gather-ragged-m": _of(**with_prologue("a", modulated), varlen="m", gather=True),

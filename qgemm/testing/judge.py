@@ -72,10 +72,12 @@ class Trial:
                 yield f"{output_name(i)}: {wrong}"
 
     def _dequantize(self, how: Any, values: Tensor, scales: Tensor) -> Tensor:
-        ragged = how.axis == 0 and self.case.spec.varlen == "m"
-        bounds = boundaries(self.originals, self.case.sizes.m) if ragged else None
+        options: dict[str, Any] = {"scale_layout": "blocked"} if how.quantizer.blocked else {}
+        if self.case.spec.varlen == "m" and (how.axis == 0 or how.quantizer.blocked):
+            key = "cu_rows" if how.axis else "cu_seqlens"
+            options[key] = boundaries(self.originals, self.case.sizes.m)
         kind, element = map(str, how.quantizer[:2])
-        return qgemm.dequantize(values, scales, kind, element, how.axis - 2, cu_seqlens=bounds)
+        return qgemm.dequantize(values, scales, kind, element, how.axis - 2, **options)
 
 
 def on_cpu(tensor: Tensor) -> Tensor:

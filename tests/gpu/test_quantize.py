@@ -53,6 +53,17 @@ def test_the_gpu_gives_the_bits_of_the_cpu(kind, dtype, how):
     same_bits(restored, dequantize(*expected[:2], kind, dtype, axis, **on_cpu(options)))
 
 
+@pytest.mark.runtime
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize(("kind", "dtype"), [("mx", "e2m3"), ("nvfp4", "e2m1")])
+def test_blocked_scales_have_the_bits_of_the_cpu_in_their_padding_too(kind, dtype, axis):
+    x = rand(2, 300, 328)
+    torch.full((1 << 18,), 255, dtype=torch.uint8, device=DEVICE)  # what the results may reuse
+    both = (quantize(y, kind, dtype, axis, scale_layout="blocked") for y in (x, x.cpu()))
+    for actual, wanted in zip(*both, strict=True):
+        same_bits(actual, wanted)
+
+
 def small_integers(*shape):
     """Their sums are exact, so the kernel and the reference quantise the same values."""
     return torch.randint(-3, 4, shape, device=DEVICE).bfloat16()
@@ -61,13 +72,21 @@ def small_integers(*shape):
 @pytest.mark.parametrize("mode", ["batched", "m", "masked"])
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [("1x128", E4M3), ("mx", "e2m3"), ("nvfp4", "e2m1")], ids=str
+    ("kind", "dtype", "layout"),
+    [
+        ("1x128", E4M3, "plain"),
+        ("mx", "e2m3", "plain"),
+        ("nvfp4", "e2m1", "plain"),
+        ("nvfp4", "e2m1", "blocked"),
+    ],
+    ids=str,
 )
-def test_quantising_in_the_epilogue(kind, dtype, axis, mode):
+def test_quantising_in_the_epilogue(kind, dtype, layout, axis, mode):
     @qgemm.epilogue
     def gate(acc, gain: ql.Tile, whole: ql.Scalar):
         first, second = ql.split_halves(acc) if mode == "m" else ql.split_pairs(acc)
         options = {"global_scale": whole} if kind == "nvfp4" else {}
+        options["scale_layout"] = layout
         return acc, ql.quantize(first * second * gain, kind, dtype, axis, **options)
 
     leading, width = () if mode == "m" else (3,), 256 if mode == "m" else 204
