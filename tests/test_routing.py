@@ -2,6 +2,11 @@ import pytest
 import torch
 
 import qgemm
+from qgemm.planner.target import TARGETS
+from qgemm.runtime.cache import binary_for
+from qgemm.runtime.rehearsal import Rehearsal
+from qgemm.runtime.resources import read_resources
+from qgemm.runtime.routing import launch_route
 
 
 def test_route_sorts_choices_by_expert_and_drops_bad_ones():
@@ -58,3 +63,12 @@ def test_bad_arguments():
     ]:
         with pytest.raises(qgemm.SpecError, match=message):
             call()
+
+
+def test_route_is_one_kernel_that_does_not_spill():
+    recipes, ids = [], torch.empty(8, 4, dtype=torch.int64, device="meta")
+    for name in ("h100", "b200", "rtx5090"):
+        with Rehearsal(TARGETS[name], None, recipes.append).running():
+            qgemm.route(ids.int(), 32) if name == "b200" else launch_route(ids, 32, ids.half())
+    assert [recipe.name for recipe in recipes] == ["route"] * 3
+    assert not any(read_resources(binary_for(x).cubin, 0).spill_bytes for x in recipes)

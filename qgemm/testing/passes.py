@@ -47,6 +47,12 @@ def _combine() -> partial[Any]:
     return partial(qgemm.combine, y=_values(300, 328), routing=routing, weights=_values(100, 3))
 
 
+def _route(tokens: int, top_k: int, experts: int) -> partial[Any]:
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(-1, experts + 1, (tokens, top_k), generator=generator)
+    return partial(qgemm.route, expert_ids=ids, experts=experts)
+
+
 class PassCase(NamedTuple):
     name: str
     on_the_cpu: Callable[[], partial[Any]]
@@ -70,4 +76,6 @@ PASSES = (
     PassCase("pass/quantize-ragged", _quantize_ragged),
     PassCase("pass/dequantize", _dequantize),
     PassCase("pass/combine", _combine),
+    PassCase("pass/route", partial(_route, 8, 4, 32)),
+    PassCase("pass/route-many", partial(_route, 1500, 3, 7)),
 )

@@ -8,16 +8,20 @@ from torch import Tensor, nn
 import qgemm.language as ql
 from qgemm import compat
 from qgemm.errors import SpecError
+from qgemm.frontend.routing import check_route
 from qgemm.frontend.sizes import holds, same_shape
 from qgemm.frontend.spec import Spec
+from qgemm.runtime.routing import launch_route, weights_by_row
 from qgemm.torch import siblings
 from qgemm.torch.autograd.backward_plan import chain_backward_plan, product_backward_plan
 from qgemm.torch.autograd.function import rehearse
+from qgemm.torch.decoding import BY_EXPERT, is_decoding, launch_experts
+from qgemm.torch.fp8_weights import Fp8Weights, weight_operand
 from qgemm.torch.gate import Activation, Gate, apply_gate, gated
 from qgemm.torch.products import chain, product
 from qgemm.torch.routing import route_choices
 
-_DENSE, _BY_EXPERT = Spec(), Spec(varlen="m")
+_DENSE = Spec()
 _Gate = Gate  # modules that were saved whole may hold this name
 
 
@@ -70,8 +74,10 @@ def check_choices(
     return tokens, expert_ids.reshape(shape), weights.reshape(shape)
 
 
-class Linear(nn.Linear):
+class Linear(Fp8Weights, nn.Linear):
     """`torch.nn.Linear`. With `fp8`, it multiplies in block-scaled FP8."""
+
+    weight_names = ("weight",)
 
     def __init__(
         self,
@@ -91,7 +97,8 @@ class Linear(nn.Linear):
         weight, bias = self.weight, self.bias  # a parametrisation runs at each reading
         if not (_is_ordinary(weight) and _is_ordinary(bias)):
             return nn.functional.linear(x, weight, bias)
-        tensors = {"a": as_matrices(x, weight.shape[-1]), "b": weight.mT, "bias": bias}
+        tensors = {"a": as_matrices(x, weight.shape[-1]), "bias": bias}
+        tensors |= weight_operand(self, "weight", weight, x, bias)
         return with_rows_of(x, product(_DENSE, tensors, fp8=self.fp8))
 
     def _rehearse(self, tokens: int, dtype: torch.dtype) -> None:
@@ -141,9 +148,11 @@ class GatedMLP(nn.Module):
         up, down = self.gate_up_proj, self.down_proj
         if not (self._can_fuse(up) and self._can_fuse(down)):
             return down(apply_gate(self._spec, up(x), next(up.parameters(), None)))
-        first = gated(self._spec, as_matrices(x, up.weight.shape[-1]), up.weight.mT, bias=up.bias)
-        second = {"b": down.weight.mT, "bias": down.bias}
-        return with_rows_of(x, chain(*first, _DENSE, second, fp8=self._fp8))
+        w_up, b_up, w_down, b_down = inputs = up.weight, up.bias, down.weight, down.bias
+        first, early = gated(self._spec, as_matrices(x, w_up.shape[-1]), None, bias=b_up)
+        early |= weight_operand(up, "weight", w_up, x, *inputs)
+        late = weight_operand(down, "weight", w_down, x, *inputs) | {"bias": b_down}
+        return with_rows_of(x, chain(first, early, _DENSE, late, fp8=self._fp8))
 
     def _rehearse(self, tokens: int, dtype: torch.dtype) -> None:
         up, late = (siblings.operands_of(x, dtype) for x in (self.gate_up_proj, self.down_proj))
@@ -176,8 +185,10 @@ class GatedMLP(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-class Experts(nn.Module):
+class Experts(Fp8Weights):
     """Gated MLPs, of which each token takes a weighted few."""
+
+    weight_names = ("gate_up_proj", "down_proj")
 
     def __init__(
         self,
@@ -211,11 +222,20 @@ class Experts(nn.Module):
         """x is (..., hidden_size), and the others (..., top_k). An id out of range is dropped."""
         up, down = self.gate_up_proj, self.down_proj  # a parametrisation runs at each reading
         tokens, expert_ids, weights = check_choices(x, expert_ids, weights, up.shape[-1])
-        routing = route_choices(expert_ids, self.num_experts)
         # Weighing rows before the down projection means that its result need not be saved.
-        by_row = weights.flatten().index_select(0, routing.order)
-        first = gated(self._spec, tokens, up.mT, weight=by_row)
-        y = chain(*first, _BY_EXPERT, {"b": down.mT}, routing=routing, fp8=self.fp8)
+        if decoding := is_decoding(x, expert_ids, weights, up, down):
+            experts = check_route(expert_ids, self.num_experts)
+            routing, by_row = launch_route(expert_ids, experts, weights)
+        else:
+            routing = route_choices(expert_ids, self.num_experts)
+            by_row = weights_by_row(weights, routing)
+        first, early = gated(self._spec, tokens, None, weight=by_row)
+        early |= weight_operand(self, "gate_up_proj", up, x, weights, down)
+        late = weight_operand(self, "down_proj", down, x, weights, up)
+        if decoding:
+            y = launch_experts(first, early, late, routing, fp8=self.fp8)
+        else:
+            y = chain(first, early, BY_EXPERT, late, routing=routing, fp8=self.fp8)
         return with_rows_of(x, y)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:

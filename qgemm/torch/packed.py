@@ -1,5 +1,7 @@
 """A linear layer and a layer of experts, on packed weights."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 import qgemm.language as ql
@@ -7,6 +9,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend.packed.weight import PackedWeight
 from qgemm.frontend.routing import check_combine
 from qgemm.frontend.spec import Spec
+from qgemm.torch.decoding import BY_EXPERT, is_decoding, launch_experts
 from qgemm.torch.gate import Activation, Gate, gated
 from qgemm.torch.modules import as_matrices, check_choices, with_rows_of
 from qgemm.torch.operators import sum_rows
@@ -14,7 +17,7 @@ from qgemm.torch.packed_module import PackedModule
 from qgemm.torch.products import chain, product
 from qgemm.torch.routing import route_choices
 
-_DENSE, _BY_EXPERT = Spec(), Spec(varlen="m")
+_DENSE = Spec()
 
 
 def _bias_for(name: str, bias: Tensor | None, weight: PackedWeight) -> nn.Parameter | None:
@@ -29,11 +32,14 @@ def _bias_for(name: str, bias: Tensor | None, weight: PackedWeight) -> nn.Parame
     return bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, bias.requires_grad)
 
 
-class PackedLinear(PackedModule):
-    """`F.linear(x, weight.dequantize(), bias)`. Gradients reach `x` and the bias."""
+class PackedLinear(PackedModule, nn.Linear):
+    """`F.linear(x, weight.dequantize(), bias)`. Gradients reach `x` and the bias.
+
+    It is an `nn.Linear` so that adapter libraries, such as PEFT, will wrap it.
+    """
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None = None) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.hold("weight", weight)
         if len(weight.shape) != 2:
             raise SpecError(f"weight has shape {tuple(weight.shape)}; it needs (n, k)")
@@ -41,11 +47,13 @@ class PackedLinear(PackedModule):
         self.register_parameter("bias", _bias_for("bias", bias, weight))
 
     @property
-    def weight(self) -> PackedWeight:
+    def weight(self) -> PackedWeight:  # type: ignore[override]
         return self.held("weight")
 
     def forward(self, x: Tensor) -> Tensor:
-        tensors = {"a": as_matrices(x, self.in_features), "b": self.weight, "bias": self.bias}
+        tensors: dict[str, Any] = {"a": as_matrices(x, self.in_features), "b": self.weight}
+        if (bias := self.bias) is not None:  # a None would keep a launch from its shortcut
+            tensors["bias"] = bias
         return with_rows_of(x, product(_DENSE, tensors))
 
     def extra_repr(self) -> str:
@@ -100,10 +108,13 @@ class PackedExperts(PackedModule):
         """x is (..., hidden), and the others (..., top_k). An id out of range is dropped."""
         tokens, expert_ids, weights = check_choices(x, expert_ids, weights, self.hidden_size)
         routing = route_choices(expert_ids, self.num_experts)
-        groups = {"cu_seqlens": routing.cu_seqlens}
-        first, early = gated(self._spec, tokens, self.gate_up, bias=self.gate_up_bias)
-        early |= groups | {"a_index": routing.a_index}
-        rows = chain(first, early, _BY_EXPERT, {"b": self.down, "bias": self.down_bias})
+        up_bias, down_bias = self.gate_up_bias, self.down_bias
+        first, early = gated(self._spec, tokens, self.gate_up, bias=up_bias)
+        late = {"b": self.down} | ({} if down_bias is None else {"bias": down_bias})
+        if is_decoding(x, expert_ids, weights, up_bias, down_bias):
+            return with_rows_of(x, launch_experts(first, early, late, routing, weights))
+        early |= {"cu_seqlens": routing.cu_seqlens, "a_index": routing.a_index}
+        rows = chain(first, early, BY_EXPERT, late)
         check_combine(rows, routing, weights)
         return with_rows_of(x, sum_rows(rows, routing.positions, weights))
 
