@@ -93,7 +93,7 @@ def test_a_vocabulary_is_held_a_sixteenth_at_a_time(function):
 
 
 @pytest.mark.parametrize(("m", "n"), [(600, 64), (9, 640)])
-@pytest.mark.parametrize("weight", ["mxfp4", "fp8 blocks"])
+@pytest.mark.parametrize("weight", ["mxfp4", "int4", "fp8 blocks"])
 def test_a_frozen_quantised_weight_with_an_adapter(small_slices, weight, m, n):
     spec, w = Spec(epilogue=epilogues.cross_entropy), rand(n, 128, scale=0.1)
     if weight == "fp8 blocks":

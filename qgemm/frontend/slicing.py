@@ -24,6 +24,8 @@ _USUAL_SLICES = 16
 _MOST_BYTES, _LEAST_LINES = 1 << 30, 1024
 _LEAST_BYTES = 32 << 20  # a smaller slice would cost the host more than the GPU
 _EFFICIENT_LINES = 4096  # with fewer, adding up the slices' gradients rivals their products
+# Along K: a run of packed codes, a line of a stage, and where decoding by a product gets dear.
+_LEAST_DEPTH, _LINE_DEPTH, _MOST_DEPTH = 32, 128, 1024
 _POSITIONS = "row_index", "column_index"
 _LOCAL = {
     "accumulator",
@@ -97,6 +99,30 @@ def slicing_of(call: Call, axis: int) -> Slicing | None:
     return Slicing(axis, replace(call.bare_spec, **fields), along, firsts, step)
 
 
+def depth_slicing(call: Call) -> Slicing:
+    """Of b along K. Its spec is that of a dense product with such a slice, and no epilogue."""
+    b, firsts = call.operands[1], dict[str, int]()
+    along = {"b": Along(-2, Fraction(b.bits if b.element.packed else 8, 8))}
+    if b.scale.block:
+        along[b.scale_key] = Along(-2, Fraction(1, b.scale.block))
+    if prologue := b.prologue:
+        for name, node in prologue.program.arguments.items():
+            how = _argument_along(prologue.program, node, ROWS)
+            if how and how.entries * int(call.shapes.k) > 1:  # else one block spans K
+                along[name] = how
+        prologue = _counting_on(prologue, ROWS, firsts, "ql.first_k")
+    step = math.lcm(_LEAST_DEPTH, *(how.entries.denominator for how in along.values()))
+    spec = Spec(b_dtype=call.spec.b_dtype, b_scale=call.spec.b_scale, b_prologue=prologue)
+    return Slicing(ROWS, spec, along, firsts, step)
+
+
+def depth_slices(k: int, step: int) -> list[slice]:
+    """Quarters of K at most, where `step` allows, and if they can be, in whole lines of a stage."""
+    size = min(ceil_div(k, 4), _MOST_DEPTH)
+    size = round_up(size // _LINE_DEPTH * _LINE_DEPTH or size, step)
+    return [slice(start, min(start + size, k)) for start in range(0, k, size)]
+
+
 def _tensors_along(call: Call, axis: int) -> Iterator[tuple[str, Along | None]]:
     operand, dimension = call.operands[axis], axis - 2
     if axis == ROWS and call.spec.gather and call.spec.varlen != "k":
@@ -121,7 +147,9 @@ def _argument_along(program: Program, node: Node, axis: int) -> Along | None:
     return None if dimension is None else Along(dimension, entries)
 
 
-def _counting_on(function: TracedEpilogue, axis: int, firsts: dict[str, int]) -> TracedEpilogue:
+def _counting_on(
+    function: TracedEpilogue, axis: int, firsts: dict[str, int], first: str = "ql.first"
+) -> TracedEpilogue:
     """Adds a slice's start to each position. `ql.Blocks` are sliced, so theirs stay as they are."""
     program, nodes, number = function.program, list[Node](), dict[int, int]()
 
@@ -138,7 +166,7 @@ def _counting_on(function: TracedEpilogue, axis: int, firsts: dict[str, int]) ->
         number[index] = add(replace(node, inputs=tuple(map(source, node.inputs))))
         if node.op == _POSITIONS[axis]:
             exponent = (node.columns or Columns()).exponent
-            firsts[name := f"ql.first[{exponent}]"] = exponent
+            firsts[name := f"{first}[{exponent}]"] = exponent
             terms = number[index], add(Node("scalar", (), "int", name))
             number[index] = add(Node("add", terms, "int", columns=node.columns))
     return replace(function.bare(), program=with_nodes(program, nodes, number))

@@ -22,7 +22,7 @@ from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.spec import Spec
 from qgemm.runtime.ahead import compile_ahead
 from qgemm.runtime.rehearsal import stand_in
-from qgemm.torch.autograd.saved_product import empty_product
+from qgemm.torch.autograd.operand_gradients import empty_product
 from qgemm.torch.heads import (
     as_operator,
     capped_logits,

@@ -57,6 +57,8 @@ def _with_autocast(spec: Spec, tensors: Mapping[str, Any]) -> tuple[Spec, dict[s
 
 
 def _with_plain_b(spec: Spec, tensors: Mapping[str, Any], fp8: bool) -> tuple[Spec, Any]:
+    if fp8 and (spec.a_prologue or spec.b_prologue):
+        raise SpecError("fp8=True cannot be combined with a prologue, whose values are 16-bit")
     if type(tensors.get("b")) is not PackedWeight:
         return spec, tensors
     if fp8:

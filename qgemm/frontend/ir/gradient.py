@@ -21,7 +21,8 @@ from qgemm.frontend.ir.widths import Width
 ACCUMULATOR = "ql.acc"  # the accumulator's gradient
 REBUILT = "ql.rebuilt"  # the value of the output that feeds the next product
 
-_SUMMED_AXIS = {"accumulator": None, "tile": None, "scalar": 1, "per_row": 1, "per_column": 0}
+_SUMMED_AXIS: dict[str, int | None] = {"scalar": 1, "per_row": 1, "per_column": 0}
+_SUMMED_AXIS |= dict.fromkeys(("accumulator", "tile", "blocks"))
 _PAIR_INVERSES: dict[str, Any] = {"split_pairs": ql.join_pairs, "join_pairs": ql.split_pairs}
 
 
@@ -261,16 +262,13 @@ class _Derivation:
         name = ACCUMULATOR if node.op == "accumulator" else node.detail
         if name not in self._wanted:
             return
-        if node.op not in ("table", "blocks"):
+        if node.op != "table":
             self._emit(name, gradient, _SUMMED_AXIS[node.op])
             return
         width = self.trace.widths[gradient.node]
         assert width is not None
         columns = Columns(width.relative_to(self.trace.accumulator) + self._base)
-        inputs = [self._values[i] for i in node.inputs]
-        if node.op == "blocks":
-            inputs.insert(0, Value(self.trace, self.trace.add("group_index", (), "int")))
-        places = [self._broadcast(value, columns) for value in inputs]
+        places = [self._broadcast(self._values[i], columns) for i in node.inputs]
         indices = tuple(self._return(Output(place.node, Columns(), "int64")) for place in places)
         terms = self._return(Output(gradient.node, Columns(), self._wanted[name]))
         self.parts.append(Part(name, terms, None, indices))

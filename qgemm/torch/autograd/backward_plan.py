@@ -94,6 +94,8 @@ def chain_backward_plan(
         if find_slices(following):  # fused, its gradient would be held whole
             return None
         down = SavedProduct(following, ["a", *requiring_gradients(late)], matmul, fp8=fp8)
+        if down.decoded:  # its input's gradient takes more than one product
+            return None
         rebuilds = "b" in down.wanted and not down.repeats_product
         up = SavedProduct(
             call, requiring_gradients(early), matmul, fp8=fp8, feeds=True, rebuilds=rebuilds

@@ -11,7 +11,7 @@ from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import at_least
 from qgemm.reference import gather_rows
-from qgemm.torch.autograd.saved_product import empty_product
+from qgemm.torch.autograd.operand_gradients import empty_product
 from qgemm.torch.operators import combine_operator, sum_rows
 from qgemm.torch.products import product
 

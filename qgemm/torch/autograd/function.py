@@ -18,13 +18,13 @@ from qgemm.torch.autograd.backward_plan import POSITIONS, BackwardPlan, Key, req
 from qgemm.torch.autograd.operand_gradients import (
     Matmul,
     backward_rows,
-    gradient_of_a,
     gradient_of_b,
     groups_of,
 )
 from qgemm.torch.autograd.refusal import refuse_gradient
 from qgemm.torch.autograd.saved_product import Gradients, SavedProduct
 from qgemm.torch.autograd.sliced_product import SlicedProduct, saved_product
+from qgemm.torch.autograd.through_operands import add_terms, through_operands
 from qgemm.torch.operators import as_tuple, decode, matmul_operator, sum_rows
 from qgemm.torch.siblings import compile_siblings
 
@@ -187,19 +187,9 @@ def _through_operands(
 ) -> None:
     if ACCUMULATOR not in found:
         return
-    found |= product.through_second_product(saved, found[ACCUMULATOR])
-    if asked.isdisjoint(_OPERANDS[:2]):
-        return
-    saved, d_acc = product.dequantized(saved, found.pop(ACCUMULATOR))
-    if (0, "a") in asked and POSITIONS in saved:  # a routing knows each token's rows
-        rows = product.multiply(*backward_rows(product.spec, saved, d_acc))
-        found["a"] = sum_rows(rows, saved[POSITIONS])
-        del rows
-    elif (0, "a") in asked:
-        like = product.wanted["a"]
-        found["a"] = gradient_of_a(product.spec, saved, d_acc, like, product.multiply)
-    if (0, "b") in asked:
-        found["b"] = gradient_of_b(product.spec, saved, d_acc, product.wanted["b"], product.matmul)
+    d_acc, operands = found.pop(ACCUMULATOR), [name for name in "ab" if (0, name) in asked]
+    found |= product.through_second_product(saved, d_acc)
+    add_terms(found, through_operands(product, saved, d_acc, operands).items())
 
 
 def _through_second(
@@ -210,8 +200,8 @@ def _through_second(
     late = second.through_epilogue(saved[1], arriving[1])
     if ACCUMULATOR not in late:
         return [first.through_epilogue(saved[0], arriving[0]), late]
-    late |= second.through_second_product(saved[1], late[ACCUMULATOR])
-    given, d_acc = second.dequantized(saved[1], late.pop(ACCUMULATOR))
+    given, d_acc = saved[1], late.pop(ACCUMULATOR)
+    late |= second.through_second_product(given, d_acc)
     # The gradient of `combine` is a gather, which both backward products do as they load.
     gathered = {"a_index": saved[0]["a_index"]} if bwd.combines else {}
     spec, tensors = backward_rows(second.spec, given, d_acc)

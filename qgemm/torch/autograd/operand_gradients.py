@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qgemm.frontend.epilogue import Epilogue, TracedEpilogue
+from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import known, known_shape
 from qgemm.frontend.spec import Layout, Spec, variant
 from qgemm.reference import gather_rows
 
 Matmul = Callable[..., Any]  # takes a spec, tensors and optionally a plan
+Product = tuple[Spec, dict[str, Any]]
 
 GROUP_KEYS = ("cu_seqlens", "offs", "counts", "expected_rows")
+_DENSE = Spec()
 
 
 class Like(NamedTuple):
@@ -59,6 +63,16 @@ class Like(NamedTuple):
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Even a `to` that does nothing costs the host a dispatch."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def empty_product(
+    epilogue: Epilogue | TracedEpilogue, varlen: Any, shapes: Shapes, like: Tensor
+) -> Product:
+    """A product with an empty K: one pass of an epilogue over its arguments."""
+    a = like.new_empty((*shapes.batch, shapes.m, 0))
+    b = like.new_empty((*shapes.groups, 0, shapes.n))
+    spec = variant(_DENSE, varlen=None if varlen == "k" else varlen, epilogue=epilogue)
+    return spec, {"a": a, "b": b}
 
 
 def groups_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,7 +140,8 @@ def _sum_repeated_rows(rows: Tensor, index: Tensor, tokens: int) -> Tensor:
 def gradient_of_b(
     spec: Spec, arguments: Mapping[str, Any], d_acc: Tensor, like: Like, matmul: Matmul
 ) -> Tensor:
-    a, index, batch = arguments["a"], arguments.get("a_index"), d_acc.shape[:-2]
+    a, batch = arguments["a"], d_acc.shape[:-2]
+    index = arguments["a_index"] if spec.gather else None
     if spec.varlen in ("m", "k"):
         # A ragged M becomes a ragged K, and the other way round.
         product = Spec(varlen="m", gather=spec.gather)

@@ -14,6 +14,7 @@ from qgemm.frontend.call import SCALE_KEYS, Call
 from qgemm.frontend.epilogue import PRODUCT_KEYS, Epilogue, TracedEpilogue, epilogue
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.scales import boundaries
+from qgemm.frontend.ir.blocks import Blocks, blocks_of
 from qgemm.frontend.ir.gradient import (
     ACCUMULATOR,
     REBUILT,
@@ -26,36 +27,29 @@ from qgemm.frontend.ir.gradient import (
 )
 from qgemm.frontend.ir.program import Columns, Output, Program
 from qgemm.frontend.ir.reductions import REDUCTIONS, backward_reads
+from qgemm.frontend.operands import sixteen_bit_type
 from qgemm.frontend.shapes import Shapes
-from qgemm.frontend.sizes import known_shape
+from qgemm.frontend.sizes import known, known_shape
 from qgemm.frontend.spec import Spec, variant
 from qgemm.planner.plan import Plan
 from qgemm.torch.autograd.operand_gradients import (
     GROUP_KEYS,
     Like,
     Matmul,
+    Product,
     cast,
+    empty_product,
     gradient_of_second,
     groups_of,
 )
+from qgemm.torch.autograd.operand_values import OperandValues, is_quantized
 from qgemm.torch.fp8 import with_fp8_operands
 from qgemm.torch.operators import arguments_read, as_tuple, with_program
+from qgemm.values import ceil_div
 
 Gradients = Sequence[Tensor | None]
-Product = tuple[Spec, dict[str, Any]]
 
-_DENSE = Spec()
 _STRAIGHT_THROUGH = "the FP8 modules of qgemm.torch train through quantising"
-
-
-def empty_product(
-    epilogue: Epilogue | TracedEpilogue, varlen: Any, shapes: Shapes, like: Tensor
-) -> Product:
-    """A product with an empty K: one pass of an epilogue over its arguments."""
-    a = like.new_empty((*shapes.batch, shapes.m, 0))
-    b = like.new_empty((*shapes.groups, 0, shapes.n))
-    spec = variant(_DENSE, varlen=None if varlen == "k" else varlen, epilogue=epilogue)
-    return spec, {"a": a, "b": b}
 
 
 @epilogue
@@ -87,8 +81,6 @@ class SavedProduct:
         rebuilds: bool = False,
     ) -> None:
         arguments, program = arguments_read(call), call.program
-        if len(call.functions) > 1:
-            raise SpecError("a product with a prologue has no gradient; use torch.no_grad()")
         self.names = [name for name, value in arguments.items() if isinstance(value, Tensor)]
         self._defaults = {name: x for name, x in arguments.items() if not isinstance(x, Tensor)}
         self.wanted = {name: Like.of(arguments[name]) for name in self.names if name in wanted}
@@ -97,20 +89,22 @@ class SavedProduct:
         self.is_new = True  # until its first call
         self._derived: dict[Any, Backward] = {}
         self._name, self._shapes = call.epilogue.name, call.shapes
-        self._second, self._product_keys = call.second, (*PRODUCT_KEYS, *call.second)
-        self._quantized = {
-            operand.name: (operand, call.geometry(operand))
-            for operand in call.operands
-            if operand.scale or operand.element.narrow
+        quantized = [operand.name for operand in call.operands if is_quantized(operand)]
+        self.quantized_wanted = [n for n in self.wanted if n in SCALE_KEYS or n in quantized]
+        self.values = a, b = tuple(OperandValues(call, x, matmul) for x in call.operands)
+        self.decoded = bool(quantized) or a.has_prologue or b.has_prologue
+        self.sources = {  # the wanted tensors that each operand's values follow from
+            name: [n for n in (name, *x.arguments) if n in self.wanted and n not in quantized]
+            for name, x in zip("ab", self.values, strict=True)
         }
-        self.quantized_wanted = [n for n in self.wanted if n in SCALE_KEYS or n in self._quantized]
-        narrow = call.operands[0].element.narrow
-        self._dtype = torch.bfloat16 if narrow else arguments["a"].dtype
+        self._second = call.second
+        self._product_keys = (*PRODUCT_KEYS, *call.second, *a.arguments, *b.arguments)
+        self._dtype = _gradient_dtype(call)
         self._exact = dtypes.name_of(torch.promote_types(self._dtype, torch.float32))
         self._request = self._make_request(call, feeds, rebuilds)
         if extends:
             self._keep_a_value(call)
-        self.spec = with_program(call.spec, self._name, self.program)
+        self.spec = with_program(call.bare_spec, self._name, self.program)
         self._reads = self._names_read()
         self._value_keys, self._gradient_keys = (
             [key_for(self.program, kind, i) for i in range(len(self.program.outputs))]
@@ -130,7 +124,7 @@ class SavedProduct:
 
     def _make_request(self, call: Call, feeds: bool, rebuilds: bool) -> VjpRequest:
         program, last = call.program, self.returned - 1
-        operands = self.wanted.keys() & {"a", "b", *call.second} - self._quantized.keys()
+        operands = any(self.sources.values()) or self.wanted.keys() & call.second
         wanted = {ACCUMULATOR: dtypes.name_of(self._dtype)} if operands else {}
         for name, node in program.arguments.items():
             if like := self.wanted.get(name):
@@ -193,9 +187,9 @@ class SavedProduct:
             reads.update(self._product_keys)
         pairs = zip(self._second, reversed(self._second), strict=True)
         reads.update(other for name, other in pairs if name in self.wanted)
-        for name, other in ("ab", "ba"):
-            if name in self.wanted and name not in self._quantized:
-                reads.update((other, f"{other}_scale", f"{other}_global_scale"))
+        for name, own, other in zip("ab", self.values, reversed(self.values), strict=True):
+            if self.sources[name]:
+                reads.update(other.keys, own.keys if own.has_prologue else ())
         return reads
 
     @property
@@ -362,16 +356,12 @@ class SavedProduct:
             return cast(term, self._dtypes[part.name])
         like = self.wanted[part.name]
         if indices := [results[i] for i in part.indices]:
-            if self.program.arguments[part.name].op == "table":
-                return like.fit(_sum_into_table(term, indices, like.shape))
-            batch, blocks = self._shapes.batch, like.shape[-2:]  # a ragged M has no batch
-            shape = (math.prod(batch), *blocks)[not batch :]
-            total = _sum_into_table(term, indices[not batch :], shape)
-            return like.fit(total.view(*batch, *blocks))
+            return like.fit(_sum_into_table(term, indices, like.shape))
+        if (node := self.program.arguments[part.name]).op == "blocks":
+            return like.fit(_sum_blocks(term, blocks_of(self.program, node), like.sum_dtype))
         if part.axis is not None:
             term = term.sum(part.axis - 2, dtype=like.sum_dtype)
-        scalar = self.program.arguments[part.name].op == "scalar"
-        return like.fit(term.sum() if scalar else term)
+        return like.fit(term.sum() if node.op == "scalar" else term)
 
     def unmirror(self, gradients: Gradients) -> Gradients:
         """A symmetric product's upper triangle is a copy, whose gradient the lower one takes."""
@@ -379,25 +369,19 @@ class SavedProduct:
             return gradients
         return [None if g is None else g.tril() + g.mT.tril(-1) for g in gradients]
 
-    def dequantized(self, saved: dict[str, Any], d_acc: Tensor) -> tuple[dict[str, Any], Tensor]:
-        """Puts a frozen, quantised operand's values in its place, for the other's gradient."""
-        for name, (operand, geometry) in self._quantized.items():
-            values, whole = operand.values(geometry, saved)
-            if whole is not None and whole.numel() == 1:
-                values = values * whole.reshape(())
-            elif whole is not None and self.spec.varlen == "k":
-                d_acc = (d_acc * whole.reshape(-1, 1, 1)).to(d_acc.dtype)
-            elif whole is not None:
-                values = values * whole.reshape(*(geometry.leading or self._shapes.groups), 1, 1)
-            saved = saved | {name: values.to(d_acc.dtype)}
-        return saved, d_acc
-
 
 def quantized_results_refusal(epilogue: str) -> str:
     return (
         f"the results of ql.quantize in {epilogue} have no gradient; detach them, or note that "
         f"{_STRAIGHT_THROUGH}"
     )
+
+
+def _gradient_dtype(call: Call) -> torch.dtype:
+    """The accumulator's gradient is rounded to the type that the forward pass multiplied in."""
+    wide = [x for x in call.operands if x.bits == 64 or (x.bits == 32 and not x.prologue)]
+    element = max(wide, key=lambda x: x.bits).element if wide else sixteen_bit_type(call.operands)
+    return element.dtype
 
 
 def _backward_reads(program: Program, what: str) -> bool:
@@ -408,6 +392,18 @@ def _compares(program: Program) -> bool:
     """Whether its gradient sets elements against their reduction, with no product in between."""
     kept = (program.nodes[index].reduction for index in program.kept)
     return _backward_reads(program, "value") or any(map(backward_reads, kept))
+
+
+def _sum_blocks(terms: Tensor, blocks: Blocks, dtype: torch.dtype) -> Tensor:
+    for axis, size in ((-2, blocks.rows), (-1, blocks.columns)):
+        if known(terms.shape[axis] <= size) and known(terms.shape[axis] > 0):
+            terms = terms.sum(axis, keepdim=True, dtype=dtype)
+        elif size > 1:
+            count = ceil_div(terms.shape[axis], size)
+            if not known((spare := count * size - terms.shape[axis]) == 0):
+                terms = torch.nn.functional.pad(terms, (0, 0, 0, spare)[2 * (axis + 2) :])
+            terms = terms.unflatten(axis, (count, size)).sum(axis, dtype=dtype)
+    return terms
 
 
 def _sum_into_table(terms: Tensor, indices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:

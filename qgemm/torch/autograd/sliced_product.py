@@ -21,8 +21,8 @@ from qgemm.frontend.ir.reductions import REDUCTIONS, backward_reads
 from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.slicing import COLUMNS, ROWS, Along, Slicing, slices, slicing_of
 from qgemm.runtime.modes import is_traced
-from qgemm.torch.autograd.operand_gradients import Like, Matmul, cast
-from qgemm.torch.autograd.saved_product import Gradients, SavedProduct, empty_product
+from qgemm.torch.autograd.operand_gradients import Like, Matmul, cast, empty_product
+from qgemm.torch.autograd.saved_product import Gradients, SavedProduct
 
 # From a product, what it saved and its outputs' gradients, to its arguments' gradients.
 Differentiate = Callable[[SavedProduct, dict[str, Any], Gradients], dict[str, Tensor]]

@@ -109,6 +109,6 @@ def _multiply(strips: Sequence[SubTile], totals: Accumulator, columns: range, de
     b_fragments = [load(b2.address(work.batch, 0, at), at < arguments.sizes.n) for at in sources]
     elements = [ELEMENTS[a2.storage.dtype]] * 2
     for column, b in zip(columns, b_fragments, strict=True):
-        for strip, a in enumerate(a_fragments):
-            sums = totals.get(strip, column, _MMA_COLUMNS)
-            totals.put(strip, column, warp_mma.multiply(elements, sums, a, b))
+        for number, a in enumerate(a_fragments):
+            sums = totals.get(number, column, _MMA_COLUMNS)
+            totals.put(number, column, warp_mma.multiply(elements, sums, a, b))
