@@ -18,7 +18,7 @@ from qgemm.planner.config.kernel import SCHEDULERS
 from qgemm.planner.plan import candidates
 from qgemm.testing import prologues
 from qgemm.testing.cases import USUAL, Subject
-from qgemm.testing.epilogues import noisy, requantized, shuffled
+from qgemm.testing.epilogues import noisy, requantized, shuffled, with_entropy
 from qgemm.testing.families import BF16, E4M3, E5M2, EVERY_PLAN, FP16, FP32, height_class, settled
 from qgemm.testing.layouts import Style
 from qgemm.testing.template import ProductTemplate, Sizes, Wanted
@@ -91,6 +91,7 @@ def _epilogue(rng: random.Random) -> tuple[Any, dict[str, Any]]:
             *[(named(*gates), kept | halves)] * 2,
             *[(requantized, quantizing | {"gated": rng.random() < 0.5})] * 2,
             (noisy, {"seed": rng.choice([rng.getrandbits(64) - 2**63, Wanted("int64")])}),
+            (with_entropy, {"bias": tensor()}),
             (named(*activations), kept),
             (named(*activations, suffix="_backward"), saved),
             (named(*gates, suffix="_backward"), saved | halves),

@@ -8,6 +8,7 @@ import torch
 
 import qgemm
 import qgemm.language as ql
+from qgemm.frontend.ir.reducing import reduce
 
 _ONE_VALUE: tuple[Callable[[Any], Any], ...] = (
     ql.tanh,
@@ -105,6 +106,11 @@ def noisy(acc: Any, seed: ql.Scalar) -> Any:
     waves = ql.sin(acc) + ql.cos(u * 2.0**40) + ql.softplus(acc) + ql.expm1(ql.logsigmoid(acc))
     noise = ql.log(-ql.log(u)) + ql.log2(u).detach() + u.to(torch.bfloat16, seed=seed)
     return ql.dropout(waves, 0.25, seed) + 0.125 * (steps + noise)
+
+
+@qgemm.epilogue
+def with_entropy(acc: Any, bias: ql.PerColumn) -> Any:
+    return reduce("entropy", acc + bias, axis=1)
 
 
 @qgemm.epilogue

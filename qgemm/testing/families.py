@@ -14,7 +14,7 @@ from qgemm import epilogues
 from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES, STRIP_ROWS
 from qgemm.planner.plan import candidates
 from qgemm.testing.cases import Subject
-from qgemm.testing.epilogues import noisy, requantized, with_norms
+from qgemm.testing.epilogues import noisy, requantized, with_entropy, with_norms
 from qgemm.testing.passes import PASSES, PassCase
 from qgemm.testing.prologues import (
     looked_up,
@@ -84,6 +84,7 @@ _TEMPLATES = {
         epilogue=epilogues.cross_entropy, arguments={"target": Wanted("int64")}
     ),
     "epilogue/maths-and-random": _of(epilogue=noisy, varlen="m", arguments={"seed": -(2**40)}),
+    "epilogue/entropy": _of(epilogue=with_entropy, arguments={"bias": Wanted()}),
     "epilogue/reductions": _of(epilogue=with_norms, varlen="m"),
     "epilogue/quantize-rows": _of(
         epilogue=requantized, arguments={"kind": "1x128", "element": E4M3, "axis": 1, "gated": True}
