@@ -53,13 +53,14 @@ def main() -> None:
     Path(path).write_text(json.dumps(measure(contender, size == "tiny")))
 
 
-def _in_fresh_process(contender: str, tiny: bool) -> dict[str, Any]:
+def in_fresh_process(module: str, *arguments: str) -> Any:
+    """What the module's `main` writes, as JSON, to the path that follows its arguments."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        result, size = Path(folder, "result.json"), "tiny" if tiny else "full"
-        command, environment = python_command(__name__, contender, size, str(result))
+        result = Path(folder, "result.json")
+        command, environment = python_command(module, *arguments, str(result))
         environment |= {name: str(Path(folder, name.lower())) for name in _CACHES}
         if status := subprocess.run(command, env=environment).returncode:
-            raise Error(f"first_step.{contender} ended with status {status}")
+            raise Error(f"the first step of {', '.join(arguments[:-1])} ended with status {status}")
         return json.loads(result.read_text())
 
 
@@ -67,7 +68,7 @@ def run_first_step(contenders: Sequence[str], tiny: bool) -> None:
     """One after the other, since each may compile on all the cores."""
     results = {}
     for name in contenders:
-        results[name] = _in_fresh_process(name, tiny)
+        results[name] = in_fresh_process(__name__, name, "tiny" if tiny else "full")
         first, later = results[name]["first"], results[name]["later"]
         print(
             f"first_step.{name}: {first:.1f} s; a later step takes {later * 1e3:.1f} ms", flush=True

@@ -1,7 +1,7 @@
 """Checks whole layers, and reports their speed, saved bytes and peak memory."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -28,22 +28,22 @@ def saved_bytes(layer: Layer, name: str) -> int:
     return sum(size for address, size in sizes.items() if address not in weights)
 
 
-def peak_bytes(layer: Layer, name: str) -> int:
+def peak_bytes(step: Callable[[], object]) -> int:
     """Beyond the inputs, and with the gradients."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    layer.step(name)
+    step()
     return torch.cuda.max_memory_allocated() - before
 
 
-def show_kernels(layer: Layer, name: str) -> None:
+def show_kernels(name: str, step: Callable[[], object], least_us: int = 20) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        layer.step(name)
+        step()
         torch.cuda.synchronize()
     kernels = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    print(f"  {name}: {len(kernels)} kernels, of which these take 20 us or more")
+    print(f"  {name}: {len(kernels)} kernels, of which these take {least_us} us or more")
     for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.start):
-        if kernel.device_time >= 20:
+        if kernel.device_time >= least_us:
             print(f"    {kernel.device_time:9.0f} us  {kernel.name[:90]}")
 
 
@@ -64,14 +64,16 @@ def report(layer: Layer, device: str, warm: bool, profile: bool) -> None:
     times = take_turns(timers)
     for name, taken in times.items():
         print(f"  {name}: {taken * 1e3:.3f} ms, {taken / times[OURS]:.3f} of qgemm's time")
-    measures = {"saved": saved_bytes} | ({"peak": peak_bytes} if device == "cuda" else {})
+    measures: dict[str, Callable[[str], int]] = {"saved": partial(saved_bytes, layer)}
+    if device == "cuda":
+        measures["peak"] = lambda name: peak_bytes(partial(layer.step, name))
     for label, measure in measures.items() if layer.inputs else ():
-        sizes = {name: measure(layer, name) for name in layer.forwards}
+        sizes = {name: measure(name) for name in layer.forwards}
         ours = sizes.pop(OURS)
         ratios = ", ".join(f"{ours / size:.2f} of {name}'s" for name, size in sizes.items())
         print(f"  {label}: {ours / 2**20:,.1f} MiB, {ratios}")
     for name in steps if profile else ():
-        show_kernels(layer, name)
+        show_kernels(name, steps[name])
 
 
 def run_layers(names: Sequence[str], warm: bool, profile: bool, tiny: bool) -> bool:
