@@ -161,9 +161,14 @@ def layer(n, **more):
     return {"a": meta(512, 256), "b": meta(n, 256).mT, **more}
 
 
+def plan_for(spec, tensors, **pins):
+    """On a target with few tilings, which plans quickly."""
+    return qgemm.plan(spec, tensors, "b200", **pins)
+
+
 def test_a_tile_holds_narrow_rows_and_a_second_pass_wide_ones():
     spec = Spec(epilogue=epilogues.softmax)
-    narrow, pinned = (qgemm.plan(spec, layer(200), **pins) for pins in ({}, {"tile": (128, 64)}))
+    narrow, pinned = (plan_for(spec, layer(200), **pins) for pins in ({}, {"tile": (128, 64)}))
     assert narrow.tile[1] >= 200 and "a tile holds the row" in narrow.explain()
     assert "a second pass holds the row" in pinned.explain() and len(pinned.passes) == 1
     for plan in (narrow, pinned):
@@ -172,11 +177,30 @@ def test_a_tile_holds_narrow_rows_and_a_second_pass_wide_ones():
         assert qgemm.matmul(spec, a=x, b=x.new_ones(512, 256).mT, plan=plan)[0, 0] == 1 / 512
 
 
+def test_a_cluster_holds_rows_where_that_is_faster():
+    spec, tall = Spec(epilogue=epilogues.rms_norm), {"a": meta(16384, 256)}
+    many, few = (
+        plan_for(spec, layer(512) | x) for x in (tall, {"a": meta(1, 8192), "b": meta(8192, 512)})
+    )
+    assert "a cluster holds the row" in many.explain() and many.config.span[1] >= 512
+    assert few.passes and qgemm.plan(spec, layer(512) | tall, "rtx5090").passes
+    assert plan_for(spec, layer(512), tile=(128, 256), cluster=(1, 2), split_k=2).passes
+    assert plan_for(Spec(epilogue=spec.epilogue, batch_invariant=True), layer(512) | tall).passes
+
+
+@pytest.mark.parametrize("head_dim", [1, 20, 320])
+def test_passes_take_the_blocks_that_no_tile_holds(head_dim):
+    spec, tensors = Spec(epilogue=epilogues.layer_norm), {"head_dim": head_dim}
+    assert "a second pass holds the block" in plan_for(spec, layer(640) | tensors).explain()
+    tensors |= {"a": torch.randn(2, 3, 4), "b": torch.randn(4, 640)}
+    torch.testing.assert_close(in_passes(spec, tensors), (qgemm.matmul(spec, tensors),))
+
+
 def test_a_stored_residual_stream_is_all_that_the_second_pass_reads():
     options = {"round_to": torch.bfloat16, "keep_preactivation": True}
     spec = Spec(epilogue=epilogues.layer_norm)
-    tensors = layer(1024, residual=meta(512, 1024), **options)
-    plan = qgemm.plan(spec, tensors)
+    tensors = layer(4096, residual=meta(512, 4096), **options)
+    plan = plan_for(spec, tensors)
     assert [x.reduction for x in plan.config.desc.program.outputs] == [None, "mean", "variance"]
     (second,) = plan.passes
     assert not second.problem.copies and plan.predicted_us > plan.estimate.us
@@ -190,9 +214,9 @@ def test_a_stored_residual_stream_is_all_that_the_second_pass_reads():
 @pytest.mark.parametrize("invariant", [False, True])
 def test_tiles_are_whole_blocks(invariant):
     spec = Spec(epilogue=epilogues.rms_norm, batch_invariant=invariant)
-    assert qgemm.plan(spec, layer(960, head_dim=96)).tile[1] % 96 == 0
+    assert plan_for(spec, layer(960, head_dim=96)).tile[1] % 96 == 0
     with pytest.raises(qgemm.PlanError, match="multiple of 96"):
-        qgemm.plan(spec, layer(960, head_dim=96), tile=(128, 128))
+        plan_for(spec, layer(960, head_dim=96), tile=(128, 128))
 
 
 @qgemm.epilogue
@@ -200,8 +224,9 @@ def heads_then_rows(acc, residual: ql.Tile):
     return epilogues.layer_norm(epilogues.rms_norm(acc, residual=residual, head_dim=32))
 
 
-@pytest.mark.parametrize(("target", "n"), [("h100", 1024), ("b200", 64), ("rtx5090", 64)])
-def test_they_compile_without_spills(target, n):
-    tensors = layer(n, residual=meta(512, n))
-    kernel = qgemm.compile(qgemm.plan(Spec(epilogue=heads_then_rows), tensors, target))
-    assert [each.resources.spill_bytes for each in (kernel, *kernel.passes)] == [0] * (1 + (n > 64))
+@pytest.mark.parametrize(("target", "across"), [("h100", 8), ("b200", 2), ("rtx5090", 1)])
+def test_they_compile_without_spills(target, across):
+    spec, tensors = Spec(epilogue=heads_then_rows), layer(64, residual=meta(512, 64))
+    kernel = qgemm.compile(qgemm.plan(spec, tensors, target, tile=(128, 32), cluster=(1, across)))
+    assert ("st.async" in kernel.ptx) == (across > 1) != bool(kernel.passes)
+    assert not any(each.resources.spill_bytes for each in (kernel, *kernel.passes))

@@ -2,7 +2,6 @@
 
 import math
 
-from qgemm.errors import SpecError
 from qgemm.frontend.ir.program import BLOCK_REDUCTION, Node, Program, shift
 
 TILE_STEP, WIDEST_TILE = 16, 256  # in columns
@@ -21,17 +20,17 @@ def block_multiple(program: Program) -> int:
     return math.lcm(TILE_STEP, *(_period(x) for x in program.nodes if x.op == BLOCK_REDUCTION))
 
 
-def check_blocks(program: Program, n: int) -> None:
-    for node in (x for x in program.nodes if x.op == BLOCK_REDUCTION):
-        assert node.columns is not None
+def blocks_beyond_tiles(program: Program, n: int) -> list[int]:
+    """The reductions whose blocks are too fine, too wide, or straddle a split of halves."""
+    beyond, multiple = [], TILE_STEP
+    for index in program.kept:
+        node = program.nodes[index]
+        if node.columns is None:
+            continue
         run = node.columns.block_run(node.reduced_block)
-        if not run or run % _FRAGMENT_COLUMNS or node.columns.per_segment(n) % run:
-            raise SpecError(
-                f"block={node.reduced_block} is too fine for a kernel, or straddles a split of "
-                f"halves: each part of a block needs a multiple of {_FRAGMENT_COLUMNS} columns"
-            )
-    if (multiple := block_multiple(program)) > WIDEST_TILE:
-        raise SpecError(
-            f"the epilogue's reductions with block= need a tile of {multiple} columns, and the "
-            f"widest has {WIDEST_TILE}"
-        )
+        is_whole = run and not run % _FRAGMENT_COLUMNS and not node.columns.per_segment(n) % run
+        if is_whole and math.lcm(multiple, _period(node)) <= WIDEST_TILE:
+            multiple = math.lcm(multiple, _period(node))
+        else:
+            beyond.append(index)
+    return beyond

@@ -12,13 +12,12 @@ from qgemm.frontend.ir.program import ARGUMENTS, WHOLE, Node, Program
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import Copy, Storage
 from qgemm.lowering.arithmetic import Arithmetic, lower
-from qgemm.lowering.blocks import TILE_STEP, WIDEST_TILE, check_blocks
+from qgemm.lowering.blocks import WIDEST_TILE, blocks_beyond_tiles
 from qgemm.lowering.flatten import flatten_batches
 from qgemm.lowering.placement import ACROSS_K, Placed, place_all, spreads_groups
 from qgemm.lowering.prints import without_prints
 from qgemm.lowering.prologue import Affine, affine_form
 from qgemm.lowering.row_passes import RowPasses
-from qgemm.values import round_up
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
 MAX_GRAIN = 256
@@ -38,7 +37,6 @@ class GemmDesc:
     storages: tuple[Storage, ...]
     grain: int  # a power of two that divides n, where the epilogue halves the whole width
     epilogue_name: str = "linear"  # for the kernel's name
-    row_width: int = 0  # that a tile needs, where the epilogue uses reductions of whole rows
 
     def __hash__(self) -> int:
         """Of a few telling fields, since the planner looks descriptions up thousands of times."""
@@ -114,18 +112,13 @@ class Problem:
     batches: int  # or groups
     expected_rows: int | None
     copies: tuple[Copy, ...]
-    passes: tuple["Problem", ...] = ()  # that follow, if it `is_divided`
+    passes: tuple["Problem", ...] = ()  # that follow, if `desc` has only the epilogue's first sweep
 
     @property
     def program(self) -> Program:
         """The whole epilogue."""
         assert isinstance(self.spec.epilogue, TracedEpilogue)
         return self.spec.epilogue.program
-
-    @property
-    def is_divided(self) -> bool:
-        """Whether its kernel has only the epilogue's first sweep, as no tile holds a row."""
-        return self.program.keeps_rows and not self.desc.row_width
 
 
 def build_problem(
@@ -136,12 +129,12 @@ def build_problem(
     A row that the epilogue needs whole takes further passes, if it is wider than `widest_row`.
     """
     call = without_prints(call)
-    if call.program.keeps_rows and call.shapes.n > widest_row:
+    too_wide = call.program.keeps_rows and call.shapes.n > widest_row
+    if too_wide or blocks_beyond_tiles(call.program, call.shapes.n):
         passes = RowPasses(call)
         first, placed = build_problem(passes.first_call(call), arch, transposed)
         later = tuple(build_problem(each, arch)[0] for each in passes.later_calls(call))
         return replace(first, spec=call.traced_spec, passes=later), placed
-    check_blocks(call.program, call.shapes.n)
     call = flatten_batches(call)
     spec, shapes, program = call.spec, call.shapes, call.program
     batches = math.prod(shapes.groups)
@@ -173,8 +166,6 @@ def build_problem(
     storages = tuple(place.storage for place in placed)
     modes = spec.varlen, spec.gather, spec.scatter, spec.symmetric
     desc = GemmDesc(*modes, arithmetic, program, storages, grain, call.epilogue.name)
-    if program.keeps_rows:
-        desc = replace(desc, row_width=round_up(max(shapes.n, 1), TILE_STEP))
     expected = call.arguments.get("expected_rows")
     rows = None if expected is None else math.ceil(expected)
     copies = tuple(place.copy for place in placed if place.copy)

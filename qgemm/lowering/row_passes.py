@@ -1,4 +1,4 @@
-"""The launches of a call whose epilogue goes on using a reduction of rows that no tile holds.
+"""The launches of a call whose epilogue goes on using a reduction that its kernel cannot hold.
 
 After the product, each further sweep of the epilogue is the epilogue of a product that is too short
 to cost anything. So it has all that an epilogue has, from ragged rows to quantising.
@@ -16,8 +16,10 @@ from qgemm.frontend.epilogue import TracedEpilogue
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.ir.program import Program, output_name
 from qgemm.frontend.ir.sweeps import Sweep, divide
+from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.storage import meta_view
+from qgemm.lowering.blocks import blocks_beyond_tiles
 from qgemm.lowering.prints import without_prints
 
 _GROUP_KEYS = ("cu_seqlens", "offs", "counts", "expected_rows")
@@ -36,7 +38,10 @@ class RowPasses:
 
     def __init__(self, call: Call) -> None:
         self._shapes, self._outputs = call.shapes, len(call.results)
-        self._first, *later = divide(*_with_stated_dtypes(without_prints(call)))
+        program = _with_stated_dtypes(without_prints(call))
+        # One of the user's tensors may share memory with what a pass reads, and scatter moves rows.
+        defers = call.spec.scatter or any(result.given for result in call.results)
+        self._first, *later = divide(program, blocks_beyond_tiles(program, call.shapes.n), defers)
         self.later = [
             _later_pass(call, sweep, number, number == len(later))
             for number, sweep in enumerate(later, 1)
@@ -87,31 +92,34 @@ class RowPasses:
         known, outputs = dict(tensors), {}
         for number, sweep in enumerate((self._first, *(x.sweep for x in self.later))):
             results = launch(number, self._arguments(number, known) if number else tensors)
+            if sweep.block:
+                (source,) = sweep.program.arguments
+                *rows, width = known[source].shape
+                results = [results[0].view(*rows, width // sweep.block)]
             known |= {name: results[own] for own, name in sweep.handed_on}
             outputs |= {position: results[own] for own, position in sweep.returned}
         return [outputs[position] for position in range(self._outputs)]
 
     def _arguments(self, number: int, known: Mapping[str, Any]) -> dict[str, Any]:
-        (_, spec, keys), shapes = self.later[number - 1], self._shapes
+        (sweep, spec, keys), shapes = self.later[number - 1], self._shapes
+        own = {key: known[key] for key in keys if known.get(key) is not None}
+        if sweep.block:
+            own = {key: x.reshape(x.numel() // sweep.block, sweep.block) for key, x in own.items()}
+            shapes = Shapes(len(own[keys[0]]), sweep.block, _SHORTEST_K, (), ())
         groups = shapes.groups if spec.varlen else ()
         a, b = (
             torch.empty((*lines, _SHORTEST_K), dtype=torch.bfloat16, device=known["a"].device)
             for lines in ((*shapes.batch, shapes.m), (*groups, shapes.n))
         )
-        return {"a": a, "b": b.mT} | {key: known[key] for key in keys if known.get(key) is not None}
+        return {"a": a, "b": b.mT} | own
 
 
-def _with_stated_dtypes(call: Call) -> tuple[Program, bool]:
-    """The program, and whether to leave its outputs to the last pass.
-
-    One of the user's tensors may share memory with what a pass reads, and scatter moves rows.
-    """
+def _with_stated_dtypes(call: Call) -> Program:
     outputs = tuple(
         replace(output, dtype=dtypes.name_of(result.dtype)) if output.is_matrix else output
         for output, result in zip(call.program.outputs, call.results, strict=True)
     )
-    defers = call.spec.scatter or any(result.given for result in call.results)
-    return replace(call.program, outputs=outputs), defers
+    return replace(call.program, outputs=outputs)
 
 
 def _later_pass(call: Call, sweep: Sweep, number: int, is_last: bool) -> RowPass:
@@ -119,7 +127,7 @@ def _later_pass(call: Call, sweep: Sweep, number: int, is_last: bool) -> RowPass
     defaults = tuple(x for x in call.epilogue.defaults if x[0] in sweep.program.arguments)
     spec = Spec(
         out_layout=call.spec.out_layout,
-        varlen=None if varlen == "k" else varlen,
+        varlen=None if varlen == "k" or sweep.block else varlen,
         scatter=call.spec.scatter and is_last,
         batch_invariant=call.spec.batch_invariant,
         epilogue=TracedEpilogue(name, sweep.program, defaults, (), ()),

@@ -10,6 +10,7 @@ import numpy as np
 from qgemm.errors import PlanError
 from qgemm.frontend.ir.program import Program
 from qgemm.lowering.problem import Problem
+from qgemm.planner.config.kept import check_cluster_holds_row
 from qgemm.planner.config.kernel import GRID_SCHEDULERS, KernelConfig, Role, TileConfig
 from qgemm.planner.config.signature import LaunchSizes
 from qgemm.planner.config.split_k import AUTO, STREAM, Split, divide, slot_bytes
@@ -118,7 +119,7 @@ class Plan:
 
     @cached_property
     def passes(self) -> tuple["Plan", ...]:
-        """The launches that finish the epilogue, where no tile holds a row that it reduces."""
+        """The launches that finish the epilogue, where the kernel cannot hold what it reduces."""
         pins = Pins(max_sms=self.pins.max_sms)
         return tuple(make_plan(problem, self.target, pins) for problem in self.problem.passes)
 
@@ -237,6 +238,8 @@ def _plans(
 def make_plan(
     problem: Problem, target: Target, pins: Pins, only: KernelConfig | None = None
 ) -> Plan:
+    if only and problem.desc.program.keeps_rows:
+        check_cluster_holds_row(only.tiling, problem.n)
     pool = Candidates.of([only]) if only else portfolio_for(problem, target, pins)
     us, plan_of = _plans(problem, pool, target, pins)
     plan = plan_of(int(us.argmin()))

@@ -4,15 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import product
 from typing import NamedTuple
 
 from qgemm.errors import PlanError
-from qgemm.lowering.blocks import block_multiple
+from qgemm.lowering.blocks import TILE_STEP, WIDEST_TILE, block_multiple
 from qgemm.lowering.problem import GemmDesc, Problem
 from qgemm.planner.arch import registry
 from qgemm.planner.config.epi_staging import legal_steps
 from qgemm.planner.config.footprint import footprint
+from qgemm.planner.config.kept import ROW_CLUSTERS, check_cluster_holds_row
 from qgemm.planner.config.kernel import (
     GRID_SCHEDULERS,
     LINE_BYTES,
@@ -67,6 +67,7 @@ class Needs(NamedTuple):
 
     fixed_tile: bool
     splits: bool | None  # None: either will do
+    row_width: int = 0  # that a cluster must span, where the epilogue needs whole rows
 
 
 def _suits_splitting(tile: tuple[int, int], target: Target) -> bool:
@@ -76,11 +77,14 @@ def _suits_splitting(tile: tuple[int, int], target: Target) -> bool:
 
 def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
     splits = None if pins.split_k is None else pins.split_k != 1
+    program = problem.desc.program
+    row_width = round_up(problem.n, TILE_STEP) * program.keeps_rows
     if not problem.spec.batch_invariant:
         if splits is None and problem.desc.varlen == "k":  # one group may hold most of the work
             splits = problem.m * problem.n < _FEW_TILES * _SPLIT_TILE * usable_sms(target, pins)
             splits &= pins.tile is None or _suits_splitting(pins.tile, target)
-        return Needs(False, splits)
+            splits &= not row_width or (row_width <= WIDEST_TILE and not pins.cluster)
+        return Needs(False, splits, row_width)
     if splits or (pins.cluster_k or 1) > 1:
         pin = f"split_k={pins.split_k!r}" if splits else f"cluster_k={pins.cluster_k}"
         raise PlanError(
@@ -88,14 +92,14 @@ def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
             "number of tiles, which batch_invariant=True rules out"
         )
     # A row reduction's order of summation follows the tile, which must then not follow m.
-    program = problem.desc.program
-    return Needs(bool(program.kept) or any(out.axis == 1 for out in program.outputs), False)
+    reduces_rows = bool(program.kept) or any(out.axis == 1 for out in program.outputs)
+    return Needs(reduces_rows, False, row_width)
 
 
-def _invariant_tile(desc: GemmDesc) -> tuple[int, int]:
+def _invariant_tile(desc: GemmDesc, needs: Needs) -> tuple[int, int]:
     """The usual one, or the nearest that holds the epilogue's rows and blocks."""
     multiple = math.lcm(block_multiple(desc.program), legal_steps(desc)[-1])
-    return _USUAL_SIDE, round_up(max(desc.row_width, _USUAL_SIDE), multiple)
+    return _USUAL_SIDE, round_up(max(needs.row_width, _USUAL_SIDE), multiple)
 
 
 def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterator[TileConfig]:
@@ -108,18 +112,17 @@ def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterat
         )
     # Only a ragged K makes tiles unequal, and only unequal tiles repay an atomic counter.
     scheduler = pins.scheduler or ("dynamic" if desc.varlen == "k" else "static")
-    tile = pins.tile or (_invariant_tile(desc) if needs.fixed_tile else None)
+    tile = pins.tile or (_invariant_tile(desc, needs) if needs.fixed_tile else None)
     every = registry.shapes(target)
     shapes = [(t, layout) for t, layout in every if tile in (None, t) and pins.allow(layout)]
     shapes = [shape for shape in shapes if tile or _is_worth_trying(desc, *shape)]
     if not shapes:  # let the architecture say what is wrong with the pins
         layouts = dict.fromkeys(layout for _, layout in every if pins.allow(layout))
-        shapes = [(tile or _invariant_tile(desc), layout) for layout in layouts or [pins.layout]]
-    clusters = [pins.cluster] if pins.cluster else registry.clusters(target)
+        usual_tile = tile or _invariant_tile(desc, needs)
+        shapes = [(usual_tile, layout) for layout in layouts or [pins.layout]]
     depths = _cluster_splits(desc, target, pins, needs)
-    for (tile, layout), cluster in product(shapes, clusters):
-        if not (pins.cluster or _suits_multicast(tile, cluster, bool(pins.tile))):
-            continue
+    choices = ((*shape, x) for shape in shapes for x in _clusters(shape[0], target, pins, needs))
+    for tile, layout, cluster in choices:
         tiling = TileConfig(tile, cluster, layout, scheduler, pins.stages)
         for depth in depths:
             if pins.cluster_k or _suits_cluster_split(tiling, depth):
@@ -134,6 +137,18 @@ def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterat
         offered = _suits_splitting(tile, target) and (needs.splits or pins.tile or usual)
         if insists or (needs.splits is not False and offered):
             yield tiling._replace(splits=True)
+
+
+def _clusters(
+    tile: tuple[int, int], target: Target, pins: Pins, needs: Needs
+) -> list[tuple[int, int]]:
+    """CTAs share a row only if no tile holds it, and then each has a part of it."""
+    if pins.cluster:
+        return [pins.cluster]
+    if needs.row_width > WIDEST_TILE:
+        return [x for x in ROW_CLUSTERS if (x[1] - 1) * tile[1] < needs.row_width]
+    offered = (x for x in registry.clusters(target) if x[1] == 1 or not needs.row_width)
+    return [x for x in offered if _suits_multicast(tile, x, bool(pins.tile))]
 
 
 def _is_worth_trying(desc: GemmDesc, tile: tuple[int, int], layout: Layout) -> bool:
@@ -179,6 +194,7 @@ def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -
         try:
             if math.prod(tiling.cluster) > usable_sms(target, pins):
                 raise PlanError(f"a cluster of {tiling.cluster} needs more SMs than max_sms allows")
+            check_cluster_holds_row(tiling, needs.row_width)
             config = registry.configure(desc, tiling, target)
             legal += (
                 [config]

@@ -48,6 +48,6 @@ def prepare_launch(call: Call, plan: Plan | None) -> Launch | LaunchWithPasses:
         problem, placed = choose_problem(call, target, Pins())
         plan = choose_plan(problem, target, Pins())
         note_token_count(problem, target)
-    if plan.problem.is_divided:
+    if plan.problem.passes:
         return LaunchWithPasses(_logged(plan), call, placed, prepare_launch)
     return Launch(_logged(plan), call, placed)

@@ -7,21 +7,42 @@ from qgemm.frontend.call import Call
 from qgemm.lowering.blocks import WIDEST_TILE
 from qgemm.lowering.placement import Placed
 from qgemm.lowering.problem import Problem, build_problem
+from qgemm.planner.config.kept import ROW_CLUSTERS
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, adapt
 from qgemm.planner.search import legal_candidates, needs
 from qgemm.planner.target import Target
-from qgemm.runtime.tuned import product_of, winners
+from qgemm.runtime.tuned import choose_plan, product_of, winners
+
+_WIDEST_ROW = WIDEST_TILE * ROW_CLUSTERS[-1][1]
 
 
 def choose_problem(call: Call, gpu: Target, pins: Pins) -> tuple[Problem, list[Placed]]:
-    """A tile holds the rows that the epilogue needs whole, if any that honours the pins can."""
-    if call.program.keeps_rows and call.shapes.n <= WIDEST_TILE:
-        problem, placed = _choose_copies(call, gpu, pins, WIDEST_TILE)
+    first, *others = ways_to_run(call, gpu, pins)
+    if not others:
+        return first
+    return min(first, *others, key=lambda way: choose_plan(way[0], gpu, pins).predicted_us)
+
+
+def ways_to_run(call: Call, gpu: Target, pins: Pins) -> list[tuple[Problem, list[Placed]]]:
+    """Rows that the epilogue needs whole lie in a tile if they can, or in a pinned cluster.
+
+    Otherwise a cluster competes with further passes, which are faster for few rows.
+    """
+    n, held = call.shapes.n, []
+    is_settled = n <= WIDEST_TILE or pins.cluster is not None
+    if (
+        call.program.keeps_rows
+        and n <= _WIDEST_ROW
+        and (is_settled or not call.spec.batch_invariant)
+    ):
+        problem, placed = _choose_copies(call, gpu, pins, _WIDEST_ROW)
         with suppress(PlanError):
             legal_candidates(problem.desc, gpu, pins, needs(problem, gpu, pins))
-            return problem, placed
-    return _choose_copies(call, gpu, pins, 0)
+            if is_settled or problem.passes:
+                return [(problem, placed)]
+            held = [(problem, placed)]
+    return [*held, _choose_copies(call, gpu, pins, 0)]
 
 
 def _choose_copies(
@@ -44,6 +65,6 @@ def _choose_copies(
 def fit_plan(plan: Plan, call: Call, gpu: Target | None = None) -> tuple[Plan, list[Placed]]:
     """A plan that copies an operand goes on copying it, as its tile may need."""
     desc = plan.problem.desc
-    widest_row = plan.tile[1] if desc.row_width else 0
+    widest_row = plan.config.span[1] if desc.program.keeps_rows else 0
     problem, placed = build_problem(call, plan.arch, desc.transposed_operand, widest_row)
     return adapt(plan, problem, gpu), placed

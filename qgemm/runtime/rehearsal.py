@@ -18,7 +18,7 @@ from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
 from qgemm.planner.target import Target
 from qgemm.runtime.compiler import PassRecipe
-from qgemm.runtime.problems import choose_problem
+from qgemm.runtime.problems import ways_to_run
 from qgemm.runtime.transpose import plan_transposition
 
 
@@ -31,7 +31,7 @@ class Rehearsal(NamedTuple):
 
     def product(self, call: Call, plan: Plan | None) -> Any:
         self.on_product(call, plan)
-        if call.program.keeps_rows and choose_problem(call, self.target, Pins())[0].is_divided:
+        if call.program.kept and ways_to_run(call, self.target, Pins())[-1][0].passes:
             for later in RowPasses(call).later_calls(call):
                 self.on_product(later, None)
         return call.pack([result.allocate("meta") for result in call.results])
@@ -52,7 +52,7 @@ current_rehearsal = _current.get
 
 def transpositions(call: Call, placed: list[Placed], target: Target) -> Iterator[PassRecipe]:
     """The kernels of a product's copies, other than those that rearrange groups or scales."""
-    if call.program.keeps_rows:  # the product may have other outputs, which need no copy
+    if call.program.kept:  # the product may have other outputs, which need no copy
         placed = [place for place in placed if place.storage.name in call.arguments]
     outputs = {output_name(i): result for i, result in enumerate(call.results)}
     for storage, _, axes, copy in placed:

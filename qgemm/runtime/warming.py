@@ -23,7 +23,7 @@ from qgemm.planner.target import TARGETS, Target, find_target
 from qgemm.planner.token_counts import choices, token_sizes
 from qgemm.runtime import device
 from qgemm.runtime.compiler import Recipe
-from qgemm.runtime.problems import choose_problem
+from qgemm.runtime.problems import ways_to_run
 from qgemm.runtime.rehearsal import transpositions
 from qgemm.runtime.tuned import choose_plan, winners
 
@@ -88,11 +88,11 @@ def _kernels(call: Call, target: Target, sizes: tuple[str, ...], counts: Array) 
         alike = counts[kinds == kind]
         with contextlib.suppress(SpecError):  # no call has them: packed elements fill whole bytes
             sample = resized(call, dict.fromkeys(sizes, int(alike[0])))
-            problem, placed = choose_problem(sample, target, Pins())
-            if problem.m and problem.n and problem.batches:
-                yield from transpositions(sample, placed, target)
-                layout = problem.desc, workload(problem).straddles
-                groups.setdefault(layout, (problem, []))[1].append(alike)
+            for problem, placed in ways_to_run(sample, target, Pins()):
+                if problem.m and problem.n and problem.batches:
+                    yield from transpositions(sample, placed, target)
+                    layout = problem.desc, workload(problem).straddles
+                    groups.setdefault(layout, (problem, []))[1].append(alike)
     for problem, parts in groups.values():
         alike = np.concatenate(parts)
         alone = np.isin(alike, list(_tuned_counts(problem, sizes, alike)))

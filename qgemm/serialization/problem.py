@@ -45,7 +45,6 @@ _LAUNCH = {
         "arithmetic": {"a": _OPERAND, "b": _OPERAND},
         "storages": [STORAGE],
         "grain": POSITIVE,
-        "row_width": Later(COUNT, 0),
         "first_sweep": Later(Nullable(PROGRAM), None),  # of an epilogue that `passes` finish
     },
     "m": _SIZE,
@@ -74,11 +73,9 @@ def write_problem(problem: Problem) -> Record:
     }
     copies = [record_of(copy, COPY) for copy in problem.copies]
     record = record_of(problem, _LAUNCH, spec=spec, form=form, copies=copies)
-    if problem.is_divided:
+    if problem.passes:
         form["first_sweep"] = form["program"]
         record["passes"] = list(map(write_problem, problem.passes))
-    elif desc.row_width:
-        form["row_width"] = desc.row_width
     return record
 
 
@@ -91,8 +88,8 @@ def read_problem(record: Record, arch: str) -> Problem:
         for x, prologue in [(stored["arithmetic"][name], getattr(spec, f"{name}_prologue"))]
     )
     first_sweep, whole = stored["first_sweep"], spec.epilogue.program
-    if whole.keeps_rows and bool(first_sweep) == bool(stored["row_width"]):
-        raise ValueError("it does not say what holds the rows that its epilogue reduces")
+    if bool(first_sweep) != bool(record.get("passes")):
+        raise ValueError("it has only one of first_sweep and passes")
     desc = GemmDesc(
         **{key: getattr(spec, key) for key in _MODES},
         arithmetic=lower(a, b, arch),
@@ -100,7 +97,6 @@ def read_problem(record: Record, arch: str) -> Problem:
         storages=tuple(Storage(**storage) for storage in stored["storages"]),
         grain=stored["grain"],
         epilogue_name=spec.epilogue.name,
-        row_width=stored["row_width"],
     )
     sizes = {key: record[key] for key in ("m", "n", "k", "batches", "expected_rows")}
     copies = tuple(Copy(**copy) for copy in record["copies"])

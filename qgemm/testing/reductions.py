@@ -34,7 +34,8 @@ def normed(acc: Any, seed: ql.constexpr, tile: ql.Tile, bias: ql.PerColumn) -> A
     rng = random.Random(seed)
     x = first = acc + rng.choice([tile, bias, tile + bias])
     for _ in range(rng.randint(1, 3)):
-        options: Any = {"axis": 1, "keepdim": True, "block": rng.choice([None, None, 16, 32])}
+        block = rng.choice([None, None, None, 16, 32, 4])
+        options: Any = {"axis": 1, "keepdim": True, "block": block}
         step = rng.choice(["centre", "scale", "softmax", "gate"])
         if step == "centre":
             x = x - rng.choice([ql.mean, ql.min, ql.logsumexp])(x, **options)

@@ -20,6 +20,7 @@ from qgemm.backends.common.dsl.flow import either, when
 from qgemm.backends.common.dsl.naming import name_kernel
 from qgemm.backends.common.epilogue.finalize import launch_finalizers
 from qgemm.backends.common.epilogue.inputs import initialise_input_barriers
+from qgemm.backends.common.epilogue.row_exchange import initialise_row_barriers
 from qgemm.backends.common.producer.async_loader import load_asynchronously
 from qgemm.backends.common.producer.dequant_loader import load_and_dequantize
 from qgemm.backends.common.producer.tma_loader import load_by_tma
@@ -76,6 +77,7 @@ def _start(context: Context, scheduler: TileScheduler) -> None:
     scheduler.locate_first_tile()
     initialise_input_barriers(context)
     initialise_cluster_barriers(context)
+    initialise_row_barriers(context)
     cluster = (context.config.cluster_size, 1)
     dsl_pipeline.pipeline_init_arrive(cluster, is_relaxed=True)
     dsl_pipeline.pipeline_init_wait(cluster)

@@ -1,8 +1,9 @@
 """Divides a program that goes on using reductions into sweeps over its rows.
 
-Where no tile holds a whole row, each sweep is a program of its own, and the first is the product's
-epilogue. Each returns the row reductions that it can. Later ones read those as `PerRow` arguments,
-and one stored value in place of the accumulator.
+Where a kernel cannot hold whole rows or blocks, each sweep is a program of its own, and the first
+is the product's epilogue. Each returns the row reductions that it can. Later ones read those as
+`PerRow` arguments, and one stored value in place of the accumulator. A value whose blocks are to be
+reduced is stored, and swept with each block as a row; later sweeps read the result as `Blocks`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -10,21 +11,23 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.ir.program import KEPT, ROW_REDUCTION, Columns, Node, Output, Program
+from qgemm.frontend.ir.program import ROW_REDUCTION, Columns, Node, Output, Program
 from qgemm.frontend.ir.rewriting import with_nodes
 
 _WIDEST = {"float": "float32", "int": "int64", "bool": "bool"}
+_UNREAD_ACCUMULATOR = Node("accumulator", (), "float", columns=Columns())
 
 
 class Sweep(NamedTuple):
     program: Program
     returned: tuple[tuple[int, int], ...]  # each of its outputs that is one of the whole program's
     handed_on: tuple[tuple[int, str], ...]  # each that later sweeps read, and as which argument
+    block: int = 0  # the columns that it takes as a row, if they are not the product's
 
 
 def sweeps_within_tile(program: Program) -> list[tuple[list[int], list[int]]]:
     """For each sweep before the last, the reductions that it makes and the nodes that it reads."""
-    nodes, lengths = program.nodes, _chain_lengths(program.nodes, KEPT)
+    nodes, lengths = program.nodes, _chain_lengths(program.nodes, program.kept)
     sweeps = []
     for length in range(1, max(lengths) + 1):
         made = [index for index in program.kept if lengths[index] == length]
@@ -32,17 +35,23 @@ def sweeps_within_tile(program: Program) -> list[tuple[list[int], list[int]]]:
     return sweeps
 
 
-def divide(program: Program, defers: bool) -> list[Sweep]:
-    """With `defers`, the last sweep gives all of the program's outputs, and nothing else."""
+def divide(program: Program, blocks: Collection[int], defers: bool) -> list[Sweep]:
+    """At each reduction of rows, and at those of `blocks`.
+
+    With `defers`, the last sweep gives all of the program's outputs, and nothing else.
+    """
     nodes = _shorten_chains(program.nodes)
     live = nodes_read(nodes, _roots(program.outputs), ())
-    lengths = _chain_lengths(nodes, (ROW_REDUCTION,))
+    rows = [index for index in live if nodes[index].op == ROW_REDUCTION]
+    reductions = [*rows, *blocks]
+    lengths = _chain_lengths(nodes, reductions)
     last = max(lengths[index] for index in live)
     due = [last if defers else lengths[output.node] for output in program.outputs]
-    reductions = [index for index in live if nodes[index].op == ROW_REDUCTION]
-    stand_ins = {index: Node("per_row", (), nodes[index].kind, f"%{index}") for index in reductions}
+    stand_ins = {i: Node("per_row", (), nodes[i].kind, f"%{i}") for i in rows}
+    stand_ins |= {i: replace(nodes[i], op="blocks", inputs=(), detail=f"%{i}") for i in blocks}
     # By the name of an argument, the sweep that makes it and the output that holds it.
-    made = {f"%{i}": (lengths[i] - 1, _as_returned(nodes, nodes[i])) for i in reductions}
+    made = {f"%{i}": (lengths[i] - 1, _as_returned(nodes, nodes[i])) for i in rows}
+    made |= {f"%{i} input": (lengths[i] - 1, _as_stored(nodes, *nodes[i].inputs)) for i in blocks}
 
     late = _roots([x for x, number in zip(program.outputs, due, strict=True) if number])
     late += [output.node for number, output in made.values() if number]
@@ -63,14 +72,22 @@ def divide(program: Program, defers: bool) -> list[Sweep]:
                 handed_on.append((outputs.index(output), name))
         own = _extract(nodes, stand_ins if number else {}, outputs)
         sweeps.append(Sweep(own, tuple(enumerate(positions)), tuple(handed_on)))
+        sweeps += [_over_blocks(nodes[i], f"%{i}") for i in blocks if lengths[i] == number + 1]
     return sweeps
 
 
-def _chain_lengths(nodes: Sequence[Node], ops: Collection[str]) -> list[int]:
-    """For each node, how many of these operations must run one after another to give it."""
+def _over_blocks(reduction: Node, name: str) -> Sweep:
+    nodes = _UNREAD_ACCUMULATOR, Node("tile", (), reduction.kind, f"{name} input", Columns())
+    output = _as_returned(nodes, replace(reduction, inputs=(1,)))
+    program = Program(nodes, (output,), returns_tuple=True)
+    return Sweep(program, (), ((0, name),), reduction.reduced_block)
+
+
+def _chain_lengths(nodes: Sequence[Node], links: Collection[int]) -> list[int]:
+    """For each node, how many of `links` must be computed one after another to give it."""
     lengths: list[int] = []
-    for node in nodes:
-        lengths.append(max((lengths[i] for i in node.inputs), default=0) + (node.op in ops))
+    for index, node in enumerate(nodes):
+        lengths.append(max((lengths[i] for i in node.inputs), default=0) + (index in links))
     return lengths
 
 
@@ -156,11 +173,23 @@ def _extract(
     nodes: Sequence[Node], stand_ins: Mapping[int, Node], outputs: Sequence[Output]
 ) -> Program:
     """The program of these outputs. With stand-ins, it does not read its accumulator."""
-    kept = [Node("accumulator", (), "float", columns=Columns()) if stand_ins else nodes[0]]
-    numbers = {0: 0}
+    kept, numbers = [_UNREAD_ACCUMULATOR if stand_ins else nodes[0]], {0: 0}
+
+    def add(node: Node) -> int:
+        kept.append(node)
+        return len(kept) - 1
+
+    def place_among_blocks(reduction: Node) -> tuple[int, int]:
+        column = add(Node("column_index", (), "int", columns=reduction.columns))
+        size = add(Node("constant", (), "int", str(reduction.reduced_block)))
+        block = add(Node("floordiv", (column, size), "int", columns=reduction.columns))
+        return add(Node("row_index", (), "int")), block
+
     for index in nodes_read(nodes, _roots(outputs), stand_ins):
         if index or stand_ins:
             node = stand_ins.get(index, nodes[index])
-            kept.append(replace(node, inputs=tuple(numbers[i] for i in node.inputs)))
-            numbers[index] = len(kept) - 1
+            inputs = tuple(numbers[i] for i in node.inputs)
+            if index in stand_ins and node.op == "blocks":
+                inputs = place_among_blocks(nodes[index])
+            numbers[index] = add(replace(node, inputs=inputs))
     return with_nodes(Program((), tuple(outputs), returns_tuple=True), kept, numbers)

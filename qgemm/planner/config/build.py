@@ -8,7 +8,7 @@ from qgemm.frontend.storage import ALIGNMENT
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.epi_staging import quantizing_step, stagings
 from qgemm.planner.config.footprint import SECOND_PRODUCT_REGISTERS, footprint
-from qgemm.planner.config.kept import kept_registers
+from qgemm.planner.config.kept import ROW_BARRIERS, ROW_TOTALS, exchange_bytes, kept_registers
 from qgemm.planner.config.kernel import (
     BARRIER_BYTES,
     CLAIMING_SCHEDULERS,
@@ -133,11 +133,14 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
     sum_bytes = hosted * (tiling.cluster_k - 1) * WARP * totals * SUM_BYTES // (1 + (m == 8))
     mainloop, mailbox = _shared_pipelines(tiling, arch)
     pipelines = (mailbox, *arch.pipelines)
+    row_totals, row_barriers = exchange_bytes(desc.program, tiling, groups * epilogue_warps)
     fixed = {
+        ROW_TOTALS: row_totals,
         "block maxima": rows // STRIP_ROWS * _maxima_bytes(desc, group_rows, arch.mma_group_warps),
         "mailbox": mailbox.stages * round_up(4 * len(work_fields(desc, tiling.splits)), ALIGNMENT),
         **dict(arch.regions),
         CLUSTER_SUMS: sum_bytes * (sum_bytes <= _OWN_SUM_BYTES),
+        ROW_BARRIERS: row_barriers,
         CLUSTER_BARRIERS: (1 + hosted) * BARRIER_BYTES * (tiling.cluster_k > 1),
         **{f"{each.name} barriers": 2 * each.stages * BARRIER_BYTES for each in pipelines},
     }

@@ -8,7 +8,7 @@ from qgemm.errors import PlanError, SpecError
 from qgemm.frontend.ir.program import WHOLE, Columns, Output, output_name, shift
 from qgemm.frontend.storage import ALIGNMENT, Order, Storage
 from qgemm.lowering.problem import GemmDesc
-from qgemm.planner.config.kept import check_tile_holds
+from qgemm.planner.config.kept import check_tile_holds_blocks
 from qgemm.planner.config.kernel import STRIP_ROWS, Box, EpiStaging, EpiTile, EpiTransfer
 from qgemm.values import round_up
 
@@ -76,7 +76,7 @@ def stagings(desc: GemmDesc, tile_n: int, stores_by_tma: bool) -> list[EpiStagin
     )
     if tile_n % multiple:
         raise PlanError(f"this epilogue needs a tile whose n is a multiple of {multiple}")
-    check_tile_holds(desc, tile_n)
+    check_tile_holds_blocks(desc.program, tile_n)
     widths = [width for width in legal if width <= tile_n]
     if any(columns.folds for columns in desc.program.widths):
         # A sub-tile must not run past the end of a half, since TMA cannot clip it there.

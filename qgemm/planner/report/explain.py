@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from qgemm.frontend.ir.program import output_name
+from qgemm.lowering.blocks import blocks_beyond_tiles
 from qgemm.planner.arch.sm100 import COLUMNS
 from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kernel import STRIP_ROWS
@@ -163,12 +164,15 @@ def _epilogue(plan: Plan) -> list[str]:
 
 def _kept(plan: Plan) -> Iterator[str]:
     """What holds the rows and blocks whose reductions the epilogue goes on using."""
-    problem = plan.problem
-    for node in (problem.program.nodes[index] for index in problem.program.kept):
+    program, across = plan.problem.program, plan.cluster[1]
+    beyond = blocks_beyond_tiles(program, plan.problem.n)
+    for index in program.kept:
+        node = program.nodes[index]
         if block := node.reduced_block:
-            yield f"{node.reduction} of each {block} columns: a tile holds the block"
+            holder = "a second pass" if index in beyond else "a tile"
+            yield f"{node.reduction} of each {block} columns: {holder} holds the block"
         else:
-            holder = "a second pass" if problem.is_divided else "a tile"
+            holder = "a second pass" if plan.passes else "a cluster" if across > 1 else "a tile"
             yield f"{node.reduction} of each row: {holder} holds the row"
     for number, later in enumerate(plan.passes, 2):
         desc = later.problem.desc

@@ -35,7 +35,7 @@ class WarpEpilogue:
         outputs = context.desc.program.outputs
         self._nodes = {output_name(i): output.node for i, output in enumerate(outputs)}
         self._reduced = context.desc.program.reduced
-        self._kept = KeptReductions(context.config, self._inputs)
+        self._kept = KeptReductions(context, self._inputs)
 
     def _sub_tiles(self, work: WorkTile) -> list[SubTile]:
         lane = ptx.lane_index()

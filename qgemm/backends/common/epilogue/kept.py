@@ -1,4 +1,4 @@
-"""Reductions whose results the epilogue goes on using, where one tile holds what they reduce.
+"""Reductions whose results the epilogue goes on using, where a tile or a cluster holds their input.
 
 A row of a tile lies in four lanes, so the warp sweeps its strip once for each link of a chain of
 reductions, and trades only the totals.
@@ -11,6 +11,7 @@ from dataclasses import replace
 from cutlass import Float32, cute
 
 from qgemm.backends.common.accumulator import Accumulator
+from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl.flow import when
 from qgemm.backends.common.epilogue.evaluator import Evaluator, block_key, uniform_values
 from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, ROWS, held_columns
@@ -18,16 +19,21 @@ from qgemm.backends.common.epilogue.inputs import TileInputs
 from qgemm.backends.common.epilogue.maths import OPERATIONS
 from qgemm.backends.common.epilogue.reducers import REDUCERS, State
 from qgemm.backends.common.epilogue.reductions import StateCell, empty_state, start_state
+from qgemm.backends.common.epilogue.row_exchange import RowExchange
 from qgemm.backends.common.epilogue.subtile import SubTile, Uniform
 from qgemm.frontend.ir.reductions import REDUCTIONS
 from qgemm.frontend.ir.sweeps import sweeps_within_tile
-from qgemm.planner.config.kernel import KernelConfig
+from qgemm.planner.config.kept import ROW_TOTALS
+
+_ROW_LANES = (1, 2)  # the distances between them
 
 
 class KeptReductions:
     """All the sweeps over a warp's strips that come before the one that stores."""
 
-    def __init__(self, config: KernelConfig, inputs: TileInputs) -> None:
+    def __init__(self, context: Context, inputs: TileInputs) -> None:
+        config = context.config
+        self._exchange = RowExchange(context) if ROW_TOTALS in config.region else None
         program, staged = config.desc.program, bool(config.staging.load_buffer_bytes)
         self._inputs, self._epi_tiles = inputs, len(config.staging.epi_tiles)
         self._sweeps = [
@@ -64,7 +70,7 @@ class KeptReductions:
                         self._inputs.refill(visit, visits)
                         visit += 1
                 for reduction in reductions:
-                    reduction.finish(known)
+                    reduction.finish(known, self._exchange)
             results += [replace(sub, known=known) for sub in strip]
         return results
 
@@ -75,7 +81,7 @@ class _KeptReduction:
     def __init__(self, index: int, subs: Sequence[SubTile]) -> None:
         """`subs` are the strip's sub-tiles."""
         nodes = subs[0].arguments.desc.program.nodes
-        self._index, self._node, self._n = index, nodes[index], subs[0].arguments.sizes.n
+        self._index, self._node, self._first = index, nodes[index], subs[0]
         self._name, self._block = self._node.reduction, self._node.reduced_block
         columns = nodes[self._node.inputs[0]].columns
         assert columns is not None
@@ -110,11 +116,15 @@ class _KeptReduction:
             for cell, row in zip(self._totals[key], zip(*pairs, strict=True), strict=True):
                 cell.set(REDUCERS[self._name].merge([cell.get(), *row]))
 
-    def finish(self, uniform: Uniform) -> None:
+    def finish(self, uniform: Uniform, exchange: RowExchange | None) -> None:
         reducer = REDUCERS[self._name]
         for key, cells in self._totals.items():
-            top, bottom = (reducer.finish(reducer.merge_lanes(x.get(), (1, 2))) for x in cells)
+            totals = [reducer.merge_lanes(cell.get(), _ROW_LANES) for cell in cells]
+            if exchange and not self._block:
+                shares = exchange.share(self._name, totals, self._first)
+                totals = [reducer.merge_lanes(share, _ROW_LANES) for share in shares]
+            top, bottom = map(reducer.finish, totals)
             if REDUCTIONS[self._name].averages:
-                count = Float32(self._block or self._columns.width(self._n))
+                count = Float32(self._block or self._columns.width(self._first.arguments.sizes.n))
                 top, bottom = (OPERATIONS["div"](total, count) for total in (top, bottom))
             uniform[key] = top, bottom
