@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgemm.compat import current_device, current_stream, empty_cuda, tensor_guard
+from qgemm.compat import current_device, current_stream, empty_cuda
 from qgemm.environment import log, logs
 from qgemm.errors import SpecError
 from qgemm.frontend.arguments import as_seed, seeds_of
@@ -31,10 +31,9 @@ from qgemm.runtime.counters import PER_THREAD_STREAM, in_place_of_per_thread_str
 from qgemm.runtime.empty import EmptyProduct
 from qgemm.runtime.overlap import Footprints
 from qgemm.runtime.rearrange import Rearranger
+from qgemm.runtime.shortcut import Shortcut, guard_of, guarded
 from qgemm.runtime.transpose import Copier
 from qgemm.values import ceil_div
-
-Shortcut = Callable[[Mapping[str, Any]], Any]
 
 _NUMBER_TYPES = {"float": float, "int": int, "bool": int}
 
@@ -132,15 +131,13 @@ class Launch:
         return tuple(outputs) if self._program.returns_tuple else outputs[0]
 
     def shortcut(self, tensors: Mapping[str, Any]) -> Shortcut | None:
-        """For a plain call, a function that repeats it, or gives None if its tensors differ."""
+        """A function that repeats a call of tensors alone. A plain one also skips `__call__`."""
         launcher, table, index = self._launcher, self._table, self._index
-        extras = self._footprints or self._copies
-        if launcher is None or extras or self._numbers or len(tensors) != len({*self._inputs}):
-            return None
+        extras = self._footprints or self._copies or self._numbers
+        if launcher is None or extras or len(tensors) != len({*self._inputs}):
+            return guarded(self, tensors)
         select, packed = operator.itemgetter(*self._inputs), self._program.returns_tuple
-        if any(t.data_ptr() % STRICTEST_ALIGNMENT or t.requires_grad for t in select(tensors)):
-            return None
-        unchanged = tensor_guard(*select(tensors))  # it tells negated views and ZeroTensors apart
+        unchanged = guard_of(*select(tensors))
         if unchanged is None:
             return None
         allocators: list[Any] = self._allocators
