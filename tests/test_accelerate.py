@@ -1,8 +1,8 @@
 """An accelerated model beside its stock twin."""
 
 import copy
+import importlib
 import io
-import subprocess
 import sys
 
 import pytest
@@ -13,6 +13,7 @@ from training import assert_near, launches
 
 import qgemm
 import qgemm.torch as qt
+from qgemm.torch.transformers import registration
 
 transformers = pytest.importorskip("transformers")
 from tiny_models import (  # noqa: E402
@@ -50,8 +51,9 @@ def test_a_family_trains_generates_and_reloads(family, tmp_path):
     assert_near(loaded.state_dict(), stock.state_dict(), 0)
 
 
-def test_a_dense_layer_is_four_products_and_one_norm_starts_them_all():
-    ours, _ = twins("llama")
+@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3"])
+def test_a_dense_layer_is_four_products_and_one_norm_starts_them_all(family):
+    ours, _ = twins(family, tie_word_embeddings=True)
     layer = ["rotated_heads", "residual_norm", "gated", "residual_norm"]
     with launches() as calls:
         logits(ours)
@@ -171,6 +173,24 @@ def test_gradient_checkpointing(reentrant):
     ours, stock = twins("qwen3_moe")
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_near(training_step(ours), training_step(stock), EXACT)
+
+
+def test_fsdp_whose_root_frees_the_heads_weight(tmp_path, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    ours, stock = twins("qwen3_moe")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        for module in (*ours.model.layers, ours):
+            fully_shard(module, reshard_after_forward=True)
+        result = ours(**batch())
+        result.loss.backward()
+        found = {name: x.full_tensor() for name, x in gradients(ours).items()}
+        found |= {"loss": result.loss, "logits": result.logits[:, 2:]}
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_near(found, training_step(stock) | {"logits": stock(**batch()).logits[:, 2:]}, EXACT)
 
 
 def test_a_static_cache():
@@ -309,11 +329,14 @@ def test_experts_with_their_own_gate_and_a_dropped_id(has_gate):
     assert_near(*found, EXACT)
 
 
-def test_the_hook_is_known_though_transformers_is_imported_later():
-    script = """
-import sys, qgemm.torch
-assert not {"transformers", "peft"} & sys.modules.keys()
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-assert "qgemm" in ALL_EXPERTS_FUNCTIONS
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_the_hook_is_known_though_transformers_is_imported_later(tmp_path, monkeypatch):
+    (tmp_path / "late_moe.py").write_text(
+        "from unittest.mock import Mock\nALL_EXPERTS_FUNCTIONS = Mock()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(registration, "_MOE", "late_moe")
+    registration.register_experts()
+    assert "late_moe" not in sys.modules
+    register = importlib.import_module("late_moe").ALL_EXPERTS_FUNCTIONS.register
+    register.assert_called_with("qgemm", registration.experts_forward)

@@ -146,6 +146,24 @@ def test_packed_layers_of_one_input_are_one_product(format, products):
     assert all(x.nbytes == x.untyped_storage().nbytes() for x in ours.state_dict().values())
 
 
+@pytest.mark.parametrize("first", ["peft", "accelerate"])
+def test_qlora(first, tmp_path):
+    stock = tiny_model("mistral")
+    ours = copy.deepcopy(stock)
+    if first == "peft":
+        ours = qt.accelerate(adapted(ours, lora("all-linear")), weights="nf4")
+    else:
+        ours = adapted(qt.accelerate(ours, weights="nf4"), lora("all-linear"))
+    stock = rounded(stock, "nf4")
+    base = copy.deepcopy(stock)
+    assert_near(training_step(ours), training_step(adapted(stock, lora())), ROUNDED)
+    assert second_products(ours) == 8
+    ours.save_pretrained(tmp_path)
+    assert_near(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(ours), ROUNDED)
+    with pytest.raises(AttributeError, match="cannot be changed in place"):
+        ours.merge_and_unload()
+
+
 def test_what_cannot_be_packed_says_so():
     model = tiny_model("mixtral", hidden_act="mish", num_hidden_layers=1)
     with pytest.raises(qgemm.SpecError, match="fp8=True cannot be combined with weights='int4'"):

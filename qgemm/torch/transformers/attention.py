@@ -1,13 +1,15 @@
 """Attention: the projections round it, with their rotary. Its own kernel stays transformers'."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qgemm import compat
 from qgemm.torch.transformers import epilogues
-from qgemm.torch.transformers.norm import Residual, as_rows
+from qgemm.torch.transformers.norm import Norm, Residual, as_rows, read_norm
 from qgemm.torch.transformers.projection import (
     PROJECTION,
     Projection,
@@ -20,12 +22,35 @@ from qgemm.torch.transformers.projection import (
 from qgemm.torch.transformers.stock import is_dense, name_of
 
 _ROTATED = Specs.of(epilogues.rotated_heads)
+_WIDEST_HEAD = 256
 _SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
 SHARED_VOCABULARY = """ALL_ATTENTION_FUNCTIONS _attn_implementation apply_rotary_pos_emb
     attention_dropout config contiguous dropout eager_attention_forward get_interface kwargs
     layer_idx o_proj q_proj reshape scaling shape training transpose update view"""
 
 Heads = tuple[Tensor, Tensor, Tensor]  # each (batch, heads, sequence, head_dim)
+
+
+class Rotary(NamedTuple):
+    cos: Tensor  # a row for each token of the batch, or of a sequence
+    sin: Tensor
+    head_dim: int
+    norms: tuple[Norm, Norm] | None  # of each head of the queries, and of the keys
+
+    def arguments(self, queries: int, keys: int, values: int) -> dict[str, Any]:
+        """Those of `rotated_heads`, for a product with so many columns of each."""
+        cos, sin, head_dim, norms = self
+        found = {"cos": cos, "sin": sin, "period": cos.shape[0], "head_dim": head_dim}
+        found |= {"columns": queries + keys} if values else {}
+        if norms is None:
+            return found
+        query, key = norms
+        found |= {"eps": query.eps, "offset": query.offset}
+        if not (torch.is_grad_enabled() and (query.gain.requires_grad or key.gain.requires_grad)):
+            return found | {"query_gain": query.gain, "key_gain": key.gain, "queries": queries}
+        spans = (query.gain, queries), (key.gain, keys + values)
+        gains = [gain.expand(width // head_dim, -1) for gain, width in spans if width]
+        return found | {"gain": torch.cat(gains).flatten()}
 
 
 class FusedAttention(NamedTuple):
@@ -120,33 +145,50 @@ class Attention(Stacking):
         if len(inputs) == 1:
             queries = self.config.num_attention_heads * head_dim
             widths = [queries, *[(widths[0] - queries) // 2] * 2]
-        rotary = self._rotary_arguments(shape, cos, sin)
-        specs, arguments = (PROJECTION, {}) if rotary is None else (_ROTATED, rotary)
+        rotary = self._read_rotary(shape, cos, sin)
+
+        def multiply(projection: Projection, widths: Sequence[int]) -> Tensor:
+            if rotary is None or not (widths[0] or widths[1]):
+                return projection.multiply(PROJECTION, rows)
+            return projection.multiply(_ROTATED, rows, **rotary.arguments(*widths))
+
         if joint is None:
-            results = [x.multiply(specs, rows, **arguments) for x in inputs[:2]]
-            results.append(inputs[2].multiply(PROJECTION, rows))
+            alone = (widths[0], 0, 0), (0, widths[1], 0), (0, 0, widths[2])
+            results = [multiply(*pair) for pair in zip(inputs, alone, strict=True)]
         else:
-            values_at = {} if rotary is None else {"columns": widths[0] + widths[1]}
-            results = joint.multiply(specs, rows, **arguments, **values_at).split(widths, 1)
+            results = list(multiply(joint, widths).split(widths, 1))
         q, k, v = (x.view(*shape, x.shape[1] // head_dim, head_dim) for x in results)
-        if rotary is not None:  # under autocast, stock's rotary widens them to the tables' dtype
-            return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if "q_norm" in self.stock_names:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = self.stock_file.apply_rotary_pos_emb(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
-        return q, k, v.transpose(1, 2)
+        if rotary is None:
+            q, k = self._rotate_apart(q, k, cos, sin)
+            return q, k, v.transpose(1, 2)
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def keys_and_values(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         """From the two tensors that a cache holds."""
         return first, second
 
-    def _rotary_arguments(self: Any, shape: Any, cos: Tensor, sin: Tensor) -> dict[str, Any] | None:
+    def _rotate_apart(self: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        """A hook on a head's norm sees the layout that its family gives it."""
+        has_norms, is_gemma = "q_norm" in self.stock_names, "gemma" in self.stock_file.__name__
+        if has_norms and not is_gemma:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+        if has_norms and is_gemma:
+            q, k = self.q_norm(q), self.k_norm(k)
+        return self.stock_file.apply_rotary_pos_emb(q, k, cos, sin)
+
+    def _read_rotary(self: Any, shape: Any, cos: Tensor, sin: Tensor) -> Rotary | None:
         """None unless the tables turn whole heads, which a tile can hold."""
         head_dim = self.head_dim
         # gpt-oss gives each angle once, and the others once for each half of a head.
         width = head_dim // 2 if "sinks" in self.stock_names else head_dim
         fits = cos.dim() == 3 and cos.shape[1] == shape[1] and cos.shape[2] == width
-        if not fits or head_dim % 16 or "q_norm" in self.stock_names:
+        if not fits or head_dim % 16 or head_dim > _WIDEST_HEAD:
             return None
-        cos, sin = cos.flatten(0, 1), sin.flatten(0, 1)
-        return {"cos": cos, "sin": sin, "period": cos.shape[0], "head_dim": head_dim}
+        norms = None
+        if "q_norm" in self.stock_names:
+            query, key = read_norm(self.q_norm), read_norm(self.k_norm)
+            if query is None or key is None or (query.eps, query.offset) != (key.eps, key.offset):
+                return None
+            norms = query, key
+        return Rotary(cos.flatten(0, 1), sin.flatten(0, 1), head_dim, norms)

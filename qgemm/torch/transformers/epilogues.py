@@ -121,8 +121,26 @@ def rotated_heads(
     columns: ql.constexpr = None,
     mean_square: ql.PerRow | None = None,
     bias: ql.PerColumn | None = None,
+    gain: ql.PerColumn | None = None,
+    query_gain: ql.Table | None = None,
+    key_gain: ql.Table | None = None,
+    queries: ql.constexpr = None,
+    eps: ql.Scalar | None = None,
+    offset: ql.constexpr = 0,
 ) -> Value:
-    """Queries and keys, and past `columns` values. The tables repeat every `period` rows."""
-    z = projection(acc, mean_square, bias)
-    positions = ql.row_index() % period
-    return epilogues.rotary(z, cos, sin, head_dim, positions, halves=True, columns=columns)
+    """Queries and keys, and past `columns` values. The tables repeat every `period` rows.
+
+    A norm of each head takes `gain`, or one head's gains for the first `queries` columns and for
+    the rest. Those need no kernel to repeat them, but a table's gradient is slow.
+    """
+    z, positions = projection(acc, mean_square, bias), ql.row_index() % period
+    factor: Any = gain
+    if query_gain is not None and key_gain is not None:
+        place = ql.column_index() % head_dim
+        factor = ql.where(ql.column_index() < queries, query_gain[place], key_gain[place])
+    if factor is None:
+        return epilogues.rotary(z, cos, sin, head_dim, positions, halves=True, columns=columns)
+    factor = factor + offset if offset else factor
+    return epilogues.rms_norm_rotary(
+        z, cos, sin, head_dim, factor, eps, positions, halves=True, columns=columns
+    )

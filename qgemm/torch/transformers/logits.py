@@ -29,7 +29,7 @@ class DeferredLogits(Tensor):
         return logits
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         x, keywords = arguments[0], keywords or {}
@@ -42,7 +42,7 @@ class DeferredLogits(Tensor):
     def tolist(self) -> Any:
         return self.compute().tolist()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.compute())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -55,7 +55,7 @@ def _values(x: Any) -> Any:
     return x.compute() if isinstance(x, DeferredLogits) else x
 
 
-def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> Tensor:
+def _logits(softcap: float | None, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
         z = product(_PLAIN, {"a": x.flatten(0, -2), "b": weight.mT, "bias": bias})
     z = z if softcap is None else torch.tanh(z / softcap) * softcap
@@ -69,7 +69,7 @@ class _Deferred(torch.autograd.Function):
         copies = [None if t is None else t.detach().clone() for t in (weight, bias)]
         ctx.inputs, ctx.softcap = (x.detach(), *copies), softcap
         ctx.set_materialize_grads(False)
-        shape, compute = (*x.shape[:-1], weight.shape[0]), partial(_logits, *ctx.inputs, softcap)
+        shape, compute = (*x.shape[:-1], weight.shape[0]), partial(_logits, softcap, *ctx.inputs)
         return DeferredLogits(x, shape, x.dtype, compute) if compat.wrapper_subclass else compute()
 
     @staticmethod
@@ -80,7 +80,7 @@ class _Deferred(torch.autograd.Function):
         pairs = list(zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True))
         inputs = [x.detach().requires_grad_() if need else x for x, need in pairs]
         with torch.enable_grad():
-            logits = _logits(*inputs, ctx.softcap)
+            logits = _logits(ctx.softcap, *inputs)
         wanted = [x for x in inputs if x is not None and x.requires_grad]
         found = iter(torch.autograd.grad(logits, wanted, gradient))
         return None, *(next(found) if need else None for _, need in pairs)

@@ -50,8 +50,8 @@ def operand_dtype(x: Tensor) -> torch.dtype:
     return autocast(x.new_empty(0)).dtype if casts else x.dtype
 
 
-def read_norm(module: Any, dtype: torch.dtype) -> Norm | None:
-    """None where epilogues cannot do its work. Rows not yet divided could overflow fp16."""
+def read_norm(module: Any, dtype: torch.dtype | None = None) -> Norm | None:
+    """None where epilogues cannot do its work. Rows of `dtype` fp16 could overflow undivided."""
     if dtype == torch.float16 or not is_plain(module, RMSNorm):
         return None
     norm = module.read()
