@@ -56,6 +56,4 @@ def round_randomly(x: Tensor, bits: Tensor, mask: Tensor) -> Tensor:
     word = value.float().view(torch.int32)
     rounded = ((word + (bits & mask).int()) & ~mask.int()).view(torch.float32)
     rounded = torch.where(value.isnan(), value, rounded)
-    if not x.requires_grad:
-        return rounded
-    return rounded + torch.where(value.isfinite(), x - value, 0)  # as a cast, it passes gradients
+    return rounded - torch.where(value.isfinite(), value - x, 0)  # as a cast, it passes gradients
