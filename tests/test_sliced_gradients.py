@@ -70,7 +70,7 @@ def test_positions_count_on_across_slices_and_second_derivatives_follow(small_sl
     assert any(max(call.shapes[:2]) == 768 for call in calls)
 
 
-def test_compiled_with_any_number_of_tokens(small_slices):
+def test_slices_under_torch_compile(small_slices):
     torch.compiler.reset()
     compiled = torch.compile(qgemm.matmul, fullgraph=True, backend="aot_eager")
     tensors = product_in("dense", 24, 640, 8, torch.float32)[1]
@@ -114,3 +114,20 @@ def test_a_frozen_quantised_weight_with_an_adapter(small_slices, weight, m, n):
         actual = gradients(lambda given: qgemm.matmul(spec, given | frozen), leaves(tensors))
     assert_near(actual, expected, 1e-2)
     assert any(max(call.shapes[:2]) == 256 for call in calls)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda acc: ql.topk(acc, 4),
+        lambda acc: ql.sum(acc * ql.exp(acc - ql.logsumexp(acc, axis=1, keepdim=True)), axis=1),
+    ],
+    ids=["topk", "keepdim"],
+)
+def test_what_needs_whole_rows_is_sliced_by_rows(small_slices, function):
+    fields, tensors = product_in("m", 300, 320, 8)
+    spec = Spec(epilogue=qgemm.epilogue(function), **fields)
+    expected = gradients(partial(qgemm.reference, spec), leaves(tensors))
+    with launches() as calls:
+        assert_near(gradients(partial(qgemm.matmul, spec), leaves(tensors)), expected, 1e-9)
+    assert 256 in [call.shapes.m for call in calls]

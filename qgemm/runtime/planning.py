@@ -3,6 +3,7 @@
 from qgemm.environment import log, logs
 from qgemm.errors import DeviceError, PlanError
 from qgemm.frontend.call import Call
+from qgemm.lowering.prints import without_prints
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
 from qgemm.planner.target import TARGETS, find_target
@@ -35,7 +36,7 @@ def check_plan_serves(plan: Plan, call: Call) -> None:
 def prepare_launch(call: Call, plan: Plan | None) -> Launch | LaunchWithPasses:
     if call.device.type != "cuda":
         raise DeviceError(f"a is on {call.device}; qgemm needs CUDA, CPU or meta tensors")
-    target = device.target_of(call.device.index)
+    call, target = without_prints(call), device.target_of(call.device.index)
     if plan and plan.target.chip != target.chip:
         raise PlanError(
             f"plan is for {plan.target.name} ({plan.target.chip}), but a is on a GPU that needs "

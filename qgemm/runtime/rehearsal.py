@@ -13,6 +13,7 @@ from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.memory import map_outputs
 from qgemm.frontend.storage import meta_view
 from qgemm.lowering.placement import Placed
+from qgemm.lowering.prints import without_prints
 from qgemm.lowering.row_passes import RowPasses
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
@@ -30,6 +31,7 @@ class Rehearsal(NamedTuple):
     on_pass: Callable[[PassRecipe], None]
 
     def product(self, call: Call, plan: Plan | None) -> Any:
+        call = without_prints(call)
         self.on_product(call, plan)
         if call.program.kept and ways_to_run(call, self.target, Pins())[-1][0].passes:
             for later in RowPasses(call).later_calls(call):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from extremes import FUNCTIONS, assert_like_torch, extremes
-from harness import DEVICE, offsets, operands, rand, run
+from harness import DEVICE, assert_close, in_float64, offsets, operands, rand, run
 
 import qgemm
 import qgemm.language as ql
@@ -40,3 +40,16 @@ def test_random_bits_are_the_cpus(ragged):
     on_cpu = {name: x.cpu() if torch.is_tensor(x) else x for name, x in tensors.items()}
     for actual, wanted in zip(run(spec, tensors, **pins), qgemm.matmul(spec, on_cpu), strict=True):
         assert torch.equal(actual.cpu(), wanted)
+
+
+@pytest.mark.runtime
+def test_a_second_pass_leaves_prints_out_too(capsys):
+    @qgemm.epilogue
+    def centred(acc, only_printed: ql.PerRow):
+        ql.print("peak", ql.max(acc + only_printed, axis=1, keepdim=True))
+        return acc - ql.mean(acc, axis=1, keepdim=True)
+
+    spec, tensors = Spec(epilogue=centred), operands(40, 4200, 64) | {"only_printed": rand(40)}
+    actual = qgemm.matmul(spec, tensors)
+    assert not capsys.readouterr().out
+    assert_close(actual, qgemm.reference(spec, in_float64(tensors)))

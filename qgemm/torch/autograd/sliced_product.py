@@ -53,7 +53,7 @@ def find_slices(call: Call) -> tuple[Slicing, list[slice]] | None:
         return None
     pairs = zip(outputs, call.results, strict=True)
     seeded = [output for output, result in pairs if result.dtype.is_floating_point]
-    chooses = any(backward_reads(output.reduction) == "chosen" for output in seeded)
+    chooses = any(x.k or backward_reads(x.reduction) == "chosen" for x in seeded)
     element_bytes = max(call.arguments["a"].itemsize, 2) + _CHOSEN_BYTES * chooses
     m, n, batches = (
         size if type(size) is int else _UNKNOWN_SIZE
