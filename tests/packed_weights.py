@@ -14,7 +14,8 @@ def words(codes, bits):
 
 def group_index(order, experts, k, size):
     if order == "unequal":
-        return torch.randint(-(-k // size), (*experts, k))
+        places = torch.rand(*experts, k).argsort()
+        return places.masked_fill(places == 0, k - 1) // size  # the first group is one short
     if order == "each":
         return torch.stack([torch.randperm(k) // size for _ in range(experts[0])])
     return (torch.randperm(k) if order == "shared" else torch.arange(k)).expand(*experts, k) // size

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qgemm
-from qgemm.bench import cases, first_step, prepare, report, timing, tokens
+from qgemm.bench import cases, first_step, packed, prepare, report, timing, tokens
 from qgemm.bench.decoder import Decoder
 from qgemm.bench.families import select_cases
 from qgemm.cli import main
@@ -94,6 +94,28 @@ def test_deep_gemm_gets_qgemms_tensors_in_its_own_layouts(small, monkeypatch):
     (case,) = select_cases(["fp8_block.256x512.16"])
     tensors = case.make()
     assert timing.relative_error(case.run(tensors), case.peers["deep_gemm"](tensors)) < 1e-3
+
+
+def test_w4_has_each_comparison_and_leaves_out_a_peer_that_fails(untimed, monkeypatch, tmp_path):
+    def load(weight, format):
+        return lambda x: x @ weight.mT * 1.1
+
+    layer = {"tokens": 3, "hidden": 64, "inner": 32, "experts": 4, "top_k": 2}
+    tables = {"w4": {"counts": [1, 80], "layers": [[64, 256]], "experts": {"tiny": layer}}}
+    times = {"qgemm": 4, "torch": 8, "humming": 6, "qgemm_int4": 10, "qgemm_bf16": 12}
+    monkeypatch.setattr(report, "race", lambda who, _: {name: times[name] for name in who})
+    monkeypatch.setattr(packed, "_SPECIALISTS", {"humming": load, "quack": None})
+    monkeypatch.setattr(packed, "_installed", lambda: ["humming", "quack"])
+    monkeypatch.setattr(timing, "_MODEL_BYTES", 1)
+    with mock.patch.dict(cases.WORKLOADS, tables):
+        assert report.run_benchmark(["w4", "route.tiny"], 1, False, tmp_path / "bench.json")
+    rows = {row["case"]: row for row in decode((tmp_path / "bench.json").read_bytes())["cases"]}
+    assert {name.replace(".64x256", ""): row["speedup"] for name, row in rows.items()} == {
+        "w4.int4.1": 1.5, "w4.int4.80": 2, "w4.mxfp4.1": 1.5, "w4.mxfp4.80": 2,
+        "w4.by_fp8.80": 2, "w4.by_int8.80": 2, "w4.prologue.1": 2.5, "w4.prologue.80": 2.5,
+        "w4.experts.tiny": 3, "route.tiny": 2,
+    }  # fmt: skip
+    assert rows["w4.int4.64x256.1"]["bytes"] == 2 * 256 + 64 * (128 + 2 * 2) + 2 * 64
 
 
 def test_both_decoders_have_the_same_gradients():

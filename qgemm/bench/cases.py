@@ -31,6 +31,8 @@ class BenchCase(NamedTuple):
     baselines: tuple[tuple[str, Contender], ...] = ()  # timed too, though they compute less
     select: Callable[[Tensors], Tensors] = dict  # the inputs that the spec takes
     streams_weights: bool = False  # then even small inputs rotate past L2, and it has a floor
+    only_shown: tuple[str, ...] = ()  # peers that are checked and timed, but not in the figure
+    peer_tolerance: float = 0.0  # for peers that round the inputs anew
 
     def run(self, tensors: Tensors, plan: qgemm.Plan | None = None) -> Tensor:
         if self.ours:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
-from qgemm.bench import dense, experts, layouts, narrow, sampling, tokens
+from qgemm.bench import dense, experts, layouts, narrow, packed, sampling, tokens
 from qgemm.bench.cases import BenchCase
 from qgemm.errors import Error
 
@@ -28,6 +28,8 @@ FAMILIES |= {
     "tokens": tokens.tokens_cases,
     "constant_b": tokens.constant_b_cases,
     "fp8_block": tokens.fp8_block_cases,
+    "w4": packed.w4_cases,
+    "route": packed.route_cases,
     "layouts": layouts.layouts_cases,
     "block_scaled": narrow.block_scaled_cases,
     "sample": sampling.sample_cases,

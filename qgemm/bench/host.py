@@ -7,10 +7,15 @@ import sys
 import tempfile
 import time
 import timeit
+from typing import Any
 
 import torch
 
 import qgemm
+import qgemm.torch as qt
+from qgemm.bench.cases import randn
+from qgemm.bench.layers import torch_experts
+from qgemm.bench.packed import choices
 
 _FIRST_CALL = """
 import time, torch
@@ -22,6 +27,23 @@ qgemm.matmul(qgemm.Spec(), a=a, b=a.mT)
 torch.cuda.synchronize()
 print(f"import {imported - start:.2f} s, first call {time.perf_counter() - imported:.2f} s")
 """
+
+
+def _decoding_calls() -> dict[str, Any]:
+    """So small that the host bounds them."""
+    layer = qt.Experts(8, 128, 128, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
+    up, down = layer.parameters()
+    gate_up, back = (qgemm.PackedWeight.quantize(w, "int4") for w in (up, down))
+    packed = qt.PackedExperts(gate_up, back)
+    x, (ids, weights) = randn(8, 128), choices(8, 8, 2).values()
+    spec, weight = qgemm.Spec(), qgemm.PackedWeight.quantize(down[0], "int4")
+    return {
+        "qgemm, a packed weight": lambda: qgemm.matmul(spec, {"a": x, "b": weight}),
+        "route": lambda: qgemm.route(ids, 8),
+        "an expert layer in torch": lambda: torch_experts(x, ids, weights, up, down),
+        "Experts": lambda: layer(x, ids, weights),
+        "PackedExperts": lambda: packed(x, ids, weights),
+    }
 
 
 def run_host() -> None:
@@ -39,6 +61,7 @@ def run_host() -> None:
         "qgemm, a new Spec each call": lambda: qgemm.matmul(qgemm.Spec(), {"a": a, "b": b}),
         "qgemm, with out": lambda: qgemm.matmul(spec, {"a": a, "b": b, "out": out}),
     }
+    calls |= _decoding_calls()
     for name, call in calls.items():
         # Short bursts, which never fill the GPU's queue.
         bursts = timeit.repeat(call, torch.cuda.synchronize, repeat=11, number=500)

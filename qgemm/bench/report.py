@@ -26,7 +26,8 @@ def measure(case: BenchCase, runs: int, tune_peers: bool) -> dict[str, Any]:
     calls = input_sets(case)
     expected = case.peers["torch"](calls[0])
     result = case.run(calls[0])
-    error, moved = relative_error(result, expected), input_bytes(calls[0]) + result.nbytes
+    error = relative_error(result, expected)
+    moved = input_bytes(case.select(calls[0])) + result.nbytes
     if not error < _TOLERANCE:
         raise Error(f"{case.name}: qgemm differs from torch by {error:.1e}, so it was not timed")
 
@@ -34,7 +35,8 @@ def measure(case: BenchCase, runs: int, tune_peers: bool) -> dict[str, Any]:
     for name, peer in case.peers.items():
         try:
             if name != "quack_tuned" or tune_peers:
-                if not (difference := relative_error(peer(calls[0]), expected)) < _TOLERANCE:
+                difference = relative_error(peer(calls[0]), expected)
+                if not difference < max(_TOLERANCE, case.peer_tolerance):
                     raise Error(f"it differs from torch by {difference:.1e}")
                 peers[name] = peer
         except Exception as failure:  # a peer's failure must not end the run
@@ -50,7 +52,7 @@ def measure(case: BenchCase, runs: int, tune_peers: bool) -> dict[str, Any]:
         samples.append(race(dict(contenders[first:] + contenders[:first]), calls))
         torch.cuda.empty_cache()
     us = {name: statistics.median(sample[name] for sample in samples) for name, _ in contenders}
-    best_peer = min(us[name] for name in peers)
+    best_peer = min(us[name] for name in peers if name not in case.only_shown)
     return {
         "case": case.name,
         "flops": case.flops,

@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 
+from qgemm import PackedWeight
 from qgemm.bench.cases import BenchCase, Contender, Tensors
 from qgemm.tuning.timing import race, rotation
 
@@ -17,7 +18,7 @@ _ROUGH_FLOPS_PER_US, _ROUGH_BYTES_PER_US = 7e8, 3e6
 
 def input_bytes(tensors: Tensors) -> int:
     sizes = {t.data_ptr(): t.nbytes for t in tensors.values() if isinstance(t, torch.Tensor)}
-    return sum(sizes.values())
+    return sum(sizes.values()) + sum(t.nbytes for t in tensors.values() if type(t) is PackedWeight)
 
 
 def copies_of_a_weight(size: int) -> int:

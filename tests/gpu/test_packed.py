@@ -1,0 +1,136 @@
+"""Packed weights and `route` on the GPU, beside the same on the CPU."""
+
+import copy
+
+import pytest
+import torch
+from harness import DEVICE, assert_close, offsets, rand, run
+from packed_weights import gptq, weight
+
+import qgemm
+import qgemm.torch as qt
+from qgemm import PackedWeight, Spec
+from qgemm.runtime.routing import launch_route
+
+pytestmark = pytest.mark.gpu
+
+N, K = 200, 384
+
+
+def check(spec, tensors, b, slack=1.0):
+    """The reference rounds each weight to 16 bits, as most kernels do."""
+    on_cpu = {name: x.cpu() for name, x in tensors.items()}
+    expected = qgemm.reference(Spec(**vars(spec) | {"out_dtype": torch.float32}), on_cpu | {"b": b})
+    assert_close(run(spec, tensors | {"b": b.to(DEVICE)}).cpu(), expected, slack)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "m", "dtype"),
+    [
+        ("int4", -1, 3, torch.bfloat16),
+        ("uint4", 32, 300, torch.float16),
+        ("int8", 64, 16, torch.bfloat16),
+        ("uint8", 128, 300, torch.bfloat16),
+        ("nf4", 64, 16, torch.bfloat16),
+        ("nvfp4", None, 16, torch.bfloat16),
+        ("shared", 64, 16, torch.bfloat16),
+        ("unequal", 64, 16, torch.float16),
+    ],
+)
+def test_each_format(kind, size, m, dtype):
+    check(Spec(), {"a": rand(m, K, dtype=dtype)}, weight(kind, N, K, size=size))
+
+
+@pytest.mark.parametrize("kind", ["int4", "mxfp4", "each"])
+def test_experts_with_gathered_rows(kind):
+    index = torch.randint(-1, 21, (40,), device=DEVICE)
+    tensors = {"a": rand(20, K), "a_index": index, "cu_seqlens": offsets([9, 0, 30])}
+    check(Spec(varlen="m", gather=True), tensors, weight(kind, 3, N, K))
+
+
+@pytest.mark.parametrize(
+    ("kind", "scale", "dtype"),
+    [("int4", "1x128", "e4m3"), ("uint4", "channel", "int8"), ("mxfp4", "1x128", "int8")],
+)
+def test_activations_of_eight_bits(kind, scale, dtype):
+    a, a_scale = qgemm.quantize(rand(150, K), scale, dtype)
+    check(Spec(a_scale=scale), {"a": a, "a_scale": a_scale}, weight(kind, N, K), slack=2)
+
+
+@pytest.mark.runtime
+@pytest.mark.parametrize("format", ["int4", "uint4", "int8", "nf4", "mxfp4", "nvfp4"])
+def test_packing_gives_the_cpus_bits(format):
+    w = rand(2, 24, 168)
+    here, on_cpu = (PackedWeight.quantize(x, format).dequantize() for x in (w, w.cpu()))
+    assert torch.equal(here.cpu(), on_cpu)
+
+
+@pytest.mark.runtime
+def test_a_checkpoint_repacks_on_the_gpu():
+    tensors, expected = gptq(3, 16, 128, order="each")
+    packed = PackedWeight.from_checkpoint("gptq_v2", {k: x.to(DEVICE) for k, x in tensors.items()})
+    assert torch.equal(packed.dequantize().cpu(), expected)
+
+
+@pytest.mark.runtime
+def test_whatever_writes_a_weight_has_finished_when_it_returns():
+    w, busy = rand(N, K), rand(4096, 4096)
+    layer = qt.PackedLinear(PackedWeight.quantize(w, "int4"))
+    stored = layer.state_dict()
+    for write in (
+        lambda: PackedWeight.quantize(w, "mxfp4"),
+        lambda: copy.deepcopy(layer),
+        lambda: layer.load_state_dict(stored),
+        lambda: layer.cpu().to(DEVICE, non_blocking=True),
+    ):
+        for _ in range(20):
+            qgemm.matmul(Spec(), a=busy, b=busy)
+        write()
+        assert torch.cuda.current_stream().query()
+
+
+@pytest.mark.runtime
+def test_a_captured_expert_layer_sees_new_tokens_and_loaded_weights():
+    def experts():
+        up, down = weight("mxfp4", 4, 256, 128), weight("int4", 4, 128, 128)
+        return qt.PackedExperts(up, down, down_bias=torch.randn(4, 128))
+
+    layer, other = experts().to(DEVICE), experts()
+    x, ids, weights = rand(8, 128), torch.randint(4, (8, 2), device=DEVICE), rand(8, 2)
+    layer(x, ids, weights)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = layer(x, ids, weights)
+    x.normal_(), ids.random_(-1, 5), layer.load_state_dict(other.state_dict())
+    graph.replay()
+    assert_close(y.cpu(), other(x.cpu(), ids.cpu(), weights.cpu()), slack=3)
+
+
+@pytest.mark.runtime
+def test_fp8_weights_that_are_quantised_once():
+    layer = qt.Experts(4, 256, 128, fp8=True, device=DEVICE, dtype=torch.bfloat16)
+    inputs = rand(8, 256), torch.randint(4, (8, 2), device=DEVICE), rand(8, 2)
+    with torch.no_grad():
+        assert torch.equal(layer(*inputs), qt.quantize_once(layer)(*inputs))
+
+
+@pytest.mark.runtime
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts", "dtype"),
+    [
+        (1, 1, 1, torch.int64),
+        (8, 4, 32, torch.int64),
+        (43, 3, 2, torch.int32),  # one choice for the second warp
+        (683, 3, 300, torch.int32),  # a second step in each warp, and several waves of CTAs
+        (16384, 8, 128, torch.int64),  # the most that the kernel takes
+        (16385, 8, 128, torch.int64),
+    ],
+)
+def test_route(tokens, top_k, experts, dtype):
+    ids = torch.randint(-1, experts + 1, (top_k, tokens), device=DEVICE, dtype=dtype).T
+    ids[tokens // 2, 0] = torch.iinfo(dtype).min  # as an int64, its low word names an expert
+    weights = rand(tokens, top_k, dtype=torch.float32 if dtype == torch.int32 else torch.bfloat16)
+    routing, by_row = launch_route(ids, experts, weights)
+    expected = qgemm.route(ids.cpu(), experts)
+    for found in (routing, qgemm.route(ids, experts)):
+        assert all(torch.equal(x.cpu(), y) for x, y in zip(found, expected, strict=True))
+    assert torch.equal(by_row.cpu(), weights.cpu().flatten()[expected.order])
