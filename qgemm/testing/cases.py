@@ -58,6 +58,8 @@ class Subject:
         splits = self.plan.config.splits
         if splits:  # only a long K is worth splitting, and only a small result keeps that quick
             reach = reach._replace(m=reach.m * 2 // 3, n=reach.n * 2 // 3, k=reach.k * 6)
+        if self.plan.config.desc.program.keeps_rows:  # a wider row would take another kernel
+            reach = reach._replace(n=min(reach.n, self.plan.config.span[1]))
         for _ in range(_TRIES):
             sizes = self._draw_sizes(rng, reach, large=number == 0)
             pins: dict[str, Any] = {"swizzle": rng.choice([None, 1, 2, 3, 5])}

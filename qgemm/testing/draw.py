@@ -21,6 +21,7 @@ from qgemm.testing.cases import USUAL, Subject
 from qgemm.testing.epilogues import noisy, requantized, shuffled, with_entropy
 from qgemm.testing.families import BF16, E4M3, E5M2, EVERY_PLAN, FP16, FP32, height_class, settled
 from qgemm.testing.layouts import Style
+from qgemm.testing.reductions import normed, ranked
 from qgemm.testing.template import ProductTemplate, Sizes, Wanted
 
 _FP32_SCALES = [x.name for x in SCALE_KINDS.values() if not x.micro]
@@ -91,6 +92,8 @@ def _epilogue(rng: random.Random) -> tuple[Any, dict[str, Any]]:
             *[(named(*gates), kept | halves)] * 2,
             *[(requantized, quantizing | {"gated": rng.random() < 0.5})] * 2,
             (noisy, {"seed": rng.choice([rng.getrandbits(64) - 2**63, Wanted("int64")])}),
+            *[(normed, {"seed": rng.getrandbits(16), "tile": tensor(), "bias": tensor()})] * 3,
+            *[(ranked, {"seed": rng.getrandbits(16), "tile": tensor(), "label": labels})] * 2,
             (with_entropy, {"bias": tensor()}),
             (named(*activations), kept),
             (named(*activations, suffix="_backward"), saved),
@@ -159,6 +162,8 @@ def _product(rng: random.Random, name: str, target: str) -> Subject:
     )
     # Odd multiples, so that most other multiples have the same kernel.
     m, n, k = ((most // 2 // step | 1) * step for most, step in zip(USUAL, steps, strict=False))
+    if spec.epilogue is normed and rng.random() < 0.5:  # so that a tile can hold a row
+        n = 128
     groups = 3 if spec.varlen or rng.random() < 0.4 else None
     sizes = Sizes(n if spec.symmetric else m, n, k, groups)
     outputs = "given" if spec.scatter or rng.random() < 0.7 else "allocated"

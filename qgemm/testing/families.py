@@ -23,6 +23,7 @@ from qgemm.testing.prologues import (
     symmetric_codes,
     with_prologue,
 )
+from qgemm.testing.reductions import indexed, top
 from qgemm.testing.template import ProductTemplate, Sizes, Wanted
 
 Family = Subject | PassCase
@@ -126,6 +127,20 @@ _FEW_ROWS = {
     "half-strip/swiglu-halves": ("epilogue/swiglu-halves", (40, 128), 1),
     "half-strip/bf16-by-mxfp4": ("decode/bf16-by-mxfp4-ragged-m", (8, 64), 1),
 }
+_HEADS = {"cos": Wanted(), "sin": Wanted(), "positions": Wanted("int32"), "head_dim": 32}
+_NORM = {"residual": Wanted(), "norm_weight": Wanted(), "keep_preactivation": True}
+_LAYER_NORM = _of(epilogue=epilogues.layer_norm, varlen="m", arguments=_NORM)
+_QK_NORM = _of(epilogue=epilogues.rms_norm_rotary, arguments=_HEADS | {"halves": True})
+# A product, its n, and the n of its tile and of its cluster, which decide what holds a row.
+_REDUCING = {
+    "reduce/indices": (_of(epilogue=indexed, varlen="m", arguments={"tile": Wanted()}), 512, 64, 1),
+    "reduce/topk": (_of(epilogue=top, arguments={"tile": Wanted(), "k": 8}), 512, 32, 1),
+    "reduce/heads": (_QK_NORM, 512, 128, 1),
+    "reduce/rows-in-a-tile": (_of(epilogue=epilogues.softmax), 128, 128, 1),
+    "reduce/rows-in-a-cluster": (_LAYER_NORM, 256, 128, 2),
+    "reduce/rows-in-a-cluster-of-8": (_LAYER_NORM, 512, 64, 8),
+    "reduce/rows-by-passes": (_LAYER_NORM, 512, 64, 1),
+}
 
 
 def _subject(name: str, template: ProductTemplate, target: str) -> Subject:
@@ -185,6 +200,10 @@ def _kinds_of_plan(target: str) -> Iterator[Subject]:
         pins = {"tile": tile, "cluster_k": cluster_k, "split_k": cluster_k}
         pins |= {"swap_ab": tile[0] % 64 != 0, "cluster": (1 + name.endswith("multicast"), 1)}
         wishes.append((base, name, pins))
+    for name, (template, n, tile_n, across) in _REDUCING.items():
+        base = _subject(name, template, target)
+        pins = {"tile": (128, tile_n), "cluster": (1, across), "split_k": 1}
+        wishes.append((replace(base, sizes=base.sizes._replace(n=n)), name, pins))
     for base, name, pins in wishes:
         with contextlib.suppress(qgemm.PlanError):  # the target does not offer it
             yield settled(replace(base, name=name, pins=pins))

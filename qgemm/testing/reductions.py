@@ -9,11 +9,28 @@ import qgemm
 import qgemm.language as ql
 
 
+def _tied(acc: Any, tile: Any) -> Any:
+    """Small integers, in the accumulator's layout."""
+    return ql.where(ql.isnan(acc), 0.0, ql.round(2 * tile))
+
+
+@qgemm.epilogue
+def indexed(acc: Any, tile: ql.Tile) -> Any:
+    x = _tied(acc, tile)
+    exact = ql.sum((x.to(torch.int32) << 40) + 1, 1, dtype=torch.int64)
+    return ql.argmax(x), ql.argmin(x, 0), exact, ql.mean(acc, 0)
+
+
+@qgemm.epilogue
+def top(acc: Any, tile: ql.Tile, k: ql.constexpr) -> Any:
+    return ql.topk(_tied(acc, tile), k)
+
+
 @qgemm.epilogue
 def ranked(acc: Any, seed: ql.constexpr, tile: ql.Tile, label: ql.PerRow) -> Any:
     """Returned reductions of values with many ties. A different program for each seed."""
     rng = random.Random(seed)
-    x = ql.where(acc == acc, ql.round(2 * tile), 0.0)
+    x = _tied(acc, tile)
     if rng.random() < 0.5:
         x = ql.maximum(*rng.choice([ql.split_pairs, ql.split_halves])(x))
     integers = (x.to(torch.int32) << 40) + label
