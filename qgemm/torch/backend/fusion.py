@@ -28,7 +28,6 @@ from qgemm.torch.backend.nodes import (
     has_effect,
     hint_of,
     is_tensor,
-    op_of,
     value_of,
 )
 from qgemm.torch.backend.norms import RowFactor, delay, row_factors
@@ -125,8 +124,11 @@ class Fuser:
 
 
 def _describe(node: Node) -> str:
+    """Such as `mm_3 (8192x4096 in model.layers.0.mlp.down_proj)`."""
     shape = "x".join(str(hint_of(size)) for size in value_of(node).shape)
-    return f"{node.name} ({op_of(node)}, {shape})"
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    paths = [path.removeprefix("L['self'].") for path, _ in modules.values()]
+    return f"{node.name} ({' in '.join([shape, *paths[-1:]])})"
 
 
 def _view(editor: Editor, operand: Operand) -> Node:
