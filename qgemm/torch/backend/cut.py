@@ -72,6 +72,23 @@ class Cuts:
         stored = _search(items, self._rate)
         return self._cut(stored) if stored else None
 
+    def leftovers(self, cut: Cut) -> list[str]:
+        """The work just after a cut that stays with Inductor, each with the reason."""
+        stored = {self._numbers[term] for term in cut.stored}
+        left = _reach(self._items, _wanted(self._items), stored) - stored
+        members, found = self._region.members, []
+        pending = [user for x in cut.stored if not x.reduction for user in nodes.consumers(x.node)]
+        for user in pending:
+            label = nodes.label_of(user)
+            if not nodes.is_generated(user) or self._region.stage(user) != Stage.AFTER:
+                continue
+            if user not in members:
+                found.append(f"{label} does not fit an epilogue")
+            elif self._numbers[members[user]] in left:
+                pending += nodes.consumers(user) if label == "cast" else ()
+                found += [f"{label} is no slower in Inductor"] * (label != "cast")
+        return list(dict.fromkeys(found))
+
     def _cut(self, stored: frozenset[int]) -> Cut:
         terms = [self._terms[number] for number in sorted(stored)]
         return Cut(terms, _cost(self._items, stored, self._rate).around_us)
@@ -136,7 +153,8 @@ def _cost(items: tuple[Item, ...], stored: frozenset[int], rate: float) -> Cost:
     left = _reach(items, _wanted(items), stored) - stored
     written = {i for i in left if items[i].written}
     rows, columns = ({i for i in left if items[i].axis == axis} for axis in (1, 0))
-    apart = {i for i in rows if items[i].own_pass} | (set() if rows else columns)
+    wide = {i for i in rows if items[i].own_pass}  # they share a pass, as in an online softmax
+    apart = wide | (set() if rows else columns)
     following = {i for i, x in enumerate(items) if x.read_next and (i in left or i in stored)}
     following |= (written | rows | columns) - apart
     later = {i for i, x in enumerate(items) if x.read_later}
@@ -147,8 +165,8 @@ def _cost(items: tuple[Item, ...], stored: frozenset[int], rate: float) -> Cost:
         return sum(items[i].nbytes for i in ends)
 
     traffic = read(following, apart) + read(later, written | rows | columns)
-    traffic += sum(read({i}, apart - {i}) for i in apart) + sum(items[i].nbytes for i in written)
-    launches = bool(following) + len(apart) + bool(columns)  # columns take two steps
+    traffic += read(apart, set()) + sum(items[i].nbytes for i in written)
+    launches = bool(following) + bool(apart) + bool(columns)  # columns take two steps
     return Cost(epilogue, around + LAUNCH_US * launches + traffic / rate)
 
 

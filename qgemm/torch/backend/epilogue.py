@@ -10,16 +10,19 @@ from qgemm.frontend.epilogue import Epilogue
 from qgemm.torch.backend.arguments import as_argument, look_up, role_of, table_sizes
 from qgemm.torch.backend.editor import Editor
 from qgemm.torch.backend.elementwise import rounded
-from qgemm.torch.backend.nodes import CAST, Size, is_tensor, op_of, value_of
+from qgemm.torch.backend.nodes import Size, is_tensor, label_of, value_of
 from qgemm.torch.backend.region import Term, in_order
 
 _NAMED_OPERATIONS = 3
+_COMMON = ("cast", "clone", "add", "sub", "mul", "div", "neg", "pow")
 
 
 def operations_of(stored: list[Term]) -> list[str]:
     """Their names, each once."""
-    ops = (op_of(x.node) for x in in_order(stored) if x.kind in ("operation", "reduction"))
-    return list(dict.fromkeys("cast" if op == CAST else op.partition(".")[2] for op in ops))
+    terms = in_order(stored)
+    labels = [label_of(x.node) for x in terms if x.kind in ("operation", "reduction")]
+    biased = any(x.kind == "product" and x.inputs for x in terms)
+    return list(dict.fromkeys(["bias"] * biased + labels))
 
 
 def write_epilogue(
@@ -70,6 +73,7 @@ def write_epilogue(
     parameters = [inspect.Parameter(name, kind, annotation=role) for name, role in roles.items()]
     signature = inspect.Signature([inspect.Parameter("acc", kind), *parameters])
     epilogue.__signature__ = signature  # type: ignore[attr-defined]
-    telling = [name for name in operations_of(stored) if name != "cast"]
+    operations = operations_of(stored)
+    telling = [name for name in operations if name not in _COMMON] or operations
     epilogue.__name__ = "_".join(["fused", *telling[:_NAMED_OPERATIONS]])
     return Epilogue(epilogue), arguments

@@ -1,5 +1,6 @@
 """The planner's time for a fused product, and an estimate of torch's for a plain one."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,5 +56,14 @@ def torch_us(plain: Plan) -> float:
     problem, us = plain.problem, plain.estimate.us
     if problem.desc.varlen:
         return us * _GROUPED_SHARE + _FEW_ROWS_US
-    few_rows = problem.m * problem.batches <= _FEW_ROWS
-    return us + _FEW_ROWS_US if few_rows else us * _TIE_SHARE
+    return us + _FEW_ROWS_US if problem.m * problem.batches <= _FEW_ROWS else us * _TIE_SHARE
+
+
+def least_loss_us(plain: Call, target: Target) -> float:
+    """What qgemm's product surely loses to torch's. It spares planning what cannot gain."""
+    shapes = plain.shapes
+    rows = shapes.m * math.prod(shapes.batch)
+    if plain.spec.varlen or rows <= _FEW_ROWS:
+        return -math.inf
+    peak = 2 * target.flops_per_cycle * target.sms * target.cycles_per_us  # of FP8
+    return (1 - _TIE_SHARE) * 2 * rows * shapes.n * shapes.k / peak

@@ -1,6 +1,7 @@
 """The pass: each product of a graph, in turn, takes the work around it if that saves time."""
 
 import operator
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -84,19 +85,20 @@ class Fuser:
                 delay(editor, found)
         spec, operands = _plain(editor, product)
         plain = forecast.check(spec, operands)
-        refusal = "an epilogue cannot store it with torch's strides"
+        refusals: list[str] = []
         for cuts, cut in _cuts(product, barrier, target):
             try:
                 candidate = self._candidate(editor, spec, operands, cut)
                 reason = self._judge(candidate, plain, cuts.plain(), target)
             except (Unfusable, Error) as error:
-                refusal = str(error)
+                refusals.append(str(error))
                 continue
             operations = operations_of(cut.stored)
+            reason = "; ".join([reason, *cuts.leftovers(cut)])
             _compile_ahead(candidate.call, product.node)
             _replace(editor, candidate)
             return operations, reason
-        raise Unfusable(refusal)
+        raise Unfusable(next(iter(refusals), "an epilogue cannot store it with torch's strides"))
 
     def _candidate(
         self, editor: Editor, spec: Spec, operands: dict[str, Node], cut: Cut
@@ -115,6 +117,9 @@ class Fuser:
         """The predicted times, if they show a gain."""
         if self.always and not value_of(candidate.arguments["a"]).is_cuda:
             return "not timed"
+        saved = unfused.around_us - candidate.cut.around_us
+        if saved <= forecast.least_loss_us(plain, target) and not self.always:
+            raise Unfusable("no gain: too little of the work around it would be saved")
         ours = forecast.plan_of(candidate.call, target).predicted_us + candidate.cut.around_us
         theirs = forecast.torch_us(forecast.plan_of(plain, target)) + unfused.around_us
         times = f"{ours:.1f} us predicted on {target.name}, against {theirs:.1f}"
@@ -127,7 +132,7 @@ def _describe(node: Node) -> str:
     """Such as `mm_3 (8192x4096 in model.layers.0.mlp.down_proj)`."""
     shape = "x".join(str(hint_of(size)) for size in value_of(node).shape)
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    paths = [path.removeprefix("L['self'].") for path, _ in modules.values()]
+    paths = [re.sub(r"^L\['\w+'](\[\d+])?\.", "", path) for path, _ in modules.values()]
     return f"{node.name} ({' in '.join([shape, *paths[-1:]])})"
 
 

@@ -38,6 +38,10 @@ def op_of(node: Node) -> str:
     return str(getattr(node.target, "overloadpacket", ""))
 
 
+def label_of(node: Node) -> str:
+    return "cast" if op_of(node) == CAST else op_of(node).partition(".")[2]
+
+
 def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 

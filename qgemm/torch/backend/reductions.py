@@ -19,6 +19,7 @@ _STEPS: dict[str, tuple[Callable[..., Any], Any]] = {
     "aten.sum": (ql.sum, aten.sum.dim_IntList),
     "aten.mean": (ql.sum, aten.sum.dim_IntList),
     "aten.amax": (ql.max, aten.amax.default),
+    "aten.amin": (ql.min, aten.amin.default),
 }
 
 
@@ -27,6 +28,7 @@ class Reduction(NamedTuple):
     frame: Frame  # of its input
     dims: frozenset[int]
     axis: int
+    shift: Node | None = None  # the maximum, if this is a softmax's sum(exp(x - maximum))
 
     @property
     def selects(self) -> bool:
@@ -40,10 +42,25 @@ class Reduction(NamedTuple):
     def is_finished(self) -> bool:
         """Whether the kernel's result is the node's value."""
         whole = self.dims.isdisjoint(self._kept.dims) and op_of(self.node) != "aten.mean"
-        return whole and value_of(self.node).dtype == torch.float32
+        return whole and not self.shift and value_of(self.node).dtype == torch.float32
 
     def compute(self, value: ql.Value) -> Any:
-        return _STEPS[op_of(self.node)][0](value, self.axis)
+        return (ql.logsumexp if self.shift else _STEPS[op_of(self.node)][0])(value, self.axis)
+
+    def denominator(self) -> "Reduction | None":
+        """If this is the maximum of a softmax along the columns, that softmax's sum."""
+        x, whole = self.node.all_input_nodes[0], self.dims.isdisjoint(self._kept.dims)
+        if op_of(self.node) != "aten.amax" or not (self.axis and whole):
+            return None
+        if len(shape_of(self.node)) != len(shape_of(x)):
+            return None
+        shifted = [y for y in _users(self.node, "aten.sub") if y.args == (x, self.node)]
+        powers = [z for y in shifted if not y.kwargs for z in _users(y, "aten.exp")]
+        for total in (total for power in powers for total in _users(power, "aten.sum")):
+            found = read_reduction(total, self.frame)
+            if found and found.dims == self.dims and value_of(x).dtype == torch.float32:
+                return found._replace(shift=self.node)
+        return None
 
     def finish(self, editor: Editor, result: Node) -> Node:
         """From the kernel's fp32 result to the node's value."""
@@ -55,10 +72,17 @@ class Reduction(NamedTuple):
             result = editor.call(aten.clone.default, result, memory_format=torch.contiguous_format)
         if rest := [i for i, dim in enumerate(sorted(dims)) if dim in self.dims]:
             result = editor.call(_STEPS[op_of(self.node)][1], result, rest)
+        if self.shift:
+            shift = editor.reshape(self.shift, shape_of(result))
+            result = editor.call(aten.exp.default, editor.call(aten.sub.Tensor, result, shift))
         if op_of(self.node) == "aten.mean":
             count = editor.size(math.prod(shape[dim] for dim in self.dims))
             result = editor.call(aten.div.Tensor, result, count)
         return editor.reshape(editor.cast(result, value_of(self.node).dtype), shape_of(self.node))
+
+
+def _users(node: Node, op: str) -> list[Node]:
+    return [user for user in node.users if op_of(user) == op]
 
 
 def read_reduction(node: Node, frame: Frame) -> Reduction | None:

@@ -7,7 +7,7 @@ Their other inputs are followed backwards to tensors in memory, which become the
 import heapq
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, Literal
@@ -26,6 +26,7 @@ from qgemm.torch.backend.nodes import Unfusable, argument, is_tensor, op_of, sha
 from qgemm.torch.backend.products import Product
 from qgemm.torch.backend.reductions import Reduction, read_reduction
 
+_SCALING = (nodes.CAST, "aten.mul", "aten.div", "aten.tanh")  # a temperature, or a soft cap
 _MOST_TERMS = 200
 _DEEPEST_INPUT = 24  # operations, from an argument to the product's values
 _MOST_TILES = 3  # that one recomputed input reads
@@ -116,6 +117,8 @@ class Region:
                 continue
             if term := self._view(node) if nodes.is_view(node) else self._operation(node):
                 self.members[node] = term
+                if total := term.reduction and term.reduction.denominator():
+                    self.members[total.node] = replace(term, node=total.node, reduction=total)
                 for user in node.users.keys() - seen if term.kind != "reduction" else ():
                     seen.add(user)
                     heapq.heappush(queue, user)
@@ -171,13 +174,18 @@ class Region:
         # Rows that no group owns would be missing from a sum down the columns.
         if reduction is None or (reduction.axis == 0 and self.product.has_ragged_rows):
             return None
-        if reduction.selects:  # a backward pass looks for the very element that was selected
-            exact = source.base
-            while op_of(exact.node) == nodes.CAST:
-                exact = exact.inputs[0].base
-            if exact is not self.root:
-                return None
+        # The gradient of a maximum looks for the very same value, which Inductor's arithmetic
+        # would not give again. A softmax needs only values small enough for their logsumexp.
+        steps = _SCALING if reduction.denominator() else (nodes.CAST,)
+        if reduction.selects and self._origin(source, steps) is not self.root:
+            return None
         return Term(node, source.frame, "reduction", (source,), reduction=reduction)
+
+    def _origin(self, term: Term, steps: tuple[str, ...]) -> Term:
+        """What a term is made of by those operations alone, with no other tensor."""
+        while op_of((term := term.base).node) in steps and len(term.inputs) == 1:
+            term = term.inputs[0]
+        return term
 
     def _join(self, node: Node, member: Term) -> Term | None:
         shape, scatters = shape_of(node), op_of(node) == "aten.slice_scatter"
