@@ -433,6 +433,7 @@ class Inductor:
         from torch._functorch.aot_autograd import make_boxed_func
         from torch._inductor.compile_fx import compile_fx, compile_fx_inner
         from torch._inductor.custom_graph_pass import CustomGraphPass
+        from torch._inductor.fx_passes.post_grad import view_to_reshape
 
         given = self.setting("post_grad_custom_pre_pass") or []
         users = list(given) if isinstance(given, list | tuple) else [given]
@@ -458,6 +459,7 @@ class Inductor:
                 on_inference(module.graph, details["static_input_idxs"])
             if generates_code:
                 return compile_fx_inner(module, inputs, **details)
+            view_to_reshape(module)
             passes(module.graph)
             module.graph.lint()
             module.recompile()

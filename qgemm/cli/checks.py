@@ -5,6 +5,7 @@ import argparse
 from qgemm.cli.values import TARGET_NAMES, count, size
 from qgemm.testing.families import families
 from qgemm.testing.fuzz import run_fuzzer
+from qgemm.testing.graph_fuzz import run_graph_fuzzer
 from qgemm.testing.repeat import run_repeats
 from qgemm.testing.sanitize import run_sanitizer
 from qgemm.testing.selftest import run_selftest
@@ -68,6 +69,19 @@ def add_stress(parser: argparse.ArgumentParser) -> None:
     _add_limits(fuzz, 90, "a compilation or a case", "processes; default: one for each core")
     fuzz.set_defaults(run=_fuzz)
 
+    graphs = tools.add_parser("graphs", help="random programs through the torch.compile backend")
+    graphs.add_argument("--seed", type=size, default=0, help="of the first program; default: 0")
+    graphs.add_argument("--programs", type=count, default=500, metavar="N", help="default: 500")
+    graphs.add_argument(
+        "--code-every",
+        type=count,
+        default=5,
+        metavar="N",
+        help="Inductor generates code for every Nth, and the rest run eagerly; default: 5",
+    )
+    _add_limits(graphs, 300, "each program", "processes; default: one for each core")
+    graphs.set_defaults(run=_graphs)
+
     repeat = tools.add_parser("repeat", help="one launch of each family, for the same bits")
     _add_patterns(repeat)
     repeat.add_argument("--repeats", type=count, default=10_000, metavar="N", help="default: 10000")
@@ -84,6 +98,11 @@ def add_stress(parser: argparse.ArgumentParser) -> None:
     sanitize.set_defaults(
         run=lambda o: run_sanitizer(o.patterns, o.tool or _TOOLS, o.timeout, o.barriers, o.jobs)
     )
+
+
+def _graphs(options: argparse.Namespace) -> bool:
+    seeds = range(options.seed, options.seed + options.programs)
+    return run_graph_fuzzer(seeds, options.code_every, options.timeout, options.jobs)
 
 
 def _fuzz(options: argparse.Namespace) -> bool:

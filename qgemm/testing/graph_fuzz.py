@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 def _results(program: Program, function: Any, tensors: list[Tensor]) -> dict[str, Tensor]:
     """Its outputs, its inputs afterwards, and their gradients."""
     tensors = [
-        x.clone().requires_grad_(program.trains and wanted.trains and not wanted.is_mask)
+        x.clone().requires_grad_(program.trains and wanted.trains and not wanted.dtype)
         for x, wanted in zip(tensors, program.inputs, strict=True)
     ]
     with torch.autocast(tensors[0].device.type, torch.bfloat16, program.autocast):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 # All other sizes are powers of two, so a size's factors tell what it becomes in a second call.
 BATCH, TOKENS = 3, 7
 _RESIZED = {BATCH: 5, TOKENS: 11}
-_WIDTHS = (16, 32, 64)
+_WIDTHS, _WIDE = (16, 32, 64), 512
 
 _SMOOTH = (
     "F.silu({x})", "F.gelu({x})", "F.gelu({x}, approximate='tanh')", "{x}.tanh()", "{x}.sigmoid()",
@@ -51,7 +51,8 @@ class Input(NamedTuple):
     shape: tuple[int, ...]
     scale: float = 1
     transposed: bool = False  # its memory
-    is_mask: bool = False
+    dtype: torch.dtype | None = None  # of a mask or of integers
+    bound: int = 0  # of integers, on both sides
     trains: bool = True
 
 
@@ -87,7 +88,9 @@ def _resized(size: int) -> int:
 def _sample(wanted: Input, dtype: torch.dtype, generator: Any, resized: bool) -> Tensor:
     shape = [_resized(size) if resized else size for size in wanted.shape]
     values = torch.randn(shape, generator=generator) * wanted.scale
-    values = values > 0 if wanted.is_mask else values.to(dtype)
+    if bound := _resized(wanted.bound) if resized and wanted.bound else wanted.bound:
+        values = torch.randint(-bound, bound, shape, generator=generator)
+    values = values > 0 if wanted.dtype == torch.bool else values.to(wanted.dtype or dtype)
     return values.mT.contiguous().mT if wanted.transposed else values
 
 
@@ -105,7 +108,7 @@ class _Writer:
     def input(self, *shape: int, **details: Any) -> str:
         wanted, name = Input(shape, **details), f"p{len(self.inputs)}"
         self.inputs.append(wanted)
-        self.scope[name] = torch.empty(shape, dtype=torch.bool if wanted.is_mask else None)
+        self.scope[name] = torch.zeros(shape, dtype=wanted.dtype)
         return name
 
     def let(self, expression: str) -> str:
@@ -137,7 +140,7 @@ class _Writer:
 
     def product(self, x: str) -> str:
         (*batch, m, k), n = self.shape(x), self.draw.choice(_WIDTHS)
-        form = self.draw.randrange(6)
+        form = self.draw.randrange(8)
         if form == 0:
             return f"F.linear({x}, {self._weight(k, n)}.mT, {self.input(n)})"
         if form == 1 and len(batch) < 2:
@@ -148,7 +151,20 @@ class _Writer:
             )
         if form == 2:
             return f"F.silu({x} @ {self._weight(k, n)}) * ({x} @ {self._weight(k, n)})"
+        if form == 4 and not batch:
+            rows = self.input(TOKENS, dtype=torch.int64, bound=m)
+            return f"{x}[{rows}] @ {self._weight(k, n)}"
+        if form == 5:
+            return f"F.linear({x}, {self._quantized(n, k, f'{x}.dtype')})"
         return f"{x} @ {self._weight(*batch * (form == 3), k, n)}"
+
+    def _quantized(self, n: int, k: int, dtype: str) -> str:
+        groups = self.draw.choice([0, 1, 2] if k in _WIDTHS else [0, 1])
+        codes = f"{self.input(n, k, dtype=torch.int8, bound=2)}.to({dtype})"
+        if not groups:
+            return codes
+        scales = self.input(n, groups, 1, scale=k**-0.5, trains=False)
+        return f"({codes}.unflatten(1, ({groups}, -1)) * {scales}).flatten(1)"
 
     def unary(self, x: str) -> str:
         return self.draw.choice(_SMOOTH + _JUMPING * self._jumps).format(x=x)
@@ -157,11 +173,16 @@ class _Writer:
         return self.draw.choice(_BINARY).format(x=x, y=self._partner(x))
 
     def mask(self, x: str) -> str:
-        mask = self.input(*self._broadcast(self.shape(x)), is_mask=True)
+        mask = self.input(*self._broadcast(self.shape(x)), dtype=torch.bool)
         return self.draw.choice([f"{x}.masked_fill({mask}, 0.25)", f"{x} * {mask}"])
 
     def norm(self, x: str) -> str:
         return self.draw.choice(_NORMS).format(x=x, g=self.input(self.shape(x)[-1]))
+
+    def wide_norm(self, x: str) -> str:
+        """Between two products, with rows too wide for a tile."""
+        wide = self.let(f"{x} @ {self._weight(self.shape(x)[-1], _WIDE)}")
+        return self.product(self.let(self.norm(self.let(self.binary(wide)))))
 
     def columns(self, x: str) -> str:
         width = self.shape(x)[-1]
@@ -200,7 +221,7 @@ def draw_program(seed: int, exact: bool = True) -> Program:
     leading = draw.choice([(BATCH, TOKENS), (BATCH, TOKENS), (TOKENS,), (1,), (BATCH, 1)])
     x = w.let(w.product(w.input(*leading, draw.choice(_WIDTHS))))
     steps = {w.product: 4, w.unary: 4, w.binary: 5, w.mask: 1, w.norm: 2, w.columns: 2, w.view: 3}
-    steps[w.checkpointed] = 1
+    steps |= {w.checkpointed: 1, w.wide_norm: 1}
     for step in draw.choices(list(steps), list(steps.values()), k=draw.randint(2, 9)):
         x = w.let(step(x if draw.random() < 0.85 else draw.choice(w.values)))
     results = [x, *(name for name in w.values[:-1] if draw.random() < 0.1)]

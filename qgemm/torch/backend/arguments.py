@@ -31,6 +31,17 @@ def role_of(frame: Frame) -> str | None:
     return "Table" if all(is_full(_run(axis)[1]) for axis in axes) else None
 
 
+def block_of(frame: Frame) -> tuple[int, int] | None:
+    """If a `Table` has one entry for each block of a matrix, as a weight's scales have."""
+    if not (varies(frame.rows) and varies(frame.columns)):
+        return None
+    runs = [_run(frame.rows), _run(frame.columns)]
+    rows, columns = (extent(inner) for _, _, inner in runs)
+    whole = is_full(frame.batch) or not varies(frame.batch)
+    fixed = isinstance(rows, int) and isinstance(columns, int)
+    return (rows, columns) if whole and fixed and not any(outer for outer, *_ in runs) else None
+
+
 def _own(axis: Axis) -> list[Factor]:
     return [factor for factor in axis if factor.dim is not None]
 

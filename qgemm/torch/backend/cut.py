@@ -12,8 +12,9 @@ from torch.fx import Node
 
 from qgemm.torch.backend import nodes
 from qgemm.torch.backend.nodes import bytes_of, is_tensor
-from qgemm.torch.backend.region import Region, Stage, Term, in_order
+from qgemm.torch.backend.region import Region, Stage
 from qgemm.torch.backend.storing import storable_terms
+from qgemm.torch.backend.terms import Term, in_order
 
 LAUNCH_US = 2.5  # of one of Inductor's kernels, in a CUDA graph
 FINALIZE_US = 1.5  # of the kernel that merges a reduction's partial results, which PDL overlaps

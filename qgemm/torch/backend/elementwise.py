@@ -14,6 +14,7 @@ from qgemm.frontend.formats import dtypes
 from qgemm.frontend.ir.value import lift
 from qgemm.torch.backend.nodes import CAST, is_tensor, op_of, value_of
 
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 RESULT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.bool)
 
 
@@ -58,14 +59,18 @@ _MEANINGS = {f"aten.{name}": meaning for name, meaning in _ATEN.items()}
 _MEANINGS |= {CAST: lambda x, dtype: x.to(dtype), "prims.fma": lambda x, y, z: x * y + z}
 
 
-def is_elementwise(node: Node) -> bool:
-    """Integer results stay out, since an epilogue's integers do not wrap as narrower ones do."""
+def is_elementwise(node: Node, widens: bool = False) -> bool:
+    """`widens`: it may cast FP8, which only a product's operand can be.
+
+    Integer results stay out, since an epilogue's integers do not wrap as narrower ones do.
+    """
+    widening = widens and op_of(node) == CAST and value_of(node.all_input_nodes[0]).dtype in FP8
     return (
         op_of(node) in _MEANINGS
         and is_tensor(node)
         and value_of(node).dtype in RESULT_DTYPES
         and node.kwargs.keys().isdisjoint(("rounding_mode", "decimals"))
-        and all(map(_is_readable, node.all_input_nodes))
+        and (widening or all(map(_is_readable, node.all_input_nodes)))
     )
 
 

@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from qgemm.environment import log
 from qgemm.errors import Error
 from qgemm.frontend.call import Call
+from qgemm.frontend.epilogue import Epilogue
 from qgemm.frontend.spec import Spec
 from qgemm.planner.target import Target
 from qgemm.runtime.ahead import compile_ahead
@@ -20,8 +21,8 @@ from qgemm.serialization.operator import to_text
 from qgemm.torch.backend import forecast
 from qgemm.torch.backend.cut import FINALIZE_US, LAUNCH_US, Cut, Cuts
 from qgemm.torch.backend.editor import Editor
-from qgemm.torch.backend.epilogue import operations_of, write_epilogue
 from qgemm.torch.backend.frames import extent
+from qgemm.torch.backend.functions import operations_of, write_function
 from qgemm.torch.backend.fused_op import matmul_fused
 from qgemm.torch.backend.nodes import (
     Unfusable,
@@ -32,9 +33,11 @@ from qgemm.torch.backend.nodes import (
     value_of,
 )
 from qgemm.torch.backend.norms import RowFactor, delay, row_factors
+from qgemm.torch.backend.operands import AS_GIVEN, Intake, find_intake
 from qgemm.torch.backend.products import Operand, Product, is_product, read_product
 from qgemm.torch.backend.region import Region
 from qgemm.torch.backend.storing import in_place_of
+from qgemm.torch.operators import arguments_read
 
 
 class Outcome(NamedTuple):
@@ -52,9 +55,13 @@ class Outcome(NamedTuple):
 
 
 class _Candidate(NamedTuple):
+    cuts: Cuts
     cut: Cut
+    intake: Intake
     call: Call  # on meta tensors
     arguments: dict[str, Node]
+    us: float = 0  # with the other kernels round it
+    unfused_us: float = 0
 
 
 @dataclass(frozen=True)
@@ -83,49 +90,56 @@ class Fuser:
             if self.always or _delay_gains(editor, found, target):
                 log(f"backend: moved the row factor {found.factor} past the next products")
                 delay(editor, found)
-        spec, operands = _plain(editor, product)
-        plain = forecast.check(spec, operands)
-        refusals: list[str] = []
-        for cuts, cut in _cuts(product, barrier, target):
-            try:
-                candidate = self._candidate(editor, spec, operands, cut)
-                reason = self._judge(candidate, plain, cuts.plain(), target)
-            except (Unfusable, Error) as error:
-                refusals.append(str(error))
-                continue
-            operations = operations_of(cut.stored)
-            reason = "; ".join([reason, *cuts.leftovers(cut)])
-            _compile_ahead(candidate.call, product.node)
-            _replace(editor, candidate)
-            return operations, reason
-        raise Unfusable(next(iter(refusals), "an epilogue cannot store it with torch's strides"))
+        editor.move_to(product.node)
+        candidates, refusals = [], list[str]()
+        for intake in filter(None, [find_intake(editor, product, self.rounds_all), AS_GIVEN]):
+            for cuts, cut in _cuts(product, barrier, target):
+                try:
+                    candidates.append(self._candidate(editor, product, cuts, cut, intake, target))
+                    break
+                except (Unfusable, Error) as error:
+                    refusals += [str(error)] * (intake is AS_GIVEN)
+        if not candidates:
+            raise Unfusable([*refusals, "an epilogue cannot store it with torch's strides"][0])
+        best = candidates[0] if self.always else max(candidates, key=lambda x: x.unfused_us - x.us)
+        times = _times(best, target) if best.us else "not timed"
+        reason = "; ".join([times, *best.cuts.leftovers(best.cut)])
+        operations = best.intake.operations + operations_of(best.cut.stored)
+        _compile_ahead(best.call, product.node)
+        _replace(editor, best)
+        return operations, reason
 
     def _candidate(
-        self, editor: Editor, spec: Spec, operands: dict[str, Node], cut: Cut
+        self, editor: Editor, product: Product, cuts: Cuts, cut: Cut, intake: Intake, target: Target
     ) -> _Candidate:
-        epilogue, arguments = write_epilogue(editor, cut.stored, self.rounds_all)
-        arguments = operands | arguments
-        call = forecast.check(replace(spec, epilogue=epilogue), arguments)
+        """It raises unless the planner has a kernel for it, and expects a gain."""
+        spec, operands = _plain(editor, product)
+        plain = forecast.check(spec, operands)
+        saved = intake.saved_us(target.hbm_bytes_per_us) + cuts.plain().around_us
+        if saved - cut.around_us <= forecast.least_loss_us(plain, target) and not self.always:
+            raise Unfusable("no gain: too little of the work around it would be saved")
+        function, arguments = write_function(editor, cut.stored, self.rounds_all)
+        arguments = operands | intake.tensors | arguments
+        spec = replace(spec, epilogue=Epilogue(function), **intake.options)
+        call = forecast.check(spec, arguments)
         for term, output in zip(cut.stored, call.program.outputs, strict=True):
             width = extent(term.frame.columns)
             if isinstance(width, int) and output.columns.width(call.shapes.n) != width:
                 raise Unfusable(f"{term.node} does not vary along the columns")
-        unread = call.epilogue.unread
-        return _Candidate(cut, call, {n: x for n, x in arguments.items() if n not in unread})
+        candidate = _Candidate(cuts, cut, intake, call, arguments)
+        if self.always and not value_of(product.node).is_cuda:
+            return candidate
+        candidate = candidate._replace(
+            us=forecast.plan_of(call, target).predicted_us + cut.around_us,
+            unfused_us=forecast.torch_us(forecast.plan_of(plain, target)) + saved,
+        )
+        if candidate.us >= candidate.unfused_us and not self.always:
+            raise Unfusable(f"no gain: {_times(candidate, target)}")
+        return candidate
 
-    def _judge(self, candidate: _Candidate, plain: Call, unfused: Cut, target: Target) -> str:
-        """The predicted times, if they show a gain."""
-        if self.always and not value_of(candidate.arguments["a"]).is_cuda:
-            return "not timed"
-        saved = unfused.around_us - candidate.cut.around_us
-        if saved <= forecast.least_loss_us(plain, target) and not self.always:
-            raise Unfusable("no gain: too little of the work around it would be saved")
-        ours = forecast.plan_of(candidate.call, target).predicted_us + candidate.cut.around_us
-        theirs = forecast.torch_us(forecast.plan_of(plain, target)) + unfused.around_us
-        times = f"{ours:.1f} us predicted on {target.name}, against {theirs:.1f}"
-        if ours >= theirs and not self.always:
-            raise Unfusable(f"no gain: {times}")
-        return times
+
+def _times(candidate: _Candidate, target: Target) -> str:
+    return f"{candidate.us:.1f} us predicted on {target.name}, against {candidate.unfused_us:.1f}"
 
 
 def _describe(node: Node) -> str:
@@ -163,16 +177,16 @@ def _delay_gains(editor: Editor, found: RowFactor, target: Target) -> bool:
 def _cuts(product: Product, barrier: Node, target: Target) -> Iterator[tuple[Cuts, Cut]]:
     """The best first, then simpler ones, in case the planner refuses it or finds it slow."""
     tried: list[list[Node]] = []
-    for may_split in (True, False):
-        region = Region(product, barrier, may_split)
+    for binds_columns in (True, False):
+        region = Region(product, barrier, binds_columns)
         cuts = Cuts(region, target.hbm_bytes_per_us)
-        splits = any(term.splits for term in region.members.values())
-        alone = cuts.plain() if cuts.can_store_product and not splits else None
+        binds = any(term.binds_columns for term in region.members.values())
+        alone = cuts.plain() if cuts.can_store_product and not binds else None
         for cut in (cuts.best(), cuts.best(reduces=False), alone):
             if cut and (key := [term.node for term in cut.stored]) not in tried:
                 tried.append(key)
                 yield cuts, cut
-        if not splits:
+        if not binds:
             return
 
 
@@ -183,10 +197,11 @@ def _compile_ahead(call: Call, node: Node) -> None:
 
 
 def _replace(editor: Editor, candidate: _Candidate) -> None:
-    cut, call, arguments = candidate
+    cut, call = candidate.cut, candidate.call
+    arguments = {name: candidate.arguments[name] for name in arguments_read(call)}
     tensors = {name: node for name, node in arguments.items() if is_tensor(node)}
     sizes = {name: node for name, node in arguments.items() if name not in tensors}
-    text = to_text(replace(call.spec, epilogue=replace(call.epilogue, unread=())), None)
+    text = to_text(call.bare_spec, None)
     names = " ".join([*tensors, *sizes])
     fused = editor.call(matmul_fused, text, names, [*tensors.values()], [*sizes.values()])
     results = [editor.call(operator.getitem, fused, i) for i in range(len(cut.stored))]

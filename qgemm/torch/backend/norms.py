@@ -39,7 +39,7 @@ def row_factors(region: Region) -> Iterator[RowFactor]:
             seen.add(user)
             if shape_of(user) == shape_of(factor) and nodes.is_generated(user):
                 sums.append(user)
-            elif source := _scaled_source(user, factor, region):
+            elif user not in region.members and (source := _scaled_source(user, factor, region)):
                 with suppress(Unfusable):
                     if products := _only_products(user):
                         yield RowFactor(user, source, factor, products)

@@ -4,7 +4,8 @@ from torch.fx import Node
 
 from qgemm.torch.backend.editor import Editor
 from qgemm.torch.backend.nodes import CAST, op_of, shape_of, size_of, value_of
-from qgemm.torch.backend.region import Region, Term, in_order
+from qgemm.torch.backend.region import Region
+from qgemm.torch.backend.terms import Term, in_order
 
 _ZERO_IF_ANY = {"aten.mul"}
 _ZERO_IF_FIRST = {CAST, "aten.div", "aten.neg", "aten.clone", "aten.relu", "aten.tanh", "aten.sum"}
@@ -14,7 +15,11 @@ _SELECTS |= {"aten.logical_or"}
 
 
 def storable_terms(region: Region) -> set[Term]:
-    terms = {term for term in region.members.values() if term.reduction or _has_strides(term)}
+    terms = {
+        x
+        for x in region.members.values()
+        if (x.reduction.returns if x.reduction else _has_strides(x))
+    }
     return terms - _defined_past_groups(region) if region.product.has_ragged_rows else terms
 
 
