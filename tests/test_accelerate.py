@@ -3,6 +3,7 @@
 import copy
 import importlib
 import io
+import re
 import sys
 
 import pytest
@@ -41,6 +42,9 @@ def epilogues_of(run):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_trains_generates_and_reloads(family, tmp_path):
     ours, stock = twins(family)
+    pairs = zip(ours.modules(), stock.modules(), strict=True)
+    left = {type(x).__name__ for x, y in pairs if type(x) is type(y)}
+    assert not any(re.search("Linear|Norm|Attention|Layer|Model|LM|Experts", name) for name in left)
     assert "residual_norm" in epilogues_of(lambda: logits(ours))
     assert_near(training_step(ours), training_step(stock), EXACT)
     assert_near(generated(ours), generated(stock), EXACT)
@@ -82,7 +86,14 @@ def test_fp8_is_near_and_spares_the_head(family):
     ours = qt.accelerate(copy.deepcopy(stock), fp8=True)
     with launches() as calls:
         logits(ours)
+    calls = [call for call in calls if call.epilogue.name != "top_logits"]
     assert [bool(call.spec.b_scale) for call in calls] == [True] * 8 + [False]
+    expected, last = logits(ours), ours.model.layers[1].mlp
+    qt.quantize_once(ours)
+    weight = last.down_proj.weight if family == "llama" else last.experts.down_proj
+    weight.data.neg_()  # which the copies do not follow
+    assert_near(logits(ours), expected, 0.1)
+    weight.data.neg_()
     assert_near(training_step(ours), training_step(stock), 0.4)
 
 
@@ -193,9 +204,35 @@ def test_fsdp_whose_root_frees_the_heads_weight(tmp_path, monkeypatch):
     assert_near(found, training_step(stock) | {"logits": stock(**batch()).logits[:, 2:]}, EXACT)
 
 
-def test_a_static_cache():
-    ours, stock = twins("llama")
+@pytest.mark.parametrize("family", ["llama", "qwen2", "deepseek_v3"])
+def test_a_static_cache(family):
+    ours, stock = twins(family)
     assert_near(generated(ours, cache_implementation="static"), generated(stock), EXACT)
+
+
+def test_a_step_of_decoding_leaves_little_to_torch():
+    ours, _ = twins("llama")
+    cache, ids = transformers.StaticCache(ours.config, 12), batch()["input_ids"]
+    with torch.no_grad():
+        ours(ids, None, None, cache)
+        with torch.profiler.profile() as profile:
+            ours(ids[:, :1], None, None, cache)
+    counts = {event.key: event.count for event in profile.key_averages()}
+    assert counts["aten::index_copy_"] == 4 and counts["aten::rms_norm"] == 2
+    assert all(x.cumulative_length == 10 for x in cache.layers)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("mixtral", {}), ("qwen3_moe", {}), ("qwen3_moe", {"norm_topk_prob": False}), ("gpt_oss", {})],
+)
+def test_a_routers_product_chooses_in_inference(family, changes):
+    blocks = [model.model.layers[0].mlp for model in twins(family, torch.bfloat16, **changes)]
+    x = torch.randn(6, 64, dtype=torch.bfloat16)
+    with torch.no_grad(), launches() as calls:
+        ours, stock = ((block.router if family == "gpt_oss" else block.gate)(x) for block in blocks)
+    assert [call.epilogue.name for call in calls] == ["top_logits"]
+    torch.testing.assert_close(ours, stock, rtol=0.02, atol=0.01)
 
 
 def test_trainer(tmp_path):

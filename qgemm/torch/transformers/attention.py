@@ -19,6 +19,7 @@ from qgemm.torch.transformers.projection import (
     read_projections,
     stack,
 )
+from qgemm.torch.transformers.relay import Relay, append_token
 from qgemm.torch.transformers.stock import is_dense, name_of
 
 _ROTATED = Specs.of(epilogues.rotated_heads)
@@ -59,7 +60,12 @@ class FusedAttention(NamedTuple):
     output: Projection
 
     def run(
-        self, rows: Rows, shape: tuple[int, ...], keywords: dict[str, Any], residual: Residual
+        self,
+        rows: Rows,
+        shape: tuple[int, ...],
+        keywords: dict[str, Any],
+        residual: Residual,
+        relay: Relay | None = None,
     ) -> tuple[Tensor, Rows | None, Tensor | None]:
         """`shape` is (batch, sequence). The last result holds the attention's weights, if any."""
         module, keywords = self.module, dict(keywords)
@@ -68,13 +74,16 @@ class FusedAttention(NamedTuple):
         q, k, v = module.heads(self.inputs, rows, shape, cos, sin)
         if cache is not None:
             passed_on = {"kwargs": keywords} if "kwargs" in module.stock_names else {}
-            k, v = cache.update(k, v, module.layer_idx, **passed_on)
+            stored = None if relay is None else append_token(cache, module.layer_idx, k, v)
+            k, v = cache.update(k, v, module.layer_idx, **passed_on) if stored is None else stored
         k, v = module.keys_and_values(k, v)
-        y, weights = _attend(module, q, k, v, mask, keywords)
+        y, weights = _attend(module, q, k, v, mask, keywords, relay)
         return *residual.after(self.output, y.flatten(2)), weights
 
 
-def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keywords: Any) -> Any:
+def _attend(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keywords: Any, relay: Relay | None
+) -> Any:
     file, options = module.stock_file, module.attention_options()
     function = file.ALL_ATTENTION_FUNCTIONS.get_interface(
         compat.attention_implementation(module.config), file.eager_attention_forward
@@ -87,6 +96,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keywords: A
     if decodes and name_of(function) == _SDPA and not dropout and all(x is None for x in special):
         # Heads that share keys become rows of one query. With a mask, the cache would be copied.
         grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[-1])
+        mask = mask if relay is None else relay.additive(mask, q.dtype)
         y = F.scaled_dot_product_attention(grouped, k, v, mask, scale=module.scaling)
         return y.reshape(q.shape[0], 1, -1, v.shape[-1]), None
     options |= {"dropout": dropout, "scaling": module.scaling}

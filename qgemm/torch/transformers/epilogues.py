@@ -81,6 +81,19 @@ def weighted_bias(acc: Value, bias: ql.PerColumn, weight: ql.PerRow) -> Value:
 
 
 @epilogue
+def top_logits(
+    acc: Value,
+    k: ql.constexpr,
+    dtype: ql.constexpr,
+    sums: ql.constexpr,
+    bias: ql.PerColumn | None = None,
+) -> Any:
+    """A router's logits and their k best. It chooses among rounded ones, as in training."""
+    logits = projection(acc, bias=bias).to(dtype)
+    return logits, ql.topk(logits, k), [ql.logsumexp(logits, axis=1)] if sums else []
+
+
+@epilogue
 def residual_norm(
     acc: Value,
     bias: ql.PerColumn | None = None,

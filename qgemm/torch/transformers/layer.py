@@ -9,26 +9,11 @@ from qgemm import compat
 from qgemm.torch.transformers.attention import Attention
 from qgemm.torch.transformers.mlp import MLP
 from qgemm.torch.transformers.norm import Residual, normed_rows, operand_dtype, read_norm
-from qgemm.torch.transformers.projection import Rows
+from qgemm.torch.transformers.relay import Relay
 from qgemm.torch.transformers.saving import PreTrained
 from qgemm.torch.transformers.stock import Converted, is_dense, is_plain, is_untouched
 
 _RELAY = "qgemm_relay"
-
-
-class Relay:
-    """In inference, it lets a layer's last product start the first norm of the next layer.
-
-    It exists only while nothing comes between layers, so nothing can change their input, or write
-    their weights. Kernels of torch's run before the first, and wait for any earlier writer.
-    """
-
-    def __init__(self, layers: list[Any]) -> None:
-        self.following = [layer.input_layernorm for layer in layers[1:]]
-        self.rows: Rows | None = None
-
-    def next_norm(self) -> nn.Module | None:
-        return self.following.pop(0) if self.following else None
 
 
 class DecoderLayer(Converted):
@@ -71,7 +56,7 @@ class DecoderLayer(Converted):
         else:
             rows = normed_rows(self.input_layernorm, x) if rows is None else rows
             residual = _residual(x, after_attention, None if mlp is None else before_mlp, dtype)
-            stream, rows, _ = attention.run(rows, x.shape[:2], keywords, residual)
+            stream, rows, _ = attention.run(rows, x.shape[:2], keywords, residual, relay)
             x = stream.view(x.shape)
 
         if mlp is None:

@@ -50,9 +50,9 @@ def is_stock(kind: type) -> bool:
     return name in _FILES and getattr(sys.modules[name], kind.__name__, None) is kind
 
 
-def _names_in_forward(stock: Any) -> frozenset[str]:
+def names_in(function: Any) -> frozenset[str]:
     """Its globals, attributes and keywords."""
-    code = inspect.unwrap(stock.forward).__code__
+    code = inspect.unwrap(function).__code__
     keywords = (x for names in code.co_consts if isinstance(names, tuple) for x in names)
     return frozenset((*code.co_names, *(x for x in keywords if isinstance(x, str))))
 
@@ -64,7 +64,7 @@ def objection(mixin: type[Converted], stock: Any) -> str | None:
     written_in = getattr(inspect.unwrap(stock.forward), "__globals__", {}).get("__name__")
     if written_in != stock.__module__:
         return f"its forward was replaced by one from {written_in}"
-    if mixin.vocabulary and (unknown := _names_in_forward(stock) - set(mixin.vocabulary.split())):
+    if mixin.vocabulary and (unknown := names_in(stock.forward) - set(mixin.vocabulary.split())):
         return f"its forward uses {', '.join(sorted(unknown))}, which qgemm does not know"
     return None
 
@@ -84,7 +84,7 @@ def _subclass(mixin: Any, stock: Any) -> Any:
     members = {
         "__module__": stock.__module__,
         "stock_file": sys.modules[stock.__module__],
-        "stock_names": _names_in_forward(stock),
+        "stock_names": names_in(stock.forward),
         "stock_parameters": tuple(inspect.signature(stock.forward).parameters),
     }
     if mixin.shows_signature:
