@@ -13,9 +13,10 @@ from torch import Tensor
 from qgemm.compat import check_not_freed, is_materialized
 from qgemm.frontend.arguments import Domain
 from qgemm.frontend.call import Call, check_call, quantized_geometry
+from qgemm.frontend.epilogue import SPREAD
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.quantizer import quantize_in_torch
-from qgemm.frontend.formats.scales import boundaries, to_blocked
+from qgemm.frontend.formats.scales import boundaries, first_blocks, k_last, locate, take, to_blocked
 from qgemm.frontend.ir.interpret import interpret
 from qgemm.frontend.ir.program import Output, Program, output_name
 from qgemm.frontend.ir.reductions import REDUCTIONS, top_of
@@ -24,6 +25,7 @@ from qgemm.frontend.operands import Operand, sixteen_bit_type, sums_integers
 from qgemm.frontend.packed.product import with_plain_b
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.vectors import has_vectors, through_matrices
+from qgemm.lowering.arithmetic import GROUP_ALIGNMENT
 
 
 def reference(spec: Spec, tensors: Mapping[str, Any]) -> Any:
@@ -39,7 +41,7 @@ def run_reference(call: Call) -> Any:
         given = [call.arguments.get(output_name(i)) for i in range(len(call.results))]
         pairs = zip(given, call.results, strict=True)
         return call.pack([result.allocate("meta") if out is None else out for out, result in pairs])
-    call = _readable(call)
+    call = _unspread(_readable(call))
     with torch.autocast(call.device.type, enabled=False):
         groups, owned = _ownership(call)
         leaves = _leaves(call, call.program, call.domain("out"), groups)
@@ -60,6 +62,18 @@ def _readable(call: Call) -> Call:
     check_outputs({name: plain.pop(name) for name in names if name in plain})
     copies = {name: x.clone() for name, x in plain.items() if not is_materialized(x)}
     return replace(call, arguments=call.arguments | copies)
+
+
+def _unspread(call: Call) -> Call:
+    """Moves groups that lie apart along K back to their offsets."""
+    if SPREAD not in call.arguments:
+        return call
+    bounds = boundaries(call.arguments, call.shapes.k)
+    group, offset, owned = locate(bounds[:-1], bounds.diff(), call.shapes.k)
+    firsts = torch.nn.functional.pad(first_blocks(bounds, GROUP_ALIGNMENT), (0, 1))
+    place = firsts[group] * GROUP_ALIGNMENT + offset
+    moved = {x: k_last(x, take(k_last(x, call.arguments[x]), place, owned)) for x in "ab"}
+    return replace(call, arguments=call.arguments | moved)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -50,7 +50,7 @@ def test_a_layer_is_six_products_with_no_copy_and_saves_little(kind, fp8):
         "linear"
     ] * 3
     assert calls[2].shapes.k == 2048
-    assert sum(bool(call.spec.a_scale) for call in calls) == 4 * fp8
+    assert sum(bool(call.spec.a_scale) for call in calls) == 6 * fp8
     assert not any(plan_of(call).problem.copies for call in calls)
 
 

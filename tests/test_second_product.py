@@ -7,7 +7,7 @@ import torch
 from harness import DEVICE, assert_close, meta, operands, rand
 from scaled import scaled_product
 from second_products import with_second
-from training import MODES, assert_near, gradients, leaves, product_in
+from training import MODES, assert_near, gradients, launches, leaves, product_in
 
 import qgemm
 import qgemm.language as ql
@@ -195,3 +195,48 @@ def test_its_kernels_do_not_spill(target, scaled):
     kernel = qgemm.compile(qgemm.plan(spec, tensors, target))
     assert kernel.resources.spill_bytes == 0
     assert "mma.sync.aligned.m16n8k16" in kernel.ptx and "prefetch.global" in kernel.ptx
+
+
+def plain_lora(spec, t):
+    b = t["b"].dequantize().mT if isinstance(t["b"], qgemm.PackedWeight) else t["b"]
+    adapter = 0.5 * t["a"].double() @ t["down"].double().T @ t["up"].double().T
+    return qgemm.reference(spec, {"a": t["a"].double(), "b": b.double(), "c": adapter})
+
+
+def our_lora(spec, t):
+    return qt.lora(spec, {"a": t["a"], "b": t["b"]}, t["down"], t["up"], 0.5)
+
+
+@pytest.mark.parametrize("way", ["dense", "packed", "compiled", "frozen input"])
+def test_lora_adds_the_adapters_gradient_in_the_inputs_kernel(way):
+    spec, tensors = Spec(epilogue=squashed), operands(5, 16, 128, a_batch=(2,))
+    tensors |= {"down": rand(4, 128, scale=0.1).float(), "up": rand(16, 4).float()}
+    if way == "packed":
+        tensors["b"] = qgemm.PackedWeight.quantize(tensors["b"].T, "int4", 32)
+    ours, names = partial(our_lora, spec), ["down", "up", *["a", "b"] * (way != "frozen input")]
+    if way == "compiled":
+        torch.compiler.reset()
+        ours = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    with launches() as calls:
+        found = gradients(ours, leaves(tensors, names))
+    assert_near(found, gradients(partial(plain_lora, spec), leaves(tensors, names)), 2e-2)
+    assert sum(bool(call.second) for call in calls) == {"packed": 5, "frozen input": 1}.get(way, 2)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="kernels take no float64")
+def test_lora_has_a_second_derivative():
+    shapes = {"a": (3, 4), "b": (4, 2), "down": (2, 4), "up": (2, 2)}
+    inputs = [rand(*shape, dtype=DOUBLE).requires_grad_() for shape in shapes.values()]
+
+    def function(*given):
+        return our_lora(Spec(epilogue=squashed), dict(zip(shapes, given, strict=True)))
+
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+def test_lora_names_what_it_cannot_take():
+    tensors, down, up = operands(5, 16, 8), rand(4, 8), rand(16, 4)
+    with pytest.raises(SpecError, match=r"down has shape \(8, 4\); it needs .* \(4, 8\)"):
+        qt.lora(Spec(), tensors, down.T, up)
+    with pytest.raises(SpecError, match="lora cannot be combined with gather=True"):
+        qt.lora(Spec(gather=True), tensors, down, up)

@@ -110,10 +110,10 @@ def launches():
         calls += [invocation.args[0] for invocation in spy.call_args_list]
 
 
-def plan_of(call):
+def plan_of(call, target=None):
     out = tuple(call.arguments.get(f"out[{i}]") for i in range(len(call.results)))
     tensors = {name: x for name, x in call.arguments.items() if not name.startswith("out[")}
-    return qgemm.plan(call.spec, tensors | {"out": out})
+    return qgemm.plan(call.spec, tensors | {"out": out}, target)
 
 
 @contextlib.contextmanager

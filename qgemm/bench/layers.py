@@ -10,6 +10,7 @@ from torch import Tensor
 
 import qgemm.language as ql
 import qgemm.torch as qt
+from qgemm import Spec, matmul
 from qgemm.bench.cases import WORKLOADS, gate_halves
 from qgemm.compat import torch_grouped_mm
 
@@ -86,7 +87,7 @@ def experts(name: str, tiny: bool) -> Layer:
     return Layer(forwards, [x, weights, *parameters], target, parameters, 0.03, normal(*x.shape))
 
 
-def gated_mlp(tiny: bool) -> Layer:
+def gated_mlp(tiny: bool, fp8: bool = False) -> Layer:
     """Llama-8B's, with an activation that no library has a kernel for."""
     tokens, hidden, inner = (64, 32, 48) if tiny else (8192, 4096, 14336)
 
@@ -97,14 +98,34 @@ def gated_mlp(tiny: bool) -> Layer:
         gate, value = F.linear(x, up).chunk(2, -1)
         return F.linear(activation(gate, torch.sigmoid) * value, down)
 
-    layer = qt.GatedMLP(hidden, inner, activation, dtype=torch.bfloat16)
+    layer = qt.GatedMLP(hidden, inner, activation, fp8=fp8, dtype=torch.bfloat16)
     x, parameters = normal(tokens, hidden).requires_grad_(), tuple(layer.parameters())
     forwards: Forwards = {
         OURS: partial(layer, x),
         PEER: partial(compiled(plain, tiny), x, *parameters),
     }
-    target = "speed at least 1.05"
-    return Layer(forwards, [x, *parameters], target, parameters, upstream=normal(*x.shape))
+    target, tolerance = ("speed at least 1.3", 0.1) if fp8 else ("speed at least 1.05", 0.02)
+    return Layer(forwards, [x, *parameters], target, parameters, tolerance, normal(*x.shape))
+
+
+def lora(tiny: bool, fused: bool = True) -> Layer:
+    """A frozen weight and an adapter of rank 16. Unfused, autograd adds x's two gradients."""
+    (tokens, n, k), rank = (64, 48, 32) if tiny else (8192, 4096, 4096), 16
+
+    def plain(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        return F.linear(x, weight) + F.linear(F.linear(x, down), up)
+
+    def ours() -> Tensor:
+        if fused:
+            return qt.lora(Spec(), {"a": x, "b": weight.mT}, down, up)
+        return matmul(Spec(), a=x, b=weight.mT, a2=matmul(Spec(), a=x, b=down.mT), b2=up.mT)
+
+    x, weight = normal(tokens, k).requires_grad_(), normal(n, k).mul_(k**-0.5)
+    down, up = normal(rank, k).mul_(k**-0.5), normal(n, rank).mul_(rank**-0.5)
+    inputs = [x, down.requires_grad_(), up.requires_grad_()]
+    forwards: Forwards = {OURS: ours, PEER: partial(compiled(plain, tiny), x, weight, down, up)}
+    weights = weight, down, up
+    return Layer(forwards, inputs, "speed at least 1.10", weights, upstream=normal(tokens, n))
 
 
 def newton_schulz(tiny: bool) -> Layer:
@@ -166,6 +187,9 @@ LAYERS: dict[str, Callable[[bool], Layer]] = {
     "experts.fine_grained": partial(experts, "fine_grained"),
     "experts.qwen3_30b": partial(experts, "qwen3_30b"),
     "gated_mlp": gated_mlp,
+    "gated_mlp_fp8": partial(gated_mlp, fp8=True),
+    "lora": lora,
+    "lora_by_matmul": partial(lora, fused=False),
     "newton_schulz": newton_schulz,
     "linear_cross_entropy": linear_cross_entropy,
     "linear_logprobs": linear_logprobs,

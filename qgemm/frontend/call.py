@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend.arguments import Domain, as_seed, check_arguments, domain_of, seeds_of
-from qgemm.frontend.epilogue import PRODUCT_KEYS, TracedEpilogue
+from qgemm.frontend.epilogue import PRODUCT_KEYS, SPREAD, TracedEpilogue
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.scale_kinds import scale_kind
 from qgemm.frontend.formats.scales import Geometry
@@ -166,7 +166,7 @@ def _split_out(out: Any, count: int) -> dict[str, Tensor]:
 def _check_keys(spec: Spec, tensors: Mapping[str, Any]) -> None:
     needed = {"a": "every product", "b": "every product"}
     allowed = ["out", "batch_order", *(key for x in functions_of(spec) for key in x.keys)]
-    allowed += SECOND_KEYS
+    allowed += [*SECOND_KEYS, *tensors.keys() & {SPREAD}]
     if spec.varlen == "masked":
         needed["counts"] = "varlen='masked'"
         allowed.append("expected_rows")

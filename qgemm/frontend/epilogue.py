@@ -29,9 +29,11 @@ from qgemm.frontend.ir.widths import Width
 from qgemm.frontend.likeness import Likeness
 from qgemm.values import is_python_zero, python_number
 
+# qgemm's own mark on FP8 operands whose ragged groups lie apart along K, as a copy would put them.
+SPREAD = "ql.spread"
 PRODUCT_KEYS = (
     "a", "b", "out", "batch_order", "cu_seqlens", "offs", "counts", "expected_rows", "a_index",
-    "out_index", "a_scale", "b_scale", "a_global_scale", "b_global_scale",
+    "out_index", "a_scale", "b_scale", "a_global_scale", "b_global_scale", SPREAD,
 )  # fmt: skip
 
 _ROLES = {

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qgemm.errors import SpecError
 from qgemm.frontend.call import INDEX_KEYS, SCALE_KEYS, Call
+from qgemm.frontend.epilogue import SPREAD
 from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.scale_kinds import ScaleKind
 from qgemm.frontend.formats.scales import TILE_COLUMNS, Geometry, block_count, k_last
@@ -69,7 +70,7 @@ def place_all(
 ) -> list[Placed]:
     """The operands first, and the outputs last."""
     spec, shapes, program = call.spec, call.shapes, call.program
-    if spreads_groups(spec.varlen, arithmetic, program, grain):
+    if spreads_groups(spec.varlen, arithmetic, program, grain) and SPREAD not in call.arguments:
         placed = [_place_spread(call, operand) for operand in call.operands]
     else:
         placed = [

@@ -5,6 +5,7 @@ from qgemm.torch.backend.inductor import register as _register_backend
 from qgemm.torch.fp8_weights import quantize_once
 from qgemm.torch.functional import grouped_mm, newton_schulz, scaled_mm
 from qgemm.torch.logprobs import linear_logprobs
+from qgemm.torch.lora import lora
 from qgemm.torch.loss import linear_cross_entropy
 from qgemm.torch.modules import Experts, GatedMLP, Linear
 from qgemm.torch.packed import PackedExperts, PackedLinear
@@ -15,7 +16,8 @@ from qgemm.torch.transformers.registration import register_experts as _register_
 
 __all__ = [
     "Experts", "GatedMLP", "Linear", "PackedExperts", "PackedLinear", "accelerate", "chain",
-    "grouped_mm", "linear_cross_entropy", "linear_logprobs", "linear_sample", "newton_schulz",
+    "grouped_mm", "linear_cross_entropy", "linear_logprobs", "linear_sample", "lora",
+    "newton_schulz",
     "quantize_once", "scaled_mm",
 ]  # fmt: skip
 

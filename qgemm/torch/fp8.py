@@ -1,19 +1,56 @@
-"""The FP8 recipe of the modules, after DeepSeek-V3's: 1x128 blocks times 128x128 blocks."""
+"""The FP8 recipe of the modules, after DeepSeek-V3's.
+
+Activations and gradients are in blocks of 128 along each product's K, and weights in 128x128.
+"""
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qgemm.frontend.epilogue import SPREAD
+from qgemm.frontend.formats.scales import boundaries, spread_groups
 from qgemm.frontend.sizes import known
 from qgemm.frontend.spec import Spec, variant
+from qgemm.lowering.arithmetic import GROUP_ALIGNMENT
 from qgemm.torch.quantizing import tracked_quantize
 
+ELEMENT, ACTIVATIONS, WEIGHTS = "e4m3", "1x128", "128x128"
 
-def with_fp8_operands(spec: Spec, tensors: dict[str, Any]) -> tuple[Spec, dict[str, Any]]:
-    if known(tensors["a"].shape[-1] == 0):
+
+def with_fp8_operands(
+    spec: Spec, tensors: dict[str, Any], b_scale: str = WEIGHTS
+) -> tuple[Spec, dict[str, Any]]:
+    """An operand that comes with its scales was quantised earlier."""
+    if known(tensors["b"].shape[-2] == 0):
         return spec, tensors
     out_dtype = spec.out_dtype or tensors["a"].dtype
-    a, a_scale = tracked_quantize(tensors["a"].detach(), "1x128", "e4m3", -1, "ceil", None, None)
-    b, b_scale = tensors["b"], tensors.get("b_scale")
-    if b_scale is None:  # else `quantize_once` has done it
-        b, b_scale = tracked_quantize(b.detach(), "128x128", "e4m3", -2, "ceil", None, None)
-    spec = variant(spec, a_scale="1x128", b_scale="128x128", out_dtype=out_dtype, constant_b=False)
-    return spec, tensors | {"a": a, "a_scale": a_scale, "b": b, "b_scale": b_scale}
+    if spec.varlen == "k":
+        spec, tensors, b_scale = variant(spec, gather=False), _spread(tensors), ACTIVATIONS
+    for name, kind in (("a", ACTIVATIONS), ("b", b_scale)):
+        if tensors.get(f"{name}_scale") is None:
+            tensors = tensors | _quantized(name, tensors[name], kind)
+    scaled = {"a_scale": ACTIVATIONS, "b_scale": b_scale, "out_dtype": out_dtype}
+    return variant(spec, **scaled, constant_b=False), tensors
+
+
+def _quantized(name: str, x: Tensor, kind: str, index: Tensor | None = None) -> dict[str, Tensor]:
+    axis = -1 if name == "a" else -2
+    values, scales = tracked_quantize(x.detach(), kind, ELEMENT, axis, "ceil", None, index)
+    return {name: values, f"{name}_scale": scales}
+
+
+def _spread(tensors: dict[str, Any]) -> dict[str, Any]:
+    """Quantises a ragged K with its groups already apart, which saves copying both operands."""
+    total, index = tensors["b"].shape[0], tensors.get("a_index")
+    bounds = boundaries(tensors, total)
+    rows = torch.arange(total, device=bounds.device)
+    sources = torch.stack([rows if index is None else index.long(), rows])
+    of_a, of_b = spread_groups(sources + 1, bounds, GROUP_ALIGNMENT) - 1  # a gap reads zeros
+    found = tensors | _quantized("a", tensors["a"], ACTIVATIONS, of_a)
+    found |= _quantized("b", tensors["b"], ACTIVATIONS, of_b)
+    spare = bounds.shape[0] - 1  # a ragged K has one more block for each group
+    found["a_scale"] = F.pad(found["a_scale"], (0, spare))
+    found["b_scale"] = F.pad(found["b_scale"], (0, 0, 0, spare))
+    return found | {"a_index": None, SPREAD: True}

@@ -50,13 +50,13 @@ def autocast(tensor: Any) -> Any:
     return tensor.to(torch.get_autocast_dtype(device)) if enabled else tensor
 
 
-def _with_autocast(spec: Spec, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
+def with_autocast(spec: Spec, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
     operands = ("a", "b", *(second_keys(spec, tensors) if isinstance(spec, Spec) else ()))
     cast = {name: autocast(x) if name in operands else x for name, x in tensors.items()}
     return spec if cast.get("b") is tensors.get("b") else waiting_for_b(spec), cast
 
 
-def _with_plain_b(spec: Spec, tensors: Mapping[str, Any], fp8: bool) -> tuple[Spec, Any]:
+def with_plain_b(spec: Spec, tensors: Mapping[str, Any], fp8: bool) -> tuple[Spec, Any]:
     if fp8 and (spec.a_prologue or spec.b_prologue):
         raise SpecError("fp8=True cannot be combined with a prologue, whose values are 16-bit")
     if type(tensors.get("b")) is not PackedWeight:
@@ -68,7 +68,7 @@ def _with_plain_b(spec: Spec, tensors: Mapping[str, Any], fp8: bool) -> tuple[Sp
     return unpacked(spec, tensors)
 
 
-def _tracked(arguments: Mapping[str, Any]) -> list[str]:
+def tracked_names(arguments: Mapping[str, Any]) -> list[str]:
     return requiring_gradients(arguments) if torch.is_grad_enabled() else []
 
 
@@ -82,23 +82,23 @@ def product(
         return product_in_graph(product, spec, tensors, plan, fp8)
     if not isinstance(tensors, MAPPINGS):
         return execute(spec, tensors, plan)
-    spec, tensors = _with_plain_b(spec, tensors, fp8)
+    spec, tensors = with_plain_b(spec, tensors, fp8)
     if not (fp8 or involves_torch(tensors.values())):
         return execute(spec, tensors, plan)
     if has_vectors(spec, tensors):
         return through_matrices(partial(product, spec, plan=plan, fp8=fp8), spec, tensors)
     writes = tensors.get("out") is not None
     if plan is None and not writes:  # both fix the dtypes
-        spec, tensors = _with_autocast(spec, tensors)
+        spec, tensors = with_autocast(spec, tensors)
     if is_sharded(tensors):
         return sharded_product(spec, tensors, partial(product, plan=plan, fp8=fp8))
-    if writes and _tracked(arguments := check(spec, tensors, plan).arguments):
+    if writes and tracked_names(arguments := check(spec, tensors, plan).arguments):
         _refuse_gradient_with_out(arguments)
         with torch.no_grad():
             return product(spec, tensors, plan, fp8)
     if is_transformed(tensors.values()) and not fp8:
         return execute(spec, tensors, plan)
-    if tracked := _tracked(tensors):
+    if tracked := tracked_names(tensors):
         if not fp8 and _needs_the_reference(spec, tensors, tracked):
             return _through_reference(spec, tensors, plan, tracked)
         bwd = product_backward_plan(spec, tensors, plan, product, fp8)
@@ -117,7 +117,7 @@ differentiate_operator(product)
 
 def _refuse_gradient_with_out(arguments: Mapping[str, Any]) -> None:
     """What `qgemm.quantize` made of a parameter is tracked, but has no gradient to lose."""
-    for name in _tracked(arguments):
+    for name in tracked_names(arguments):
         if has_gradient(arguments[name]):
             raise SpecError(
                 f"{name} requires a gradient, but a product with out has none; drop out, or call "
@@ -174,17 +174,17 @@ def chain(
     _check_chain(first, first_tensors, second, second_tensors, routing)
     apart = permutes_a(first_tensors) or permutes_a(second_tensors)  # `product` does that
     if not apart:
-        first, first_tensors = _with_plain_b(first, first_tensors, fp8)
-        second, second_tensors = _with_plain_b(second, second_tensors, fp8)
-    first, early = _with_autocast(first, first_tensors)
-    second, late = _with_autocast(second, second_tensors)
+        first, first_tensors = with_plain_b(first, first_tensors, fp8)
+        second, second_tensors = with_plain_b(second, second_tensors, fp8)
+    first, early = with_autocast(first, first_tensors)
+    second, late = with_autocast(second, second_tensors)
     if routing is not None:
         early |= {"cu_seqlens": routing.cu_seqlens, "a_index": routing.a_index}
     if second.varlen:
         late |= {name: early[name] for name in GROUP_KEYS if early.get(name) is not None}
 
     bwd, apart = None, apart or is_sharded(early) or is_sharded(late)
-    if _tracked(early) and not (apart or is_transformed([*early.values(), *late.values()])):
+    if tracked_names(early) and not (apart or is_transformed([*early.values(), *late.values()])):
         bwd = chain_backward_plan(first, early, second, late, routing is not None, product, fp8)
     if bwd is not None:
         outputs = record(bwd, early | {POSITIONS: routing and routing.positions}, late)
@@ -220,8 +220,8 @@ def rehearse_product(spec: Spec, tensors: Mapping[str, Any], rehearsal: Rehearsa
     """A call as it would go under the present autocast, and its backward pass if it has one."""
     writes = tensors.get("out") is not None
     if not writes:
-        spec, tensors = _with_autocast(spec, tensors)
-    tracked, tensors = _tracked(tensors), stand_ins(tensors)
+        spec, tensors = with_autocast(spec, tensors)
+    tracked, tensors = tracked_names(tensors), stand_ins(tensors)
     with rehearsal.running():
         execute(spec, tensors, None)
         if tracked and not writes:

@@ -12,6 +12,7 @@ from qgemm.frontend.spec import Spec
 from qgemm.planner.plan import Plan
 from qgemm.runtime.dispatch import MALFORMED, check, fingerprint
 from qgemm.runtime.modes import is_traced
+from qgemm.torch.autograd.adapted_product import DOWN, AdaptedProduct
 from qgemm.torch.autograd.operand_gradients import Matmul
 from qgemm.torch.autograd.saved_product import SavedProduct
 from qgemm.torch.autograd.sliced_product import find_slices, saved_product
@@ -66,6 +67,23 @@ def product_backward_plan(
     return _remembered([(spec, tensors)], [id(plan), fp8], make)
 
 
+def adapted_backward_plan(
+    spec: Spec, tensors: dict[str, Any], matmul: Matmul, fp8: bool
+) -> BackwardPlan | None:
+    """For tensors with `DOWN` in place of a2. None where a's gradient is not one plain product."""
+
+    def make() -> BackwardPlan | None:
+        given = dict(tensors)
+        a, down = given["a"], given.pop(DOWN)
+        call = check_call(spec, given | {"a2": a.new_empty((*a.shape[:-1], down.shape[-1]))})
+        if find_slices(call) or not known_shape(call.shapes.batch, a.shape[:-2]):
+            return None
+        product = AdaptedProduct(call, requiring_gradients(tensors), down, matmul, fp8)
+        return None if product.quantized_wanted else BackwardPlan.of(product)
+
+    return _remembered([(spec, tensors)], [DOWN, fp8], make)
+
+
 def chain_backward_plan(
     first: Spec,
     early: dict[str, Any],
@@ -100,6 +118,7 @@ def chain_backward_plan(
         up = SavedProduct(
             call, requiring_gradients(early), matmul, fp8=fp8, feeds=True, rebuilds=rebuilds
         )
+        up.quantize_fed(call, stored=down.repeats_product)
         inputs = [(0, name) for name in (*up.names, *[POSITIONS] * routed)]
         inputs += [(1, name) for name in down.names if name != "a"]
         combines = routed and _returns_accumulator(following)

@@ -15,17 +15,19 @@ from qgemm.runtime.ahead import compile_ahead
 from qgemm.runtime.modes import is_traced
 from qgemm.runtime.rehearsal import stand_in
 from qgemm.torch.autograd.backward_plan import POSITIONS, BackwardPlan, Key, requiring_gradients
+from qgemm.torch.autograd.fp8_outputs import ALONG_TOKENS, form_key
 from qgemm.torch.autograd.operand_gradients import (
     Matmul,
     backward_rows,
+    given_also,
     gradient_of_b,
     groups_of,
 )
 from qgemm.torch.autograd.refusal import refuse_gradient
 from qgemm.torch.autograd.saved_product import Gradients, SavedProduct
 from qgemm.torch.autograd.sliced_product import SlicedProduct, saved_product
-from qgemm.torch.autograd.through_operands import add_terms, through_operands
-from qgemm.torch.operators import as_tuple, decode, matmul_operator, sum_rows
+from qgemm.torch.autograd.through_operands import through_operands
+from qgemm.torch.operators import decode, matmul_operator, sum_rows
 from qgemm.torch.siblings import compile_siblings
 
 Numbers = list[dict[str, Any]]  # each product's arguments that are not tensors
@@ -101,11 +103,14 @@ def _forward(
     positions = arguments[0].pop(POSITIONS, None)
     saved = {} if positions is None else {(0, POSITIONS): positions}
     outputs: list[tuple[Tensor, ...]] = []
+    fed: dict[str, Tensor] = {}
     for position, (product, given) in enumerate(zip(products, arguments, strict=True)):
-        fed = {"a": outputs[0][products[0].returned - 1]} if position else {}
-        outputs.append(as_tuple(product.multiply(product.spec, given | fed, bwd.plan)))
-        own = {name: x for name, x in given.items() if isinstance(x, Tensor)}
-        kept = product.to_save(own if bwd.rebuilds else own | fed, outputs[-1])
+        results, fed, made = product.run(given | fed, bwd.plan)
+        outputs.append(results)
+        own = {name: x for name, x in given.items() if isinstance(x, Tensor)} | made
+        if position and not bwd.rebuilds:
+            own["a"] = outputs[0][products[0].returned - 1]
+        kept = product.to_save(own, results)
         saved |= {(position, name): tensor for name, tensor in kept.items()}
     if bwd.combines:
         outputs[1] = (sum_rows(outputs[1][0], positions),)
@@ -156,9 +161,12 @@ def _backward(ctx: Any, gradients: Gradients) -> list[Tensor | None]:
 def _gradients(
     bwd: BackwardPlan, saved: list[dict[str, Any]], arriving: list[Gradients], asked: set[Key]
 ) -> list[Tensor | None]:
+    operands = [name for name in "ab" if (0, name) in asked]
+
     def through(product: SavedProduct, own: dict[str, Any], seeds: Gradients) -> dict[str, Tensor]:
-        found = product.through_epilogue(own, seeds)
-        _through_operands(product, own, found, asked)
+        own = product.restored(own)
+        found = product.through_epilogue(own, seeds, quantizes=True)
+        through_operands(product, own, found, operands)
         return found
 
     first = bwd.products[0]
@@ -169,7 +177,7 @@ def _gradients(
             found = [through(first, saved[0], arriving[0])]
         else:
             found = _through_second(bwd, saved, arriving, asked)
-            _through_operands(first, saved[0], found[0], asked)
+            through_operands(first, saved[0], found[0], operands)
     return [found[position].get(name) for position, name in bwd.inputs]
 
 
@@ -182,16 +190,6 @@ def _refuse(bwd: BackwardPlan, gradients: Gradients, reason: str) -> list[Tensor
     ]
 
 
-def _through_operands(
-    product: SavedProduct, saved: dict[str, Any], found: dict[str, Tensor], asked: set[Key]
-) -> None:
-    if ACCUMULATOR not in found:
-        return
-    d_acc, operands = found.pop(ACCUMULATOR), [name for name in "ab" if (0, name) in asked]
-    found |= product.through_second_product(saved, d_acc)
-    add_terms(found, through_operands(product, saved, d_acc, operands).items())
-
-
 def _through_second(
     bwd: BackwardPlan, saved: list[dict[str, Any]], arriving: list[Gradients], asked: set[Key]
 ) -> list[dict[str, Tensor]]:
@@ -201,21 +199,24 @@ def _through_second(
     if ACCUMULATOR not in late:
         return [first.through_epilogue(saved[0], arriving[0]), late]
     given, d_acc = saved[1], late.pop(ACCUMULATOR)
-    late |= second.through_second_product(given, d_acc)
+    late |= second.through_second_product(given, d_acc)[0]
     # The gradient of `combine` is a gather, which both backward products do as they load.
     gathered = {"a_index": saved[0]["a_index"]} if bwd.combines else {}
     spec, tensors = backward_rows(second.spec, given, d_acc)
     fused = (_GATHERED_ROWS, tensors | gathered) if bwd.combines else (spec, tensors)
-    early = first.through_epilogue(saved[0], arriving[0], fused)
+    early = first.through_epilogue(saved[0], arriving[0], fused, quantizes=True)
     if (1, "b") in asked:
-        like = second.wanted["b"]
-        hidden = early.pop(REBUILT) if bwd.rebuilds else given["a"]
+        like, multiply = second.wanted["b"], second.multiply_for_b
+        if narrow := early.pop(form_key(REBUILT, ALONG_TOKENS), None):
+            hidden, multiply = narrow.values, given_also(multiply, a_scale=narrow.scales.mT)
+        else:
+            hidden = early.pop(REBUILT) if bwd.rebuilds else given["a"]
         if bwd.combines:
             swapped = groups_of(given) | gathered | {"a": d_acc}
-            late["b"] = gradient_of_b(fused[0], swapped, hidden, like.transposed, second.matmul).mT
+            late["b"] = gradient_of_b(fused[0], swapped, hidden, like.transposed, multiply).mT
         else:
             given = given | {"a": hidden}
-            late["b"] = gradient_of_b(second.spec, given, d_acc, like, second.matmul)
+            late["b"] = gradient_of_b(second.spec, given, d_acc, like, multiply)
     return [early, late]
 
 

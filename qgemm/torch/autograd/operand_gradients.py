@@ -75,6 +75,11 @@ def empty_product(
     return spec, {"a": a, "b": b}
 
 
+def given_also(matmul: Matmul, **more: Tensor) -> Matmul:
+    """`matmul`, with more tensors in its product."""
+    return lambda spec, tensors: matmul(spec, tensors | more)
+
+
 def groups_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in GROUP_KEYS if name in arguments}
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,15 @@ from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import known, known_shape
 from qgemm.frontend.spec import Spec, variant
 from qgemm.planner.plan import Plan
+from qgemm.torch.autograd.fp8_outputs import (
+    ALONG_TOKENS,
+    ALONG_WIDTH,
+    QuantizingBackward,
+    can_quantize,
+    quantizing,
+    quantizing_backward,
+    without,
+)
 from qgemm.torch.autograd.operand_gradients import (
     GROUP_KEYS,
     Like,
@@ -43,7 +52,7 @@ from qgemm.torch.autograd.operand_gradients import (
     groups_of,
 )
 from qgemm.torch.autograd.operand_values import OperandValues, is_quantized
-from qgemm.torch.fp8 import with_fp8_operands
+from qgemm.torch.fp8 import ACTIVATIONS, WEIGHTS, with_fp8_operands
 from qgemm.torch.operators import arguments_read, as_tuple, with_program
 from qgemm.values import ceil_div
 
@@ -58,6 +67,12 @@ def _maxima(
 ) -> Any:
     chosen: Any = value == (column if row is None else row)
     return chosen.to(torch.bool), ql.sum(chosen, axis=0 if row is None else 1)
+
+
+class Forward(NamedTuple):
+    outputs: tuple[Tensor, ...]
+    fed: dict[str, Tensor]  # the last returned value, as the next product takes it
+    made: dict[str, Tensor]  # operands that were made on the way, and may need saving
 
 
 class SavedProduct:
@@ -87,6 +102,7 @@ class SavedProduct:
         self.matmul, self._fp8, self.returned = matmul, fp8, len(program.outputs)
         self.returns_tuple = program.returns_tuple
         self.is_new = True  # until its first call
+        self._feeding: Spec | None = None  # `spec`, if it also quantises the next product's a
         self._derived: dict[Any, Backward] = {}
         self._name, self._shapes = call.epilogue.name, call.shapes
         quantized = [operand.name for operand in call.operands if is_quantized(operand)]
@@ -118,9 +134,46 @@ class SavedProduct:
 
     def multiply(self, spec: Spec, tensors: dict[str, Any], plan: Plan | None = None) -> Any:
         """`matmul`, in FP8 if the forward product is."""
-        if self._fp8:
-            spec, tensors = with_fp8_operands(spec, tensors)
-        return self.matmul(spec, tensors, plan)
+        if self._fp8 and not torch.is_grad_enabled():
+            return self._in_fp8(spec, tensors, WEIGHTS)
+        return self.matmul(spec, tensors, plan, self._fp8)  # which a second derivative can follow
+
+    def multiply_for_b(self, spec: Spec, tensors: dict[str, Any]) -> Any:
+        """The same for b's gradient, whose operands are both activations."""
+        if self._fp8 and not torch.is_grad_enabled():
+            return self._in_fp8(spec, tensors, ACTIVATIONS)
+        return self.matmul(spec, tensors)
+
+    def _in_fp8(self, spec: Spec, tensors: dict[str, Any], b_scale: str) -> Any:
+        if "a_scale" in tensors:  # and so a no longer shows the product's dtype
+            spec = variant(spec, out_dtype=spec.out_dtype or self._dtype)
+        return self.matmul(*with_fp8_operands(spec, tensors, b_scale))
+
+    def quantize_fed(self, call: Call, stored: bool) -> None:
+        """Has the epilogue quantise the next product's `a`, and store it only if it is read."""
+        last, dtype = self.returned - 1, call.results[self.returned - 1].dtype
+        output = self.program.outputs[last]
+        plain = not (call.shapes.batch or self.spec.batch_invariant or self.spec.varlen == "k")
+        if self._fp8 and plain and can_quantize(self.program, output, call.shapes.n):
+            rounded = dtypes.name_of(dtype) if dtype.itemsize == 2 else None
+            program = quantizing(self.program, output, ALONG_WIDTH, rounded)
+            stored |= self._value_keys[last] in self._reads
+            program = program if stored else without(program, [last])
+            self._feeding = with_program(self.spec, self._name, program)
+
+    def run(self, given: dict[str, Any], plan: Plan | None) -> Forward:
+        last = self.returned - 1
+        if self._feeding is None:
+            outputs = as_tuple(self.multiply(self.spec, given, plan))
+            return Forward(outputs, {"a": outputs[last]}, {})
+        *results, values, scales = self.multiply(self._feeding, given)
+        if len(results) < len(self.program.outputs):
+            results.insert(last, values)
+        return Forward(tuple(results), {"a": values, "a_scale": scales}, {})
+
+    def restored(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """What was saved, as the backward pass takes it."""
+        return saved
 
     def _make_request(self, call: Call, feeds: bool, rebuilds: bool) -> VjpRequest:
         program, last = call.program, self.returned - 1
@@ -214,12 +267,17 @@ class SavedProduct:
         return {name: x for name, x in (*tensors.items(), *values) if name in self._reads}
 
     def through_epilogue(
-        self, saved: dict[str, Any], gradients: Gradients, fused: Product | None = None
-    ) -> dict[str, Tensor]:
+        self,
+        saved: dict[str, Any],
+        gradients: Gradients,
+        fused: Product | None = None,
+        quantizes: bool = False,
+    ) -> dict[str, Any]:
         """The gradients of the accumulator and the epilogue's arguments.
 
         `fused` is the product that gives the last output's gradient. The backward epilogue then
-        runs in its kernel, and that gradient is never stored.
+        runs in its kernel, and that gradient is never stored. If it `quantizes`, an FP8 product's
+        matrices may come back as `Fp8Matrix`es, under each `form_key`.
         """
         program = self.program
         seeded = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
@@ -234,8 +292,10 @@ class SavedProduct:
             elif output.reduction and REDUCTIONS[output.reduction].averages:
                 key = self._gradient_keys[position]
                 arguments[key] = arguments[key] / self._elements_reduced(output, arguments)
+        narrowed = self._in_fp8_forms(backward, fused is not None) if quantizes else None
         try:
-            results = self._run(backward, arguments, fused)
+            ran = backward._replace(epilogue=narrowed.epilogue) if narrowed else backward
+            results: Sequence[Any] = self._run(ran, arguments, fused)
         except (PlanError, SpecError):
             if fused is None:
                 raise
@@ -245,18 +305,35 @@ class SavedProduct:
             gradient = gradient if earlier is None else gradient + earlier
             gradients = [*gradients[:last], gradient, *gradients[last + 1 :]]
             return self.through_epilogue(saved, gradients)
-        found: dict[str, Tensor] = {}
+        results, found = narrowed.sort(results) if narrowed else (results, {})
         for part in backward.parts:
+            if narrowed and part.source in narrowed.dropped:
+                continue
             term = self._term(part, results, arguments)
             found[part.name] = found[part.name] + term if part.name in found else term
         return found
 
-    def through_second_product(self, saved: dict[str, Any], d_acc: Tensor) -> dict[str, Tensor]:
-        return {
+    def _in_fp8_forms(self, backward: Backward, fused: bool) -> QuantizingBackward | None:
+        """Ragged groups are left to a pass, which lays them apart as it quantises."""
+        spec, n = self.spec, self._shapes.n
+        dense = not (spec.varlen or spec.gather or spec.batch_invariant or self._shapes.batch)
+        if not (self._fp8 and dense) or backward.recomputes or torch.is_grad_enabled():
+            return None
+        pairs = (ALONG_WIDTH, "a"), (ALONG_TOKENS, "b")
+        axes = tuple(axis for axis, name in pairs if name in self.wanted and not self._second)
+        n = self.program.outputs[self.returned - 1].columns.width(n) if fused else n
+        return quantizing_backward(backward, axes, n)
+
+    def through_second_product(
+        self, saved: dict[str, Any], d_acc: Tensor
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Its operands' gradients, and those of any second product that a's gradient takes."""
+        found = {
             name: gradient_of_second(name, self.spec, saved, d_acc, self.wanted[name], self.matmul)
             for name in self._second
             if name in self.wanted
         }
+        return found, {}
 
     def _derive(self, seeded: tuple[int, ...], fused: bool) -> Backward:
         if (seeded, fused) not in self._derived:

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qgemm.frontend.ir.gradient import ACCUMULATOR
 from qgemm.frontend.spec import Spec, variant
 from qgemm.torch.autograd.backward_plan import POSITIONS
+from qgemm.torch.autograd.fp8_outputs import ALONG_TOKENS, ALONG_WIDTH, form_key
 from qgemm.torch.autograd.operand_gradients import (
     Like,
     backward_rows,
     cast,
+    given_also,
     gradient_of_a,
     gradient_of_b,
 )
@@ -28,29 +31,53 @@ def add_terms(found: Found, terms: Iterable[tuple[str, Tensor | None]]) -> None:
 
 
 def through_operands(
-    product: SavedProduct, saved: dict[str, Any], d_acc: Tensor, asked: Collection[str]
-) -> Found:
-    """`asked` holds those of "a" and "b" whose own gradients this backward pass needs."""
+    product: SavedProduct, saved: dict[str, Any], found: dict[str, Any], asked: Collection[str]
+) -> None:
+    """Replaces the accumulator's gradient in `found` by those that follow from it.
+
+    `asked` holds those of "a" and "b" whose own gradients this backward pass needs.
+    """
     a_sources, b_sources = (
         [name for name in product.sources[operand] if name != operand or operand in asked]
         for operand in "ab"
     )
+    spec, d_acc = product.spec, found.pop(ACCUMULATOR, None)
+    if d_acc is None:
+        _from_fp8_forms(product, saved, found, asked)
+        return
+    of_second, second = product.through_second_product(saved, d_acc)
+    found |= of_second
     if product.decoded and (a_sources or b_sources):
-        return _through_values(product, saved, d_acc, a_sources, b_sources)
-    found, spec = {}, product.spec
+        terms = _through_values(product, saved, d_acc, a_sources, b_sources, second)
+        add_terms(found, terms.items())
+        return
     if a_sources:
-        found["a"] = _gradient_of_a(product, spec, saved, d_acc, product.wanted["a"])
+        found["a"] = _gradient_of_a(product, spec, saved, d_acc, product.wanted["a"], second)
     if b_sources:
-        found["b"] = gradient_of_b(spec, saved, d_acc, product.wanted["b"], product.matmul)
-    return found
+        found["b"] = gradient_of_b(spec, saved, d_acc, product.wanted["b"], product.multiply_for_b)
+
+
+def _from_fp8_forms(
+    product: SavedProduct, saved: dict[str, Any], found: dict[str, Any], asked: Collection[str]
+) -> None:
+    """Where the backward epilogue has quantised the accumulator's gradient, if there is one."""
+    spec, wanted = product.spec, product.wanted
+    if (form := found.pop(form_key(ACCUMULATOR, ALONG_WIDTH), None)) and "a" in asked:
+        multiply = given_also(product.multiply, a_scale=form.scales)
+        found["a"] = gradient_of_a(spec, saved, form.values, wanted["a"], multiply)
+    if (form := found.pop(form_key(ACCUMULATOR, ALONG_TOKENS), None)) and "b" in asked:
+        multiply = given_also(product.multiply_for_b, b_scale=form.scales)
+        found["b"] = gradient_of_b(spec, saved, form.values, wanted["b"], multiply)
 
 
 def _gradient_of_a(
-    product: SavedProduct, spec: Spec, saved: dict[str, Any], d_acc: Tensor, like: Like
+    product: SavedProduct, spec: Spec, saved: Found, d_acc: Tensor, like: Like, second: Found
 ) -> Tensor:
+    """`second` holds any a2 and b2 of that product."""
     if POSITIONS in saved and spec.gather:  # a routing knows each token's rows
         return sum_rows(product.multiply(*backward_rows(spec, saved, d_acc)), saved[POSITIONS])
-    return gradient_of_a(spec, saved, d_acc, like, product.multiply)
+    multiply = given_also(product.multiply, **second) if second else product.multiply
+    return gradient_of_a(spec, saved, d_acc, like, multiply)
 
 
 def _through_values(
@@ -59,6 +86,7 @@ def _through_values(
     d_acc: Tensor,
     a_sources: list[str],
     b_sources: list[str],
+    second: Found,
 ) -> Found:
     """The gradients of a plain product of the operands' values, and then of the prologues."""
     a, b = product.values
@@ -82,14 +110,15 @@ def _through_values(
             assert a_like is not None
             like = a_like if lines is None else _narrowed(a_like, b_values.shape[-2])
             given = saved | {"b": cast(b_values, d_acc.dtype)}
-            a_parts.append(_gradient_of_a(product, spec, given, d_acc, like))
+            own = second | {"b2": second["b2"][:, lines]} if second and lines else second
+            a_parts.append(_gradient_of_a(product, spec, given, d_acc, like, own))
         if b_sources:
             columns = a_values if lines is None else a_values[..., lines]
             given = saved | {"a": cast(columns, d_acc.dtype)}
             like = Like.of(b_values) if b_leaves.names else product.wanted["b"]
             d_b = gradient_of_b(spec, given, d_acc, like, product.matmul)
             add_terms(found, b_leaves.pull_back(b_values, d_b) if b_leaves.names else [("b", d_b)])
-        b_values = given = d_b = None  # before the next slice is made
+        del b_values, given  # before the next slice is made
     if a_sources:
         d_a = a_parts[0] if len(a_parts) == 1 else torch.cat(a_parts, -1)
         add_terms(found, a_leaves.pull_back(a_values, d_a) if a_leaves.names else [("a", d_a)])
