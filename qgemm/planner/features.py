@@ -106,7 +106,7 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
     in_registers = config.dequantizes_in_registers
     return {
         "pingpong_groups": config.pingpong_groups,
-        "overlaps": bool(config.tmem) and not arithmetic.promotes,
+        "overlaps": bool(config.tmem) and not (arithmetic.promotes or in_registers),
         "splits": config.splits,
         "reduce_groups": config.reduce_groups,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,

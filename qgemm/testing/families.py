@@ -141,6 +141,15 @@ _REDUCING = {
     "reduce/rows-in-a-cluster-of-8": (_LAYER_NORM, 512, 64, 8),
     "reduce/rows-by-passes": (_LAYER_NORM, 512, 64, 1),
 }
+# One of the products above, and pins that take it down a path that only Blackwell has.
+_SWAPPED = {"swap_ab": True, "split_k": 1}
+_ON_BLACKWELL: dict[str, tuple[str, dict[str, Any]]] = {
+    "overlapping-accumulators": ("format/nvfp4", {"tile": (256, 256), "split_k": 1}),
+    "swapped-nvfp4": ("format/nvfp4", _SWAPPED | {"tile": (16, 128)}),
+    "swapped-fp8-blocks": ("format/fp8-blocks-gather", _SWAPPED | {"tile": (32, 128)}),
+    "swapped-int4": ("prologue/int4", _SWAPPED | {"tile": (64, 128)}),
+    "swapped-bf16-by-mxfp4": ("format/bf16-by-mxfp4", {"tile": (48, 128), "cluster_k": 2}),
+}
 
 
 def _subject(name: str, template: ProductTemplate, target: str) -> Subject:
@@ -204,6 +213,8 @@ def _kinds_of_plan(target: str) -> Iterator[Subject]:
         base = _subject(name, template, target)
         pins = {"tile": (128, tile_n), "cluster": (1, across), "split_k": 1}
         wishes.append((replace(base, sizes=base.sizes._replace(n=n)), name, pins))
+    for name, (product, pins) in _ON_BLACKWELL.items() if plain.plan.arch != "sm90" else ():
+        wishes.append((_subject(product, _TEMPLATES[product], target), f"blackwell/{name}", pins))
     for base, name, pins in wishes:
         with contextlib.suppress(qgemm.PlanError):  # the target does not offer it
             yield settled(replace(base, name=name, pins=pins))

@@ -94,11 +94,12 @@ class Matrix:
     def load(self, rank, line, k_byte, nbytes):
         width = Int32(1) << self.log_width
         if self.transposed:
-            assert nbytes == 2
+            assert nbytes <= 2
+            within, k = nbytes * line, k_byte // nbytes
             across = select(self.swizzled, self.leading, self.stride)
             along = select(self.swizzled, self.stride, self.leading)
-            offset = (2 * line & width - 1) + (2 * line >> self.log_width) * across
-            offset += ((k_byte >> 1) & 7) * width + (k_byte >> 4) * along
+            offset = (within & width - 1) + (within >> self.log_width) * across
+            offset += (k & 7) * width + (k >> 3) * along
         else:
             offset = (line & 7) * width + (line >> 3) * self.stride + (k_byte & 15)
             offset += (k_byte >> 4) * select(self.swizzled, 16, self.leading)
@@ -116,6 +117,20 @@ class Matrix:
         if bits == 6:
             word |= self.load(rank, line, (bit >> 3) + 1, 1) << 8
         return numbers.value(word, bit & 7, name)
+
+
+class RowsInTensorMemory:
+    """An instruction's first operand: a row in each lane, and two elements in each column."""
+
+    def __init__(self, address, transposed):
+        assert not transposed
+        require((address >> 16) & 127 == 0)
+        self.address = address
+
+    def element(self, rank, line, k, name, packed):
+        assert numbers.width(name) == 16
+        (word,) = _read(_cell(self.address, rank, line, k >> 1))
+        return numbers.value(word, 16 * (k & 1), name)
 
 
 def copy_scales(destination, source, ctas):
@@ -149,6 +164,7 @@ def _decode(kind, instruction, ctas):
     m, n = field(27, 28) << 7 if block else field(24, 28) << 4, field(17, 22) << 3
     assert m == 128 * ctas and n <= 256 and n % (8 * ctas * (2 if kind == "i8" else 1)) == 0
     assert field(0, 3) == field(6, 6) == field(13, 14) == field(31, 31) == 0
+    assert not field(16, 16) or k != 32 or n % (16 * ctas) == 0  # an 8-bit B that is transposed
     if block:
         assert (
             field(24, 26) == 0 and field(4, 5) % (k // block) == field(29, 30) % (k // block) == 0
@@ -170,7 +186,10 @@ def _decode(kind, instruction, ctas):
 def multiply(kind, instruction, sums, operands, scales, accumulate, ctas):
     """A pair's rows are those of one CTA and then the other, and so are the columns of B."""
     how, lane = _decode(kind, instruction, ctas), cute.arch.lane_idx()
-    matrices = [Matrix(*pair) for pair in zip(operands, how.transposed, strict=True)]
+    matrices = [
+        (RowsInTensorMemory if isinstance(operand, Int32) else Matrix)(operand, transposed)
+        for operand, transposed in zip(operands, how.transposed, strict=True)
+    ]
 
     def line_values(side, holder, staged_line, rank, quarter, line):
         """This lane's k of each four."""
@@ -222,11 +241,26 @@ def commit(barrier, receivers, ctas):
         ptx.assemble("mbarrier.arrive.shared::cluster.b64 _, [$0];", [], in_cta(barrier, lane))
 
 
+def _require_own_strip(address):
+    """A warp reaches only the quarter of the lanes that goes with its number."""
+    require(((address >> 21) & 3 == cute.arch.warp_idx() & 3) & ((address >> 16) & 15 == 0))
+
+
+def store(address, words):
+    """Shape 16x128b. Thread 4r + q has column q of each four, in lane r and then in lane r + 8."""
+    assert len(words) in (2, 4, 8, 16, 32, 64, 128)
+    lane = cute.arch.lane_idx()
+    _require_own_strip(address)
+    for i, word in enumerate(words):
+        cell = _cell(address, _rank(), (lane >> 2) + 8 * (i % 2), 4 * (i // 2) + (lane & 3))
+        ptx.store_global(cell, 4, [word])
+
+
 def load(address, columns):
-    """Shape 16x256b. A warp reaches only the quarter of the lanes that goes with its number."""
+    """Shape 16x256b."""
     assert columns in (8, 16, 32, 64, 128, 256)
     lane = cute.arch.lane_idx()
-    require(((address >> 21) & 3 == cute.arch.warp_idx() & 3) & ((address >> 16) & 15 == 0))
+    _require_own_strip(address)
     corners = [
         _cell(address, _rank(), (lane >> 2) + half, columns - 8 + 2 * (lane & 3)) for half in (0, 8)
     ]
@@ -265,8 +299,9 @@ def try_cancel(response, barrier):
 
 
 def install(patch):
-    for double in (allocate, free, copy_scales, multiply, commit, load, wait_for_loads):
+    for double in (allocate, free, copy_scales, multiply, commit, load, store, wait_for_loads):
         patch.setattr(tcgen05, double.__name__, double)
+    patch.setattr(tcgen05, "wait_for_stores", wait_for_loads)
     patch.setattr(tcgen05, "fence", lambda side: None)
     patch.setattr(maths, "packed", lambda op, x, y: tuple(map(getattr(operator, op), x, y)))
     patch.setattr(launch_control, "try_cancel", try_cancel)

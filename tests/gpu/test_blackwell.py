@@ -79,6 +79,26 @@ def test_warp_mma(arch, schedule, tile):
     check(Spec(varlen="k", gather=True), ragged_k(GROUPINGS[0], gather=True), **pins)
 
 
+@pytest.mark.parametrize(
+    ("formats", "mode", "rows", "pins"),
+    [
+        ("bf16", "batched", 16, FEW_SMS),
+        ("bf16", "gather m", 48, {"cluster_k": 3}),
+        ("int8 channel", "masked", 32, FEW_SMS | {"split_k": 2}),
+        ("fp8 blocks", "m", 32, FEW_SMS),
+        ("nvfp4", "m", 16, FEW_SMS),
+        ("mxfp8 by mxfp4", "gather m", 64, FEW_SMS),
+        ("bf16 by mxfp4", "m", 16, FEW_SMS),
+        ("fp16 by nvfp4", "gather m", 48, {"cluster_k": 2}),
+        ("fp16 by int8", "masked", 64, FEW_SMS | {"split_k": "stream"}),
+    ],
+)
+def test_swapped_tiles(arch, formats, mode, rows, pins):
+    """At 1536, the scales of a narrow B come with its stages; at 332, threads fetch them."""
+    for k in (332, 1536) if formats == "bf16 by mxfp4" else (640,):
+        check_scaled(formats, mode, pins=pins | {"tile": (rows, 128), "swap_ab": True}, k=k)
+
+
 @pytest.mark.parametrize("formats", MX_PAIRS)
 def test_every_pair_of_mx_formats(arch, formats):
     for k in (332, 640):

@@ -27,10 +27,11 @@ def kind(arithmetic: Arithmetic) -> str:
 
 
 def instruction(config: KernelConfig, scale_byte: int = 0) -> int:
-    arithmetic, (m, n), (a, b) = config.desc.arithmetic, config.tiling.tile, config.loads
+    arithmetic = config.desc.arithmetic
+    (m, n), (a, b) = config.in_mma_order(config.tiling.tile), config.in_mma_order(config.loads)
     a_type, b_type = (
         _PACKED_FP4 if arithmetic.staged_bits == 4 else _TYPES[x.staged.ptx][1]
-        for x in arithmetic.operands
+        for x in config.in_mma_order(arithmetic.operands)
     )
     fields = {7: a_type, 10: b_type, 15: not a.k_major, 16: not b.k_major, 17: n >> 3, 24: m >> 4}
     if arithmetic.block_scaled:

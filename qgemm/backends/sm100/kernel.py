@@ -11,7 +11,7 @@ from qgemm.backends.common.scheduler.warp import TileScheduler
 from qgemm.backends.common.skeleton import PersistentKernel, run_roles
 from qgemm.backends.sm100 import launch_control, tcgen05
 from qgemm.backends.sm100.issuer import Issuer
-from qgemm.backends.sm100.mainloop import DrainingMainloop
+from qgemm.backends.sm100.mainloop import DequantMainloop, DrainingMainloop
 from qgemm.planner.arch.sm100 import COLUMNS
 from qgemm.planner.config.kernel import KernelConfig
 
@@ -31,10 +31,11 @@ def _run(context: Context, scheduler: TileScheduler) -> None:
     (tmem,) = ptx.load_shared(slot, 4)
 
     ids = launch_control.CancelledIds if config.scheduler == "clc" else None
+    mainloop = DequantMainloop if config.dequantizes_in_registers else DrainingMainloop
     run_roles(
         context,
         scheduler,
-        partial(DrainingMainloop, tmem=tmem),
+        partial(mainloop, tmem=tmem),
         issuer=lambda context: Issuer(context, tmem).run(),
         scheduler=partial(scheduler.run, source=ids),
     )

@@ -8,17 +8,20 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from cutlass import Float32, Int64, cute
+from cutlass import Float32, cute
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
+from qgemm.backends.common.consumer.transpose import transposed
 from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
+from qgemm.backends.common.convert.code_fragments import fragments_of_b
+from qgemm.backends.common.convert.format_fragments import Groups
 from qgemm.backends.common.dsl.flow import either, loop
 from qgemm.backends.common.producer.block_scales import StageScales
-from qgemm.backends.common.smem import shared_pointer
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm100 import pair, tcgen05
 from qgemm.backends.sm100.accumulators import first_column, shared_columns
+from qgemm.backends.sm100.decoded import BLOCK_COLUMNS, DecodedStages
 from qgemm.planner.arch.sm100 import PROMOTED_COLUMNS
 from qgemm.planner.config.kernel import STRIP_ROWS, WARP
 
@@ -26,22 +29,23 @@ from qgemm.planner.config.kernel import STRIP_ROWS, WARP
 _WIDEST_LOAD, _WIDEST_SPLIT_LOAD = 64, 8
 
 
-def _arrive(barrier: Any) -> None:
-    with cute.arch.elect_one():
-        cute.arch.mbarrier_arrive(shared_pointer(Int64, barrier, 8))
-
-
 class DrainingMainloop(Mainloop):
     def __init__(self, context: Context, mma_group: MmaGroup, tmem: Any) -> None:
         super().__init__(context, mma_group)
         self._pipeline = context.pipelines["accumulator"]
         self._sums = self._pipeline.state(producer=False)
-        self._strip = tmem + (self.strips[0] << 16)
+        # A warp reaches only its own quarter of the lanes, which two warps share.
+        self._first_lane = (mma_group.warp & 3) * WARP + (mma_group.warp >> 2) * STRIP_ROWS
+        self._strip = tmem + (self._first_lane << 16)
 
     @property
     def strips(self) -> Sequence[Any]:
-        """A warp reaches only its own quarter of the lanes, which two warps share."""
-        return [(self.mma_group.warp & 3) * WARP + (self.mma_group.warp >> 2) * STRIP_ROWS]
+        return super().strips if self.context.config.swap_ab else [self._first_lane]
+
+    def as_strips(self, sums: Accumulator) -> Accumulator:
+        if not self.context.config.swap_ab:
+            return sums
+        return transposed(self.context, self.mma_group, sums, self._first_lane)
 
     @contextmanager
     def _accumulator(self) -> Iterator[Any]:
@@ -52,7 +56,7 @@ class DrainingMainloop(Mainloop):
         tcgen05.wait_for_loads()
         tcgen05.fence("before")
         cute.arch.sync_warp()
-        signal = pair.signal_first if self.context.config.paired else _arrive
+        signal = pair.signal_first if self.context.config.paired else pair.signal_own
         signal(self._pipeline.empty_address(self._sums.index.value))
         self._sums.advance()
 
@@ -63,7 +67,7 @@ class DrainingMainloop(Mainloop):
         stages.wait_until_full(self.state)
         yield self.state.index.value
         cute.arch.sync_warp()
-        _arrive(stages.empty_address(self.state.index.value))
+        pair.signal_own(stages.empty_address(self.state.index.value))
         self.state.advance()
 
     def _load(self, address: Any, columns: range) -> Iterator[tuple[int, list[Any]]]:
@@ -75,7 +79,7 @@ class DrainingMainloop(Mainloop):
             first += width
 
     def _drain(self) -> Accumulator:
-        config, n = self.context.config, self.context.config.tile[1]
+        config, n = self.context.config, self.context.config.mma_columns
         sums, shared = Accumulator(1, n, sum_type(self.context.desc)), shared_columns(config)
         widest = _WIDEST_SPLIT_LOAD if config.splits else _WIDEST_LOAD
 
@@ -101,13 +105,13 @@ class DrainingMainloop(Mainloop):
         return sums
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
-        context, n = self.context, self.context.config.tile[1]
+        context, n = self.context, self.context.config.mma_columns
         if not context.desc.arithmetic.promotes:
             return self._drain()
         totals = Accumulator(1, n, Float32).filled()
         for _ in loop(0, work.k_tiles(context.arguments)):
             with self._scales() as stage:
-                factors = StageScales(context, stage, self.strips[0])
+                factors = StageScales(context, stage, self._first_lane)
                 with self._accumulator() as address:
                     for first, values in self._load(address, range(0, n, PROMOTED_COLUMNS)):
                         totals.promote(0, first, values, factors.at)
@@ -120,3 +124,33 @@ class DrainingMainloop(Mainloop):
         for _ in loop(0, work.k_tiles(self.context.arguments)):
             with self._scales(), self._accumulator():
                 pass
+
+
+class DequantMainloop(DrainingMainloop):
+    """Swapped, with a narrow B. The issuer takes its rows from TMEM, as CUTLASS's does."""
+
+    def __init__(self, context: Context, mma_group: MmaGroup, tmem: Any) -> None:
+        super().__init__(context, mma_group, tmem)
+        self._decoded = DecodedStages(context, producer=True)
+
+    def _store(self, stage_column: Any, groups: Groups) -> None:
+        for _, block, fragments in groups:
+            words = [word for fragment in fragments for word in fragment]
+            tcgen05.store(self._strip + stage_column + block * BLOCK_COLUMNS, words)
+
+    def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
+        """The issuer's commit frees each stage, since it follows these warps' reads."""
+        b = fragments_of_b(self.context, work, [self._first_lane])
+        for _ in loop(0, work.k_tiles(self.context.arguments)):
+            b.look_ahead()
+            self.context.stages.wait_until_full(self.state)
+            with self._decoded.filling() as column:
+                b.decode(self.state.index.value, partial(self._store, column))
+            self.state.advance()
+        return self._drain()
+
+    def pass_over(self, work: WorkTile) -> None:
+        for _ in loop(0, work.k_tiles(self.context.arguments)):
+            with self._decoded.filling():
+                self.state.advance()
+        super().pass_over(work)

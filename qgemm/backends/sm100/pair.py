@@ -2,13 +2,20 @@
 
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common.dsl.ptx import assemble
+from qgemm.backends.common.smem import shared_pointer
 
 
 def is_first() -> Any:
     return (cute.arch.block_idx_in_cluster() & 1) == 0
+
+
+def signal_own(barrier: Any) -> None:
+    """One lane arrives in this CTA."""
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive(shared_pointer(Int64, barrier, 8))
 
 
 def signal_first(barrier: Any, publishes: bool = False) -> None:

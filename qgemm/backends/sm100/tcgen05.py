@@ -44,8 +44,13 @@ def multiply(
     accumulate: Any,
     ctas: int,
 ) -> None:
-    """`instruction` and `operands` are descriptors; `sums` and `scales` are in TMEM."""
-    text = f"mma.cta_group::{ctas}.kind::{kind} [$0], $1, $2, $3, {'[$5], [$6], ' * bool(scales)}$4"
+    """`instruction` and `operands` are descriptors; `sums` and `scales` are in TMEM.
+
+    So is the first operand, if it has 32 bits.
+    """
+    rows = "[$1]" if isinstance(operands[0], Int32) else "$1"
+    text = f"mma.cta_group::{ctas}.kind::{kind} [$0], {rows}, $2, $3, "
+    text += "[$5], [$6], $4" if scales else "$4"
     _elected(
         text, Int32(sums), *operands, Int32(instruction), Boolean(accumulate), *map(Int32, scales)
     )
@@ -72,6 +77,17 @@ def load(address: Any, columns: int) -> Words:
 
 def wait_for_loads() -> None:
     assemble("tcgen05.wait::ld.sync.aligned;", [])
+
+
+def store(address: Any, words: Words) -> None:
+    """A strip of 16 lanes, from the fragments of a warp-level MMA's rows, one after another."""
+    shape = f"16x128b.x{len(words) // 2}"
+    text = f"tcgen05.st.sync.aligned.{shape}.b32 [$0], {registers(1, len(words))};"
+    assemble(text, [], Int32(address), *words)
+
+
+def wait_for_stores() -> None:
+    assemble("tcgen05.wait::st.sync.aligned;", [])
 
 
 def fence(side: str) -> None:

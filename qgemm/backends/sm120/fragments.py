@@ -18,16 +18,20 @@ from qgemm.values import ceil_div
 LINES = 16  # rows or columns of one fragment
 
 
+def _gives_rows(context: Context, operand: str) -> bool:
+    return operand == context.config.in_mma_order("ab")[0]
+
+
 class Fragments:
     """Room for `count` of one operand's, each of 16 lines and one block of K, in four words."""
 
     def __init__(self, context: Context, load: OperandLoad, first_line: Any, count: int) -> None:
         self._context, self._load = context, load
         self._held = [[Cell(Int32(0)) for _ in range(4)] for _ in range(count)]
-        # A wants its two halves of K last, and B first.
+        # The instruction's rows want their two halves of K last, and its columns first.
         lane, box = cute.arch.lane_idx(), load.box
         halves = (lane >> 3) & 1, lane >> 4
-        line_half, k_half = halves if load.name == "a" else halves[::-1]
+        line_half, k_half = halves if _gives_rows(context, load.name) else halves[::-1]
         line = first_line + 8 * line_half
         if load.k_major:
             self._offset = swizzled((line + (lane & 7)) * box.pitch + 16 * k_half, box)
@@ -41,7 +45,8 @@ class Fragments:
     def refill(self, index: int, stage: Any, line: int, block: int) -> None:
         load, box = self._load, self._load.box
         if load.k_major:
-            swizzles, beyond = block_offset(load, block), line * box.pitch
+            swizzles = block_offset(load, block) % box.pitch
+            beyond = block_offset(load, block) - swizzles + line * box.pitch
         else:
             swizzles = line % box.length * box.element_bytes
             beyond = line // box.length * load.depth * box.pitch + block_offset(load, block)
@@ -58,12 +63,13 @@ class Fragments:
 class Scales:
     """One register serves four MMAs, since each of four lanes holds different lines' scales.
 
-    Of A, lane q holds row q % 2 of strip q // 2. Of B, it holds the qth eight of every 32 columns.
+    Of the instruction's rows, lane q holds row q % 2 of strip q // 2. Of its columns, it holds the
+    qth eight of every 32.
     """
 
     def __init__(self, context: Context, load: MicroscaleLoad, strips: list[Any]) -> None:
         self._context, self._load, lane = context, load, cute.arch.lane_idx()
-        if load.name == "a":
+        if _gives_rows(context, load.name):
             further = ((lane >> 1) & 1) * (strips[-1] - strips[0])
             self._line, count = strips[0] + further + 8 * (lane & 1) + (lane >> 2), 1
         else:
@@ -82,7 +88,7 @@ class Scales:
                 cell.value = word
 
     def of_block(self, block: int) -> list[ScaleOperand]:
-        """One for each strip of A, or each eight columns of B."""
+        """One for each strip of rows, or each eight columns."""
         byte = scales_of_block(self._load, block)[1]
         return [
             ScaleOperand(cell.value, byte, thread) for cell in self._held for thread in range(4)

@@ -2,11 +2,17 @@
 
 from functools import partial
 
+from qgemm.backends.common.consumer.warps import MainloopType
 from qgemm.backends.common.skeleton import PersistentKernel, run_roles
-from qgemm.backends.sm120.mainloop import AccumulatingMainloop, PromotingMainloop
+from qgemm.backends.sm120.mainloop import AccumulatingMainloop, DequantMainloop, PromotingMainloop
 from qgemm.planner.config.kernel import KernelConfig
 
 
+def _mainloop(config: KernelConfig) -> MainloopType:
+    if config.desc.arithmetic.promotes:
+        return PromotingMainloop
+    return DequantMainloop if config.dequantizes_in_registers else AccumulatingMainloop
+
+
 def build(config: KernelConfig) -> PersistentKernel:
-    mainloop = PromotingMainloop if config.desc.arithmetic.promotes else AccumulatingMainloop
-    return PersistentKernel(config, partial(run_roles, mainloop=mainloop))
+    return PersistentKernel(config, partial(run_roles, mainloop=_mainloop(config)))

@@ -1,14 +1,21 @@
-"""RTX Blackwell's mainloops. Each fragment is loaded a step before its use, across stages too."""
+"""RTX Blackwell's mainloops. Each fragment is loaded a step before its use, across stages too.
+
+A and B, and rows and columns, are the instruction's here. A swapped tile exchanges them.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any
 
 from cutlass import Float32, cute
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
+from qgemm.backends.common.consumer.transpose import transposed
 from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
+from qgemm.backends.common.convert.code_fragments import fragments_of_b
+from qgemm.backends.common.convert.format_fragments import Groups
 from qgemm.backends.common.dsl import warp_mma
 from qgemm.backends.common.dsl.flow import loop
 from qgemm.backends.common.producer.block_scales import StageScales
@@ -17,6 +24,8 @@ from qgemm.backends.sm120 import instructions
 from qgemm.backends.sm120.fragments import LINES, Fragments, Scales
 from qgemm.planner.config.kernel import K_BLOCKS, STRIP_ROWS
 
+_BLOCK = 16  # elements along K, of a 16-bit instruction
+
 NextStage = Callable[[], Any]  # waits for it and gives its index, or None after the last
 
 
@@ -24,17 +33,27 @@ class _WarpMainloop(Mainloop):
     def __init__(self, context: Context, mma_group: MmaGroup) -> None:
         super().__init__(context, mma_group)
         config = context.config
-        # Counted from the first strip.
-        self.rows = range(0, config.mma_group_rows, mma_group.warps * STRIP_ROWS)
-        self.columns = range(0, config.tile[1], LINES)
-        self.elements = [operand.staged for operand in context.desc.arithmetic.operands]
+        # Counted from the first strip. A swapped tile gives each warp one.
+        height = config.tile[1] if config.swap_ab else config.mma_group_rows
+        self.rows = range(0, height, mma_group.warps * STRIP_ROWS)
+        self.columns = range(0, config.in_mma_order(config.tile[:2])[1], LINES)
+        self.first_rows = [mma_group.warp * STRIP_ROWS] if config.swap_ab else list(self.strips)
+        self.elements = [x.staged for x in config.in_mma_order(context.desc.arithmetic.operands)]
         in_fp8 = self.elements[0].narrow_float
         self.unscaled = instructions.multiply_unit_scaled if in_fp8 else warp_mma.multiply
 
     def make_room(self, of_a: int, of_b: int) -> None:
-        a, b = self.context.config.loads
-        self.a = Fragments(self.context, a, self.strips[0], of_a)
+        a, b = self.context.config.in_mma_order(self.context.config.loads)
+        self.a = Fragments(self.context, a, self.first_rows[0], of_a)
         self.b = Fragments(self.context, b, 0, of_b)
+
+    def zeros(self, dtype: Any) -> Accumulator:
+        return Accumulator(len(self.rows), self.columns.stop, dtype).filled()
+
+    def as_strips(self, sums: Accumulator) -> Accumulator:
+        if not self.context.config.swap_ab:
+            return sums
+        return transposed(self.context, self.mma_group, sums, self.first_rows[0])
 
     def run_stages(
         self, work: WorkTile, multiply: Callable[[NextStage], None], issued: Callable[[], None]
@@ -60,8 +79,9 @@ class AccumulatingMainloop(_WarpMainloop):
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
         context, config = self.context, self.context.config
         self.make_room(len(self.rows), len(self.columns))
-        self._scales = [Scales(context, f, list(self.strips)) for f in config.microscale_loads]
-        self._sums = Accumulator(len(self.rows), config.tile[1], sum_type(context.desc)).filled()
+        scale_loads = config.in_mma_order(config.microscale_loads)
+        self._scales = [Scales(context, load, self.first_rows) for load in scale_loads]
+        self._sums = self.zeros(sum_type(context.desc))
         first = self.wait_for_stage()
         self._refill_a(first, 0)
         for index, column in enumerate(self.columns):
@@ -108,7 +128,7 @@ class PromotingMainloop(_WarpMainloop):
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
         self.make_room(K_BLOCKS * len(self.rows), K_BLOCKS)
-        self._totals = Accumulator(len(self.rows), self.context.config.tile[1], Float32).filled()
+        self._totals = self.zeros(Float32)
         first = self.wait_for_stage()
         for block in range(K_BLOCKS):
             self._refill(first, 0, block)
@@ -124,7 +144,7 @@ class PromotingMainloop(_WarpMainloop):
 
     def _stage(self, find_next: NextStage) -> None:
         stage = self.state.index.value
-        factors = [StageScales(self.context, stage, row) for row in self.strips]
+        factors = [StageScales(self.context, stage, row) for row in self.first_rows]
         for first in self.columns[:-1]:
             self._promote(first, factors, stage)
         if factors[0].all_read:
@@ -145,6 +165,32 @@ class PromotingMainloop(_WarpMainloop):
                 self._refill(source, (first + LINES) % self.columns.stop, block)
         for strip, each in enumerate(factors):
             self._totals.promote(strip, first, sums.get(strip), each.at)
+
+
+class DequantMainloop(_WarpMainloop):
+    """Swapped, with narrow weights, which each warp decodes as it multiplies them."""
+
+    def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
+        weights, sums = fragments_of_b(self.context, work, self.first_rows), self.zeros(Float32)
+        self.b = Fragments(self.context, self.context.config.loads[0], 0, len(self.columns))
+        for _ in loop(0, work.k_tiles(self.context.arguments)):
+            weights.look_ahead()
+            stage = self.wait_for_stage()
+            weights.decode(stage, partial(self._stage, sums, stage))
+            self.release(stage)
+            self.state.advance()
+        issued()
+        return sums
+
+    def _stage(self, sums: Accumulator, stage: Any, groups: Groups) -> None:
+        blocks = (a for _, _, fragments in groups for a in fragments)
+        for block in range(self.context.config.tile[2] // _BLOCK):
+            for index, first in enumerate(self.columns):
+                self.b.refill(index, stage, first, block)
+            a = next(blocks)  # while those load
+            for index, first in enumerate(self.columns):
+                for column, b in _halves(self.b[index], first):
+                    sums.put(0, column, self.unscaled(self.elements, sums.get(0, column, 8), a, b))
 
 
 def _halves(fragment: list[Any], first: int) -> list[tuple[int, list[Any]]]:

@@ -7,14 +7,13 @@ from cutlass import Float32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
+from qgemm.backends.common.consumer.transpose import transposed
 from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl.flow import Cell, loop
 from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.work import WorkTile
-from qgemm.backends.sm90.dequant_wgmma import DequantWgmma
-from qgemm.backends.sm90.prologue_wgmma import ByteWgmma, PrologueWgmma
-from qgemm.backends.sm90.transpose import transposed
+from qgemm.backends.sm90.dequant_wgmma import ByteWgmma, DequantWgmma
 from qgemm.backends.sm90.transposing_wgmma import TransposingWgmma
 from qgemm.backends.sm90.wgmma import DSL_TYPES, InlineWgmma, MmaTile, Wgmma
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
@@ -44,7 +43,8 @@ class _WgmmaMainloop(Mainloop):
     def as_strips(self, sums: Accumulator) -> Accumulator:
         if not self.context.config.swap_ab:
             return sums
-        return transposed(self.context, self.mma_group, sums, self.whole.first_row)
+        first_column = self.whole.first_row + (self.mma_group.warp & 3) * STRIP_ROWS
+        return transposed(self.context, self.mma_group, sums, first_column)
 
 
 class AccumulatingMainloop(_WgmmaMainloop):
@@ -75,8 +75,7 @@ class DequantMainloop(_WgmmaMainloop):
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
         stages, state = self.context.stages, self.state
-        kind = PrologueWgmma if self.context.desc.arithmetic.b.program else DequantWgmma
-        wgmma = kind(self.context, self.whole, work)
+        wgmma = DequantWgmma(self.context, self.whole, work)
         sums = Accumulator(self.whole.strips, self.whole.columns, Float32).filled()
         for _ in loop(0, work.k_tiles(self.context.arguments)):
             wgmma.look_ahead()

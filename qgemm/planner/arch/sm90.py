@@ -3,7 +3,6 @@
 from qgemm.errors import PlanError
 from qgemm.frontend.ir.program import Output
 from qgemm.lowering.problem import GemmDesc
-from qgemm.lowering.prologue import blocks_along_k
 from qgemm.planner.config.build import (
     TILE_WIDTHS,
     ArchConfig,
@@ -14,7 +13,6 @@ from qgemm.planner.config.build import (
 )
 from qgemm.planner.config.kernel import (
     COOPERATIVE,
-    K_BLOCK_BYTES,
     LINE_BYTES,
     PINGPONG,
     STRIP_ROWS,
@@ -22,10 +20,15 @@ from qgemm.planner.config.kernel import (
     Role,
     TileConfig,
 )
-from qgemm.planner.config.loads import StageLoads, line_depth, plan_loads
+from qgemm.planner.config.loads import line_depth, plan_loads
 from qgemm.planner.config.roles import BESIDE_ACCUMULATOR, launch_registers, register_roles
-from qgemm.planner.config.smem import ENOUGH_STAGES, MAX_STAGES
-from qgemm.planner.config.split_k import SUM_BYTES
+from qgemm.planner.config.swapped import (
+    fetched_blocks,
+    stages_beside_l1,
+    swapped_depth,
+    transposing_bytes,
+    useful_stages,
+)
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div
 
@@ -42,12 +45,8 @@ SHAPES = {
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 _PINNABLE_CLUSTERS = (*CLUSTERS, (4, 2), (2, 4), (8, 1), (1, 8))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
-_LARGEST_STAGE = 2**21  # multiply-adds, where a stage is deepened to give narrow weights long lines
-_DEEPEST_STAGE = 256  # elements, all of whose fragments are in registers at once
-_MOST_FETCHED_BLOCKS = 16
 _FRAGMENT_ADDRESSES = 8  # registers, with those that put a fragment's words in order
 _TALLEST_ALONE = 128  # rows of a swapped tile that one warpgroup transposes and multiplies
-_STAGES_BESIDE_L1 = 163 << 10  # bytes: L1 has what shared memory leaves of 256 KiB
 
 
 def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
@@ -103,7 +102,7 @@ def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     config = ArchConfig(tile, loads, roles, 4, held, mma_columns, reads, ("consumer",), releases)
     # FP8 in blocks took a seventh longer with the stage that leaves L1 its least size.
     needs_l1 = loads.scales and min(m, n) > WGMMA_ROWS
-    return config._replace(useful_stages=_beside_l1(loads)) if needs_l1 else config
+    return config._replace(useful_stages=stages_beside_l1(loads)) if needs_l1 else config
 
 
 def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
@@ -117,25 +116,11 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
         )
     if m % STRIP_ROWS and m > 32 and arithmetic.a.staged.integer:
         raise PlanError("past 32 rows, WGMMA takes int8 only in multiples of 16")
-    if desc.symmetric or desc.varlen == "k":
-        raise PlanError("a swapped tile takes neither symmetric=True nor varlen='k'")
-    if "shared memory" in (arithmetic.a.decode_at, arithmetic.b.decode_at):
-        raise PlanError(
-            "a swapped tile dequantises only a 4-bit or 8-bit b, and runs a prologue only on b's "
-            "integers, without block scales"
-        )
-    narrow, depth = arithmetic.dequantizes("b"), line_depth(desc)
-    if narrow and not arithmetic.promotes and desc.storage["a"].order == "row":
-        deepest = min(8 * LINE_BYTES // arithmetic.b.bits, _LARGEST_STAGE // (m * n))
-        depth = 1 << deepest.bit_length() - 1
-    parts = n // (warps * STRIP_ROWS)
-    while depth > line_depth(desc) and _is_too_deep(desc, parts, depth):
-        depth //= 2
-    if depth * arithmetic.b.bits < 8 * K_BLOCK_BYTES:
-        raise PlanError(f"this tile would load b in lines of under {K_BLOCK_BYTES} bytes")
+    narrow, parts = arithmetic.dequantizes("b"), n // (warps * STRIP_ROWS)
+    depth = swapped_depth(desc, tiling, parts)
     tile, layers = (m, n, depth), depth // line_depth(desc)
     loads = plan_loads(desc, tile, tiling.cluster, narrow_b=narrow)
-    fragments = narrow * (parts * depth // 4 + 16) + 2 * _fetched_blocks(desc, parts, depth)
+    fragments = narrow * (parts * depth // 4 + 16) + 2 * fetched_blocks(desc, parts, depth)
     held = (parts + arithmetic.promotes) * m // 2 + fragments
     duty = "dequantises B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
     roles = register_roles(desc, loads, 2, held, duty)
@@ -144,32 +129,10 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     releases = stage_releases(tiling, loads, warps)
     return ArchConfig(
         tile, loads, roles, warps, held, m, reads, ("consumer",), releases,
-        useful_stages=_useful_stages(desc, loads),
-        transposing_bytes=8 * n * SUM_BYTES,
+        useful_stages=useful_stages(desc, loads),
+        transposing_bytes=transposing_bytes(n),
     )  # fmt: skip
-
-
-def _fetched_blocks(desc: GemmDesc, strips: int, depth: int) -> int:
-    """The entries of its prologue's `Blocks` that a thread loads for a stage of B."""
-    program = desc.arithmetic.b.program
-    steps = blocks_along_k(program, "b").values() if program else ()
-    return sum(2 * strips * ceil_div(depth, step) for step in steps)
-
-
-def _is_too_deep(desc: GemmDesc, strips: int, depth: int) -> bool:
-    return depth > _DEEPEST_STAGE or _fetched_blocks(desc, strips, depth) > _MOST_FETCHED_BLOCKS
 
 
 def _works_down_columns(output: Output) -> bool:
     return output.axis == 0 or (output.quantized is not None and output.quantized.axis == 0)
-
-
-def _useful_stages(desc: GemmDesc, loads: StageLoads) -> int:
-    """Threads that fetch B's MX or NVFP4 scales need L1 to keep a line for each column."""
-    if desc.arithmetic.swapped.b.scale_at != "registers" or "scales" in loads.names("tma"):
-        return MAX_STAGES
-    return _beside_l1(loads)
-
-
-def _beside_l1(loads: StageLoads) -> int:
-    return min(max(_STAGES_BESIDE_L1 // sum(loads.stage_bytes.values()), ENOUGH_STAGES), MAX_STAGES)

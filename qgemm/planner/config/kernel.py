@@ -1,8 +1,9 @@
 """The part of a plan that a kernel is built from. It holds no sizes, and keys the cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from qgemm.frontend.formats.scales import TILE_COLUMNS, TILE_ROWS
 from qgemm.frontend.ir.program import Columns
@@ -10,8 +11,11 @@ from qgemm.frontend.storage import ALIGNMENT, Order
 from qgemm.lowering.problem import GemmDesc
 from qgemm.values import ceil_div, round_up
 
+T = TypeVar("T")
+
 WARP = 32
 STRIP_ROWS = 16  # of the accumulator, that one warp holds at a time
+WARPGROUP_ROWS = 4 * STRIP_ROWS
 BARRIER_BYTES = 8
 SCALE_BYTES = 4
 DEQUANT_CHUNK = 32  # elements that one thread dequantises at a time
@@ -313,6 +317,10 @@ class KernelConfig:
     @property
     def swap_ab(self) -> bool:
         return self.tiling.layout.swap_ab
+
+    def in_mma_order(self, of_a_and_b: Sequence[T]) -> Sequence[T]:
+        """First that of the operand which gives the instruction its rows."""
+        return of_a_and_b[::-1] if self.swap_ab else of_a_and_b
 
     @property
     def dequantizes_in_registers(self) -> bool:

@@ -59,7 +59,7 @@ def plan_loads(
     a = _load(desc, "a", m, m, depth, cluster[1], False)
     b = _load(desc, "b", b_extent, b_run, depth, 1 if paired else cluster[0], narrow_b)
     a, folds = _with_edge(a, 1), desc.program.accumulator.folds
-    if not paired and all(block == WHOLE for block in folds):
+    if not (paired and folds) and all(block == WHOLE for block in folds):
         b = _with_edge(b, desc.program.accumulator.segments)
     for load, axis in ((a, "N"), (b, "M")):
         if load.by != "tma" and load.sharers > 1:

@@ -4,7 +4,8 @@ Of each 8 codes along K, lane q of a row's four takes 2q and 2q + 1.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from cutlass import Int32, cute
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.convert.affine import affine_pair, side_by_side
 from qgemm.backends.common.convert.dequantize import permute
+from qgemm.backends.common.convert.format_fragments import FormatFragments, Groups, TakeGroups
 from qgemm.backends.common.convert.prologue import Prologue, Stretch
 from qgemm.backends.common.dsl import ptx
-from qgemm.backends.common.dsl.flow import Cell, select
+from qgemm.backends.common.dsl.flow import Cell, either, select
 from qgemm.backends.common.smem import swizzled
 from qgemm.backends.common.work import WorkTile
 from qgemm.frontend.storage import ALIGNMENT
@@ -81,6 +83,28 @@ class _Codes:
 class CodeFragments(_Codes):
     """For 16-bit instructions, four of which make a group."""
 
+    def decode(self, stage: Any, take: TakeGroups) -> None:
+        """Gives `take` the stage's groups, in each of the branches that make them."""
+
+        def branch(masks: bool) -> None:
+            take(self._decode(stage, masks))
+
+        if self.is_safe_past_k:
+            return branch(False)
+        is_whole = self.k + self._depth <= self._context.arguments.sizes.k
+        return either(is_whole, partial(branch, False), partial(branch, True))
+
+    def _decode(self, stage: Any, masks: bool) -> Groups:
+        """While one group is decoded, the next one loads and the last one is multiplied."""
+        first_blocks = range(0, self._depth // _BLOCK, K_BLOCKS)
+        groups = list(product(first_blocks, range(len(self._first_lines))))
+        loads = (self.words(stage, strip, first) for first, strip in groups)
+        stretch, following = self.stretch(), next(loads)
+        for first, strip in groups:
+            words, following = following, next(loads, ())
+            of_block = partial(self.fragment, stretch, words, strip, masks=masks)
+            yield strip, first, map(of_block, range(first, first + K_BLOCKS))
+
     def words(self, stage: Any, strip: int, first_block: int) -> Sequence[Any]:
         """A group's codes: the top row's, and then the bottom one's."""
         size, lane = _BLOCK * self._operand.bits // 8, self._lane
@@ -133,6 +157,14 @@ class CodeFragments(_Codes):
                     pair &= select(left > 8 * eighth + 1, -1, select(left > 8 * eighth, 0xFFFF, 0))
                 fragment.append(pair)
         return fragment
+
+
+def fragments_of_b(
+    context: Context, work: WorkTile, first_lines: Sequence[Any]
+) -> CodeFragments | FormatFragments:
+    """For 16-bit instructions, by B's prologue or by its format alone."""
+    kind = CodeFragments if context.desc.arithmetic.b.program else FormatFragments
+    return kind(context, work, first_lines)
 
 
 class ByteFragments(_Codes):

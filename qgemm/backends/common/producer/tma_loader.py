@@ -81,13 +81,15 @@ class _OperandTile:
         else:
             columns = self._context.desc.program.accumulator
             left = columns.per_segment(arguments.sizes.n) - columns.per_segment(work.column)
+            left -= self._context.first_line(load)
         # In a 2D cluster, only the wait for each peer's box keeps a CTA within a lap of the others.
         least = edge * load.sharers if min(self._context.config.cluster) > 1 else 0
         needed = clamp((left + _SWIZZLE_LINES - 1) & -_SWIZZLE_LINES, least, lines)
         self.is_whole = needed >= lines - _SWIZZLE_LINES
         # The last box overlaps the one before it, and so ends where the lines do.
         self._covered, self._last = uniform(needed), uniform(larger(needed - edge, 0))
-        self._starts = [self._start(first) for first in range(0, load.extent, lines)]
+        own = self._context.first_line(load)
+        self._starts = [self._start(own + first) for first in range(0, load.extent, lines)]
         edge_bytes = ceil_div(needed, edge) * (edge * load.loaded_bytes // lines)
         self.nbytes = select(self.is_whole, self.nbytes, edge_bytes)
 

@@ -7,8 +7,7 @@ from cutlass import Int32, cute
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl import ptx
-from qgemm.planner.arch.sm90 import WGMMA_ROWS
-from qgemm.planner.config.kernel import STRIP_ROWS
+from qgemm.planner.config.kernel import STRIP_ROWS, WARPGROUP_ROWS
 from qgemm.planner.config.split_k import SUM_BYTES
 
 _RUN_BYTES = 8 * SUM_BYTES
@@ -19,13 +18,14 @@ def transposed(
 ) -> Accumulator:
     """Each round trades eight rows for every warp through the epilogue's output buffers.
 
-    A thread then gives up as many registers as it gains.
+    A thread then gives up as many registers as it gains. This warp's sums are of 16 columns from
+    `first_column` on, and any further ones lie a warpgroup's rows apart.
     """
     config, lane = context.config, ptx.lane_index()
     strips, takers = Accumulator(config.strips, config.tile[1], sums.dtype), config.epilogue_warps
     pitch, each = strips.columns * SUM_BYTES, config.output_bytes
     buffer = context.memory.address("output slots") + group.number * takers * each
-    column = first_column + (group.warp & 3) * STRIP_ROWS + (lane >> 2)
+    column = first_column + (lane >> 2)
     giving = buffer + _offset(2 * (lane & 3), column, pitch)
     taking = buffer + group.warp * each + _offset(lane >> 2, 2 * (lane & 3), pitch)
     cute.arch.cp_async_bulk_wait_group(0, read=True)  # the last tile's stores have left the buffers
@@ -56,6 +56,6 @@ def _give(sums: Accumulator, first_row: int, address: Any, beyond: int, pitch: i
     for part in range(sums.strips):
         for i, value in enumerate(sums.get(part, first_row, 8)):
             run, row = divmod(i, 2)
-            offset = beyond + row * pitch + part * WGMMA_ROWS * SUM_BYTES
+            offset = beyond + row * pitch + part * WARPGROUP_ROWS * SUM_BYTES
             place = (address ^ (run ^ row) * _RUN_BYTES) + offset
             ptx.store_shared(place, SUM_BYTES, [value.bitcast(Int32)])
