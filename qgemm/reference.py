@@ -158,9 +158,8 @@ def _operand(call: Call, operand: Operand) -> tuple[Tensor, Tensor | None]:
         result = result.to(dtypes.from_name(stated))
     result = result.to(values.dtype if exact else sixteen_bit_type(call.operands).dtype)
     if operand.name == "a" and call.spec.gather:  # an index out of range still adds nothing
-        shape = (1, -1) if call.spec.varlen == "k" else (-1, 1)
-        tokens = operand.shape(call.arguments["a"])[-1 if call.spec.varlen == "k" else -2]
-        result = torch.where(_gathered(call, result.new_ones(tokens).view(shape)) > 0, result, 0)
+        index, tokens = call.arguments["a_index"][..., None], call.arguments["a"].shape[-2]
+        result = torch.where((index >= 0) & (index < tokens), result, 0)
     return result, None
 
 

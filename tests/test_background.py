@@ -100,6 +100,8 @@ assert own == kernels[-1:] and not cache.is_saved(kernels[-2])
 @pytest.mark.parametrize("end", ["kill", "kill at once", "interrupt", "_exit after a fork"])
 def test_it_ends_with_its_process(start, tmp_path, end):
     user = start(f"""
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 for kernel in kernels:
     background.compile_later(kernel)
 if {end != "kill at once"}:

@@ -19,6 +19,7 @@ from qgemm.serialization.bench import decode
 def small(monkeypatch):
     monkeypatch.setattr(cases, "DEVICE", "cpu")
     monkeypatch.setattr(timing, "_PAST_L2_BYTES", 100e3)
+    monkeypatch.setattr(timing, "_MODEL_BYTES", 50e3)
     tables = {
         "tokens": {"counts": [1, 16, 160], "layers": [[64, 32], [128, 64]]},
         "fp8_block": {"counts": [16, 32], "layers": [[256, 512]]},
@@ -56,7 +57,7 @@ def test_a_layers_counts_share_weights_that_exceed_l2(small):
         {t["b"].data_ptr() for t in timing.input_sets(case)}
         for case in select_cases(["tokens.64x32.1", "tokens.64x32.16"])
     )
-    assert len(one) == 25 and len(more) == 20 and more < one
+    assert len(one) == 25 and more == one
 
 
 def test_constant_b_takes_the_small_counts(small, monkeypatch):

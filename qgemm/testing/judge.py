@@ -60,6 +60,7 @@ class Trial:
         program, template = self.plan.problem.program, self.case.subject.template
         expected = _expected(self.case.spec, program, self.originals)
         narrow = all(template.element(name).narrow_float for name in "ab")
+        narrow |= _has_prologue(self.case.spec)  # whose values may round the other way
         for i, output in enumerate(program.outputs):
             pair, noise = [actual[i], expected[i]], _NARROW_NOISE if narrow else _NOISE
             if how := output.quantized:
@@ -84,10 +85,15 @@ def on_cpu(tensor: Tensor) -> Tensor:
     return bits(tensor).cpu().view(tensor.dtype)
 
 
+def _has_prologue(spec: qgemm.Spec) -> bool:
+    return spec.a_prologue is not None or spec.b_prologue is not None
+
+
 def _expected(spec: qgemm.Spec, program: Program, tensors: Mapping[str, Any]) -> list[Tensor]:
-    """In float64, except that narrow operands are multiplied in fp32."""
+    """In float64, except for narrow operands and a prologue's, which must be rounded to 16 bits."""
     wide = dict(tensors)
-    if all(dtypes.name_of(tensors[name].dtype) in dtypes.FLOATS for name in "ab"):
+    floats = all(dtypes.name_of(tensors[name].dtype) in dtypes.FLOATS for name in "ab")
+    if floats and not _has_prologue(spec):
         wide |= {name: tensors[name].double() for name in "ab"}
     if tensors["out"]:
         wide["out"] = tuple(
