@@ -167,7 +167,7 @@ def _experts_case(
         read = (up.nbytes + down.nbytes) // experts * len(t["ids"].unique())
         return t | {"read": torch.empty(read, dtype=torch.uint8, device="meta")}
 
-    def through(layer: str, t: Tensors) -> Tensor:
+    def through(layer: str, t: Any) -> Tensor:
         return t[layer](t["x"], t["ids"], t["weights"])
 
     def by_torch(t: Tensors) -> Tensor:

@@ -89,7 +89,7 @@ class RowPasses:
         launch: Callable[[int, Mapping[str, Any]], Sequence[Tensor]],
     ) -> list[Tensor]:
         """The call's outputs. `launch` runs the pass of that number on its arguments."""
-        known, outputs = dict(tensors), {}
+        known, outputs = dict(tensors), dict[int, Tensor]()
         for number, sweep in enumerate((self._first, *(x.sweep for x in self.later))):
             results = launch(number, self._arguments(number, known) if number else tensors)
             if sweep.block:

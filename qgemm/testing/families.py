@@ -37,7 +37,7 @@ _FP8_BLOCKS: dict[str, Any] = {"a": E4M3, "a_scale": "1x128", "b_scale": "128x12
 _MX: dict[str, Any] = {"a_scale": "mx", "b_scale": "mx"}
 _NVFP4: dict[str, Any] = {"a": "e2m1", "a_scale": "nvfp4", "b_scale": "nvfp4"}
 _MXFP4_WEIGHT: dict[str, Any] = {"b": "e2m1", "b_scale": "mx"}
-_INT4 = {"b": "u4_fragments"} | with_prologue("b", symmetric_codes)
+_INT4: dict[str, Any] = {"b": "u4_fragments"} | with_prologue("b", symmetric_codes)
 _LINEAR = {"alpha": 0.5, "beta": Wanted(FP32), "c": Wanted(), "bias": Wanted(per_group=True)}
 _BLOCKED = {"kind": "mx", "element": E4M3, "gated": True, "layout": "blocked"}
 _TEMPLATES = {

@@ -69,6 +69,9 @@ class PackedExperts(PackedModule):
     The gate's rows are the first half of `gate_up`, or with `interleaved` its even rows.
     """
 
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+
     def __init__(
         self,
         gate_up: PackedWeight,
@@ -82,11 +85,8 @@ class PackedExperts(PackedModule):
         super().__init__()
         self.hold("gate_up", gate_up)
         self.hold("down", down)
-        if len(down.shape) != 3 or gate_up.shape != (
-            down.shape[0],
-            2 * down.shape[2],
-            down.shape[1],
-        ):
+        sizes = down.shape
+        if len(sizes) != 3 or gate_up.shape != (sizes[0], 2 * sizes[2], sizes[1]):
             raise SpecError(
                 f"gate_up has shape {tuple(gate_up.shape)} and down has {tuple(down.shape)}; they "
                 "need (experts, 2 * inner, hidden) and (experts, hidden, inner)"

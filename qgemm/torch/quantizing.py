@@ -37,7 +37,7 @@ def tracked_quantize(x: Tensor, *options: Any) -> tuple[Tensor, ...]:
 
         return call_in_graph(tracked_quantize, x, *options)
     launch = _quantize_by_operator if is_traced((x, *options)) else launch_quantize
-    results = run_quantize(x, *options, launch=launch)  # type: ignore[misc]
+    results = run_quantize(x, *options, launch=launch)
     pairs = int(results[0].dtype == torch.float4_e2m1fn_x2)  # packed elements are never tracked
     return *results[:pairs], *_tied(results[pairs:], [x], _QUANTIZE_REFUSAL)
 

@@ -32,7 +32,7 @@ def form_key(name: str, axis: int) -> str:
 
 
 def can_quantize(program: Program, output: Output, n: Any) -> bool:
-    """Whether a tile can hold whole blocks of that output's rows, given n columns of accumulator."""
+    """Whether a tile holds whole blocks of that output's rows, for an accumulator of width n."""
     columns, folds = output.columns, {block for x in program.widths for block in x.folds}
     step = shift(_QUANTIZER.kind.block, len(columns.folds) - columns.exponent)
     halves_are_whole = not folds or (folds == {WHOLE} and known(n % step == 0))

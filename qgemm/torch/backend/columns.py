@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -41,7 +41,7 @@ def split_of(wide: Frame, shape: Shape, dim: int, part: slice) -> Split | None:
         if block == size and taken == range(side, size, 2):
             return Split(dim, side, ql.split_pairs, ql.join_pairs)
         if taken == range(side * size // 2, (side + 1) * size // 2):
-            halves = {"block": block if position else None}
+            halves: dict[str, Any] = {"block": block if position else None}
             split, join = partial(ql.split_halves, **halves), partial(ql.join_halves, **halves)
             return Split(dim, side, split, join)
     return None

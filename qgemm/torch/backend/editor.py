@@ -80,7 +80,7 @@ class Editor:
 
     def hoist(self, node: Node) -> None:
         """Moves whatever `node` needs from after it to just before it."""
-        late, pending = set(), [node]
+        late, pending = set[Node](), [node]
         while pending:
             found = {x for x in pending.pop().all_input_nodes if x > node} - late
             late |= found

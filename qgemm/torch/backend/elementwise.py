@@ -87,8 +87,9 @@ def rounded(value: ql.Value, dtype: torch.dtype) -> ql.Value:
 
 def evaluate(node: Node, values: Mapping[Node, ql.Value]) -> ql.Value:
     """In fp32, as Inductor does. Only casts and comparisons round."""
-    arguments: Any = map_arg(node.args, values.__getitem__)
-    keywords: Any = map_arg(node.kwargs, values.__getitem__)
+    look_up: Any = values.__getitem__
+    arguments: Any = map_arg(node.args, look_up)
+    keywords: Any = map_arg(node.kwargs, look_up)
     if op_of(node).removeprefix("aten.") in _COMPARISONS:
         arguments = _as_compared(node, arguments)
     result = lift(_MEANINGS[op_of(node)](*arguments, **keywords))
@@ -99,6 +100,9 @@ def evaluate(node: Node, values: Mapping[Node, ql.Value]) -> ql.Value:
 
 def _as_compared(node: Node, values: list[Any]) -> list[ql.Value]:
     """torch compares in the operands' common dtype, so 0.1 equals a bf16 0.1."""
-    given = [value_of(x) if is_tensor(x) else 0 if isinstance(x, Node) else x for x in node.args]
+    operands: Any = node.args
+    given: Any = [
+        value_of(x) if is_tensor(x) else 0 if isinstance(x, Node) else x for x in operands
+    ]
     dtype = torch.result_type(*given)
     return [rounded(lift(x), dtype) if dtype.is_floating_point else lift(x) for x in values]

@@ -40,7 +40,7 @@ def _defined_past_groups(region: Region) -> set[Term]:
 
     A graph may mask those rows, so a value that follows a mask must be zero where the product is.
     """
-    zero, masked = {region.root.node}, set()
+    zero, masked = {region.root.node}, set[Term]()
     for term in in_order(list(region.members.values())):
         node, op = term.node, op_of(term.node)
         given = node.args[0] if op == "aten.cat" else node.args

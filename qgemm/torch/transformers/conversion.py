@@ -9,6 +9,7 @@ from qgemm.environment import log
 from qgemm.errors import SpecError
 from qgemm.torch.modules import Linear
 from qgemm.torch.transformers.adapters import base_layer
+from qgemm.torch.transformers.angles import RotaryEmbedding
 from qgemm.torch.transformers.attention import Attention
 from qgemm.torch.transformers.experts import Experts
 from qgemm.torch.transformers.head import CausalLM
@@ -18,6 +19,7 @@ from qgemm.torch.transformers.mlp import MLP
 from qgemm.torch.transformers.norm import RMSNorm
 from qgemm.torch.transformers.packing import check_format, pack
 from qgemm.torch.transformers.projection import Stacking
+from qgemm.torch.transformers.router import Router
 from qgemm.torch.transformers.saving import PreTrained
 from qgemm.torch.transformers.stock import Converted, convert, mixin_for, objection
 
@@ -26,6 +28,8 @@ Model = TypeVar("Model", bound=nn.Module)
 # A class takes the first that matches its name.
 _MIXINS = (
     RMSNorm,
+    RotaryEmbedding,
+    Router,
     MLP,
     LatentAttention,
     Attention,

@@ -42,7 +42,7 @@ class DeferredLogits(Tensor):
     def tolist(self) -> Any:
         return self.compute().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.compute())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
