@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qgemm
-from qgemm.bench import cases, first_step, packed, prepare, report, timing, tokens
+from qgemm.bench import cases, first_step, packed, prepare, reducing, report, timing, tokens
 from qgemm.bench.decoder import Decoder
 from qgemm.bench.families import select_cases
 from qgemm.cli import main
@@ -117,6 +117,15 @@ def test_w4_has_each_comparison_and_leaves_out_a_peer_that_fails(untimed, monkey
         "w4.experts.tiny": 3, "route.tiny": 2,
     }  # fmt: skip
     assert rows["w4.int4.64x256.1"]["bytes"] == 2 * 256 + 64 * (128 + 2 * 2) + 2 * 64
+
+
+def test_each_reduction_agrees_with_its_peer(untimed, monkeypatch):
+    sizes = {"m": 24, "n": 96, "k": 128}
+    more = {"qk_norm": {"head_dim": 32, "columns": 64}, "topk": {"top": 5}}
+    table = {name: sizes | more.get(name, {}) for name in cases.WORKLOADS["reduce"]}
+    monkeypatch.setitem(cases.WORKLOADS, "reduce", table)
+    monkeypatch.setattr(reducing, "compiled", lambda function: function)
+    assert report.run_benchmark(["reduce"], 1, False, None) and len(untimed) >= 4
 
 
 def test_both_decoders_have_the_same_gradients():

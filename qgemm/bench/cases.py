@@ -19,6 +19,9 @@ Contender = Callable[[Tensors], Tensor]
 
 WORKLOADS = tomllib.loads(resources.files(__package__).joinpath("workloads.toml").read_text())
 DEVICE = "cuda"
+_PLAIN = Spec()
+# A baseline that shows what an epilogue costs.
+BARE = (("qgemm_plain", lambda t: qgemm.matmul(_PLAIN, a=t["a"], b=t["b"])),)
 
 
 class BenchCase(NamedTuple):

@@ -13,6 +13,7 @@ import qgemm
 import qgemm.language as ql
 from qgemm import Spec, epilogues
 from qgemm.bench.cases import (
+    BARE,
     WORKLOADS,
     BenchCase,
     Contender,
@@ -70,11 +71,10 @@ def fused_cases() -> Iterator[BenchCase]:
     def by_torch(t: Tensors) -> Tensor:
         return compiled(_activate)(torch.addmm(t["bias"], t["a"], t["b"]), t["residual"])
 
-    plain = (("qgemm_plain", lambda t: qgemm.matmul(Spec(), a=t["a"], b=t["b"])),)
     spec = Spec(epilogue=_gelu_residual)
     for name, (m, n, k) in WORKLOADS["fused"].items():
         flops, inputs = 2 * m * n * k, partial(make, m, n, k)
-        yield BenchCase(f"fused.{name}", flops, inputs, spec, {"torch": by_torch}, baselines=plain)
+        yield BenchCase(f"fused.{name}", flops, inputs, spec, {"torch": by_torch}, baselines=BARE)
 
 
 def symmetric_cases() -> Iterator[BenchCase]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
-from qgemm.bench import dense, experts, layouts, narrow, packed, sampling, tokens
+from qgemm.bench import dense, experts, layouts, narrow, packed, reducing, sampling, tokens
 from qgemm.bench.cases import BenchCase
 from qgemm.errors import Error
 
@@ -32,6 +32,7 @@ FAMILIES |= {
     "route": packed.route_cases,
     "layouts": layouts.layouts_cases,
     "block_scaled": narrow.block_scaled_cases,
+    "reduce": reducing.reduce_cases,
     "sample": sampling.sample_cases,
     "dropout": sampling.dropout_cases,
 }

@@ -10,11 +10,8 @@ from torch import Tensor
 import qgemm
 import qgemm.language as ql
 from qgemm import Spec
-from qgemm.bench.cases import WORKLOADS, BenchCase, Tensors, compiled, operands, randn
+from qgemm.bench.cases import BARE, WORKLOADS, BenchCase, Tensors, compiled, operands, randn
 from qgemm.torch.sampling import SAMPLE, linear_sample
-
-_PLAIN = Spec()
-_BARE = (("qgemm_plain", lambda t: qgemm.matmul(_PLAIN, a=t["a"], b=t["b"])),)
 
 
 def _sure_head(m: int, n: int, k: int, temperature: float) -> Tensors:
@@ -41,7 +38,7 @@ def sample_cases() -> Iterator[BenchCase]:
         for label, temperature in (("greedy", 0.0), ("temperature_1", 1.0)):
             make = partial(_sure_head, m, n, k, temperature)
             case = BenchCase(f"sample.{name}.{label}", 2 * m * n * k, make, SAMPLE, peers, ours)
-            yield case._replace(baselines=_BARE, streams_weights=True)
+            yield case._replace(baselines=BARE, streams_weights=True)
 
 
 @qgemm.epilogue
@@ -63,4 +60,4 @@ def dropout_cases() -> Iterator[BenchCase]:
     spec = Spec(epilogue=_dropout_residual)
     for name, (m, n, k) in WORKLOADS["dropout"].items():
         inputs = partial(make, m, n, k)
-        yield BenchCase(f"dropout.{name}", 2 * m * n * k, inputs, spec, peers, baselines=_BARE)
+        yield BenchCase(f"dropout.{name}", 2 * m * n * k, inputs, spec, peers, baselines=BARE)

@@ -27,8 +27,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="by default dense, skinny, swiglu, fused, symmetric, moe, fp8, narrow, skewed, "
         "masked, combine, invariant and scaling; on request tokens, constant_b, fp8_block, "
-        "w4, route, layouts, block_scaled, layers, models, first_step and host. "
-        "tokens.4096x4096 or 'tokens.*.16' names some cases",
+        "w4, route, layouts, block_scaled, reduce, sample, dropout, layers, models, first_step "
+        "and host. tokens.4096x4096 or 'tokens.*.16' names some cases",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the products there")
     parser.add_argument("--runs", type=count, default=3, help="report the median of this many")
