@@ -232,7 +232,10 @@ def test_a_routers_product_chooses_in_inference(family, changes):
     with torch.no_grad(), launches() as calls:
         ours, stock = ((block.router if family == "gpt_oss" else block.gate)(x) for block in blocks)
     assert [call.epilogue.name for call in calls] == ["top_logits"]
-    torch.testing.assert_close(ours, stock, rtol=0.02, atol=0.01)
+    # Rounded logits can tie, and torch breaks a tie either way.
+    chosen = [(z, shares, z.gather(1, ids)) for z, shares, ids in (ours, stock)]
+    torch.testing.assert_close(*chosen, rtol=0.02, atol=0.01)
+    assert torch.equal(chosen[0][2], ours[0].topk(2).values)
 
 
 def test_trainer(tmp_path):

@@ -203,9 +203,10 @@ def test_the_sanitizer_goes_on_after_a_fault_and_gives_up_on_a_hang(tmp_path, mo
     lines = re.findall(r"(?m)^(\w+) +racecheck pass/(\S+) *(.*)", capsys.readouterr().out)
     assert lines == [
         ("FAILED", "quantize", "Invalid read"),
+        ("clean", "quantize-blocked", ""),
         ("clean", "quantize-ragged", ""),
         ("FAILED", "dequantize", "timed out after 1 s"),
-        ("FAILED", "combine", "it was not reached"),
+        *(("FAILED", name, "it was not reached") for name in ("combine", "route", "route-many")),
     ]
 
 

@@ -83,9 +83,13 @@ def test_every_spec_field_has_a_flag(capsys):
         "fp32 --a-scale mx --b-scale mx --scale-layout blocked --epilogue gelu --batch-invariant "
         "--gather --json"
     )
+    prologues = (
+        "--a-prologue qgemm.testing.prologues:modulated --b-dtype u4 --arg zero:int8 "
+        "--b-prologue qgemm.testing.prologues:shifted_codes --constant-b --json"
+    )
     reached = set()
-    for more in ("--varlen m --groups 4 --scatter", "--symmetric"):
-        assert main([*SIZES, *flags.split(), *more.split()]) == 0
+    for line in (f"{flags} --varlen m --groups 4 --scatter", f"{flags} --symmetric", prologues):
+        assert main([*SIZES, *line.split()]) == 0
         spec = qgemm.Plan.from_json(capsys.readouterr().out).problem.spec
         reached |= {name for name, v in vars(spec).items() if v != getattr(qgemm.Spec(), name)}
     assert reached == set(vars(qgemm.Spec()))

@@ -9,6 +9,7 @@ import pytest
 import torch
 from golden import cases
 from harness import as_tuple
+from training import assert_near
 
 import qgemm
 from qgemm import Plan
@@ -89,7 +90,12 @@ def test_a_module_opens_whole_and_from_its_state(release, name):
     for module in (whole, loaded, pickle.loads(pickle.dumps(whole))):
         result = module(*inputs)
         gradients = torch.autograd.grad(result.sum(), list(module.parameters()))
-        assert_same((result, *gradients), torch.load(release / "module_results.pt")[name])
+        stored = torch.load(release / "module_results.pt")[name]
+        assert_same(result, stored[0])
+        if "fp8" in name:  # 0.1.0 took a weight's gradient from unquantised operands
+            assert_near(dict(enumerate(gradients)), dict(enumerate(stored[1:])), 0.05)
+        else:
+            assert_same(gradients, stored[1:])
 
 
 @each(

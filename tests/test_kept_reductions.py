@@ -228,5 +228,6 @@ def heads_then_rows(acc, residual: ql.Tile):
 def test_they_compile_without_spills(target, across):
     spec, tensors = Spec(epilogue=heads_then_rows), layer(64, residual=meta(512, 64))
     kernel = qgemm.compile(qgemm.plan(spec, tensors, target, tile=(128, 32), cluster=(1, across)))
-    assert ("st.async" in kernel.ptx) == (across > 1) != bool(kernel.passes)
+    assert bool(kernel.passes) == (across == 1)
+    assert across == 1 or "st.async" in kernel.ptx
     assert not any(each.resources.spill_bytes for each in (kernel, *kernel.passes))

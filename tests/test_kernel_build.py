@@ -33,7 +33,10 @@ def test_any_name_of_an_epilogue_makes_a_symbol():
 
     odd.__name__ = '<größe"; x>'
     plan = qgemm.plan(Spec(epilogue=qgemm.epilogue(odd)), SQUARE, tile=(64, 16))
-    assert entries(qgemm.compile(plan).ptx) == ["qgemm_sm90_gr_e_x_64x16", "qgemm_finalize_sum"]
+    assert sorted(entries(qgemm.compile(plan).ptx)) == [
+        "qgemm_finalize_sum",
+        "qgemm_sm90_gr_e_x_64x16",
+    ]
 
 
 def test_a_pass_is_named_for_its_function():

@@ -61,7 +61,8 @@ def test_a_stored_plan_is_refitted_to_the_device(sms, pins, monkeypatch):
     monkeypatch.setattr(problems, "build_problem", lambda *_: placed)
     monkeypatch.setattr(planning, "Launch", lambda plan, *_: plan)
     monkeypatch.setattr(device, "target_of", lambda _: replace(TARGETS["h200"], sms=sms))
-    fitted = planning.prepare_launch(SimpleNamespace(device=torch.device("cuda", 0)), plan)
+    call = SimpleNamespace(device=torch.device("cuda", 0), functions={})
+    fitted = planning.prepare_launch(call, plan)
     usable = min(sms, pins.get("max_sms", sms))
     assert 0.7 * usable <= fitted.clusters * fitted.config.cluster_size <= usable
     assert fitted.config == plan.config and (fitted is plan) == (sms == 132)

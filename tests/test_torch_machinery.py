@@ -151,7 +151,8 @@ def test_a_whole_model_compiles_once_for_every_token_count(fp8):
     for tokens in (9, 21, 50):
         eager = parameter_gradients(model, model, tokens)
         assert_near(parameter_gradients(model, fast, tokens), eager, 1e-5)
-    assert backend.frame_count == 1
+    # Dynamo drops its first trace, once it finds that the loss's floats must be constants.
+    assert sum(bool(module.graph.nodes) for module in backend.graphs) == 1
 
 
 def test_inductor_takes_the_operators():

@@ -1,4 +1,4 @@
-"""An epilogue and its arguments, as the command line names them."""
+"""An epilogue, the prologues and their arguments, as the command line names them."""
 
 import ast
 import contextlib
@@ -26,6 +26,16 @@ _FLAG_WORDS = ConfigParser.BOOLEAN_STATES  # true, yes, on and 1, and their oppo
 
 
 def read_epilogue(text: str) -> Epilogue:
+    return qgemm.epilogue(_function(text))
+
+
+def read_prologue(text: str | None) -> Epilogue | None:
+    if text is not None and not text.rpartition(":")[0]:
+        raise SpecError(f"the prologue {text!r} needs to be module:function or file.py:function")
+    return None if text is None else qgemm.prologue(_function(text))
+
+
+def _function(text: str) -> Any:
     source, _, name = text.rpartition(":")
     if source:
         namespace = _load(source)
@@ -34,7 +44,7 @@ def read_epilogue(text: str) -> Epilogue:
     if name not in namespace:
         where = source or "qgemm.epilogues (name your own as module:function)"
         raise SpecError(f"there is no {name!r} in {where}{suggestion(name, namespace)}")
-    return qgemm.epilogue(namespace[name])
+    return namespace[name]
 
 
 def _load(source: str) -> dict[str, Any]:
@@ -54,17 +64,18 @@ def _load(source: str) -> dict[str, Any]:
 def read_arguments(
     epilogue: Epilogue, texts: Sequence[str], template: ProductTemplate
 ) -> dict[str, Any]:
-    """Those that were named, and a stand-in for each other one that the epilogue needs."""
+    """Those that were named, and a stand-in for each other one that a function needs."""
     usual = Wanted(template.a if template.a in dtypes.FLOATS else "bfloat16")
-    named = dict(_argument(epilogue, text, usual) for text in texts)
-    needed = {
-        name: role
-        for name, (role, default) in epilogue.parameters.items()
-        if default is inspect.Parameter.empty and name not in named
-    }
-    for name, role in needed.items():
-        if role == "constexpr":
-            raise SpecError(f"the epilogue {epilogue.name} needs --arg {name}=VALUE")
+    prologues: list[Any] = [template.spec.a_prologue, template.spec.b_prologue]
+    functions = [epilogue, *filter(None, prologues)]
+    named = dict(_argument(functions, text, usual) for text in texts)
+    needed = {}
+    for function in functions:
+        for name, (role, default) in function.parameters.items():
+            if default is inspect.Parameter.empty and name not in named:
+                if role == "constexpr":
+                    raise SpecError(f"the {function.noun} {function.name} needs --arg {name}=VALUE")
+                needed[name] = role
     floats = {name: 1.0 if role == "scalar" else usual for name, role in needed.items()} | named
     integers = floats | {n: Wanted("int64") for n, role in needed.items() if role == "per_row"}
     for arguments in (floats, integers):  # a vector that indexes a table cannot be floats
@@ -96,20 +107,22 @@ def _value(name: str, text: str, default: Any) -> Any:
     return text
 
 
-def _argument(epilogue: Epilogue, text: str, usual: Wanted) -> tuple[str, Any]:
+def _argument(functions: Sequence[Epilogue], text: str, usual: Wanted) -> tuple[str, Any]:
     head, has_value, value = text.partition("=")
     name, *traits = head.split(":")
-    if name not in epilogue.parameters:
-        raise SpecError(
-            f"--arg {name}: the epilogue {epilogue.name} takes "
-            f"{', '.join(epilogue.keys) or 'no arguments'}{suggestion(name, epilogue.keys)}"
+    owner = next((x for x in functions if name in x.parameters), None)
+    if owner is None:
+        taken = (
+            f"the {x.noun} {x.name} takes {', '.join(x.keys) or 'no arguments'}" for x in functions
         )
-    role, default = epilogue.parameters[name]
+        keys = [key for function in functions for key in function.keys]
+        raise SpecError(f"--arg {name}: {'; '.join(taken)}{suggestion(name, keys)}")
+    role, default = owner.parameters[name]
     if has_value and traits:
         raise SpecError(f"--arg {text}: {head} names a tensor, which takes no value")
     if has_value:
         return name, _value(name, value, default)
-    if name in epilogue.constexprs:
+    if name in owner.constexprs:
         if traits or type(default) in (int, float, str):
             raise SpecError(f"--arg {text}: {name} is a ql.constexpr; write {name}=VALUE")
         return name, True

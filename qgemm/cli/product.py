@@ -6,17 +6,17 @@ from dataclasses import fields, replace
 from typing import Any
 
 import qgemm
-from qgemm.cli.epilogue import DTYPES, read_arguments, read_epilogue
+from qgemm.cli.epilogue import DTYPES, read_arguments, read_epilogue, read_prologue
 from qgemm.cli.values import count, pair, size
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats.elements import NARROW, find_element
+from qgemm.frontend.formats.elements import NARROW, UNSIGNED, find_element
 from qgemm.frontend.formats.scale_kinds import SCALE_KINDS
 from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES
 from qgemm.planner.pins import Pins
 from qgemm.testing.template import ProductTemplate, Sizes, meta_outputs, meta_tensors
 
 _NARROW = [x.alias or x.name for x in sorted(NARROW, key=lambda x: x.packed)]
-_ELEMENTS = ("bf16", "fp16", "fp32", *_NARROW)
+_ELEMENTS = ("bf16", "fp16", "fp32", *_NARROW, *(x.name for x in UNSIGNED))
 _LAYOUTS = ("row", "col")
 _SPEC_FLAGS = (
     "a_layout", "b_layout", "out_layout", "varlen", "gather", "scatter", "a_scale", "b_scale",
@@ -39,6 +39,7 @@ def add_product(parser: argparse.ArgumentParser, required: bool = True) -> None:
     for name, usual, ragged in (("a", "row", "col"), ("b", "col", "row")):
         add(f"--{name}-dtype", choices=_ELEMENTS)
         add(f"--{name}-scale", choices=tuple(SCALE_KINDS))
+        add(f"--{name}-prologue", metavar="NAME", help="module:function or file.py:function")
         add(f"--{name}-layout", choices=_LAYOUTS, help=f"default: {usual}; {ragged} for --varlen k")
     add("--scale-layout", choices=("plain", "blocked"), default="plain")
     add("--out-dtype", choices=DTYPES)
@@ -57,7 +58,7 @@ def add_product(parser: argparse.ArgumentParser, required: bool = True) -> None:
         action="append",
         default=[],
         metavar="NAME[=VALUE]",
-        help="an argument of the epilogue: halves=True, bias, or c:fp32:col",
+        help="an argument of a function: halves=True, bias, or c:fp32:col",
     )
 
     add = parser.add_argument_group("tensors").add_argument
@@ -92,6 +93,7 @@ def _read_template(options: argparse.Namespace) -> ProductTemplate:
     out_dtype = options.out_dtype and dtypes.from_name(DTYPES[options.out_dtype])
     epilogue = read_epilogue(options.epilogue)
     flags = {name: getattr(options, name) for name in _SPEC_FLAGS}
+    flags |= {key: read_prologue(getattr(options, key)) for key in ("a_prologue", "b_prologue")}
     template = ProductTemplate.of(a, b, **flags, out_dtype=out_dtype, epilogue=epilogue)
     arguments = read_arguments(epilogue, options.arg, template)
     if options.expected_rows is not None:

@@ -8,6 +8,7 @@ from itertools import permutations
 from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.epilogue import TracedEpilogue
+from qgemm.frontend.formats import dtypes
 from qgemm.frontend.ir.program import ARGUMENTS, WHOLE, Node, Program
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import Copy, Storage
@@ -67,7 +68,8 @@ class GemmDesc:
         if form is None or b.program is None:
             return None
         zero = None if form.zero is None else self.dtype_of(b.program.nodes[form.zero])
-        small_zero = form.constant_zero(b.program) is not None or zero in ("int8", "uint8")
+        is_byte = zero is not None and zero in dtypes.INTEGERS and dtypes.BYTES[zero] == 1
+        small_zero = form.constant_zero(b.program) is not None or is_byte
         # Any other scale is split in two, whose smaller part needs bf16's range.
         same_type = self.dtype_of(b.program.nodes[form.scale]) == b.staged.name
         return form if small_zero and (same_type or b.staged.exponent_bits == 8) else None

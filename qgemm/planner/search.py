@@ -210,7 +210,8 @@ def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -
     # A tile whose epilogue would spill registers, or has no room for its inputs, is a last resort.
     legal = [b for b in legal if b.staging.load_buffer_bytes] or legal
     legal = [b for b in legal if b.registers_needed <= b.role["consumer"].registers] or legal
-    legal = [b for b in legal if b.stages > 2] or legal  # two stages hide too little latency
+    if target.arch != "sm120":  # whose shared memory holds only two stages of its best tiles
+        legal = [b for b in legal if b.stages > 2] or legal  # two hide too little latency
     return Candidates.of(_quick_to_compile(legal))
 
 

@@ -120,6 +120,13 @@ def target_of(index: int) -> Target:
     return describe_gpu(gpu.name, capability, sms, gpu.total_memory, _figures(index))
 
 
+def target_for(place: torch.device) -> Target:
+    """Tensors that are on no GPU are planned for an H100."""
+    if place.type == "cuda" and torch.cuda.is_available():
+        return target_of(place.index or 0)
+    return TARGETS["h100"]
+
+
 def local_gpu() -> Target:
     if not torch.cuda.is_available():
         raise DeviceError("no GPU was found")

@@ -6,7 +6,7 @@ from qgemm.frontend.call import Call
 from qgemm.lowering.prints import without_prints
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
-from qgemm.planner.target import TARGETS, find_target
+from qgemm.planner.target import find_target
 from qgemm.runtime import device
 from qgemm.runtime.ahead import note_token_count
 from qgemm.runtime.launch import Launch
@@ -22,10 +22,7 @@ def _logged(plan: Plan) -> Plan:
 
 
 def plan_call(call: Call, target: str | None, pins: Pins) -> Plan:
-    if target is not None:
-        gpu = find_target(target)
-    else:
-        gpu = device.target_of(call.device.index) if call.device.type == "cuda" else TARGETS["h100"]
+    gpu = device.target_for(call.device) if target is None else find_target(target)
     return _logged(choose_plan(choose_problem(call, gpu, pins)[0], gpu, pins))
 
 

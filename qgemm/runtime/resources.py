@@ -45,9 +45,7 @@ def read_sass(cubin: bytes) -> str:
 
 def read_resources(cubin: bytes, dynamic_smem_bytes: int) -> Resources:
     report = _inspect(cubin, "cuobjdump", "--dump-resource-usage")
-    # A finalize kernel may share the cubin; the product is the one with the most registers.
-    registers, stack, shared = max(
-        tuple(map(int, found))
-        for found in re.findall(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
-    )
+    kernels = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
+    main = next(found for name, *found in kernels if not name.startswith("qgemm_finalize"))
+    registers, stack, shared = map(int, main)
     return Resources(registers, stack, dynamic_smem_bytes + max(shared - _RESERVED_SMEM, 0))

@@ -84,7 +84,7 @@ def _epilogue(rng: random.Random) -> tuple[Any, dict[str, Any]]:
     angles = {"cos": tensor(), "sin": tensor(), "head_dim": 32, "positions": labels}
     kind, element = rng.choice(_QUANTIZERS)
     quantizing = {"kind": kind, "element": element, "axis": rng.randint(0, 1)}
-    quantizing["layout"] = rng.choice(["plain", "blocked"]) if kind != "1x128" else "plain"
+    quantizing["layout"] = rng.choice(["plain", "blocked"]) if SCALE_KINDS[kind].micro else "plain"
     return rng.choice(
         [
             *[linear] * 6,

@@ -20,13 +20,16 @@ class Fp8Weights(nn.Module):
     weight_names: tuple[str, ...] = ()
     fp8_copies: dict[str, tuple[Tensor, Tensor, Tensor]] | None = None  # source, values and scales
 
+    def as_b(self, weight: Tensor) -> Tensor:
+        return weight.mT
+
     def copy_weights_to_fp8(self) -> None:
         """A weight that is sharded, parametrised or of a subclass is left to each call."""
         self.fp8_copies = {}
         for name in self.weight_names:
             weight = getattr(self, name)
             if type(weight) is nn.Parameter and weight.numel():
-                b = weight.detach().mT
+                b = self.as_b(weight.detach())
                 values, scales = tracked_quantize(b, "128x128", "e4m3", -2, "ceil", None, None)
                 self.fp8_copies[name] = weight, values, scales
 
@@ -59,11 +62,22 @@ def quantize_once(model: M) -> M:
     return model
 
 
-def weight_operand(module: Any, name: str, weight: Tensor, *inputs: Any) -> dict[str, Tensor]:
-    """A product's `b`. `inputs` are the call's other tensors that may need a gradient."""
+def _copy_of(module: Any, name: str, weight: Tensor) -> dict[str, Tensor]:
     copies = module.fp8_copies if isinstance(module, Fp8Weights) and module.fp8 else None
     if copies and name in copies and copies[name][0] is weight:
+        return {"b": copies[name][1], "b_scale": copies[name][2]}
+    return {}
+
+
+def fp8_copy(module: Any, name: str, weight: Tensor) -> dict[str, Tensor]:
+    """`b` and `b_scale`, if the module keeps them and gradients are off."""
+    return {} if torch.is_grad_enabled() else _copy_of(module, name, weight)
+
+
+def weight_operand(module: Any, name: str, weight: Tensor, *inputs: Any) -> dict[str, Tensor]:
+    """A product's `b`. `inputs` are the call's other tensors that may need a gradient."""
+    if found := _copy_of(module, name, weight):
         given = [x for x in (weight, *inputs) if x is not None]
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in given)):
-            return {"b": copies[name][1], "b_scale": copies[name][2]}
+            return found
     return {"b": weight.mT}

@@ -66,7 +66,7 @@ def test_combine():
 
 
 @pytest.mark.parametrize(
-    ("kind", "fp8"), [("GatedMLP", False), ("Experts", False), ("Experts", True)]
+    ("kind", "fp8"), [(kind, fp8) for kind in ("GatedMLP", "Experts") for fp8 in (False, True)]
 )
 def test_a_module(kind, fp8):
     compare_layer(kind, fp8, torch.bfloat16, 0.09 if fp8 else 1e-2, TOKENS, HIDDEN, INNER)

@@ -54,6 +54,8 @@ def take(source: Tensor, index: Tensor, valid: Tensor) -> Tensor:
         return source.new_zeros((*source.shape[:-1], *index.shape))
     bits = source.view(_BITS[source.element_size()])
     valid = valid & (index >= 0) & (index < source.shape[-1])
+    if not known(source.shape[-1] > 0):  # a graph's run may yet find it empty
+        bits = torch.nn.functional.pad(bits, (0, 1))
     return (bits[..., index * valid] * valid).view(source.dtype)
 
 

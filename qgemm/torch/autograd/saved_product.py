@@ -32,6 +32,7 @@ from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import known, known_shape
 from qgemm.frontend.spec import Spec, variant
 from qgemm.planner.plan import Plan
+from qgemm.runtime.device import target_for
 from qgemm.torch.autograd.fp8_outputs import (
     ALONG_TOKENS,
     ALONG_WIDTH,
@@ -104,7 +105,7 @@ class SavedProduct:
         self.is_new = True  # until its first call
         self._feeding: Spec | None = None  # `spec`, if it also quantises the next product's a
         self._derived: dict[Any, Backward] = {}
-        self._name, self._shapes = call.epilogue.name, call.shapes
+        self._name, self._shapes, self._device = call.epilogue.name, call.shapes, call.device
         quantized = [operand.name for operand in call.operands if is_quantized(operand)]
         self.quantized_wanted = [n for n in self.wanted if n in SCALE_KEYS or n in quantized]
         self.values = a, b = tuple(OperandValues(call, x, matmul) for x in call.operands)
@@ -318,6 +319,8 @@ class SavedProduct:
         spec, n = self.spec, self._shapes.n
         dense = not (spec.varlen or spec.gather or spec.batch_invariant or self._shapes.batch)
         if not (self._fp8 and dense) or backward.recomputes or torch.is_grad_enabled():
+            return None
+        if target_for(self._device).arch == "sm120":  # its FP8 tiles hold no block of 128 tokens
             return None
         pairs = (ALONG_WIDTH, "a"), (ALONG_TOKENS, "b")
         axes = tuple(axis for axis, name in pairs if name in self.wanted and not self._second)

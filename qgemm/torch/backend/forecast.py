@@ -12,8 +12,7 @@ from qgemm.frontend.spec import Spec
 from qgemm.frontend.storage import STRICTEST_ALIGNMENT
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
-from qgemm.planner.target import TARGETS, Target
-from qgemm.runtime import device
+from qgemm.planner.target import Target
 from qgemm.runtime.problems import choose_problem
 from qgemm.runtime.tuned import choose_plan
 from qgemm.torch.backend.nodes import hint_of, is_tensor, value_of
@@ -23,13 +22,6 @@ _FEW_ROWS = 192
 _FEW_ROWS_US = 2.0  # more
 _GROUPED_SHARE = 1.1
 _TIE_SHARE = 0.99
-
-
-def target_for(place: torch.device) -> Target:
-    """CPU tensors are planned as `qgemm.plan` plans them."""
-    if place.type == "cuda" and torch.cuda.is_available():
-        return device.target_of(place.index or 0)
-    return TARGETS["h100"]
 
 
 def stand_in(node: Node) -> Any:

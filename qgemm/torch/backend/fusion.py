@@ -16,6 +16,7 @@ from qgemm.frontend.epilogue import Epilogue
 from qgemm.frontend.spec import Spec
 from qgemm.planner.target import Target
 from qgemm.runtime.ahead import compile_ahead
+from qgemm.runtime.device import target_for
 from qgemm.runtime.dispatch import execute
 from qgemm.serialization.operator import to_text
 from qgemm.torch.backend import forecast
@@ -85,7 +86,7 @@ class Fuser:
         return outcomes
 
     def _fuse(self, editor: Editor, product: Product, barrier: Node) -> tuple[list[str], str]:
-        target = forecast.target_for(value_of(product.node).device)
+        target = target_for(value_of(product.node).device)
         for found in [] if self.rounds_all else list(row_factors(Region(product, barrier))):
             if self.always or _delay_gains(editor, found, target):
                 log(f"backend: moved the row factor {found.factor} past the next products")

@@ -61,7 +61,7 @@ def accelerate(model: Model, weights: str | None = None, fp8: bool = False) -> M
     wrapped = {id(base_layer(x)) for x in model.modules() if hasattr(x, "base_layer")}
     for name, module in modules.items():
         if isinstance(module, Experts):
-            module.qgemm_fp8 = fp8
+            module.fp8 = fp8
             if weights is not None and id(module) in wrapped:
                 warnings.warn(f"accelerate did not pack {name}: it has an adapter", stacklevel=2)
             elif weights is not None:

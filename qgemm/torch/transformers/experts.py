@@ -9,6 +9,7 @@ from qgemm import compat
 from qgemm.errors import SpecError
 from qgemm.frontend.routing import Routing
 from qgemm.frontend.spec import Spec
+from qgemm.torch.fp8_weights import Fp8Weights, fp8_copy
 from qgemm.torch.operators import sum_rows
 from qgemm.torch.products import chain, product
 from qgemm.torch.routing import route_choices
@@ -32,7 +33,8 @@ def _operands(module: Any, name: str) -> dict[str, Any]:
             'experts_implementation="qgemm" needs a plain tensor'
         )
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    return {"b": weight if module.is_transposed else weight.mT, "bias": bias}
+    found = {"b": weight if module.is_transposed else weight.mT, "bias": bias}
+    return found | fp8_copy(module, name, weight)
 
 
 def read_gate(module: Any) -> tuple[Spec, dict[str, Any]] | None:
@@ -51,7 +53,7 @@ def experts_forward(
 ) -> Tensor:
     """An id equal to the number of experts, as expert parallelism sends, is dropped."""
     first = _operands(module, "gate_up_proj" if module.has_gate else "up_proj")
-    second, fp8 = _operands(module, "down_proj"), getattr(module, "qgemm_fp8", False)
+    second, fp8 = _operands(module, "down_proj"), isinstance(module, Experts) and module.fp8
     first["a"], routing = hidden_states, route_choices(top_k_index, int(second["b"].shape[0]))
     gate = read_gate(module)
     if gate is None or compat.norm_after_experts(module) is not None:
@@ -77,12 +79,15 @@ def _rows_through_module(
     return norm(rows, torch.clamp(by_row, 0, second["b"].shape[0] - 1))
 
 
-class Experts(Converted):
+class Experts(Converted, Fp8Weights):
     """It leaves the config alone, since other models may share that."""
 
     replaces = r"\w+Experts"
     vocabulary = None  # the hook's contract says what any of them computes
-    qgemm_fp8 = False
+    weight_names, fp8 = ("gate_up_proj", "down_proj"), False
+
+    def as_b(self, weight: Tensor) -> Tensor:
+        return weight if self.is_transposed else weight.mT
 
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Tensor:
         weights = self.parameters()  # unlike an attribute, it runs no parametrisation

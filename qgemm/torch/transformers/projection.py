@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qgemm.frontend.packed.weight import PackedWeight
 from qgemm.frontend.spec import Spec
+from qgemm.torch.fp8_weights import fp8_copy
 from qgemm.torch.modules import Linear
 from qgemm.torch.packed import PackedLinear
 from qgemm.torch.products import product
@@ -43,7 +44,8 @@ class Projection(NamedTuple):
     bias: Tensor | None
     fp8: bool
     constant: bool  # as `Spec.constant_b`
-    adapters: tuple[Adapter, ...] = ()
+    adapters: tuple[Adapter, ...]
+    fp8_copy: dict[str, Tensor]  # which `quantize_once` made, and takes the weight's place
 
     @property
     def is_packed(self) -> bool:
@@ -55,6 +57,7 @@ class Projection(NamedTuple):
     def operands(self, rows: Rows | None) -> dict[str, Any]:
         """Without rows, those of a chain's second product."""
         tensors = {"b": self.weight if self.is_packed else self.weight.mT, "bias": self.bias}
+        tensors |= self.fp8_copy
         if rows is None:
             return tensors
         if self.adapters:
@@ -81,7 +84,8 @@ def read_projection(module: Any, constant: bool = False) -> Projection | None:
     else:
         return None
     plain = is_untouched(module) and is_dense(module.bias)
-    return Projection(weight, module.bias, fp8, constant, adapters or ()) if plain else None
+    narrow = fp8_copy(module, "weight", weight)
+    return Projection(weight, module.bias, fp8, constant, adapters or (), narrow) if plain else None
 
 
 def read_projections(parent: nn.Module, names: Sequence[str], constant: bool) -> Any:
@@ -95,6 +99,8 @@ def stack(parts: Sequence[Projection]) -> Projection | None:
     first = parts[0]
     if len(parts) == 1:
         return first
+    if any(x.fp8_copy for x in parts):
+        return None
     if any(x.fp8 != first.fp8 or (x.bias is None) != (first.bias is None) for x in parts):
         return None
     weight = stacked([x.weight for x in parts])
