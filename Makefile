@@ -6,7 +6,10 @@ BIN := .venv/bin
 # A test with no cases, as from a glob gone stale, is an error rather than a skip.
 PYTEST := $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 16 -o empty_parameter_set_mark=fail_at_collect
 
-.PHONY: demo test kernels lint bench package
+# Many tests start Python anew, and each would otherwise compile all of qgemm's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all kernels lint bench package
 
 demo: .venv/ready
 	$(BIN)/qgemm demo
@@ -14,9 +17,13 @@ demo: .venv/ready
 test: .venv/ready
 	$(PYTEST)
 
-# Compiles two cases of each GPU test. All of them would take two cores about ten minutes.
+# Compiles one case of each GPU test.
 kernels: .venv/ready
-	$(PYTEST) --compile-only --cases 2 tests/gpu
+	$(PYTEST) --compile-only --cases 1 tests/gpu
+
+# Every case of both, which takes two cores about an hour.
+test-all: .venv/ready
+	$(PYTEST) --all --compile-only
 
 lint: .venv/ready
 	$(BIN)/ruff check .

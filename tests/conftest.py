@@ -21,6 +21,9 @@ def pytest_addoption(parser):
         help="run at most N cases of each test function, the same ones every time",
     )
     parser.addoption(
+        "--all", action="store_true", help="run every case of the tests marked sampled"
+    )
+    parser.addoption(
         "--backend",
         choices=("sm100", "sm120"),
         help="run the GPU tests through a Blackwell backend, on Hopper: see tests/doubles",
@@ -33,17 +36,28 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "other_pins(accepted=True): under --backend, the nearest will do"
     )
+    config.addinivalue_line("markers", "sampled(n): slow, so only n cases run without --all")
     torch.set_num_threads(1)
     os.environ["QGEMM_COMPILE_JOBS"] = "0"  # a server would see no patches, and disturb timing
 
 
-def _keep_spread(config, items, count):
+def _most_cases(config, item):
+    sampled = item.get_closest_marker("sampled")
+    usual = sampled.args[0] if sampled and not config.getoption("--all") else None
+    return config.getoption("--cases") or usual
+
+
+def _keep_spread(config, items):
     """By a hash of the id, since the first cases of a function tend to be its plainest."""
     functions = defaultdict(list)
     for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
         if not item.get_closest_marker("skip"):
             functions[item.nodeid.partition("[")[0]].append(item)
-    dropped = {item for cases in functions.values() for item in cases[count:]}
+    dropped = {
+        item
+        for cases in functions.values()
+        for item in cases[_most_cases(config, cases[0]) or len(cases) :]
+    }
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 
@@ -57,8 +71,7 @@ def pytest_collection_modifyitems(config, items):
         compiles = harness.COMPILE_ONLY and not item.get_closest_marker("runtime")
         if item.get_closest_marker("gpu") and not compiles:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
-    if count := config.getoption("--cases"):
-        _keep_spread(config, items, count)
+    _keep_spread(config, items)
 
 
 def pytest_terminal_summary(terminalreporter):

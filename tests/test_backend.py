@@ -26,6 +26,7 @@ def compiled(function, always=True):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(6)
 def test_a_random_program_follows_eager_torch(seed):
     assert judge_program(seed, "cpu", generates_code=False).fault is None
 
@@ -119,6 +120,7 @@ def test_weights_are_constant_only_in_inference_after_a_kernel_of_inductors(trai
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+@pytest.mark.sampled(1)
 def test_a_stock_decoder(family):
     pytest.importorskip("transformers")
     from tiny_models import tiny_model, training_step

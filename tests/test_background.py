@@ -98,6 +98,7 @@ assert own == kernels[-1:] and not cache.is_saved(kernels[-2])
 
 
 @pytest.mark.parametrize("end", ["kill", "kill at once", "interrupt", "_exit after a fork"])
+@pytest.mark.sampled(2)
 def test_it_ends_with_its_process(start, tmp_path, end):
     user = start(f"""
 import signal

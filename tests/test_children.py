@@ -48,6 +48,7 @@ def test_a_changed_child_is_called(change, name, fp8):
         ("subclass_weight", "down_proj", False),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_changed_child_compiles(change, name, fp8):
     (ours, plain), x = changed_twins(qt.GatedMLP(16, 24, fp8=fp8), change, name), torch.randn(5, 16)
     fast = torch.compile(ours, fullgraph=True, backend="aot_eager")

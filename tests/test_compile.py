@@ -85,6 +85,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(6)
 def test_kernels_match_their_plans(name):
     spec, tensors, pins, instructions = CASES[name]
     plan = qgemm.plan(spec, tensors, **pins)
@@ -105,6 +106,7 @@ def test_kernels_match_their_plans(name):
         ("fp16 by nvfp4", "m", "f32.f16.f16"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_scaled_kernels_match_their_plans(formats, mode, instruction):
     fields, tensors, *_ = scaled_product(formats, mode)
     plan = qgemm.plan(Spec(**fields), tensors)
@@ -114,6 +116,7 @@ def test_scaled_kernels_match_their_plans(formats, mode, instruction):
 
 
 @pytest.mark.parametrize("seed", range(100, 110))
+@pytest.mark.sampled(2)
 def test_random_epilogues_compile(seed):
     tensors = {"a": rand(40, 64), "b": rand(64, 352)}
     epilogue, arguments, _ = random_case(seed, tensors["a"].double() @ tensors["b"].double())
@@ -137,6 +140,7 @@ def test_a_kernel_on_cpu_tensors_runs_the_reference_of_its_own_spec():
 
 @pytest.mark.parametrize("split_k", [1, 2])
 @pytest.mark.parametrize("tile", [(256, 128), (128, 256), (192, 128)], ids=str)
+@pytest.mark.sampled(2)
 def test_a_promoting_loop_reads_no_special_register(tile, split_k):
     fields, tensors, *_ = scaled_product("fp8 blocks", "dense")
     plan = qgemm.plan(Spec(**fields), tensors, "h100", tile=tile, cluster=(1, 2), split_k=split_k)

@@ -93,6 +93,7 @@ def assert_matches_plan(plan, *instructions):
 @pytest.mark.parametrize(
     "arch, formats, mode, epilogue, split_k, blocked, target, shape, scheduler", list(spread())
 )
+@pytest.mark.sampled(14)
 def test_a_pairwise_spread(
     arch, formats, mode, epilogue, split_k, blocked, target, shape, scheduler
 ):
@@ -116,6 +117,7 @@ def test_a_pairwise_spread(
 
 
 @pytest.mark.parametrize("formats", MX_PAIRS)
+@pytest.mark.sampled(3)
 def test_every_mx_pair_is_native_on_sm120(formats):
     fields, tensors, *_ = scaled_product(formats, "dense", k=256)
     plan = qgemm.plan(Spec(**fields), tensors, "rtx5090", tile=(64, 16))
@@ -161,6 +163,7 @@ def large(element, kind, block):
     ],
     ids=["bf16", "symmetric", "scatter", "transposed", "mxfp8", "mxfp4", "nvfp4"],
 )
+@pytest.mark.sampled(5)
 def test_the_planners_own_choice_for_a_large_product(product, target):
     plan = qgemm.plan(*product, target)
     assert all(feed.by == "tma" for feed in plan.config.microscale_loads)
@@ -169,6 +172,7 @@ def test_the_planners_own_choice_for_a_large_product(product, target):
 
 
 @pytest.mark.parametrize("formats", FORMATS)
+@pytest.mark.sampled(6)
 def test_every_format_plans_in_every_mode(formats):
     for mode, target in itertools.product(MODES, ("b200", "spark")):
         if is_legal(formats, mode):

@@ -46,6 +46,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("spec", "tensors", "target", "expected"), CASES.values(), ids=CASES)
+@pytest.mark.sampled(2)
 def test_compiles(spec, tensors, target, expected):
     kernel = qgemm.compile(qgemm.plan(spec, tensors, target))
     assert kernel.resources.spill_bytes == 0

@@ -15,7 +15,7 @@ import qgemm
 from qgemm import Plan
 
 GOLDEN = Path(__file__).with_name("golden")
-RELEASES = [GOLDEN / version for version in ("0.1.0",)]
+RELEASES = [GOLDEN / version for version in ("0.1.0", "0.2.0")]
 planned, layers, pickled = map(cache, (cases.plans, cases.modules, cases.pickled))
 
 
@@ -92,7 +92,9 @@ def test_a_module_opens_whole_and_from_its_state(release, name):
         gradients = torch.autograd.grad(result.sum(), list(module.parameters()))
         stored = torch.load(release / "module_results.pt")[name]
         assert_same(result, stored[0])
-        if "fp8" in name:  # 0.1.0 took a weight's gradient from unquantised operands
+        if (
+            "fp8" in name and release.name == "0.1.0"
+        ):  # which took a weight's gradient from unquantised operands
             assert_near(dict(enumerate(gradients)), dict(enumerate(stored[1:])), 0.05)
         else:
             assert_same(gradients, stored[1:])

@@ -188,6 +188,7 @@ def test_only_what_is_needed_is_saved_and_computed(epilogue, more, names, kept, 
 
 
 @pytest.mark.parametrize("seed", range(len(MODES)))
+@pytest.mark.sampled(4)
 def test_backward_products_plan_in_bf16_without_copies(seed):
     spec, tensors = random_product(seed, MODES[seed], 48, 128, 64, torch.bfloat16)
     with launches() as calls:

@@ -56,6 +56,7 @@ def random_problem(rng):
 
 
 @pytest.mark.parametrize("seed", range(120))
+@pytest.mark.sampled(30)
 def test_every_plan_fits_its_target(seed):
     rng = random.Random(seed)
     spec, tensors = random_problem(rng)

@@ -174,6 +174,7 @@ def reads_clocks(plan):
 
 
 @pytest.mark.parametrize("target", ["h100", "b200", "rtx5090"])
+@pytest.mark.sampled(1)
 def test_only_a_profiled_build_reads_a_clock(target):
     plan = qgemm.plan(Spec(), SQUARE, target, tile=(128, 64), split_k=2)
     assert not reads_clocks(plan) and reads_clocks(profiled(plan))
@@ -189,6 +190,7 @@ def test_only_a_profiled_build_reads_a_clock(target):
         ("rtx5090", "epilogue/reductions", {}),
     ],
 )
+@pytest.mark.sampled(2)
 def test_every_role_can_record(target, name, pins):
     (subject,) = families(target, [name])
     assert reads_clocks(profiled(replace(subject, pins=pins).plan))

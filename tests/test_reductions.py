@@ -126,6 +126,7 @@ def nearest(acc, squares: ql.PerColumn):
 
 
 @pytest.mark.parametrize("target", ["h100", "b200", "rtx5090"])
+@pytest.mark.sampled(1)
 def test_they_compile_without_spills(target):
     tensors = {"a": meta(4096, 128), "b": meta(4096, 128).mT, "squares": meta(4096)}
     plan = qgemm.plan(Spec(epilogue=nearest), tensors, target, tile=(128, 64))

@@ -117,6 +117,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("formats", "mode", "blocked"), CASES)
+@pytest.mark.sampled(30)
 def test_the_reference_against_independently_decoded_operands(formats, mode, blocked):
     fields, tensors, plain, decoded = scaled_product(formats, mode, n=136, blocked=blocked)
     spec = Spec(**fields, out_dtype=torch.float32)

@@ -186,6 +186,7 @@ def test_a_batch_of_single_rows_is_one_tall_product():
 @pytest.mark.parametrize(
     ("target", "scaled"), [("h100", False), ("b200", True), ("rtx5090", False)]
 )
+@pytest.mark.sampled(1)
 def test_its_kernels_do_not_spill(target, scaled):
     spec, tensors = Spec(), large()
     if scaled:

@@ -133,6 +133,7 @@ PAIRS = {"m": 256, "tile": (256, 32), "cluster": (2, 1), "max_sms": 2}
     [MANY_TILES, MANY_TILES | PAIRS, MANY_TILES | {"n": 32, "max_sms": None, "scheduler": "clc"}],
     ids=["one CTA", "a pair", "launch control"],
 )
+@pytest.mark.sampled(1)
 def test_kernels_are_free_of_races(tmp_path, case):
     found = verify(tmp_path, **case)
     assert found["result"] == "race_free", found["diagnostics"]

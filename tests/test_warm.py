@@ -102,6 +102,7 @@ def test_every_count_takes_a_warmed_kernel_and_they_are_few(warmed):
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.sampled(5)
 def test_it_finds_exactly_what_calls_pick(warmed, name):
     spec, make = PRODUCTS[name]
     draw = random.Random(name)

@@ -58,6 +58,39 @@ def requantized(acc, kind: ql.constexpr, element: ql.constexpr, axis: ql.constex
     return ql.quantize(acc, kind, element, axis=axis)
 
 
+@qgemm.epilogue
+def ranks(acc):
+    exact = ql.sum((acc > 0).to(torch.int32), axis=1, dtype=torch.int64)
+    return *ql.topk(acc, 3), ql.argmin(acc), ql.mean(acc, axis=0), exact
+
+
+@qgemm.epilogue
+def noisy(acc, seed: ql.Scalar = 7):
+    return ql.dropout(ql.softplus(acc) + ql.sin(acc), 0.25, seed).to(BF16, seed=seed)
+
+
+@qgemm.prologue
+def two_bit(codes, scale: ql.Blocks(64, 1), levels: ql.Table):
+    return levels[codes] * scale
+
+
+def since_0_2():
+    """Products that 0.1.0 cannot describe."""
+    codes = {"b": wave(N, K // 4, dtype=FP32, scale=128).abs().to(torch.uint8).T}
+    codes |= {"scale": wave(K // 64, N, scale=0.125), "levels": wave(4, dtype=FP32)}
+    weight = qgemm.PackedWeight.quantize(wave(N, K, scale=0.125), "uint4")
+    return {
+        "constant-b": (Spec(constant_b=True), dense()),
+        "prologue": (Spec(b_dtype="u2", b_prologue=two_bit), dense() | codes),
+        "second": (Spec(), dense() | {"a2": wave(M, 16), "b2": wave(N, 16).T}),
+        "ranks": fused(ranks),
+        "noisy": fused(noisy),
+        "layer-norm": fused(epilogues.layer_norm, norm_weight=wave(N)),
+        "head-norm": fused(epilogues.rms_norm, head_dim=32),
+        "packed": (Spec(), dense() | {"b": weight}),
+    }
+
+
 def dense(a=(M, K), b=(N, K), dtype=BF16):
     return {"a": wave(*a, dtype=dtype), "b": wave(*b, dtype=dtype, scale=0.125).mT}
 
@@ -149,7 +182,8 @@ def large(m, n, k):
 
 def plans():
     """A spec, tensors, a target and pins, by name."""
-    known = products() | {"long-k": large(256, 256, 65536), "last-wave": large(2304, 2048, 8192)}
+    known = products() | since_0_2()
+    known |= {"long-k": large(256, 256, 65536), "last-wave": large(2304, 2048, 8192)}
     every_pin = {"tile": (128, 64), "cluster": (2, 1), "stages": 3, "schedule": "cooperative"}
     every_pin |= {"scheduler": "dynamic", "split_k": 1, "swizzle": 3, "max_sms": 20}
     others = [
@@ -240,10 +274,22 @@ def programs():
     def combined(y, ids, weights):
         return qgemm.combine(y, qgemm.route(ids, 2), weights)
 
+    def since_0_2(a, b, codes, scale, levels):
+        decoding = Spec(b_dtype="u2", b_prologue=two_bit, epilogue=noisy)
+        return (
+            qgemm.matmul(decoding, a=a, b=codes, scale=scale, levels=levels),
+            qgemm.matmul(Spec(epilogue=epilogues.layer_norm), a=a, b=b, a2=a[:, :8], b2=b[:8]),
+            *qgemm.matmul(Spec(epilogue=ranks, constant_b=True), a=a, b=b),
+        )
+
+    coded = wave(32, 8, scale=128).abs().to(torch.uint8).T, wave(1, 32), wave(4, dtype=FP32)
+    packed = qt.PackedLinear(qgemm.PackedWeight.quantize(b, "int4", 32))
     plan = qgemm.plan(swiglu, {"a": a, "b": b, "halves": True}, "h100", tile=(128, 64))
     layers = modules()
     return {
         "products": (Calls(products), (a, b, c)),
+        "since-0.2": (Calls(since_0_2), (a, b, *coded)),
+        "packed": (packed, (a,)),
         "out": (Calls(into), (a, b, c)),
         "plan": (Calls(planned), (a, b)),
         "quantize": (Calls(partial(quantized, "channel", E4M3)), (a, b)),

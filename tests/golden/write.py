@@ -53,7 +53,7 @@ def write_bench(folder):
 
     case = mock.Mock(flops=2 * cases.M * cases.N * cases.K, peers={"torch": exact}, baselines=())
     case.name, case.run = "dense.small", lambda tensors: qgemm.matmul(qgemm.Spec(), tensors)
-    case.streams_weights = False
+    case.streams_weights, case.select, case.peer_tolerance, case.only_shown = False, dict, 0, ()
     stand_ins = {
         "select_cases": lambda _: [case],
         "prepare": mock.Mock(),
