@@ -162,7 +162,7 @@ def _experts_case(
         wide = qt.Experts(experts, hidden, inner, device="meta").requires_grad_(False)
         wide.load_state_dict(values, assign=True)
         layers = {"packed layer": qt.PackedExperts(up, down), "wide layer": wide}
-        t = {"x": randn(tokens, hidden)} | layers | choices(tokens, experts, top_k)
+        t: Tensors = {"x": randn(tokens, hidden)} | layers | choices(tokens, experts, top_k)
         # The rate counts the inputs' bytes, and only the chosen experts are read.
         read = (up.nbytes + down.nbytes) // experts * len(t["ids"].unique())
         return t | {"read": torch.empty(read, dtype=torch.uint8, device="meta")}
