@@ -17,9 +17,9 @@ demo: .venv/ready
 test: .venv/ready
 	$(PYTEST)
 
-# Compiles one case of each GPU test.
+# Compiles two cases from each file of GPU tests.
 kernels: .venv/ready
-	$(PYTEST) --compile-only --cases 1 tests/gpu
+	$(PYTEST) --compile-only --per-file 2 tests/gpu
 
 # Every case of both, which takes two cores about an hour.
 test-all: .venv/ready

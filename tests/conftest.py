@@ -1,4 +1,5 @@
 import os
+import sys
 import zlib
 from collections import defaultdict
 from contextlib import nullcontext
@@ -19,6 +20,9 @@ def pytest_addoption(parser):
         type=int,
         metavar="N",
         help="run at most N cases of each test function, the same ones every time",
+    )
+    parser.addoption(
+        "--per-file", type=int, metavar="N", help="likewise, at most N cases of each file"
     )
     parser.addoption(
         "--all", action="store_true", help="run every case of the tests marked sampled"
@@ -43,21 +47,17 @@ def pytest_configure(config):
 
 def _most_cases(config, item):
     sampled = item.get_closest_marker("sampled")
-    usual = sampled.args[0] if sampled and not config.getoption("--all") else None
-    return config.getoption("--cases") or usual
+    usual = sampled.args[0] if sampled and not config.getoption("--all") else sys.maxsize
+    return config.getoption("--per-file") or config.getoption("--cases") or usual
 
 
 def _keep_spread(config, items):
     """By a hash of the id, since the first cases of a function tend to be its plainest."""
-    functions = defaultdict(list)
+    groups, by_file = defaultdict(list), config.getoption("--per-file")
     for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
         if not item.get_closest_marker("skip"):
-            functions[item.nodeid.partition("[")[0]].append(item)
-    dropped = {
-        item
-        for cases in functions.values()
-        for item in cases[_most_cases(config, cases[0]) or len(cases) :]
-    }
+            groups[item.nodeid.partition("::" if by_file else "[")[0]].append(item)
+    dropped = {x for cases in groups.values() for x in cases[_most_cases(config, cases[0]) :]}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

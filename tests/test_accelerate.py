@@ -256,6 +256,7 @@ def test_trainer(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.sampled(1)
 def test_torch_compile(family):
     torch.compiler.reset()
     ours, stock = twins(family, **{"num_hidden_layers": 1} if family == "qwen3_moe" else {})

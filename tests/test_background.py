@@ -126,6 +126,7 @@ os._exit(0)
     user.stdin.close()
 
 
+@pytest.mark.sampled(0)
 def test_it_idles_away_comes_back_and_lets_a_data_loader_be(start, tmp_path):
     user = start("""
 import threading, warnings
@@ -146,6 +147,7 @@ for kernel in kernels[:2]:
     assert user.communicate(timeout=60) == ("", "")
 
 
+@pytest.mark.sampled(0)
 def test_eight_ranks_share_the_bound_and_the_work(start, tmp_path):
     user = start(
         """
@@ -173,6 +175,7 @@ assert not any(os.waitpid(rank, 0)[1] for rank in ranks)
     assert len(compilations(user.communicate()[1])) == 3
 
 
+@pytest.mark.sampled(0)
 def test_warm_works_beside_the_server_and_without_a_writable_cache(start, tmp_path):
     user = start(
         """

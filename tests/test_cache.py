@@ -27,6 +27,7 @@ def compiles(tmp_path, monkeypatch):
     return seen
 
 
+@pytest.mark.sampled(0)
 def test_eight_processes_compile_once(tmp_path):
     environment = os.environ | {"QGEMM_CACHE_DIR": str(tmp_path), "QGEMM_LOG": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -35,7 +35,7 @@ def family(name, target="h100"):
 
 
 @pytest.mark.parametrize("target", ONE_OF_EACH_ARCH)
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_the_families_cover_what_the_target_offers_and_each_has_cases(target):
     subjects = [settled(each) for each in families(target) if isinstance(each, Subject)]
     plans, specs = [each.plan for each in subjects], [each.template.spec for each in subjects]

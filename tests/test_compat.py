@@ -91,8 +91,8 @@ def resolve_without(hidden, resolve=pkgutil.resolve_name):
     return find
 
 torch.set_num_threads(1)
-names, failed = sys.argv[1:], []
-for hidden in [*([name] for name in names), names]:
+names, failed = sys.argv[2:], []
+for hidden in [[name] for name in names] if sys.argv[1] == "each" else [names]:
     if not os.fork():
         pkgutil.resolve_name = resolve_without(hidden)
         try:
@@ -107,8 +107,18 @@ print(failed)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_qgemm_is_right_without_any_private_name():
+    assert_right_without("all")
+
+
+@pytest.mark.sampled(0)
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_qgemm_is_right_without_each_private_name():
+    assert_right_without("each")
+
+
+def assert_right_without(which):
     names = sorted(set(re.findall(r'"(torch[\w.]*:[\w.]+)"', (ROOT / "compat.py").read_text())))
     assert len(names) > 15
-    command = ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", WITHOUT_EACH, *names]
+    command = ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", WITHOUT_EACH, which, *names]
     assert subprocess.check_output(command, text=True) == "[]\n"

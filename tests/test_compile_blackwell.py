@@ -93,7 +93,7 @@ def assert_matches_plan(plan, *instructions):
 @pytest.mark.parametrize(
     "arch, formats, mode, epilogue, split_k, blocked, target, shape, scheduler", list(spread())
 )
-@pytest.mark.sampled(14)
+@pytest.mark.sampled(8)
 def test_a_pairwise_spread(
     arch, formats, mode, epilogue, split_k, blocked, target, shape, scheduler
 ):
@@ -163,7 +163,7 @@ def large(element, kind, block):
     ],
     ids=["bf16", "symmetric", "scatter", "transposed", "mxfp8", "mxfp4", "nvfp4"],
 )
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 def test_the_planners_own_choice_for_a_large_product(product, target):
     plan = qgemm.plan(*product, target)
     assert all(feed.by == "tma" for feed in plan.config.microscale_loads)

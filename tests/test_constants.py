@@ -173,6 +173,7 @@ def test_objects_in_a_tuple_compile_whole():
 
 
 @pytest.mark.parametrize("kind", ["object", "bound method", "closure", "global", "list"])
+@pytest.mark.sampled(2)
 def test_a_change_that_the_compiled_function_makes_is_seen(kind):
     torch.compiler.reset()
     config, factor, held, globals()["FACTOR"] = Config(), 2.0, [2.0], 2.0

@@ -225,6 +225,7 @@ def heads_then_rows(acc, residual: ql.Tile):
 
 
 @pytest.mark.parametrize(("target", "across"), [("h100", 8), ("b200", 2), ("rtx5090", 1)])
+@pytest.mark.sampled(1)
 def test_they_compile_without_spills(target, across):
     spec, tensors = Spec(epilogue=heads_then_rows), layer(64, residual=meta(512, 64))
     kernel = qgemm.compile(qgemm.plan(spec, tensors, target, tile=(128, 32), cluster=(1, across)))

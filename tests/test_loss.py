@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="tests/gpu has the GPU'
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("name", HEADS)
+@pytest.mark.sampled(4)
 def test_no_gradient_is_further_from_float64_than_torchs(name, reduction):
     assert_rounds_no_worse_than_torch(name, reduction)
 

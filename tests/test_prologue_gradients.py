@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from harness import DEVICE, meta, offsets, rand
+from prologues import two_bit
 from scaled import scaled_product
 from torch.utils._python_dispatch import TorchDispatchMode
 from training import MODES, assert_near, gradients, launches, leaves, plan_of, product_in
@@ -15,7 +16,6 @@ import qgemm.language as ql
 import qgemm.torch as qt
 from qgemm import PackedWeight, Spec, SpecError, epilogues
 from qgemm.frontend.call import check_call
-from tests.prologues import two_bit
 
 DOUBLE = torch.float64
 in_float64 = pytest.mark.skipif(DEVICE == "cuda", reason="kernels take no float64")

@@ -65,6 +65,7 @@ def test_a_plan_needs_none_of_its_reports(plan):
     assert Plan.from_json(json.dumps(document)) == plan
 
 
+@pytest.mark.sampled(0)
 def test_every_kind_of_plan_comes_back_equal():
     for name, (product, tensors, target, pins) in cases.plans().items():
         made = qgemm.plan(product, tensors, target, **pins)

@@ -142,6 +142,7 @@ def check(function, backend="aot_eager"):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(12)
 def test_rows_that_a_mask_chooses(name):
     case = CASES[name]
     check(lambda x, w, keep: case(x[keep.nonzero()[:, 0]], w))

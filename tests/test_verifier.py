@@ -139,6 +139,7 @@ def test_kernels_are_free_of_races(tmp_path, case):
     assert found["result"] == "race_free", found["diagnostics"]
 
 
+@pytest.mark.sampled(0)
 def test_a_load_that_is_not_waited_for_is_found(tmp_path):
     found = verify(tmp_path, **MANY_TILES, edit=lambda ptx: re.sub(r"tcgen05\.wait::ld.*", "", ptx))
     assert found["result"] == "potential_race", found["diagnostics"]

@@ -94,6 +94,7 @@ def picked(spec, make, counts):
     return {qgemm.plan(spec, make(count)).config for count in counts}
 
 
+@pytest.mark.sampled(0)
 def test_every_count_takes_a_warmed_kernel_and_they_are_few(warmed):
     kernels, problem = warmed(Spec(), dense(7)), qgemm.plan(Spec(), dense(7)).problem
     every = (make_plan(replace(problem, m=count), H100, Pins()) for count in range(1, 16385))

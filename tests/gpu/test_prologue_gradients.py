@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 from harness import DEVICE, offsets, rand
+from prologues import normalised, two_bit
 from training import assert_near, gradients, leaves
 
 import qgemm
 from qgemm import PackedWeight, Spec
-from tests.prologues import normalised, two_bit
 
 pytestmark = [pytest.mark.gpu, pytest.mark.runtime]
 
