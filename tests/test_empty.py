@@ -8,6 +8,7 @@ import qgemm.language as ql
 from qgemm import Spec
 from qgemm.frontend.call import check_call
 from qgemm.runtime.empty import EmptyProduct
+from qgemm.testing.template import ProductTemplate, Sizes, meta_tensors
 
 
 @qgemm.epilogue
@@ -53,3 +54,12 @@ def test_only_owned_rows_get_a_reduction_of_nothing(name):
         call = check_call(spec, tensors | {"out": actual if given else None})
         EmptyProduct(call).fill(actual, tensors)
         assert all(map(torch.equal, actual, expected))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("fields", [{}, {"varlen": "m"}, {"varlen": "k"}, {"varlen": "masked"}])
+@pytest.mark.parametrize("sizes", [(0, 64, 64), (64, 0, 64), (64, 64, 0)], ids=str)
+def test_its_predicted_time_is_a_number(fields, sizes):
+    template = ProductTemplate.of(**fields)
+    plan = qgemm.plan(template.spec, meta_tensors(template, Sizes(*sizes, groups=2)))
+    assert 0 <= plan.predicted_us < 100

@@ -68,7 +68,11 @@ class Grid:
         """Rows past the edge are not loaded. In one wave, only a grid without whole tiles gains."""
         desc, covered = self._desc, self._down * self._span_m
         last = np.clip(self.rows - covered + t.tile_m, 0, t.tile_m)
-        gains = t.tile_m / covered if desc.ragged_rows else covered <= t.tile_m
+        gains = (
+            t.tile_m / np.where(covered, covered, np.inf)
+            if desc.ragged_rows
+            else covered <= t.tile_m
+        )
         absent = (t.edge_lines > 0) * np.maximum(t.tile_m - np.maximum(last, t.edge_lines), 0)
         absent = absent * gains * t.tile_k * desc.arithmetic.staged_bits / (8 * LINE_BYTES)
         boxes = np.ceil(last / np.maximum(t.edge_lines, 1) / t.cluster_n) + 1
