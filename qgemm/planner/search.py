@@ -210,8 +210,9 @@ def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -
     # A tile whose epilogue would spill registers, or has no room for its inputs, is a last resort.
     legal = [b for b in legal if b.staging.load_buffer_bytes] or legal
     legal = [b for b in legal if b.registers_needed <= b.role["consumer"].registers] or legal
-    if target.arch != "sm120":  # whose shared memory holds only two stages of its best tiles
-        legal = [b for b in legal if b.stages > 2] or legal  # two hide too little latency
+    # Two stages hide too little latency, but sm120 holds no more of its best block-scaled tile.
+    if not (target.arch == "sm120" and desc.arithmetic.block_scaled):
+        legal = [b for b in legal if b.stages > 2] or legal
     return Candidates.of(_quick_to_compile(legal))
 
 
