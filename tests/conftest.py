@@ -16,13 +16,10 @@ def pytest_addoption(parser):
         help="without a GPU, compile the kernels of the GPU tests instead of skipping them",
     )
     parser.addoption(
-        "--cases",
+        "--per-file",
         type=int,
         metavar="N",
-        help="run at most N cases of each test function, the same ones every time",
-    )
-    parser.addoption(
-        "--per-file", type=int, metavar="N", help="likewise, at most N cases of each file"
+        help="run at most N cases of each file, the same ones every time",
     )
     parser.addoption(
         "--all", action="store_true", help="run every case of the tests marked sampled"
@@ -48,7 +45,7 @@ def pytest_configure(config):
 def _most_cases(config, item):
     sampled = item.get_closest_marker("sampled")
     usual = sampled.args[0] if sampled and not config.getoption("--all") else sys.maxsize
-    return config.getoption("--per-file") or config.getoption("--cases") or usual
+    return config.getoption("--per-file") or usual
 
 
 def _keep_spread(config, items):

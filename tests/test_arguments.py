@@ -50,7 +50,7 @@ def test_rotary_refuses_what_would_not_rotate(changes, cause):
 
 def test_a_template_has_tables_that_rotary_takes():
     template = ProductTemplate.of(epilogue=epilogues.rotary)
-    arguments = read_arguments(epilogues.rotary, ["head_dim=256"], template)
+    arguments = read_arguments(["head_dim=256"], template)
     template = ProductTemplate.of(epilogue=epilogues.rotary, arguments=arguments)
     assert qgemm.matmul(template.spec, meta_tensors(template, Sizes(300, 512, 64))).shape == (
         300,
@@ -74,9 +74,7 @@ def worded(acc, on: ql.constexpr, mode: ql.constexpr = "tanh", limit: ql.constex
 
 def read(epilogue, text):
     texts = ["on"] * (epilogue is worded) + [text]
-    return read_arguments(epilogue, texts, ProductTemplate.of(epilogue=epilogue))[
-        text.partition("=")[0]
-    ]
+    return read_arguments(texts, ProductTemplate.of(epilogue=epilogue))[text.partition("=")[0]]
 
 
 def test_words_on_the_command_line():

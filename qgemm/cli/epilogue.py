@@ -16,6 +16,7 @@ import qgemm
 from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import Epilogue
 from qgemm.frontend.formats import dtypes
+from qgemm.frontend.spec import functions_of
 from qgemm.testing.template import ProductTemplate, Wanted, trace
 from qgemm.values import suggestion
 
@@ -61,13 +62,10 @@ def _load(source: str) -> dict[str, Any]:
         sys.path.remove(folder)
 
 
-def read_arguments(
-    epilogue: Epilogue, texts: Sequence[str], template: ProductTemplate
-) -> dict[str, Any]:
+def read_arguments(texts: Sequence[str], template: ProductTemplate) -> dict[str, Any]:
     """Those that were named, and a stand-in for each other one that a function needs."""
     usual = Wanted(template.a if template.a in dtypes.FLOATS else "bfloat16")
-    prologues: list[Any] = [template.spec.a_prologue, template.spec.b_prologue]
-    functions = [epilogue, *filter(None, prologues)]
+    functions: Any = functions_of(template.spec)
     named = dict(_argument(functions, text, usual) for text in texts)
     needed = {}
     for function in functions:

@@ -95,7 +95,7 @@ def _read_template(options: argparse.Namespace) -> ProductTemplate:
     flags = {name: getattr(options, name) for name in _SPEC_FLAGS}
     flags |= {key: read_prologue(getattr(options, key)) for key in ("a_prologue", "b_prologue")}
     template = ProductTemplate.of(a, b, **flags, out_dtype=out_dtype, epilogue=epilogue)
-    arguments = read_arguments(epilogue, options.arg, template)
+    arguments = read_arguments(options.arg, template)
     if options.expected_rows is not None:
         arguments["expected_rows"] = options.expected_rows
     extras = {options.offsets, *(extra for extra in _EXTRAS if getattr(options, extra))}

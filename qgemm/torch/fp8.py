@@ -30,12 +30,14 @@ def with_fp8_operands(
         spec, tensors, b_scale = variant(spec, gather=False), _spread(tensors), ACTIVATIONS
     for name, kind in (("a", ACTIVATIONS), ("b", b_scale)):
         if tensors.get(f"{name}_scale") is None:
-            tensors = tensors | _quantized(name, tensors[name], kind)
+            tensors = tensors | quantized_operand(name, tensors[name], kind)
     scaled = {"a_scale": ACTIVATIONS, "b_scale": b_scale, "out_dtype": out_dtype}
     return variant(spec, **scaled, constant_b=False), tensors
 
 
-def _quantized(name: str, x: Tensor, kind: str, index: Tensor | None = None) -> dict[str, Tensor]:
+def quantized_operand(
+    name: str, x: Tensor, kind: str, index: Tensor | None = None
+) -> dict[str, Tensor]:
     axis = -1 if name == "a" else -2
     values, scales = tracked_quantize(x.detach(), kind, ELEMENT, axis, "ceil", None, index)
     return {name: values, f"{name}_scale": scales}
@@ -48,8 +50,8 @@ def _spread(tensors: dict[str, Any]) -> dict[str, Any]:
     rows = torch.arange(total, device=bounds.device)
     sources = torch.stack([rows if index is None else index.long(), rows])
     of_a, of_b = spread_groups(sources + 1, bounds, GROUP_ALIGNMENT) - 1  # a gap reads zeros
-    found = tensors | _quantized("a", tensors["a"], ACTIVATIONS, of_a)
-    found |= _quantized("b", tensors["b"], ACTIVATIONS, of_b)
+    found = tensors | quantized_operand("a", tensors["a"], ACTIVATIONS, of_a)
+    found |= quantized_operand("b", tensors["b"], ACTIVATIONS, of_b)
     spare = bounds.shape[0] - 1  # a ragged K has one more block for each group
     found["a_scale"] = F.pad(found["a_scale"], (0, spare))
     found["b_scale"] = F.pad(found["b_scale"], (0, 0, 0, spare))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qgemm.errors import SpecError
-from qgemm.torch.quantizing import tracked_quantize
+from qgemm.torch.fp8 import WEIGHTS, quantized_operand
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -18,7 +18,7 @@ class Fp8Weights(nn.Module):
 
     fp8: bool
     weight_names: tuple[str, ...] = ()
-    fp8_copies: dict[str, tuple[Tensor, Tensor, Tensor]] | None = None  # source, values and scales
+    fp8_copies: dict[str, tuple[Tensor, dict[str, Tensor]]] | None = None  # each after its source
 
     def as_b(self, weight: Tensor) -> Tensor:
         return weight.mT
@@ -29,9 +29,8 @@ class Fp8Weights(nn.Module):
         for name in self.weight_names:
             weight = getattr(self, name)
             if type(weight) is nn.Parameter and weight.numel():
-                b = self.as_b(weight.detach())
-                values, scales = tracked_quantize(b, "128x128", "e4m3", -2, "ceil", None, None)
-                self.fp8_copies[name] = weight, values, scales
+                narrow = quantized_operand("b", self.as_b(weight.detach()), WEIGHTS)
+                self.fp8_copies[name] = weight, narrow
 
     def train(self, mode: bool = True) -> Any:
         if mode and self.fp8_copies is not None:
@@ -65,7 +64,7 @@ def quantize_once(model: M) -> M:
 def _copy_of(module: Any, name: str, weight: Tensor) -> dict[str, Tensor]:
     copies = module.fp8_copies if isinstance(module, Fp8Weights) and module.fp8 else None
     if copies and name in copies and copies[name][0] is weight:
-        return {"b": copies[name][1], "b_scale": copies[name][2]}
+        return dict(copies[name][1])
     return {}
 
 
