@@ -38,13 +38,15 @@ def loss_gradients(loss, tensors, dtype=None):
 def errors(tensors, target, reduction):
     """Each gradient's distance from float64: ours, and torch's with its softmax in fp32."""
 
-    def ours(x, weight, bias):
+    def ours(x, weight, bias=None):
         return qt.linear_cross_entropy(x, weight, target, bias, reduction=reduction)
 
-    def plain(x, weight, bias):
+    def plain(x, weight, bias=None):
         """It rounds where torch does, without its bf16 products, which are slow on a CPU."""
         wide = torch.promote_types(x.dtype, torch.float32)
-        logits = F.linear(x.to(wide), weight.to(wide), bias.to(wide)).to(x.dtype)
+        logits = F.linear(x.to(wide), weight.to(wide), None if bias is None else bias.to(wide)).to(
+            x.dtype
+        )
         return F.cross_entropy(logits.to(wide), target, reduction=reduction)
 
     exact = loss_gradients(plain, tensors, torch.float64)
@@ -56,8 +58,11 @@ def errors(tensors, target, reduction):
 
 
 def assert_rounds_no_worse_than_torch(name, reduction):
-    for gradient, (ours, theirs) in errors(*head(name), reduction).items():
-        assert ours <= theirs, gradient
+    """Without a bias, the gradients come from odds."""
+    tensors, target = head(name)
+    for given in (tensors, {name: tensors[name] for name in ("x", "weight")}):
+        for gradient, (ours, theirs) in errors(given, target, reduction).items():
+            assert ours <= theirs, gradient
 
 
 def assert_a_wrong_label_poisons(label, reduction, dtype, wrap=lambda loss: loss):

@@ -84,6 +84,20 @@ def test_smoothing_softcap_and_z_loss(names, reduction):
         _assert_same_with_gradients(compiled, plain, tensors)
 
 
+@pytest.mark.parametrize("size", [1, 30], ids=["mild", "overflowing"])
+@pytest.mark.parametrize("options", [{}, {"softcap": 50.0, "z_loss": 0.01}], ids=len)
+def test_odds_give_the_gradients_that_logits_do(size, options):
+    """A bias that takes a gradient rules odds out. Large logits have them filled again."""
+    x, weight = torch.randn(2500, 16) * size, torch.randn(300, 16)
+    bias, target = torch.randn(300), torch.randint(1, 300, (2500,))
+    bias[0], target[::7] = -torch.inf, -100 if size > 1 else 1
+    loss = partial(qt.linear_cross_entropy, target=target, **options)
+    by_odds = loss_gradients(partial(loss, bias=bias), {"x": x, "weight": weight})
+    by_logits = loss_gradients(loss, {"x": x, "weight": weight, "bias": bias})
+    for name, gradient in by_odds.items():
+        torch.testing.assert_close(gradient, by_logits[name], rtol=1e-4, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("message", "change"),
     [

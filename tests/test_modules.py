@@ -14,7 +14,7 @@ import qgemm
 import qgemm.language as ql
 import qgemm.torch as qt
 from qgemm import SpecError, epilogues
-from qgemm.torch.loss import sweep
+from qgemm.torch.loss_sweep import sweep
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="tests/gpu has the GPU's share")
 wide = partial(rand, dtype=torch.float64)

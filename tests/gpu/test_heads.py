@@ -51,6 +51,21 @@ def test_values_and_gradients(name, tokens, monkeypatch):
 
 
 @pytest.mark.runtime
+@pytest.mark.parametrize("size", [0.2, 8], ids=["mild", "overflowing"])
+def test_the_loss_by_odds(size):
+    tensors = {"x": rand(2500, 64), "weight": rand(1003, 64, scale=size)}
+    target = torch.randint(1003, (2500,))
+
+    def results(given):
+        loss = partial(qt.linear_cross_entropy, target=target.to(given["x"].device))
+        found = gradients(lambda leaves: loss(**leaves), leaves(given)) | {"loss": loss(**given)}
+        return {key: x.cpu() for key, x in found.items()}
+
+    exact = leaves({key: x.cpu() for key, x in tensors.items()}, (), torch.float64)
+    assert_near(results(tensors), results(exact), 5e-3)
+
+
+@pytest.mark.runtime
 def test_a_graph_draws_the_cpus_tokens_as_its_seed_advances():
     x, weight = rand(16, 64), rand(5001, 64, scale=0.2)
     assert torch.equal(qt.linear_sample(x, weight).cpu(), qt.linear_sample(x.cpu(), weight.cpu()))
