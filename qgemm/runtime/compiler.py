@@ -36,12 +36,14 @@ Recipe = KernelConfig | PassRecipe
 def _traceable(recipe: Recipe) -> tuple[Any, tuple[Any, ...]]:
     """What to compile, and arguments of the types that it takes."""
     if isinstance(recipe, PassRecipe):
+        from qgemm.backends.common.passes.append import Append
         from qgemm.backends.common.passes.combine import Combine
         from qgemm.backends.common.passes.quantize import Dequantize, Quantize
         from qgemm.backends.common.passes.route import Route
         from qgemm.backends.common.passes.transpose import Transpose
 
-        passes = {x.__name__.lower(): x for x in (Combine, Quantize, Dequantize, Route, Transpose)}
+        kinds = Append, Combine, Quantize, Dequantize, Route, Transpose
+        passes = {kind.__name__.lower(): kind for kind in kinds}
         kernel = passes[recipe.name](recipe.storages, recipe.option)
         return kernel, kernel.samples()
     from qgemm.backends.common.arguments import Arguments

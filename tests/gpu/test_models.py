@@ -12,8 +12,8 @@ import qgemm.torch as qt
 from qgemm import Spec
 from qgemm.testing.graph_fuzz import judge_program
 
-pytest.importorskip("transformers")
-from tiny_models import FAMILIES, VOCABULARY, logits, tiny_model, training_step, twins
+transformers = pytest.importorskip("transformers")
+from tiny_models import FAMILIES, VOCABULARY, batch, logits, tiny_model, training_step, twins
 
 pytestmark = [pytest.mark.gpu, pytest.mark.runtime, pytest.mark.own_backend]
 BF16 = torch.bfloat16
@@ -35,6 +35,20 @@ def test_packed_weights_give_what_their_checkpoint_does(tmp_path):
     ours = qt.accelerate(copy.deepcopy(stock), weights="int4")
     ours.save_pretrained(tmp_path)
     assert_near(logits(ours), logits(type(stock).from_pretrained(tmp_path).to(DEVICE)), 0.03)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_decoding_fills_a_static_cache_as_stock_does(family):
+    models, ids, found = twins(family, BF16, **ALL_EXPERTS), batch(3)["input_ids"], []
+    for model in models:
+        cache = transformers.StaticCache(model.config, 12)
+        with torch.no_grad():
+            for tokens in ids.split([6, 1, 1, 1], 1):
+                last = model.eval()(tokens, past_key_values=cache).logits
+        layer = cache.layers[-1]
+        assert layer.cumulative_length == 9
+        found.append({"logits": last, "keys": layer.keys, "values": layer.values})
+    assert_near(*found, 0.03)
 
 
 def loss_curve(model):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qgemm.runtime.append import append
 from qgemm.torch.transformers.projection import Rows
 from qgemm.torch.transformers.stock import name_of, names_in
 from qgemm.values import round_up
@@ -55,7 +56,7 @@ def _is_static(cache_class: Any, layer_class: Any) -> bool:
 
 
 def append_token(store: Any, index: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
-    """A static cache's `update` for one token, in three launches and not five. Otherwise None."""
+    """A static cache's `update` for one token, in one launch and not five. Otherwise None."""
     layers = () if torch.compiler.is_compiling() else getattr(store, "layers", ())
     if index >= len(layers) or k.shape[2] != 1:
         return None
@@ -64,8 +65,5 @@ def append_token(store: Any, index: int, k: Tensor, v: Tensor) -> tuple[Tensor, 
         return None
     if not layer.is_initialized or "update" in vars(store) or "update" in vars(layer):
         return None
-    position = layer.cumulative_length.view(1)
-    layer.keys.index_copy_(2, position, k)
-    layer.values.index_copy_(2, position, v)
-    layer.cumulative_length.add_(1)
+    append(layer.keys, layer.values, layer.cumulative_length, k, v)
     return layer.keys, layer.values
