@@ -48,6 +48,16 @@ def test_topk_of_few_tiles_and_of_many_moves_with_its_rows():
         check(Spec(epilogue=top, scatter=True), tensors, out_rows=60, **SMALL)
 
 
+@qgemm.epilogue
+def along_both(acc):
+    return ql.argmax(acc), ql.logsumexp(acc, 1), ql.sum(acc * acc, 0), ql.argmin(acc, 0)
+
+
+@pytest.mark.parametrize(("m", "n"), [(20, 40_008), (9000, 40)])
+def test_a_blocks_warps_share_many_partial_results(m, n):
+    check(Spec(epilogue=along_both), operands(m, n, 72), **SMALL)
+
+
 def test_a_norm_of_each_head_with_rotary():
     angles = rand(100, 24, dtype=torch.float32)
     tensors = operands(100, 5 * 48, 72) | {"cos": angles.cos(), "sin": angles.sin()}

@@ -19,7 +19,7 @@ from qgemm.backends.common.epilogue.reductions import (
     empty_state,
     partial_address,
 )
-from qgemm.backends.common.epilogue.topk import THREADS, TopFinalizer
+from qgemm.backends.common.epilogue.topk import TopFinalizer
 from qgemm.backends.common.ragged import group_span, owned_rows
 from qgemm.frontend.ir.program import output_name
 from qgemm.frontend.ir.reductions import REDUCTIONS
@@ -28,7 +28,8 @@ from qgemm.planner.config.signature import partials_shape, row_batches
 from qgemm.values import ceil_div
 
 _LANES = 4  # that share one result; the other eight of a warp cover a 32-byte sector
-_RESULTS = THREADS // _LANES
+_RESULTS = WARP // _LANES  # of a warp
+_WARPS = 8
 _MERGED = 8  # terms of a lane at a time; with `_LANES`, this fixes the order of summation
 _IN_FLIGHT = 32  # words that a lane loads before it merges any
 
@@ -41,7 +42,7 @@ def launch_finalizers(config: KernelConfig, values: Any, table: Any, stream: Any
         name_kernel(type(kernel).qgemm_finalize, f"finalize {output.reduction}")
         kernel.qgemm_finalize(values, table).launch(
             grid=(kernel.blocks(arguments), 1, 1),
-            block=(THREADS, 1, 1),
+            block=(kernel.threads, 1, 1),
             use_pdl=True,
             stream=stream,
         )
@@ -55,10 +56,25 @@ def _load_state(name: str, address: Any, exists: Any) -> State:
     return tuple(state)
 
 
+def _of_every_warp(state: State) -> list[State]:
+    """The states of this lane in each of the block's warps."""
+    shape = WARP, _WARPS
+    shared = [cute.make_tensor(cute.arch.alloc_smem(type(x), WARP * _WARPS), shape) for x in state]
+    lane = cute.arch.lane_idx()
+    for words, word in zip(shared, state, strict=True):
+        words[lane, cute.arch.warp_idx()] = word
+    cute.arch.sync_threads()
+    return [tuple(words[lane, warp] for words in shared) for warp in range(_WARPS)]
+
+
 class _Finalizer:
+    threads = _WARPS * WARP
+
     def __init__(self, config: KernelConfig, position: int) -> None:
         self.config, self.position = config, position
         self.output = config.desc.program.outputs[position]
+        words = len(REDUCTIONS[str(self.output.reduction)].state)
+        self._terms = max(_IN_FLIGHT // words // _MERGED, 1) * _MERGED  # of a lane, in one round
 
     def extent(self, arguments: Arguments) -> tuple[Any, Any]:
         """The number of vectors of results, and their length."""
@@ -67,9 +83,15 @@ class _Finalizer:
             return row_batches(arguments.desc, sizes), sizes.m
         return sizes.batches, self.output.columns.width(sizes.n)
 
+    def _teams(self, arguments: Arguments) -> Any:
+        """A block's sets of warps that share results: one, if a warp would take several rounds."""
+        tiles = partials_shape(self.config, self.output, arguments.sizes)[0]
+        most = tiles if self.output.axis == 1 else ceil_div(arguments.sizes.m, STRIP_ROWS)
+        return select(most > 2 * _LANES * self._terms, 1, _WARPS)
+
     def blocks(self, arguments: Arguments) -> Any:
         batches, length = self.extent(arguments)
-        return ceil_div(length, _RESULTS) * batches
+        return ceil_div(length, _RESULTS * self._teams(arguments)) * batches
 
     @cute.kernel(preprocess=False)
     def qgemm_finalize(self, values: Any, table: Any) -> None:
@@ -80,21 +102,23 @@ class _Finalizer:
 
     def _run(self, arguments: Arguments) -> None:
         length, block = self.extent(arguments)[1], Int32(cute.arch.block_idx()[0])
-        per_warp, blocks = WARP // _LANES, ceil_div(length, _RESULTS)
-        within = cute.arch.warp_idx() * per_warp + cute.arch.lane_idx() % per_warp
-        batch, index = block // blocks, block % blocks * _RESULTS + within
+        teams, warp = self._teams(arguments), Int32(cute.arch.warp_idx())
+        self._is_shared, blocks = teams == 1, ceil_div(length, _RESULTS * teams)
+        self._member = select(self._is_shared, warp, 0)
+        team = block % blocks * teams + warp - self._member
+        batch, index = block // blocks, team * _RESULTS + cute.arch.lane_idx() % _RESULTS
         (self._row if self.output.axis == 1 else self._column)(
             arguments, batch, index, index < length
         )
 
     def _combine(self, count: Any, address: Callable[[Any], Any], valid: Any) -> Any:
-        name, per_warp = str(self.output.reduction), WARP // _LANES
+        name, terms = str(self.output.reduction), self._terms
         reducer, total = REDUCERS[name], StateCell(empty_state(name))
-        terms = max(_IN_FLIGHT // len(total.get()) // _MERGED, 1) * _MERGED
         start, stride = address(0), address(1) - address(0)
-        count = select(valid, Int32(count), 0)
+        count, each = select(valid, Int32(count), 0), _LANES * terms
+        own = self._member * each + cute.arch.lane_idx() // _RESULTS
         wait_after(start, stride, count)
-        for first in loop(cute.arch.lane_idx() // per_warp, count, _LANES * terms):
+        for first in loop(own, count, select(self._is_shared, _WARPS * each, each)):
             at = start + Int64(first) * stride
             states = [
                 _load_state(name, at + i * _LANES * stride, count - first > i * _LANES)
@@ -103,7 +127,9 @@ class _Finalizer:
             for i in range(0, terms, _MERGED):
                 with when(count - first > i * _LANES):
                     total.set(reducer.merge([total.get(), *states[i : i + _MERGED]]))
-        return reducer.finish(reducer.merge_lanes(total.get(), (per_warp, 2 * per_warp)))
+        with when(self._is_shared):
+            total.set(reducer.merge(_of_every_warp(total.get())))
+        return reducer.finish(reducer.merge_lanes(total.get(), (_RESULTS, 2 * _RESULTS)))
 
     def _averaged(self, total: Any, elements: Any) -> Any:
         averages = REDUCTIONS[str(self.output.reduction)].averages
@@ -111,7 +137,9 @@ class _Finalizer:
 
     def _store(self, arguments: Arguments, at: tuple[Any, ...], value: Any, valid: Any) -> None:
         out = arguments.tensors[output_name(self.position)]
-        out.store(out.address(*at), value, valid & (cute.arch.lane_idx() < WARP // _LANES))
+        out.store(
+            out.address(*at), value, valid & (cute.arch.lane_idx() < _RESULTS) & (self._member == 0)
+        )
 
     def _row(self, arguments: Arguments, batch: Any, row: Any, valid: Any) -> None:
         first, end = owned_rows(arguments, batch)

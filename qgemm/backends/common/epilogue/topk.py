@@ -21,8 +21,7 @@ from qgemm.planner.config.kernel import WARP, KernelConfig
 from qgemm.planner.config.signature import TOP_HEADER_WORDS, partials_shape, row_batches
 from qgemm.values import ceil_div
 
-THREADS = 128
-_ROWS = THREADS // WARP
+_ROWS = 4  # of a block
 _IN_FLIGHT = 8  # loads of a lane
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000  # as fp32 bits
 _NOTHING = -(2**63)  # below every key
@@ -90,6 +89,8 @@ class _Ranking:
 
 
 class TopFinalizer:
+    threads = _ROWS * WARP
+
     def __init__(self, config: KernelConfig, position: int) -> None:
         self.config, self.position = config, position
         self.output = config.desc.program.outputs[position]
