@@ -107,6 +107,9 @@ def _with_prologue(spec: Spec, operand: Operand, given: Mapping[str, Any]) -> Op
     function = getattr(spec, f"{operand.name}_prologue")
     if function is None:
         return operand
+    if operand.element.in_order is not operand.element:
+        name = operand.name
+        raise SpecError(f"{name}_dtype='{operand.element}' cannot be combined with {name}_prologue")
     kind = "int" if operand.holds_integers else "float"
     return replace(operand, prologue=function.trace(given, frozenset(), kind))
 
@@ -145,7 +148,7 @@ def _read(spec: Spec, name: str, tensor: Tensor) -> Operand:
         )
     if name == "a" and spec.gather and spec.varlen == "k" and element.packed:
         raise SpecError("a holds packed elements, which gather=True cannot take along K")
-    if kind.elements and element not in kind.elements:
+    if kind.elements and element.in_order not in kind.elements:
         allowed = " or ".join(map(str, kind.elements))
         raise SpecError(f"{name} holds {element}; {name}_scale={scale!r} needs {allowed}")
     return Operand(name, element, kind, spec.scale_layout == "blocked" and kind.micro)

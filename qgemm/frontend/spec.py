@@ -10,7 +10,7 @@ from qgemm.epilogues import linear
 from qgemm.errors import SpecError
 from qgemm.frontend.epilogue import Epilogue, TracedEpilogue
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.formats.elements import PACKED, UNSIGNED
+from qgemm.frontend.formats.elements import ELEMENTS
 from qgemm.frontend.formats.scale_kinds import SCALE_KINDS, kinds_that, scale_kind
 from qgemm.frontend.prologue import Prologue
 from qgemm.values import BoundedCache
@@ -18,7 +18,7 @@ from qgemm.values import BoundedCache
 Layout = Literal["row", "col"]
 Varlen = Literal["m", "k", "masked"]
 
-_PACKED = (None, *map(str, PACKED + UNSIGNED))
+_PACKED = (None, *(name for name, element in ELEMENTS.items() if element.packed))
 _SCALES = (None, *SCALE_KINDS)
 PROLOGUES = ("a_prologue", "b_prologue")
 _FLAG = (False, True)

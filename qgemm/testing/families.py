@@ -111,6 +111,8 @@ _TEMPLATES = {
     "decode/uint4": _of(b="u4", **with_prologue("b", shifted_codes)),
     "decode/two-bit": _of(FP16, "u2", **with_prologue("b", looked_up)),
     "decode/bf16": _of(),
+    "decode/mxfp4-fragments": _of(b="e2m1_fragments", b_scale="mx"),
+    "decode/fp16-by-nvfp4-fragments": _of(FP16, "e2m1_fragments", b_scale="nvfp4"),
     "decode/fp8-blocks-masked": _of(**_FP8_BLOCKS, varlen="masked"),
     "decode/bf16-by-mxfp4-ragged-m": _of(**_MXFP4_WEIGHT, varlen="m"),
 }

@@ -17,11 +17,11 @@ pytestmark = pytest.mark.gpu
 N, K = 200, 384
 
 
-def check(spec, tensors, b, slack=1.0):
+def check(spec, tensors, b, slack=1.0, **pins):
     """The reference rounds each weight to 16 bits, as most kernels do."""
     on_cpu = {name: x.cpu() for name, x in tensors.items()}
     expected = qgemm.reference(Spec(**vars(spec) | {"out_dtype": torch.float32}), on_cpu | {"b": b})
-    assert_close(run(spec, tensors | {"b": b.to(DEVICE)}).cpu(), expected, slack)
+    assert_close(run(spec, tensors | {"b": b.to(DEVICE)}, **pins).cpu(), expected, slack)
 
 
 @pytest.mark.parametrize(
@@ -33,12 +33,24 @@ def check(spec, tensors, b, slack=1.0):
         ("uint8", 128, 300, torch.bfloat16),
         ("nf4", 64, 16, torch.bfloat16),
         ("nvfp4", None, 16, torch.bfloat16),
+        ("nvfp4", None, 300, torch.float16),
+        ("mxfp4", None, 3, torch.float16),
         ("shared", 64, 16, torch.bfloat16),
         ("unequal", 64, 16, torch.float16),
     ],
 )
 def test_each_format(kind, size, m, dtype):
     check(Spec(), {"a": rand(m, K, dtype=dtype)}, weight(kind, N, K, size=size))
+
+
+@pytest.mark.other_pins
+@pytest.mark.parametrize("kind", ["int4", "nf4", "mxfp4"])
+@pytest.mark.parametrize("tile", [(8, 256), (256, 128), (128, 64)], ids=str)
+def test_one_stage_and_many(kind, tile):
+    """The longer K leaves a stage partly empty, and a row of MX scales to be padded."""
+    for k in (32, 1440):
+        pins = {"tile": tile, "swap_ab": tile[1] > 64, "split_k": 1}
+        check(Spec(), {"a": rand(300, k)}, weight(kind, N, k), **pins)
 
 
 @pytest.mark.parametrize("kind", ["int4", "mxfp4", "each"])

@@ -11,20 +11,17 @@ from typing import Any
 from cutlass import Float32, cute
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
-from qgemm.backends.common.consumer.transpose import transposed
 from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.convert.code_fragments import fragments_of_b
-from qgemm.backends.common.convert.format_fragments import Groups
+from qgemm.backends.common.convert.staged_lines import Groups
 from qgemm.backends.common.dsl import warp_mma
 from qgemm.backends.common.dsl.flow import loop
 from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm120 import instructions
 from qgemm.backends.sm120.fragments import LINES, Fragments, Scales
-from qgemm.planner.config.kernel import K_BLOCKS, STRIP_ROWS
-
-_BLOCK = 16  # elements along K, of a 16-bit instruction
+from qgemm.planner.config.kernel import BLOCK_DEPTH, K_BLOCKS, STRIP_ROWS
 
 NextStage = Callable[[], Any]  # waits for it and gives its index, or None after the last
 
@@ -50,10 +47,9 @@ class _WarpMainloop(Mainloop):
     def zeros(self, dtype: Any) -> Accumulator:
         return Accumulator(len(self.rows), self.columns.stop, dtype).filled()
 
-    def as_strips(self, sums: Accumulator) -> Accumulator:
-        if not self.context.config.swap_ab:
-            return sums
-        return transposed(self.context, self.mma_group, sums, self.first_rows[0])
+    @property
+    def first_column(self) -> Any:
+        return self.first_rows[0]
 
     def run_stages(
         self, work: WorkTile, multiply: Callable[[NextStage], None], issued: Callable[[], None]
@@ -184,7 +180,7 @@ class DequantMainloop(_WarpMainloop):
 
     def _stage(self, sums: Accumulator, stage: Any, groups: Groups) -> None:
         blocks = (a for _, _, fragments in groups for a in fragments)
-        for block in range(self.context.config.tile[2] // _BLOCK):
+        for block in range(self.context.config.tile[2] // BLOCK_DEPTH):
             for index, first in enumerate(self.columns):
                 self.b.refill(index, stage, first, block)
             a = next(blocks)  # while those load

@@ -34,6 +34,11 @@ class Element:
         return element_named, (self.name,)
 
     @property
+    def in_order(self) -> "Element":
+        """The format of the same values, stored in the order of K."""
+        return self
+
+    @property
     def narrow(self) -> bool:
         return self.bits <= 8
 
@@ -169,6 +174,48 @@ class Minifloat(Element):
         return self.pack((steps + (binade << self.mantissa_bits) + sign).to(torch.uint8))
 
 
+class MinifloatInFragments(Minifloat):
+    """FP4 in runs of 32, dealt to four words as `UnsignedInFragments` deals its codes.
+
+    Within a word, rotating right by 3i puts pair i where bf16 has its sign and its three bits round
+    the binary point. The fourth pair has the eight bits that this leaves, and one multiplication
+    moves them there. Triton's MXFP4 layout for Hopper has a like idea.
+    """
+
+    run = 32
+
+    @property
+    def in_order(self) -> Element:
+        return E2M1
+
+    @staticmethod
+    def _fields(slot: int) -> list[tuple[int, int, int]]:
+        """Where a word keeps one of its codes: a bit of the code, of the word, and a mask."""
+        pair, first = slot // 2, slot % 2 * 16
+        if pair == 3:
+            return [(0, first + 3, 3), (2, first, 3)]
+        return [(0, first + 6 + 3 * pair, 7), (3, (first + 15 + 3 * pair) % 32, 1)]
+
+    def unpack(self, stored: Tensor) -> Tensor:
+        parts = stored.unflatten(-1, (stored.shape[-1] // 16, 4, 4)).int().unbind(-1)
+        words = reduce(operator.or_, (part << 8 * i for i, part in enumerate(parts)))
+        codes = [
+            reduce(operator.or_, ((words >> at & mask) << bit for bit, at, mask in self._fields(i)))
+            for i in range(8)
+        ]
+        by_word = torch.stack([code.to(torch.uint8) for code in codes], -1).unflatten(-1, (4, 2))
+        return by_word.transpose(-3, -2).flatten(-4)
+
+    def pack(self, codes: Tensor) -> Tensor:
+        runs = codes.unflatten(-1, (codes.shape[-1] // self.run, 4, 4, 2))
+        fields = (
+            (runs[..., slot // 2, :, slot % 2] >> bit & mask).int() << at
+            for slot in range(8)
+            for bit, at, mask in self._fields(slot)
+        )
+        return reduce(operator.or_, fields).flatten(-2).contiguous().view(torch.uint8)
+
+
 _ENTRIES = (
     BF16 := Element("bfloat16", 16, 8, 7, "bf16"),
     Element("float16", 16, 5, 10, "f16"),
@@ -183,10 +230,12 @@ _ENTRIES = (
     Unsigned("u2", 2, 0, 2),
     Unsigned("u4", 4, 0, 4),
     UnsignedInFragments("u4_fragments", 4, 0, 4),
+    MinifloatInFragments("e2m1_fragments", 4, 2, 1, largest=6.0),
 )
 ELEMENTS = {element.name: element for element in _ENTRIES}
 E8M0 = Element("float8_e8m0fnu", 8, 8, 0, "e8m0")  # for scales: 2**(byte - 127), and 255 is NaN
-NARROW = tuple(x for x in ELEMENTS.values() if x.narrow and not x.unsigned)  # `quantize` makes them
+# `quantize` makes these.
+NARROW = tuple(x for x in ELEMENTS.values() if x.narrow and not x.unsigned and x.run == 1)
 NARROW_FLOATS = tuple(x for x in NARROW if x.narrow_float)
 PACKED = tuple(x for x in NARROW if x.packed)
 UNSIGNED = tuple(x for x in ELEMENTS.values() if x.unsigned)

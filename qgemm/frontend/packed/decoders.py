@@ -25,8 +25,8 @@ def spec_fields(layout: Layout) -> dict[str, Any]:
     """The fields of a `Spec` that describe such a `b`."""
     micro = layout.format.micro
     if micro:
-        return {"b_dtype": micro.element.name, "b_scale": micro.kind.name, "b_prologue": None}
-    dtype = "u4_fragments" if layout.fragments else "u4" if layout.nibbles else None
+        return {"b_dtype": layout.element.name, "b_scale": micro.kind.name, "b_prologue": None}
+    dtype = layout.element.name if layout.nibbles else None
     function = _indexed(layout) if layout.indexed else _in_runs(layout)
     function.__name__ = function.__qualname__ = f"packed_{layout.name}"
     return {"b_dtype": dtype, "b_scale": None, "b_prologue": Prologue(function)}

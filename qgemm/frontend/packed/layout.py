@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from qgemm.frontend.formats.elements import ELEMENTS
+from qgemm.frontend.formats.elements import ELEMENTS, Element
+from qgemm.frontend.formats.scales import TILE_COLUMNS
 from qgemm.frontend.packed.formats import (
     FORMATS,
     PlainWeight,
@@ -17,7 +19,8 @@ from qgemm.frontend.packed.formats import (
 )
 from qgemm.values import ceil_div
 
-_FRAGMENTS = ELEMENTS["u4_fragments"]
+_RUN = ELEMENTS["u4_fragments"].run
+_LEAST_PADDED = 8  # scales in a row: padding fewer could add over 3% to the weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,12 @@ class Layout:
     stacked: bool  # an indexed weight of experts
     fragments: bool
 
+    @property
+    def element(self) -> Element:
+        """Of codes of four bits."""
+        name = self.format.micro.element.name if self.format.micro else "u4"
+        return ELEMENTS[name + "_fragments" * self.fragments]
+
 
 @cache
 def layout_named(name: str) -> Layout:
@@ -46,22 +55,25 @@ def layout_named(name: str) -> Layout:
 def lay_out(plain: PlainWeight) -> tuple[Layout, dict[str, Tensor]]:
     """New tensors, each as a product takes it: with K before n, so that no call makes a view."""
     form, codes, device = plain.format, plain.codes, plain.codes.device
+    whole_runs = plain.k % _RUN == 0
     if form.micro:
-        tensors = {"codes": _compact(codes).mT, "scales": _compact(plain.scales).mT}
+        layout = layout_named(f"{form.name}_{form.group_size}" + "_fragments" * whole_runs)
+        codes = layout.element.pack(unpack_codes(codes, 4)) if whole_runs else codes
+        tensors = {"codes": _compact(codes).mT, "scales": _compact(_in_fours(plain.scales)).mT}
         if plain.global_scale is not None:
             tensors["global_scale"] = _compact(plain.global_scale)
-        return layout_named(f"{form.name}_{form.group_size}"), tensors
+        return layout, tensors
 
     grouping, tensors = _group(plain)
     if "order" in tensors:
         codes = _permuted(codes, form.bits, tensors["order"])
-    fragments = form.bits == 4 and plain.k % _FRAGMENTS.run == 0 and "group_index" not in tensors
+    fragments = form.bits == 4 and whole_runs and "group_index" not in tensors
     layout = layout_named(f"{form.name}_{grouping}" + "_fragments" * fragments)
     zeros = plain.zeros
     if zeros is not None:  # the kernel reads signed bytes
         zeros = (zeros ^ _sign_bit(form)).view(torch.int8)
     if fragments:
-        codes = _FRAGMENTS.pack(unpack_codes(codes, 4))
+        codes = layout.element.pack(unpack_codes(codes, 4))
     elif form.bits == 8:
         codes = (codes ^ _sign_bit(form)).view(torch.int8)
     tensors["codes"] = _compact(codes).mT
@@ -75,14 +87,14 @@ def lay_out(plain: PlainWeight) -> tuple[Layout, dict[str, Tensor]]:
 
 def plain_form(layout: Layout, tensors: dict[str, Tensor]) -> PlainWeight:
     """Undoes `lay_out`. The results may be views."""
-    form, codes = layout.format, tensors["codes"].mT
+    form, codes, tensors = layout.format, tensors["codes"].mT, without_padding(layout, tensors)
     scales, zeros = (
         None if x is None else x[..., None] if layout.whole_row else x.mT
         for x in map(tensors.get, ("scales", "zeros"))
     )
     assert scales is not None
     if layout.fragments:
-        codes = pack_codes(_FRAGMENTS.unpack(codes), 4)
+        codes = pack_codes(layout.element.unpack(codes), 4)
     elif form.bits == 8:
         codes = codes.view(torch.uint8) ^ _sign_bit(form)
     if zeros is not None:
@@ -94,6 +106,19 @@ def plain_form(layout: Layout, tensors: dict[str, Tensor]) -> PlainWeight:
         codes = _permuted(codes, form.bits, places)
         index = places // size
     return PlainWeight(form, size, codes, scales, zeros, index, tensors.get("global_scale"))
+
+
+def without_padding(layout: Layout, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    if not layout.format.micro:
+        return tensors
+    groups, scales = ceil_div(2 * tensors["codes"].shape[-2], layout.group_size), tensors["scales"]
+    return tensors if groups == scales.shape[-2] else tensors | {"scales": scales[..., :groups, :]}
+
+
+def _in_fours(scales: Tensor) -> Tensor:
+    """One-byte scales travel with their stage only if each row starts on four bytes."""
+    groups = scales.shape[-1]
+    return F.pad(scales, (0, -groups % TILE_COLUMNS)) if groups >= _LEAST_PADDED else scales
 
 
 def _group(plain: PlainWeight) -> tuple[str, dict[str, Tensor]]:

@@ -12,7 +12,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend.packed.checkpoints import read_checkpoint
 from qgemm.frontend.packed.decoders import OPERAND_KEYS
 from qgemm.frontend.packed.formats import PlainWeight
-from qgemm.frontend.packed.layout import Layout, lay_out, layout_named, plain_form
+from qgemm.frontend.packed.layout import Layout, lay_out, layout_named, plain_form, without_padding
 from qgemm.frontend.packed.rounding import round_to_format
 from qgemm.frontend.packed.state import VERSION, check_version
 
@@ -87,7 +87,8 @@ class PackedWeight:
     def operands(self) -> dict[str, Tensor]:
         """Its parts, under their keys in a call."""
         keys = OPERAND_KEYS[self.layout.format.micro is not None]
-        return {keys[name]: x for name, x in self.parts.items() if name != "order"}
+        parts = without_padding(self.layout, self.parts)
+        return {keys[name]: x for name, x in parts.items() if name != "order"}
 
     def __getstate__(self) -> tuple[int, str, dict[str, Tensor]]:
         """The tensors as they lie, since torch's legacy format fills them only after unpickling."""

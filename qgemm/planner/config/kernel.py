@@ -23,6 +23,7 @@ LINE_BYTES = 128  # of a K tile, and of the widest swizzle
 SWIZZLE_PERIOD = 8 * LINE_BYTES
 K_BLOCK_BYTES = 32  # of a line, that one tensor-core instruction multiplies
 K_BLOCKS = LINE_BYTES // K_BLOCK_BYTES
+BLOCK_DEPTH = K_BLOCK_BYTES // 2  # the 16-bit elements of such a block
 SCALE_TILE_BYTES = TILE_ROWS * TILE_COLUMNS
 
 CLUSTER_SUMS, CLUSTER_BARRIERS = "cluster sums", "cluster barriers"  # regions of a cluster's split
@@ -326,6 +327,16 @@ class KernelConfig:
     def dequantizes_in_registers(self) -> bool:
         """Whether B is staged as narrow as it is stored."""
         return self.swap_ab and self.desc.arithmetic.swapped.b.decode_at == "registers"
+
+    @property
+    def stores_transposed(self) -> bool:
+        """Whether a swapped tile's sums go to the output buffers without becoming strips."""
+        return (
+            self.swap_ab
+            and self.cluster_k == 1
+            and self.desc.only_rounds
+            and "trial_nodirect" not in self.desc.epilogue_name
+        )
 
     @property
     def paired(self) -> bool:

@@ -3,8 +3,9 @@
 Of each 8 codes along K, lane q of a row's four takes 2q and 2q + 1.
 """
 
-from collections.abc import Sequence
-from functools import cached_property, partial
+import operator
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial, reduce
 from itertools import product
 from typing import Any
 
@@ -12,20 +13,23 @@ import torch
 from cutlass import Int32, cute
 
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.convert.affine import affine_pair, side_by_side
+from qgemm.backends.common.convert.affine import (
+    affine_pair,
+    is_small,
+    shrunk_pair,
+    side_by_side,
+    subnormal_pair,
+)
 from qgemm.backends.common.convert.dequantize import permute
-from qgemm.backends.common.convert.format_fragments import FormatFragments, Groups, TakeGroups
+from qgemm.backends.common.convert.format_fragments import FormatFragments
 from qgemm.backends.common.convert.prologue import Prologue, Stretch
+from qgemm.backends.common.convert.staged_lines import Groups, StagedLines, TakeGroups
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, either, select
-from qgemm.backends.common.smem import swizzled
 from qgemm.backends.common.work import WorkTile
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.lowering.prologue import affine_form, blocks_along_k
-from qgemm.planner.config.kernel import K_BLOCKS
-
-_BLOCK = 16  # elements along K, of a 16-bit instruction
-_PREFETCHED_STAGES = 4  # how far ahead blocks go to L2
+from qgemm.planner.config.kernel import K_BLOCKS, WARP
 
 
 class _Codes:
@@ -33,11 +37,14 @@ class _Codes:
 
     def __init__(self, context: Context, work: WorkTile, first_lines: Sequence[Any]) -> None:
         arguments, self._lane = context.arguments, cute.arch.lane_idx()
-        self._context, self._first_lines, self._depth = context, first_lines, context.config.tile[2]
-        self._operand, self._load = context.desc.arithmetic.swapped.b, context.config.loads[1]
+        self._context, self._depth = context, context.config.tile[2]
+        self._operand, self._lines = (
+            context.desc.arithmetic.swapped.b,
+            StagedLines(context, first_lines),
+        )
         own = [first + (self._lane >> 2) + row for first in first_lines for row in (0, 8)]
         lines = [work.source_line(arguments, "b", line) for line in own]
-        self._prologue = Prologue(arguments, work, self._operand, lines)
+        self._prologue = Prologue(arguments, work, self._operand, lines).hoisted()
         self._blocks = blocks_along_k(self._prologue.program, "b")
         self._next_k = Cell(Int32(work.first_k_tile * self._depth))
         self._ahead = {key: list(map(Cell, words)) for key, words in self._fetch().items()}
@@ -53,10 +60,11 @@ class _Codes:
                 for line in range(len(self._prologue.lines)):
                     if (key := stretch.key(index, line, offset)) not in fetched:
                         address, valid = stretch.entry(index, line, offset)
-                        fetched[key] = ptx.load_global(address, nbytes, valid, whole_line=True)
-            # A row's four lanes divide a later stage among them.
-            later = k + _PREFETCHED_STAGES * self._depth + (self._lane & 3) * (self._depth // 4)
-            ptx.prefetch_global(*Stretch(self._prologue, later, 1).entry(index, 0, 0), level=2)
+                        fetched[key] = (
+                            [k + line + offset]
+                            if "trial_noscale" in arguments.desc.epilogue_name
+                            else ptx.load_global(address, nbytes, valid, whole_line=True)
+                        )
         return fetched
 
     def look_ahead(self) -> None:
@@ -74,10 +82,20 @@ class _Codes:
         stretch.fetched.update(self._fetched)
         return stretch
 
-    def _address(self, stage: Any, strip: int, line: Any, byte: Any) -> Any:
-        box, first = self._load.box, self._first_lines[strip]
-        offset = swizzled((first + line) * box.pitch, box) ^ byte
-        return self._context.stage_address(self._load, stage) + offset
+
+class BlockPrefetcher:
+    """For B's loader warp, which runs stages ahead: sends a stage's `Blocks` to L2."""
+
+    def __init__(self, context: Context, work: WorkTile) -> None:
+        arguments, (_, width, self._depth) = context.arguments, context.config.tile
+        line = work.source_line(arguments, "b", cute.arch.lane_idx() * (width // WARP))
+        self._prologue = Prologue(arguments, work, context.desc.arithmetic.b, [line])
+
+    def prefetch(self, k_tile: Any) -> None:
+        stretch = Stretch(self._prologue, k_tile * self._depth, self._depth)
+        for index, step in blocks_along_k(self._prologue.program, "b").items():
+            for offset in range(0, self._depth, step):
+                ptx.prefetch_global(*stretch.entry(index, 0, offset), level=2)
 
 
 class CodeFragments(_Codes):
@@ -95,31 +113,10 @@ class CodeFragments(_Codes):
         return either(is_whole, partial(branch, False), partial(branch, True))
 
     def _decode(self, stage: Any, masks: bool) -> Groups:
-        """While one group is decoded, the next one loads and the last one is multiplied."""
-        first_blocks = range(0, self._depth // _BLOCK, K_BLOCKS)
-        groups = list(product(first_blocks, range(len(self._first_lines))))
-        loads = (self.words(stage, strip, first) for first, strip in groups)
-        stretch, following = self.stretch(), next(loads)
-        for first, strip in groups:
-            words, following = following, next(loads, ())
+        stretch = self.stretch()
+        for strip, first, words in self._lines.groups(stage):
             of_block = partial(self.fragment, stretch, words, strip, masks=masks)
             yield strip, first, map(of_block, range(first, first + K_BLOCKS))
-
-    def words(self, stage: Any, strip: int, first_block: int) -> Sequence[Any]:
-        """A group's codes: the top row's, and then the bottom one's."""
-        size, lane = _BLOCK * self._operand.bits // 8, self._lane
-        first = first_block * size
-        if self._operand.element.run > 1:
-            line, chunk = (lane & 7) + (lane >> 4 << 3), (lane & 8) * 2
-            return ptx.load_matrices(self._address(stage, strip, line, first + chunk), False)
-        return [
-            word
-            for row in (0, 8)
-            for at in range(first, first + K_BLOCKS * size, ALIGNMENT)
-            for word in ptx.load_shared(
-                self._address(stage, strip, (lane >> 2) + row, at), ALIGNMENT
-            )
-        ]
 
     def _codes(self, row: Sequence[Any], eighth: int) -> Any:
         """The lane's pair of a group's run of 8 codes, in the low bits of a word's halves."""
@@ -148,7 +145,9 @@ class CodeFragments(_Codes):
             for half in (0, 1):
                 codes = self._codes(words[half * count :][:count], eighth % (2 * K_BLOCKS))
                 place = 2 * strip + half, 8 * eighth
-                if self._context.desc.packed_affine:
+                if "trial_nodecode" in self._context.desc.epilogue_name:
+                    pair = words[half * count + eighth % 8 // 4]
+                elif self._context.desc.packed_affine:
                     pair = affine_pair(stretch, *place, codes)
                 else:
                     low = codes if self._operand.element.unsigned else codes << 16 >> 16
@@ -159,10 +158,38 @@ class CodeFragments(_Codes):
         return fragment
 
 
+class ShrunkFragments(CodeFragments):
+    """int4 over `SHRINKAGE`, which takes one FMA for a pair where the warp's scales are small."""
+
+    def decode(self, stage: Any, take: TakeGroups) -> None:
+        form, stretch = self._context.desc.packed_affine, self.stretch()
+        assert form is not None
+        places = product(range(len(self._prologue.lines)), range(0, self._depth, form.step))
+        small = (is_small(stretch.value(form.scale, *place)) for place in places)
+        all_small = cute.arch.vote_all_sync(reduce(operator.and_, small))
+        quick, usual = (self._shrunk(stage, pair) for pair in (subnormal_pair, shrunk_pair))
+        either(all_small, partial(take, quick), partial(take, usual))
+
+    def _shrunk(self, stage: Any, pair: Callable[..., Any]) -> Groups:
+        stretch = self.stretch()
+
+        def fragment(words: Sequence[Any], strip: int, block: int) -> list[Any]:
+            return [
+                pair(stretch, 2 * strip + half, 8 * eighth, words[2 * half + eighth // 4 % 2])
+                for eighth in (2 * block, 2 * block + 1)
+                for half in (0, 1)
+            ]
+
+        for strip, first, words in self._lines.groups(stage):
+            yield strip, first, map(partial(fragment, words, strip), range(first, first + K_BLOCKS))
+
+
 def fragments_of_b(
     context: Context, work: WorkTile, first_lines: Sequence[Any]
 ) -> CodeFragments | FormatFragments:
     """For 16-bit instructions, by B's prologue or by its format alone."""
+    if "trial_fma" in context.desc.epilogue_name:
+        return ShrunkFragments(context, work, first_lines)
     kind = CodeFragments if context.desc.arithmetic.b.program else FormatFragments
     return kind(context, work, first_lines)
 
@@ -189,7 +216,7 @@ class ByteFragments(_Codes):
         lane, rows = self._lane, []
         for row in (0, 8):
             byte = block * ALIGNMENT + (lane & 1) * 8
-            even, odd = ptx.load_shared(self._address(stage, 0, (lane >> 2) + row, byte), 8)
+            even, odd = ptx.load_shared(self._lines.address(stage, 0, (lane >> 2) + row, byte), 8)
             shift = (lane & 2) * 2
             # From the lowest nibble up, it holds the lane's codes 0, 2, 4, 6, 1, 3, 5 and 7.
             nibbles = (even >> shift) & 0x0F0F0F0F | (odd << 4 - shift) & ~0x0F0F0F0F

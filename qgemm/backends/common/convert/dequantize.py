@@ -31,6 +31,21 @@ def times(x: Any, y: Any, element: Element) -> Any:
     return assemble(f"mul.rn.{element.ptx}x2 $0, $1, $2;", [Int32], x, y, pure=True)[0]
 
 
+def fp4_factor(target: Element) -> Any:
+    """2**(bias - 1), twice in a word: by so much, an FP4 code's bits are too small in `target`."""
+    return Int32((2 * target.bias - 1 << target.mantissa_bits) * 0x10001)
+
+
+def tiny_ordered_pair(word: Any, index: int, target: Element) -> Any:
+    """One of the four pairs in a word of `MinifloatInFragments`, over `fp4_factor`."""
+    if index == 3:
+        word = (word & 0x001B001B) * (1 << 3 | 1 << 8 | 1 << 14)
+    elif index:
+        word = assemble(f"shf.r.wrap.b32 $0, $1, $1, {3 * index};", [Int32], word, pure=True)[0]
+    pair = word & signed(0x81C081C0)
+    return pair if target.exponent_bits == 8 else pair * (1 | 1 << 3) & signed(0x8E008E00)
+
+
 def _fp8_floats(word: Any, element: Element) -> list[Any]:
     convert = f"cvt.rn.f16x2.{element.ptx}x2"
     text = f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $2; {convert} $0, h0; {convert} $1, h1; }}"
@@ -44,11 +59,21 @@ def decode_scale(byte: Any, kind: ScaleKind) -> Any:
     return ((byte << 23) | select((byte == 0) | (byte == 255), 1 << 22, 0)).bitcast(Float32)
 
 
-def dequantize(words: Words, element: Element, target: Element, scale: Any) -> list[Any]:
-    """Eight words of `target` pairs. `scale` may be None."""
-    if isinstance(element, Minifloat) and element.bits == 4:
-        return _dequantize_fp4(words, element, target, scale)
-    return codec.pack(decode_run(words, element, scale), target.name)
+def dequantize(words: Words, run: int, element: Element, target: Element, scale: Any) -> list[Any]:
+    """One run of those in `words`, as eight words of `target` pairs. `scale` may be None."""
+    count = RUN * element.bits // 32
+    own = words[run * count : (run + 1) * count]
+    if element.run > 1:
+        tiny = (tiny_ordered_pair(word, 2 * run + i, target) for i in (0, 1) for word in words)
+        pairs = [times(pair, fp4_factor(target), target) for pair in tiny]
+    elif isinstance(element, Minifloat) and element.bits == 4:
+        pairs = _look_up_fp4(own, element, target)
+    else:
+        return codec.pack(decode_run(own, element, scale), target.name)
+    if scale is None:
+        return pairs
+    (both,) = codec.pack([scale, scale], target.name)
+    return [times(pair, both, target) for pair in pairs]
 
 
 def decode_run(words: Words, element: Element, scale: Any = None) -> list[Any]:
@@ -84,7 +109,7 @@ def _byte_tables(element: Minifloat, target: Element) -> list[tuple[int, int]]:
     return [(first, second) for first, second in tables.tolist()]
 
 
-def _dequantize_fp4(words: Words, element: Minifloat, target: Element, scale: Any) -> list[Any]:
+def _look_up_fp4(words: Words, element: Minifloat, target: Element) -> list[Any]:
     """`prmt` looks four nibbles up at once, and copies a byte's sign for a nibble's top bit."""
     (lows, highs), signs, pairs = _byte_tables(element, target), signed(0x80808080), []
     for word in words:
@@ -93,7 +118,4 @@ def _dequantize_fp4(words: Words, element: Minifloat, target: Element, scale: An
             negative = (permute(signs, signs, codes) << 1) & signs
             low, high = permute(*lows, picks), permute(*highs, picks) | negative
             pairs += [permute(low, high, 0x5140), permute(low, high, 0x7362)]
-    if scale is None:
-        return pairs
-    (both,) = codec.pack([scale, scale], target.name)
-    return [times(pair, both, target) for pair in pairs]
+    return pairs

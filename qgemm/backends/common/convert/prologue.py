@@ -27,15 +27,19 @@ class Prologue:
         self.program, self.varies = operand.program, variations(operand.program, operand.name)
         self.invariants: dict[Key, Any] = {}
         self.tables: dict[int, Any] = {}
-        whole = Stretch(self, Int32(0), NEVER)
+
+    def hoisted(self) -> "Prologue":
+        """Computes, and loads, what is the same all along K."""
+        whole, operand = Stretch(self, Int32(0), NEVER), self.operand
         for index, varies in enumerate(self.varies):
             if not varies.by_element and varies.step == NEVER:
-                for line in range(len(lines)):
+                for line in range(len(self.lines)):
                     whole.value(index, line, 0)
         self.invariants = whole.known
         if operand.takes_codes:  # lane i holds the value of code i, and a shuffle looks it up
             tabulated = functions_of_the_code(self.program, operand.name)
             self.tables = {i: whole.value(i, 0, 0, cute.arch.lane_idx()) for i in tabulated}
+        return self
 
 
 class Stretch:

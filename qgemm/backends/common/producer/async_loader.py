@@ -9,7 +9,7 @@ from cutlass import Int32, Int64, Uint32, cute
 
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
-from qgemm.backends.common.dsl.flow import Cell, clamp, either, loop, select, smaller
+from qgemm.backends.common.dsl.flow import Cell, clamp, either, loop, select, smaller, when
 from qgemm.backends.common.producer.block_scales import ScaleCopier
 from qgemm.backends.common.producer.microscales import MicroscaleCopier
 from qgemm.backends.common.smem import swizzled
@@ -141,9 +141,15 @@ def _stages_of(context: Context, work: WorkTile) -> Iterator[_Stage]:
 def load_asynchronously(context: Context, role: Role) -> None:
     stages, state = context.stages, context.stages.state(producer=True)
     thread = context.warp_within(role.name) * WARP + cute.arch.lane_idx()
-    context.wait_for_previous_kernel()
+    config = context.config
+    copied = {x.name for x in config.microscale_loads if x.by == "copy"}
+    only_b = copied == {"b"} and not (
+        config.scale_loads or context.desc.gather or context.desc.varlen
+    )
+    with when(not only_b or context.arguments.sizes.constant_b == 0):
+        context.wait_for_previous_kernel()
     for work in context.work_tiles.tiles():
-        share, config = (work, thread, role.warps * WARP), context.config
+        share = work, thread, role.warps * WARP
         copiers: list[ScaleCopier | MicroscaleCopier] = [
             *(ScaleCopier(context, load, *share) for load in config.scale_loads),
             *(

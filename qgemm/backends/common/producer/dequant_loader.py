@@ -6,7 +6,7 @@ from typing import Any
 from cutlass import Int32, cute
 
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.convert.dequantize import RUN, decode_scale, dequantize
+from qgemm.backends.common.convert.dequantize import decode_scale, dequantize
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, clamp, loop, select, when
 from qgemm.backends.common.producer.prologue_loader import PrologueChunks
@@ -72,14 +72,12 @@ class _Chunk:
             cell.value &= select(kept >= 32, -1, (Int32(1) << clamp(kept, 0, 31)) - 1)
 
     def store(self, words: Sequence[Any], stage: Any, k: Any) -> None:
-        load, per_run = self._load, RUN * self._operand.bits // 32
-        codes = words[self._bytes // 4 :]
+        load, narrow, codes = self._load, words[: self._bytes // 4], words[self._bytes // 4 :]
         scales = [decode_scale(byte, self._operand.scale) for byte in codes] or [None]
         base = self._context.stage_address(load, stage)
         with when(self._exists):
             for run, scale in enumerate((scales[0], scales[-1])):
-                narrow = words[run * per_run : (run + 1) * per_run]
-                wide = dequantize(narrow, self._operand.element, self._operand.staged, scale)
+                wide = dequantize(narrow, run, self._operand.element, self._operand.staged, scale)
                 for half in (0, 1):
                     address = base + (self._offset ^ ((2 * run + half) * ALIGNMENT))
                     ptx.store_shared(address, ALIGNMENT, wide[4 * half : 4 * half + 4])

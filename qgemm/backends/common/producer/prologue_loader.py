@@ -45,7 +45,7 @@ class PrologueChunks:
             self._sources.append(source)
             self._kept.append(kept)
             lines.append(place)
-        self._prologue = Prologue(arguments, work, self._operand, lines)
+        self._prologue = Prologue(arguments, work, self._operand, lines).hoisted()
         self._words = DEQUANT_CHUNK * self._operand.bits // 32
         self._whole_scale = self._load_whole_scale() if self._operand.prologue else None
 

@@ -11,6 +11,7 @@ from typing import Any
 from cutlass import Int32, Int64
 
 from qgemm.backends.common.context import Context
+from qgemm.backends.common.convert.code_fragments import BlockPrefetcher
 from qgemm.backends.common.dsl.flow import Cell, clamp, either, larger, loop, select, smaller, when
 from qgemm.backends.common.producer.microscales import load_microscale_tiles
 from qgemm.backends.common.smem import cluster_coordinates, multicast_mask, uniform
@@ -171,6 +172,8 @@ class _Loader:
     ) -> None:
         context, stages, state = self._context, self._stages, self._state
         burst = context.config.burst if any(load.name == "b" for load in self._loads) else 1
+        decodes = context.config.dequantizes_in_registers and context.desc.arithmetic.b.program
+        blocks = BlockPrefetcher(context, work) if decodes and "b" in self._names else None
         with when(self._is_first_tile.value != 0):  # here, the wait also hides fetching the loop
             self._is_first_tile.value = 0
             self._wait_for_previous_kernel(work, tiles)
@@ -185,6 +188,8 @@ class _Loader:
                 for issue in issues:
                     issue(k_tile, stage, barrier)
                 load_microscale_tiles(context, self._scales, work, stage, k_tile, barrier)
+                if blocks:
+                    blocks.prefetch(k_tile)
                 state.advance()
 
 
