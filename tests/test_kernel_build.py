@@ -3,6 +3,8 @@
 import re
 
 import pytest
+import torch
+from cutlass.cute.nvgpu import cpasync
 from harness import check, meta, operands
 
 import qgemm
@@ -11,7 +13,7 @@ from qgemm import Spec, epilogues
 from qgemm.backends.common.tma import ragged_dimensions
 from qgemm.frontend.storage import Storage
 from qgemm.runtime.cache import binary_for
-from qgemm.runtime.compiler import PassRecipe
+from qgemm.runtime.compiler import PassRecipe, compile_recipe
 
 SQUARE = {"a": meta(4096, 4096), "b": meta(4096, 4096).mT}
 
@@ -53,6 +55,20 @@ def test_a_ragged_tensor_map_spans_exactly_its_tensor(lines, stride, bits):
     last_line = sum((extent - 1) * step for extent, step in dimensions) * bits // 8 % 2**64
     assert last_line == (lines - 1) * stride * bits // 8
     assert all(extent < 2**31 - 1 for extent, _ in dimensions)
+
+
+def test_no_tensor_map_of_a_ragged_kernel_is_unbounded(monkeypatch):
+    shapes, make = [], cpasync.make_tiled_tma_atom
+
+    def recording(operation, tensor, *more, **options):
+        shapes.append(tensor.shape)
+        return make(operation, tensor, *more, **options)
+
+    monkeypatch.setattr(cpasync, "make_tiled_tma_atom", recording)
+    tensors = {"a": meta(64, 64), "b": meta(2, 64, 64).mT, "offs": meta(2, dtype=torch.int32)}
+    compile_recipe(qgemm.plan(Spec(varlen="m"), tensors, "b200", tile=(128, 32)).config)
+    fixed = [extent for shape in shapes for extent in shape if isinstance(extent, int)]
+    assert fixed and max(fixed) < 2**31 - 1
 
 
 def chain_of(length):
