@@ -10,6 +10,7 @@ from qgemm.errors import PlanError
 from qgemm.lowering.blocks import TILE_STEP, WIDEST_TILE, block_multiple
 from qgemm.lowering.problem import GemmDesc, Problem
 from qgemm.planner.arch import registry
+from qgemm.planner.config.build import FEWEST_STAGES, SPLIT_TILE
 from qgemm.planner.config.epi_staging import legal_steps
 from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kept import ROW_CLUSTERS, check_cluster_holds_row
@@ -30,7 +31,6 @@ _MULTICAST_SIDE = 48  # a narrower tile gains nothing from multicast
 _WIDE_MULTICAST_TILE = 128 * 80  # only up to this size does L2 cost more than four CTAs' idle SMs
 _USUAL_SIDE = 128
 _MAX_UNROLLED_OPERATIONS = 2**14  # about five seconds of compiling
-_SPLIT_TILE = 192 * 192  # the largest that the planner splits
 _CLUSTER_SPLIT_TILE, _CLUSTER_SPLIT_SUMS = 128 * 160, 128 * 448  # of a part, and of all but one
 _FEW_TILES = 2.5  # for each SM, in one group: with more, the largest group needs no splitting
 
@@ -71,8 +71,7 @@ class Needs(NamedTuple):
 
 
 def _suits_splitting(tile: tuple[int, int], target: Target) -> bool:
-    """A CTA's sums must leave registers free. On sm100, a taller tile is two CTAs'."""
-    return target.arch == "sm100" or math.prod(tile) <= _SPLIT_TILE
+    return math.prod(tile) <= registry.limits(target).split_tile
 
 
 def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
@@ -81,7 +80,7 @@ def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
     row_width = round_up(problem.n, TILE_STEP) * program.keeps_rows
     if not problem.spec.batch_invariant:
         if splits is None and problem.desc.varlen == "k":  # one group may hold most of the work
-            splits = problem.m * problem.n < _FEW_TILES * _SPLIT_TILE * usable_sms(target, pins)
+            splits = problem.m * problem.n < _FEW_TILES * SPLIT_TILE * usable_sms(target, pins)
             splits &= pins.tile is None or _suits_splitting(pins.tile, target)
             splits &= not row_width or (row_width <= WIDEST_TILE and not pins.cluster)
         return Needs(False, splits, row_width)
@@ -133,7 +132,7 @@ def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterat
             yield tiling
         insists = needs.splits and pins.tile
         usual = tile[1] % 64 == 0 and tile[0] % 16 == 0 and (tile[0] < 64 or tile[0] % 32 == 0)
-        usual &= math.prod(cluster) <= 2 or target.arch != "sm90"
+        usual &= math.prod(cluster) <= registry.limits(target).split_cluster
         offered = _suits_splitting(tile, target) and (needs.splits or pins.tile or usual)
         if insists or (needs.splits is not False and offered):
             yield tiling._replace(splits=True)
@@ -210,9 +209,9 @@ def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -
     # A tile whose epilogue would spill registers, or has no room for its inputs, is a last resort.
     legal = [b for b in legal if b.staging.load_buffer_bytes] or legal
     legal = [b for b in legal if b.registers_needed <= b.role["consumer"].registers] or legal
-    # Two stages hide too little latency, but sm120 holds no more of its best block-scaled tile.
-    if not (target.arch == "sm120" and desc.arithmetic.block_scaled):
-        legal = [b for b in legal if b.stages > 2] or legal
+    scaled = desc.arithmetic.block_scaled
+    fewest = registry.limits(target).block_scaled_stages if scaled else FEWEST_STAGES
+    legal = [b for b in legal if b.stages >= fewest] or legal
     return Candidates.of(_quick_to_compile(legal))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.arch import sm90, sm100, sm120
-from qgemm.planner.config.build import complete
+from qgemm.planner.config.build import SearchLimits, complete
 from qgemm.planner.config.kernel import KernelConfig, Layout, TileConfig
 from qgemm.planner.config.smem import ENOUGH_STAGES
 from qgemm.planner.target import Target
@@ -28,6 +28,10 @@ def clusters(target: Target) -> tuple[tuple[int, int], ...]:
 def cluster_splits(target: Target) -> tuple[int, ...]:
     """The values of `cluster_k` that it tries."""
     return _ARCHS[target.arch].CLUSTER_SPLITS
+
+
+def limits(target: Target) -> SearchLimits:
+    return _ARCHS[target.arch].LIMITS
 
 
 @lru_cache(maxsize=8192)

@@ -1,9 +1,17 @@
 """The legal plans on data-centre Blackwell, and what each needs of an SM."""
 
+import math
+
 from qgemm.errors import PlanError
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.lowering.problem import GemmDesc
-from qgemm.planner.config.build import ArchConfig, TileShapes, check_room, check_tiling
+from qgemm.planner.config.build import (
+    ArchConfig,
+    SearchLimits,
+    TileShapes,
+    check_room,
+    check_tiling,
+)
 from qgemm.planner.config.kernel import (
     COOPERATIVE,
     SCHEDULERS,
@@ -43,6 +51,7 @@ SHAPES = {
 }
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
 CLUSTER_SPLITS = (2, 3, 4, 8)
+LIMITS = SearchLimits(split_tile=math.inf)  # a taller tile is two CTAs'
 _PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2))
 _CONSUMER_WARPS = 8
 _WITHOUT_INT8 = "sm_103a"

@@ -3,6 +3,7 @@
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.build import (
     ArchConfig,
+    SearchLimits,
     TileShapes,
     check_room,
     check_tiling,
@@ -29,6 +30,7 @@ SHAPES = {
 }
 CLUSTERS = ((1, 1),)  # there is no multicast
 CLUSTER_SPLITS = (2, 3, 4, 8)
+LIMITS = SearchLimits(block_scaled_stages=2)  # no more of the best such tile fit
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _MMA_COLUMNS = 8
 _LARGEST_STAGE = 16 * 128 * 256  # multiply-adds; three such stages fit

@@ -6,6 +6,7 @@ from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.build import (
     TILE_WIDTHS,
     ArchConfig,
+    SearchLimits,
     TileShapes,
     check_room,
     check_tiling,
@@ -35,6 +36,7 @@ from qgemm.values import ceil_div
 WGMMA_ROWS = 64
 
 CLUSTER_SPLITS = (2, 3, 4, 6, 8)  # of K, that the planner tries
+LIMITS = SearchLimits(split_cluster=2)
 _SWAPPED_HEIGHTS = range(8, 257, 8)
 SHAPES = {
     COOPERATIVE: TileShapes((128, 192, 256)),

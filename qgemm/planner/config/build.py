@@ -36,6 +36,8 @@ from qgemm.planner.target import Target
 from qgemm.values import ceil_div, round_up
 
 TILE_WIDTHS = range(16, 257, 16)
+SPLIT_TILE = 192 * 192
+FEWEST_STAGES = 3  # two hide too little latency
 _OWN_SUM_BYTES = 16 << 10  # a cluster's sums up to this size get room beside the stages
 _MAX_CLUSTER = 8
 _STATE_REGISTERS = 20  # the kernel's own, which the epilogue cannot borrow
@@ -65,6 +67,14 @@ class TileShapes(NamedTuple):
 
     heights: Collection[int]
     widths: Collection[int] = TILE_WIDTHS
+
+
+class SearchLimits(NamedTuple):
+    """Which of an architecture's legal configs the planner offers, unless pins ask for others."""
+
+    split_tile: float = SPLIT_TILE  # the largest area: a CTA's sums must leave registers free
+    split_cluster: int = _MAX_CLUSTER  # the most CTAs that share the loads of a split tile
+    block_scaled_stages: int = FEWEST_STAGES  # the fewest, where the tensor cores apply scales
 
 
 def check_tiling(
