@@ -45,7 +45,7 @@ def describe_launch(plan, tensors, ptx):
     """The kernel's parameters: pointers, the table of sizes, and each tensor map with its shape."""
     config = plan.config
     placed = build_problem(
-        check_call(plan.problem.spec, tensors), plan.arch, plan.problem.desc.transposed_operand
+        check_call(plan.problem.spec, tensors), plan.arch, plan.problem.desc.transposed_operands
     )[1]
     views = {place.storage.name: place.view for place in placed}
     pointers = pointer_names(config)

@@ -78,8 +78,18 @@ class Arithmetic:
         return self.block_scaled and self.operand(name).bits < self.staged_bits
 
     def needs_k_major(self, name: str) -> bool:
-        """Only 16-bit operands that TMA stages can be read transposed."""
+        """Only 16-bit operands that TMA stages can be read transposed by every tile."""
         return self.operand(name).bits != 16 or self.operand(name).prologue is not None
+
+    def can_transpose(self, name: str) -> bool:
+        """Whether some tiles can read an operand across K, though others need it K-major."""
+        is_bytes = self.operand(name).bits == 8 and not self.dequantizes(name)
+        return self.can_transpose_in_registers or (self.arch == "sm100" and is_bytes)
+
+    @property
+    def transposes_both(self) -> bool:
+        """tcgen05 takes 8-bit elements in either order, in every kind that has them."""
+        return all(map(self.can_transpose, "ab")) and not self.can_transpose_in_registers
 
     @property
     def can_transpose_in_registers(self) -> bool:

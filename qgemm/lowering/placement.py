@@ -51,9 +51,9 @@ class Placed(NamedTuple):
 _MATRIX, _COLUMN, _ROW = (...,), (..., None), (..., None, slice(None))
 
 
-def _halves_are_unaligned(program: Program, grain: int) -> bool:
-    """Whether the second half of a 16-bit, row-major b would start off a 16-byte boundary."""
-    return program.accumulator.per_segment(grain) * 2 < ALIGNMENT
+def _halves_are_unaligned(arithmetic: Arithmetic, program: Program, grain: int) -> bool:
+    """Whether the second half of a row-major b would start off a 16-byte boundary."""
+    return program.accumulator.per_segment(grain) * min(arithmetic.b.bits, 16) < 8 * ALIGNMENT
 
 
 def spreads_groups(
@@ -61,26 +61,35 @@ def spreads_groups(
 ) -> bool:
     """A contiguous K cannot be clipped at a group's ends, so its groups are copied apart."""
     return varlen == "k" and (
-        any(map(arithmetic.needs_k_major, "ab")) or _halves_are_unaligned(program, grain)
+        any(map(arithmetic.needs_k_major, "ab"))
+        or _halves_are_unaligned(arithmetic, program, grain)
     )
 
 
-def place_all(
-    call: Call, arithmetic: Arithmetic, grain: int, transposed: str | None
+def _place_operands(
+    call: Call, arithmetic: Arithmetic, grain: int, transposed: str
 ) -> list[Placed]:
+    """Those in `transposed` are read across K, where the kernel can and that saves a copy."""
+    program, is_spread = call.program, SPREAD in call.arguments
+    if spreads_groups(call.spec.varlen, arithmetic, program, grain) and not is_spread:
+        across = transposed == "ab" and arithmetic.transposes_both
+        if across and not _halves_are_unaligned(arithmetic, program, grain):
+            return [_place_operand(call, arithmetic, x, grain, k_major=False) for x in "ab"]
+        return [_place_spread(call, operand) for operand in call.operands]
+    placed = {
+        x: _place_operand(call, arithmetic, x, grain, arithmetic.needs_k_major(x)) for x in "ab"
+    }
+    for name in filter(arithmetic.can_transpose, "" if is_spread else transposed):
+        as_it_lies = _place_operand(call, arithmetic, name, grain, k_major=False)
+        if placed[name].copy and not as_it_lies.copy:
+            placed[name] = as_it_lies
+    return list(placed.values())
+
+
+def place_all(call: Call, arithmetic: Arithmetic, grain: int, transposed: str) -> list[Placed]:
     """The operands first, and the outputs last."""
-    spec, shapes, program = call.spec, call.shapes, call.program
-    if spreads_groups(spec.varlen, arithmetic, program, grain) and SPREAD not in call.arguments:
-        placed = [_place_spread(call, operand) for operand in call.operands]
-    else:
-        placed = [
-            _place_operand(call, arithmetic, x, grain, arithmetic.needs_k_major(x)) for x in "ab"
-        ]
-        if transposed and arithmetic.can_transpose_in_registers:
-            position = "ab".index(transposed)
-            as_it_lies = _place_operand(call, arithmetic, transposed, grain, k_major=False)
-            if placed[position].copy and not as_it_lies.copy:
-                placed[position] = as_it_lies
+    shapes, program = call.shapes, call.program
+    placed = _place_operands(call, arithmetic, grain, transposed)
     placed += [
         _place_scale(call, arithmetic, name) for name in SCALE_KEYS if name in call.arguments
     ]
@@ -135,11 +144,13 @@ def _place_operand(
         needed, why = along_k, "the tensor cores take this type only with K contiguous"
         if arithmetic.operand(name).prologue:
             why = "a prologue reads its operand with K contiguous"
+        elif arithmetic.can_transpose(name) and not arithmetic.can_transpose_in_registers:
+            why = "its alignment, its groups or this plan rule out reading it across K"
     elif spec.varlen == "k":
         needed = ACROSS_K[name]
     elif name == "a" and (spec.varlen or spec.gather):
         needed = along_k
-    elif name == "b" and _halves_are_unaligned(call.program, grain):
+    elif name == "b" and _halves_are_unaligned(arithmetic, call.program, grain):
         needed, why = along_k, "its second half does not start on a 16-byte boundary"
 
     view = view_of(tensor, batch)

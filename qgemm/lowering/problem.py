@@ -85,7 +85,8 @@ class GemmDesc:
 
     @property
     def spreads_groups(self) -> bool:
-        return spreads_groups(self.varlen, self.arithmetic, self.program, self.grain)
+        needed = spreads_groups(self.varlen, self.arithmetic, self.program, self.grain)
+        return needed and not self.transposed_operands
 
     @property
     def gathers_by_copy(self) -> bool:
@@ -93,11 +94,16 @@ class GemmDesc:
         return self.gather and not self.spreads_groups and not self.arithmetic.dequantizes("a")
 
     @cached_property
+    def transposed_operands(self) -> str:
+        """The names of those that are read across K, though some tiles need them K-major."""
+        across = (x for x, order in ACROSS_K.items() if self.storage[x].order == order)
+        return "".join(filter(self.arithmetic.can_transpose, across))
+
+    @property
     def transposed_operand(self) -> str | None:
-        """The one that is read across K as it lies, though the tensor cores need it K-major."""
-        if not self.arithmetic.can_transpose_in_registers:
-            return None
-        return next((x for x, order in ACROSS_K.items() if self.storage[x].order == order), None)
+        """The one that passes through registers for that."""
+        in_registers = self.arithmetic.can_transpose_in_registers
+        return self.transposed_operands or None if in_registers else None
 
     @property
     def ragged_rows(self) -> bool:
@@ -124,9 +130,9 @@ class Problem:
 
 
 def build_problem(
-    call: Call, arch: str, transposed: str | None = None, widest_row: int = WIDEST_TILE
+    call: Call, arch: str, transposed: str = "", widest_row: int = WIDEST_TILE
 ) -> tuple[Problem, list[Placed]]:
-    """`transposed` names an operand for the kernel to transpose, if that saves its copy.
+    """`transposed` names the operands for the kernel to transpose, if that saves their copies.
 
     A row that the epilogue needs whole takes further passes, if it is wider than `widest_row`.
     """

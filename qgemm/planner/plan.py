@@ -263,7 +263,7 @@ def candidates(plan: Plan, count: int) -> list[Plan]:
 def adapt(plan: Plan, problem: Problem, gpu: Target | None = None) -> Plan:
     """The same decisions, for other sizes or strides of the same product, or other SM counts."""
     target = gpu if gpu and gpu.sms != plan.target.sms else plan.target
-    if problem == plan.problem and target == plan.target:
+    if _unexplained(problem) == _unexplained(plan.problem) and target == plan.target:
         return plan
     theirs, ours = _meaning(plan.problem), _meaning(problem)
     for name in theirs:
@@ -278,6 +278,11 @@ def adapt(plan: Plan, problem: Problem, gpu: Target | None = None) -> Plan:
         return make_plan(problem, target, plan.pins, plan.config)
     pins = _tiling_pins(tiling._replace(cluster_k=1) if unsplit else tiling)
     return make_plan(problem, target, replace(plan.pins, **pins))
+
+
+def _unexplained(problem: Problem) -> Problem:
+    """A stored plan may give the reasons for its copies in other words."""
+    return replace(problem, copies=tuple(replace(copy, reason="") for copy in problem.copies))
 
 
 def _tiling_pins(tiling: TileConfig) -> dict[str, Any]:

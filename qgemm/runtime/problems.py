@@ -48,14 +48,16 @@ def ways_to_run(call: Call, gpu: Target, pins: Pins) -> list[tuple[Problem, list
 def _choose_copies(
     call: Call, gpu: Target, pins: Pins, widest_row: int
 ) -> tuple[Problem, list[Placed]]:
-    """The kernel transposes the larger operand that it can, unless pins or tuning need the copy."""
-    copied, placed = build_problem(call, gpu.arch, None, widest_row)
-    if copied.desc.arithmetic.can_transpose_in_registers and copied.copies:
+    """The kernel transposes both operands or the larger, unless pins or tuning need the copy."""
+    copied, placed = build_problem(call, gpu.arch, "", widest_row)
+    arithmetic = copied.desc.arithmetic
+    if any(map(arithmetic.can_transpose, "ab")) and copied.copies:
         tuned = winners() if pins == Pins() else {}
-        for name in "ab" if copied.m > copied.n else "ba":
-            problem, in_place = build_problem(call, gpu.arch, name, widest_row)
+        larger_first = "ab" if copied.m > copied.n else "ba"
+        for names in (*["ab"] * arithmetic.transposes_both, *larger_first):
+            problem, in_place = build_problem(call, gpu.arch, names, widest_row)
             keeps_copy = product_of(copied, gpu) in tuned and product_of(problem, gpu) not in tuned
-            if problem.desc.transposed_operand and not keeps_copy:
+            if problem.desc.transposed_operands and not keeps_copy:
                 with suppress(PlanError):
                     legal_candidates(problem.desc, gpu, pins, needs(problem, gpu, pins))
                     return problem, in_place
@@ -66,5 +68,5 @@ def fit_plan(plan: Plan, call: Call, gpu: Target | None = None) -> tuple[Plan, l
     """A plan that copies an operand goes on copying it, as its tile may need."""
     desc = plan.problem.desc
     widest_row = plan.config.span[1] if desc.program.keeps_rows else 0
-    problem, placed = build_problem(call, plan.arch, desc.transposed_operand, widest_row)
+    problem, placed = build_problem(call, plan.arch, desc.transposed_operands, widest_row)
     return adapt(plan, problem, gpu), placed

@@ -5,6 +5,7 @@ The doubles decode the real descriptors, read the real stages, and signal the re
 
 import operator
 from functools import cache
+from itertools import compress
 from types import SimpleNamespace
 
 import torch
@@ -94,7 +95,7 @@ class Matrix:
     def load(self, rank, line, k_byte, nbytes):
         width = Int32(1) << self.log_width
         if self.transposed:
-            assert nbytes <= 2
+            assert nbytes <= 2  # ((T, w, m), (8, k)), where w runs of 16 bytes fill the swizzle
             within, k = nbytes * line, k_byte // nbytes
             across = select(self.swizzled, self.leading, self.stride)
             along = select(self.swizzled, self.stride, self.leading)
@@ -164,7 +165,10 @@ def _decode(kind, instruction, ctas):
     m, n = field(27, 28) << 7 if block else field(24, 28) << 4, field(17, 22) << 3
     assert m == 128 * ctas and n <= 256 and n % (8 * ctas * (2 if kind == "i8" else 1)) == 0
     assert field(0, 3) == field(6, 6) == field(13, 14) == field(31, 31) == 0
-    assert not field(16, 16) or k != 32 or n % (16 * ctas) == 0  # an 8-bit B that is transposed
+    names, transposed = (types[field(7, 9)], types[field(10, 12)]), (field(15, 15), field(16, 16))
+    # Narrower elements are only K-major, and TF32 transposes only in a swizzle that is not here.
+    assert all(numbers.width(x) in (8, 16) for x in compress(names, transposed))
+    assert not transposed[1] or numbers.width(names[1]) != 8 or n % (16 * ctas) == 0
     if block:
         assert (
             field(24, 26) == 0 and field(4, 5) % (k // block) == field(29, 30) % (k // block) == 0
@@ -176,8 +180,8 @@ def _decode(kind, instruction, ctas):
         k=k,
         block=block,
         integers=kind == "i8",
-        names=(types[field(7, 9)], types[field(10, 12)]),
-        transposed=(field(15, 15), field(16, 16)),
+        names=names,
+        transposed=transposed,
         scale_bytes=(field(29, 30), field(4, 5)),
         scale_name="ue8m0" if field(23, 23) else "ue4m3",
     )

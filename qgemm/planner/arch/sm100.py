@@ -74,6 +74,9 @@ def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfi
     tile = (m, n, swapped_depth(desc, tiling, 1)) if swap_ab else (LANES, n, line_depth(desc))
     columns, decodes = m if swap_ab else n, swap_ab and arithmetic.dequantizes("b")
     loads = plan_loads(desc, tile, tiling.cluster, paired, narrow_b=decodes)
+    for load in loads.operands:  # for a pair's 8-bit B, the manual's rule that n is in steps of 32
+        if load.box.pitch < ALIGNMENT:
+            raise PlanError(f"this tile would read {load.name} across K in runs of under 16 bytes")
     roles = _roles(desc, loads, paired, swap_ab)
     held = (columns + arithmetic.promotes * PROMOTED_COLUMNS) // 2
     held += decodes * (_DECODING_REGISTERS + 2 * fetched_blocks(desc, 1, tile[2]))

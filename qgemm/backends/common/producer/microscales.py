@@ -7,6 +7,7 @@ from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import clamp, select, when
 from qgemm.backends.common.work import WorkTile
 from qgemm.frontend.formats.scales import TILE_COLUMNS, TILE_ROWS, blocked_offset
+from qgemm.lowering.arithmetic import GROUP_ALIGNMENT
 from qgemm.planner.config.kernel import K_BLOCKS, MicroscaleLoad
 from qgemm.values import ceil_div
 
@@ -62,10 +63,10 @@ class MicroscaleCopier:
 
     def copy(self, stage: Any, k_tile: Any) -> None:
         context, load, work = self._context, self._load, self._work
-        shift = self._block.bit_length() - 1
         first = k_tile * load.k_tiles * TILE_COLUMNS
         left = ceil_div(work.depth(context.arguments), self._block) - first
-        first += work.first_k(context.arguments) >> shift
+        apart = GROUP_ALIGNMENT  # scales are spread even where their elements are not
+        first += work.first_block(context.arguments, apart) * (apart // self._block)
         for line, exists, source in self._lines:
             with when(exists):
                 for tile in range(load.k_tiles):
