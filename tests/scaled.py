@@ -146,7 +146,7 @@ MX_PAIRS = {
 MODES = ["dense", "batched", "m", "gather m", "masked", "k", "gather k"]
 
 
-def scaled_product(formats, mode, m=331, n=272, k=332, blocked=False):
+def scaled_product(formats, mode, m=331, n=272, k=332, blocked=False, across=""):
     """The spec's fields and tensors, and those of the same product on float64 values."""
     a, b = (FORMATS | MX_PAIRS)[formats]
     gather = mode.startswith("gather")
@@ -170,9 +170,21 @@ def scaled_product(formats, mode, m=331, n=272, k=332, blocked=False):
     b_tensors, b_fields, b_values = scaled_operand(
         "b", groups, n, k, *b, blocked, k_bounds=k_bounds
     )
+    for name, tensors in (("a", a_tensors), ("b", b_tensors)):
+        if name in across:
+            tensors[name] = across_k(tensors[name], name)
     plain = {"varlen": varlen, "gather": gather}
     fields = plain | a_fields | b_fields | {"scale_layout": "blocked" if blocked else "plain"}
     return fields, shared | a_tensors | b_tensors, plain, shared | {"a": a_values, "b": b_values}
+
+
+def across_k(tensor, name):
+    """The same operand with K not contiguous, in aligned lines with NaN after each."""
+    lines = (tensor.mT if name == "a" else tensor).view(torch.uint8)
+    length = lines.shape[-1]
+    padded = F.pad(lines.contiguous(), (0, 16 + -length % 16), value=0xFF)
+    lines = padded.view(tensor.dtype)[..., :length]
+    return lines.mT if name == "a" else lines
 
 
 def is_legal(formats, mode):
@@ -197,6 +209,8 @@ def check_scaled(formats, mode, spec=None, extra=None, pins=None, **sizes):
     wide = tuple(guard.tensor.double() for guard in guards)
     expected = as_tuple(qgemm.reference(Spec(**plain, **spec), decoded | extra | {"out": wide}))
     out = tuple(guard.tensor for guard in guards)
-    run(Spec(**fields, **spec), tensors | extra | {"out": out}, **(pins or {"max_sms": 4}))
+    product = Spec(**fields, **spec), tensors | extra | {"out": out}
+    run(*product, **(pins or {"max_sms": 4}))
     for guard, wanted in zip(guards, expected, strict=True):
         guard.assert_holds(wanted, slack_of(formats) * (2 if spec else 1))
+    return product

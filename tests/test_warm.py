@@ -172,7 +172,7 @@ def launched(run):
     def on_product(call, plan):
         problem, placed = build_problem(call, "sm90")
         recipes.append(tuned.choose_plan(problem, H100, Pins()).config)
-        recipes.extend(rehearsal.transpositions(call, placed, H100))
+        recipes.extend(rehearsal.copying_kernels(call, placed, H100))
 
     with rehearsal.Rehearsal(H100, on_product, recipes.append).running(), torch.enable_grad():
         run()

@@ -12,7 +12,7 @@ from qgemm.frontend.formats import dtypes
 from qgemm.frontend.formats.elements import NARROW, UNSIGNED, find_element
 from qgemm.frontend.formats.scale_kinds import SCALE_KINDS
 from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES
-from qgemm.planner.pins import Pins
+from qgemm.planner.pins import TILED_SCALES, Pins
 from qgemm.testing.template import ProductTemplate, Sizes, meta_outputs, meta_tensors
 
 _NARROW = [x.alias or x.name for x in sorted(NARROW, key=lambda x: x.packed)]
@@ -81,6 +81,7 @@ def add_pins(parser: argparse.ArgumentParser) -> None:
     add(
         "--split-k", type=lambda text: text if text == "stream" else count(text), metavar="N|stream"
     )
+    add("--tiled-scales", choices=TILED_SCALES)
     for pin in ("--stages", "--swizzle", "--max-sms", "--cluster-k"):
         add(pin, type=count)
 

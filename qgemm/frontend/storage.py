@@ -14,7 +14,7 @@ from qgemm.values import round_up
 ALIGNMENT = 16  # bytes; what TMA and cp.async ask of every address and stride
 STRICTEST_ALIGNMENT = 32  # what TMA asks where it pads packed elements
 
-Order = Literal["row", "col", "strided", "blocked"]
+Order = Literal["row", "col", "strided", "blocked", "tiled"]  # see lowering/tiled_scales.py
 Batching = Literal["shared", "own", "repeated"]
 Rearrangement = Literal["none", "spread groups", "unblock"]
 

@@ -19,6 +19,7 @@ from qgemm.lowering.placement import ACROSS_K, Placed, place_all, spreads_groups
 from qgemm.lowering.prints import without_prints
 from qgemm.lowering.prologue import Affine, affine_form
 from qgemm.lowering.row_passes import RowPasses
+from qgemm.lowering.tiled_scales import with_tiled_scales
 
 MAX_DIMENSION = 2**30  # the span of a ragged tensor map; other coordinates stay within int32
 MAX_GRAIN = 256
@@ -105,6 +106,11 @@ class GemmDesc:
         in_registers = self.arithmetic.can_transpose_in_registers
         return self.transposed_operands or None if in_registers else None
 
+    @cached_property
+    def tiled_scales(self) -> str:
+        """The names of the operands whose scales are in the order "tiled"."""
+        return "".join(x.name[0] for x in self.storages if x.order == "tiled")
+
     @property
     def ragged_rows(self) -> bool:
         return self.varlen in ("m", "masked")
@@ -130,9 +136,10 @@ class Problem:
 
 
 def build_problem(
-    call: Call, arch: str, transposed: str = "", widest_row: int = WIDEST_TILE
+    call: Call, arch: str, transposed: str = "", widest_row: int = WIDEST_TILE, tiled: str = ""
 ) -> tuple[Problem, list[Placed]]:
     """`transposed` names the operands for the kernel to transpose, if that saves their copies.
+    `tiled` names those whose scales it takes in tiles, if the tensor cores apply them.
 
     A row that the epilogue needs whole takes further passes, if it is wider than `widest_row`.
     """
@@ -140,7 +147,7 @@ def build_problem(
     too_wide = call.program.keeps_rows and call.shapes.n > widest_row
     if too_wide or blocks_beyond_tiles(call.program, call.shapes.n):
         passes = RowPasses(call)
-        first, placed = build_problem(passes.first_call(call), arch, transposed)
+        first, placed = build_problem(passes.first_call(call), arch, transposed, tiled=tiled)
         later = tuple(build_problem(each, arch)[0] for each in passes.later_calls(call))
         return replace(first, spec=call.traced_spec, passes=later), placed
     call = flatten_batches(call)
@@ -171,6 +178,8 @@ def build_problem(
     halves_whole = any(WHOLE in columns.folds for columns in program.widths)
     grain = math.gcd(shapes.n, MAX_GRAIN) if halves_whole else MAX_GRAIN
     placed = place_all(call, arithmetic, grain, transposed)
+    if arithmetic.block_scaled:
+        placed = with_tiled_scales(call, placed, tiled)
     storages = tuple(place.storage for place in placed)
     modes = spec.varlen, spec.gather, spec.scatter, spec.symmetric
     desc = GemmDesc(*modes, arithmetic, program, storages, grain, call.epilogue.name)

@@ -8,6 +8,9 @@ from qgemm.planner.config.kernel import SCHEDULERS, SCHEDULES, SWAPPED, Layout
 from qgemm.planner.config.split_k import WAYS
 from qgemm.values import python_number, suggestion
 
+TILED_SCALES = ("", "a", "b", "ab")
+_CHOICES = {"schedule": SCHEDULES, "scheduler": SCHEDULERS, "tiled_scales": TILED_SCALES}
+
 
 @dataclass(frozen=True)
 class Pins:
@@ -21,6 +24,7 @@ class Pins:
     max_sms: int | None = None
     swap_ab: bool | None = None
     cluster_k: int | None = None
+    tiled_scales: str | None = None
 
     @staticmethod
     def parse(pins: dict[str, Any]) -> "Pins":
@@ -69,7 +73,7 @@ def _checked(name: str, value: Any) -> Any:
     if name == "swap_ab":
         if type(value) is not bool:
             raise PlanError(f"{name} is {value!r}; it needs to be True or False")
-    elif choices := {"schedule": SCHEDULES, "scheduler": SCHEDULERS}.get(name):
+    elif choices := _CHOICES.get(name):
         if not isinstance(value, str) or value not in choices:
             raise PlanError(f"{name} is {value!r}; it needs to be one of {choices}")
     elif not (positive(value) or (name == "split_k" and isinstance(value, str) and value in WAYS)):

@@ -15,7 +15,7 @@ from qgemm.planner.token_counts import distances, token_sizes
 from qgemm.runtime import device
 from qgemm.runtime.background import GUESSED, NEEDED, compile_later
 from qgemm.runtime.problems import choose_problem, fit_plan
-from qgemm.runtime.rehearsal import Rehearsal, transpositions
+from qgemm.runtime.rehearsal import Rehearsal, copying_kernels
 from qgemm.runtime.tuned import choose_plan
 from qgemm.values import BoundedCache
 
@@ -54,7 +54,7 @@ def _expect(target: Target, priority: float, call: Call, plan: Plan | None) -> N
         else:
             plan = choose_plan(problem, target, Pins())
         compile_later(plan.config, priority)
-        for recipe in transpositions(call, placed, target):
+        for recipe in copying_kernels(call, placed, target):
             compile_later(recipe, priority)
 
 

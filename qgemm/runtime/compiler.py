@@ -39,9 +39,11 @@ def _traceable(recipe: Recipe) -> tuple[Any, tuple[Any, ...]]:
         from qgemm.backends.common.passes.combine import Combine
         from qgemm.backends.common.passes.quantize import Dequantize, Quantize
         from qgemm.backends.common.passes.route import Route
+        from qgemm.backends.common.passes.tile_scales import TileScales
         from qgemm.backends.common.passes.transpose import Transpose
 
-        passes = {x.__name__.lower(): x for x in (Combine, Quantize, Dequantize, Route, Transpose)}
+        kinds = Combine, Quantize, Dequantize, Route, TileScales, Transpose
+        passes = {x.__name__.lower(): x for x in kinds}
         kernel = passes[recipe.name](recipe.storages, recipe.option)
         return kernel, kernel.samples()
     from qgemm.backends.common.arguments import Arguments

@@ -32,6 +32,7 @@ from qgemm.runtime.empty import EmptyProduct
 from qgemm.runtime.overlap import Footprints
 from qgemm.runtime.rearrange import Rearranger
 from qgemm.runtime.shortcut import Shortcut, guard_of, guarded
+from qgemm.runtime.tile_scales import ScaleTiler
 from qgemm.runtime.transpose import Copier
 from qgemm.values import ceil_div
 
@@ -69,6 +70,11 @@ class Launch:
             for i, place in enumerate(placed)
             if place.copy
         ]
+        self._tilers = {
+            i: ScaleTiler(call, placed[i], plan.target)
+            for i, _, copy, _ in self._copies
+            if copy.order == "tiled"
+        }
         self._rearrange = Rearranger(call) if self._copies else None
         defaults = dict(item for function in call.functions.values() for item in function.defaults)
         seeds = {name for x in call.functions.values() for name in seeds_of(x.program)}
@@ -186,6 +192,9 @@ class Launch:
         for position, axes, copy, make in self._copies:
             if logs():
                 log(f"copy {copy.name} ({copy.nbytes:,} bytes): {copy.reason}")
+            if tiler := self._tilers.get(position):
+                placed[position] = tiler(tensors, self._index)
+                continue
             source = originals[position]
             if copy.rearrangement == "none":
                 source = source if axes == (...,) else source[axes]

@@ -20,6 +20,7 @@ from qgemm.planner.plan import Plan
 from qgemm.planner.target import Target
 from qgemm.runtime.compiler import PassRecipe
 from qgemm.runtime.problems import ways_to_run
+from qgemm.runtime.tile_scales import ScaleTiler
 from qgemm.runtime.transpose import plan_transposition
 
 
@@ -52,13 +53,16 @@ _current: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
 current_rehearsal = _current.get
 
 
-def transpositions(call: Call, placed: list[Placed], target: Target) -> Iterator[PassRecipe]:
-    """The kernels of a product's copies, other than those that rearrange groups or scales."""
+def copying_kernels(call: Call, placed: list[Placed], target: Target) -> Iterator[PassRecipe]:
+    """Those of a product's copies. Torch makes the rest."""
     if call.program.kept:  # the product may have other outputs, which need no copy
         placed = [place for place in placed if place.storage.name in call.arguments]
     outputs = {output_name(i): result for i, result in enumerate(call.results)}
-    for storage, _, axes, copy in placed:
-        if copy and copy.rearrangement == "none":
+    for place in placed:
+        storage, _, axes, copy = place
+        if copy and copy.order == "tiled":
+            yield ScaleTiler(call, place, target).recipe
+        elif copy and copy.rearrangement == "none":
             given = call.arguments.get(storage.name)
             source = outputs[storage.name].allocate("meta") if given is None else given
             if planned := plan_transposition(copy, source[axes], target):

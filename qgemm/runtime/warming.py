@@ -24,7 +24,7 @@ from qgemm.planner.token_counts import choices, token_sizes
 from qgemm.runtime import device
 from qgemm.runtime.compiler import Recipe
 from qgemm.runtime.problems import ways_to_run
-from qgemm.runtime.rehearsal import transpositions
+from qgemm.runtime.rehearsal import copying_kernels
 from qgemm.runtime.tuned import choose_plan, winners
 
 # Above this count, layouts and alignments repeat with it: it is the longest block of scales.
@@ -90,7 +90,7 @@ def _kernels(call: Call, target: Target, sizes: tuple[str, ...], counts: Array) 
             sample = resized(call, dict.fromkeys(sizes, int(alike[0])))
             for problem, placed in ways_to_run(sample, target, Pins()):
                 if problem.m and problem.n and problem.batches:
-                    yield from transpositions(sample, placed, target)
+                    yield from copying_kernels(sample, placed, target)
                     layout = problem.desc, workload(problem).straddles
                     groups.setdefault(layout, (problem, []))[1].append(alike)
     for problem, parts in groups.values():

@@ -18,7 +18,7 @@ from qgemm.serialization.spec import Record
 FORMAT, VERSION = "qgemm.plan", 2
 
 PINS = "tile", "cluster", "stages", "schedule", "scheduler", "split_k", "swizzle", "max_sms"
-LATER_PINS = ("swap_ab", "cluster_k")  # written only when they are set
+LATER_PINS = ("swap_ab", "cluster_k", "tiled_scales")  # written only when they are set
 # Version 1 knew only Hopper, and never split K: these `Later` keys came with version 2.
 TARGET = {
     "name": str,

@@ -19,7 +19,7 @@ from qgemm.serialization.spec import (
 )
 
 _SIZE = range(MAX_DIMENSION + 1)
-_ORDER = {"row", "col", "strided", "blocked"}
+_ORDER = {"row", "col", "strided", "blocked", "tiled"}
 _MODES = "varlen", "gather", "scatter", "symmetric"
 _OPERAND = {"element": set(ELEMENTS), "blocked": bool}
 STORAGE = {

@@ -149,7 +149,24 @@ _ON_BLACKWELL: dict[str, tuple[str, dict[str, Any]]] = {
     "swapped-fp8-blocks": ("format/fp8-blocks-gather", _SWAPPED | {"tile": (32, 128)}),
     "swapped-int4": ("prologue/int4", _SWAPPED | {"tile": (64, 128)}),
     "swapped-bf16-by-mxfp4": ("format/bf16-by-mxfp4", {"tile": (48, 128), "cluster_k": 2}),
+    "scales-by-threads": ("format/nvfp4", {"tiled_scales": ""}),
 }
+_ACROSS_K: dict[str, Any] = {"a_layout": "col", "b_layout": "row"}
+_TILED = {"tiled_scales": "ab"}
+# Further products that only Blackwell reads so, and their pins.
+_TILING_SCALES = {
+    "tiled-scales-gather": (_of(**_NVFP4, varlen="m", gather=True), _TILED),
+    "tiled-scales-blocked-ragged-m": (_of(E4M3, **_MX, varlen="m", scale_layout="blocked"), _TILED),
+    "tiled-scales-blocked-ragged-k": (_of(E4M3, **_MX, varlen="k", scale_layout="blocked"), _TILED),
+}
+_TRANSPOSING_BYTES = {
+    "across-k-fp8": (_of(E4M3, E5M2, **_ACROSS_K), {"tile": (256, 160)}),
+    "across-k-int8": (_of("int8", **_ACROSS_K), {"tile": (128, 48)}),
+    "across-k-swapped": (_of(E4M3, **_ACROSS_K), _SWAPPED | {"tile": (32, 128)}),
+    "across-k-mxfp8-by-mxfp4": (_of(E4M3, "e2m1", **_MX, a_layout="col"), {"tile": (256, 256)}),
+    "across-k-gather-ragged-k": (_of(E4M3, varlen="k", gather=True), {"tile": (128, 192)}),
+}
+_PRODUCTS_OF_ARCH = {"sm100": _TILING_SCALES | _TRANSPOSING_BYTES, "sm120": _TILING_SCALES}
 
 
 def _subject(name: str, template: ProductTemplate, target: str) -> Subject:
@@ -215,6 +232,8 @@ def _kinds_of_plan(target: str) -> Iterator[Subject]:
         wishes.append((replace(base, sizes=base.sizes._replace(n=n)), name, pins))
     for name, (product, pins) in _ON_BLACKWELL.items() if plain.plan.arch != "sm90" else ():
         wishes.append((_subject(product, _TEMPLATES[product], target), f"blackwell/{name}", pins))
+    for name, (template, pins) in _PRODUCTS_OF_ARCH.get(plain.plan.arch, {}).items():
+        wishes.append((_subject(name, template, target), f"blackwell/{name}", pins))
     for base, name, pins in wishes:
         with contextlib.suppress(qgemm.PlanError):  # the target does not offer it
             yield settled(replace(base, name=name, pins=pins))

@@ -6,12 +6,14 @@ from groups import GROUPINGS, ragged_k, ragged_m
 from harness import check, operands
 from scaled import MX_PAIRS, check_scaled
 
+import qgemm
 from qgemm import Spec, epilogues
 from qgemm.runtime import cache
 
 pytestmark = [pytest.mark.gpu, pytest.mark.own_backend]
 
 FEW_SMS = {"max_sms": 4}
+AS_GIVEN = FEW_SMS | {"tiled_scales": ""}
 
 
 @pytest.fixture(params=["sm100", "sm120"])
@@ -102,7 +104,7 @@ def test_swapped_tiles(arch, formats, mode, rows, pins):
 @pytest.mark.parametrize("formats", MX_PAIRS)
 def test_every_pair_of_mx_formats(arch, formats):
     for k in (332, 640):
-        check_scaled(formats, "dense", pins=FEW_SMS | {"tile": (128, 32)}, k=k, m=200, n=72)
+        check_scaled(formats, "dense", pins=AS_GIVEN | {"tile": (128, 32)}, k=k, m=200, n=72)
 
 
 @pytest.mark.parametrize("formats", ["nvfp4", "e2m1 by e2m1", "e4m3 by e2m3"])
@@ -126,7 +128,90 @@ def test_blocked_scales_come_by_tma(arch, formats):
 )
 def test_block_scales_in_other_modes(arch, formats, mode, blocked):
     gated = {"epilogue": epilogues.swiglu}, {"halves": True}
-    check_scaled(formats, mode, *gated, pins=FEW_SMS | {"tile": (128, 64)}, blocked=blocked)
+    check_scaled(formats, mode, *gated, pins=AS_GIVEN | {"tile": (128, 64)}, blocked=blocked)
+
+
+def checked_plan(*product, pins, **sizes):
+    spec, tensors = check_scaled(*product, pins=pins, **sizes)
+    return qgemm.plan(spec, tensors, harness.TARGET, **pins)
+
+
+@only("sm100")
+@pytest.mark.parametrize(
+    ("formats", "mode", "across", "pins"),
+    [
+        ("fp8 tensor", "dense", "ab", {"tile": (128, 256), "cluster": (2, 2)}),
+        ("fp8 channel", "batched", "ab", {"tile": (128, 48), "cluster": (2, 1)}),
+        ("fp8 blocks", "m", "b", {"tile": (256, 64)}),
+        ("fp8 rows", "k", "ab", {"tile": (128, 64), "split_k": 2}),
+        ("fp8", "gather k", "ab", {"tile": (256, 128)}),
+        ("fp8", "batched", "ab", {"tile": (48, 128), "swap_ab": True}),
+        ("int8 channel", "gather m", "b", {"tile": (256, 160)}),
+        ("int8 blocks", "k", "ab", {"tile": (128, 96), "cluster": (1, 2)}),
+        ("mxfp8", "k", "ab", {"tile": (256, 256), "tiled_scales": "ab"}),
+        ("mxfp8", "k", "ab", {"tile": (128, 64), "tiled_scales": ""}),
+        ("mxfp8", "masked", "b", {"tile": (32, 128), "swap_ab": True}),
+        ("mxfp8 by mxfp4", "dense", "a", {"tile": (256, 128)}),
+    ],
+    ids=str,
+)
+def test_bytes_are_read_across_k(arch, formats, mode, across, pins):
+    """The widths give every swizzle, and none."""
+    plan = checked_plan(formats, mode, pins=FEW_SMS | pins, across=across)
+    assert plan.problem.desc.transposed_operands == across
+    assert not {copy.name for copy in plan.problem.copies} & {*across}
+
+
+@only("sm100")
+@pytest.mark.parametrize(("n", "transposed"), [(288, "ab"), (272, "a")])
+def test_halves_of_bytes_are_read_across_k_if_aligned(arch, n, transposed):
+    gated, pins = ({"epilogue": epilogues.swiglu}, {"halves": True}), FEW_SMS | {"tile": (256, 64)}
+    plan = checked_plan("fp8 tensor", "dense", *gated, pins=pins, across="ab", n=n)
+    assert plan.problem.desc.transposed_operands == transposed
+
+
+@only("sm100")
+def test_a_ragged_k_of_bytes_is_transposed_and_not_spread(arch):
+    plan = checked_plan("fp8 rows", "k", pins=FEW_SMS | {"tile": (128, 64)})
+    assert [copy.rearrangement for copy in plan.problem.copies] == ["none", "none"]
+
+
+@pytest.mark.parametrize(
+    ("formats", "mode", "blocked", "k", "copied"),
+    [
+        ("nvfp4", "dense", False, 332, "ab"),
+        ("mxfp8", "batched", True, 332, "ab"),
+        ("e2m1 by e2m1", "masked", False, 640, "ab"),
+        ("mxfp8", "m", False, 332, "ab"),
+        ("nvfp4", "m", True, 332, "ab"),
+        ("nvfp4", "m", True, 640, ""),
+        ("mxfp8 by mxfp4", "gather m", False, 640, "ab"),
+        ("nvfp4", "gather m", True, 640, "a"),
+        ("e2m1 by e2m1", "k", False, 332, "ab"),
+        ("nvfp4", "k", True, 332, "ab"),
+        ("mxfp6", "k", True, 332, "ab"),
+    ],
+)
+def test_tiled_scales_come_by_tma(arch, formats, mode, blocked, k, copied):
+    pins = FEW_SMS | {"tile": (256 if arch == "sm100" else 128, 128), "tiled_scales": "ab"}
+    plan = checked_plan(formats, mode, pins=pins | {"swap_ab": False}, blocked=blocked, k=k)
+    assert all(load.by == "tma" for load in plan.config.microscale_loads)
+    assert "".join(x.name[0] for x in plan.problem.copies if "scale" in x.name) == copied
+
+
+@pytest.mark.parametrize(
+    ("formats", "mode", "blocked", "shape"),
+    [
+        ("nvfp4", "m", True, {"tile": (32, 128), "swap_ab": True}),
+        ("mxfp8", "gather m", False, {"tile": (48, 128), "swap_ab": True}),
+        ("e2m1 by e2m1", "k", False, {"tile": (128, 64), "split_k": 2}),
+    ],
+    ids=str,
+)
+def test_threads_copy_tiled_scales_that_a_tile_cuts(arch, formats, mode, blocked, shape):
+    gated, pins = ({"epilogue": epilogues.swiglu}, {"halves": True}), {"tiled_scales": "ab"}
+    plan = checked_plan(formats, mode, *gated, pins=FEW_SMS | shape | pins, blocked=blocked, k=640)
+    assert "a" in plan.problem.desc.tiled_scales and plan.config.microscale_loads[1].by == "copy"
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ class GlobalTensor:
 
     def scale_address(self, operand: str, batch: Any, line: Any, block: Any) -> Any:
         """Of the scale that a row of A, or a column of B, has for one block along K."""
-        if self.storage.order == "blocked":
+        if self.storage.order in ("blocked", "tiled"):
             tiles = Int64(line & -TILE_ROWS) * self.view.columns
             within = blocked_offset(line & (TILE_ROWS - 1), Int64(block), 0)
             return self.address(batch, 0) + tiles + within

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, cute
 
-from qgemm.backends.common.arguments import Arguments
+from qgemm.backends.common.arguments import Arguments, GlobalTensor
 from qgemm.backends.common.dsl.flow import (
     Cell,
     clamp,
@@ -21,23 +21,26 @@ from qgemm.planner.config.kernel import WARP
 _IDS_MAY_DECREASE = {"static": False, "dynamic": False, "one_tile": False, "clc": True}
 
 
-def _entry(arguments: Arguments, name: str, position: Any, valid: Any, most: Any) -> Any:
-    tensor = arguments.tensors[name]
+def _entry(tensor: GlobalTensor, position: Any, valid: Any, most: Any) -> Any:
     return Int32(clamp(tensor.load(tensor.address(0, position), valid), 0, most))
 
 
 def boundary(arguments: Arguments, group: Any, valid: Any = True) -> Any:
     """Where a group starts, and the one before it ends."""
     total = getattr(arguments.sizes, str(arguments.desc.varlen))  # m or k
-    if "offs" in arguments.tensors:
-        return _entry(arguments, "offs", group - 1, (group > 0) & valid, total)
-    return _entry(arguments, "cu_seqlens", group, valid, total)
+    return boundary_in(arguments.tensors, total, group, valid)
+
+
+def boundary_in(tensors: dict[str, GlobalTensor], total: Any, group: Any, valid: Any) -> Any:
+    if "offs" in tensors:
+        return _entry(tensors["offs"], group - 1, (group > 0) & valid, total)
+    return _entry(tensors["cu_seqlens"], group, valid, total)
 
 
 def group_span(arguments: Arguments, group: Any, valid: Any = True) -> tuple[Any, Any]:
     """A group's start and length along the ragged axis; an empty one where not `valid`."""
     if arguments.desc.varlen == "masked":
-        return Int32(0), _entry(arguments, "counts", group, valid, arguments.sizes.m)
+        return Int32(0), _entry(arguments.tensors["counts"], group, valid, arguments.sizes.m)
     start, end = boundary(arguments, group, valid), boundary(arguments, group + 1, valid)
     return start, larger(end - start, 0)
 
@@ -66,7 +69,7 @@ def visited_group(arguments: Arguments, turn: Any, valid: Any) -> Any:
     """The batch or group at this place in `batch_order`."""
     if "batch_order" not in arguments.tensors:
         return turn
-    return _entry(arguments, "batch_order", turn, valid, arguments.sizes.batches - 1)
+    return _entry(arguments.tensors["batch_order"], turn, valid, arguments.sizes.batches - 1)
 
 
 class Found(NamedTuple):

@@ -129,8 +129,9 @@ def _scale_loads(desc: GemmDesc, m: int, n: int) -> Iterator[ScaleLoad]:
 def _microscale_loads(
     desc: GemmDesc, tile: tuple[int, int, int], narrow_b: bool
 ) -> Iterator[MicroscaleLoad]:
-    """Scales move four at a time. TMA loads the tiles that the user's tensor holds whole."""
-    reordered = {"a": desc.gather, "b": bool(desc.program.accumulator.folds)}
+    """Scales move four at a time. TMA loads the tiles that their tensor holds whole."""
+    gathers = desc.gather and "a" not in desc.tiled_scales
+    reordered = {"a": gathers, "b": bool(desc.program.accumulator.folds)}
     arithmetic = desc.arithmetic.swapped if narrow_b else desc.arithmetic
     for operand, extent in zip(arithmetic.operands, tile, strict=False):
         if operand.scale_at in ("tensor core", "registers"):

@@ -14,6 +14,8 @@ _REMEDIES = {
     "second half": "store {name} column-major, or make each half a multiple of 8 columns",
     "to unpack it": "pad K to a multiple of 128, and pass a compact {name} with K contiguous, "
     f"whose address is a multiple of {STRICTEST_ALIGNMENT} bytes",
+    "whole tiles": "pass {name} in the blocked layout, on 16 bytes, with K a multiple of four "
+    "blocks and neither gathered nor ragged; or pin tiled_scales=''",
     "aligned bytes along K": "store {name} with K contiguous, in lines that start on 4 bytes",
 }
 _FOR_REARRANGEMENTS = {

@@ -2,12 +2,17 @@
 
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from qgemm.backends.common.arguments import GlobalTensor
 from qgemm.backends.common.dsl.naming import name_kernel
 from qgemm.backends.common.dsl.pdl import wait_after
 from qgemm.frontend.storage import Storage, View
+
+
+def divide(x: Any, divisor: Any) -> tuple[Any, Any]:
+    quotient = Int32(Uint32(x) // Uint32(divisor))  # without signs it takes half the instructions
+    return quotient, x - quotient * divisor
 
 
 class Pass:

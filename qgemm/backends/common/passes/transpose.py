@@ -5,12 +5,12 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common.arguments import GlobalTensor
 from qgemm.backends.common.convert.dequantize import permute
 from qgemm.backends.common.dsl import ptx
-from qgemm.backends.common.passes.base import Pass
+from qgemm.backends.common.passes.base import Pass, divide
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.values import ceil_div
 
@@ -53,17 +53,17 @@ class Transpose(Pass):
         """The tile's matrix in `x` and in `out`, and its first row and column of `x`."""
         x, out, span = tensors["x"], tensors["out"], self._side * self._vector
         block = Int32(cute.arch.block_idx()[0])
-        block, across = _divide(block, self._tiles(out.view.rows))
-        batch, down = _divide(block, self._tiles(out.view.columns))
+        block, across = divide(block, self._tiles(out.view.rows))
+        batch, down = divide(block, self._tiles(out.view.columns))
         source, destination = x.base, out.address(batch, 0)
         for size, stride in zip(extras[::2], extras[1::2], strict=True):
-            batch, index = _divide(batch, Int32(size))
+            batch, index = divide(batch, Int32(size))
             source += Int64(index) * stride * x.storage.element_bytes
         return source, destination, down * span, across * span
 
     def run(self, tensors: dict[str, GlobalTensor], *located: Any) -> None:
         (source, destination, top, left), out, vector = located, tensors["out"], self._vector
-        slow, fast = _divide(Int32(cute.arch.thread_idx()[0]), self._side)
+        slow, fast = divide(Int32(cute.arch.thread_idx()[0]), self._side)
         shared = cute.arch.alloc_smem(Int32, self.threads * vector * _WORDS, 128).toint()
 
         def slot(down: Any, across: Any, line: int) -> Any:
@@ -95,11 +95,6 @@ class Transpose(Pass):
             for i in range(self._vector)
         ]
         return [reduce(or_, elements[i : i + per_word]) for i in range(0, self._vector, per_word)]
-
-
-def _divide(x: Any, divisor: Any) -> tuple[Any, Any]:
-    quotient = Int32(Uint32(x) // Uint32(divisor))  # without signs it takes half the instructions
-    return quotient, x - quotient * divisor
 
 
 def _transposed(square: Sequence[ptx.Words]) -> list[ptx.Words]:

@@ -12,7 +12,7 @@ from cutlass import Int32, Int64
 
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl.flow import Cell, clamp, either, larger, loop, select, smaller, when
-from qgemm.backends.common.producer.microscales import load_microscale_tiles
+from qgemm.backends.common.producer.microscales import MicroscaleTiles
 from qgemm.backends.common.smem import cluster_coordinates, multicast_mask, uniform
 from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.kernel import OperandLoad
@@ -136,7 +136,9 @@ class _Loader:
         for work in self._context.work_tiles.tiles():
             tiles = [_OperandTile(self._context, load, work) for load in self._loads]
             nbytes = sum(x.nbytes for x in tiles) + sum(x.stage_bytes for x in self._scales)
-            self._branch_on_edges(partial(self._fill_stages, work, tiles, nbytes), tiles, [])
+            scales = [MicroscaleTiles(self._context, x, work).load for x in self._scales]
+            fill = partial(self._fill_stages, work, tiles, nbytes, scales)
+            self._branch_on_edges(fill, tiles, [])
         self._stages.drain(self._state)
 
     def _wait_for_previous_kernel(self, work: WorkTile, tiles: Sequence[_OperandTile]) -> None:
@@ -167,7 +169,12 @@ class _Loader:
         return either(tile.is_whole, whole, partial(branch, [*issues, tile.load_edge]))
 
     def _fill_stages(
-        self, work: WorkTile, tiles: Sequence[_OperandTile], nbytes: Any, issues: list[Issue]
+        self,
+        work: WorkTile,
+        tiles: Sequence[_OperandTile],
+        nbytes: Any,
+        scales: list[Issue],
+        issues: list[Issue],
     ) -> None:
         context, stages, state = self._context, self._stages, self._state
         burst = context.config.burst if any(load.name == "b" for load in self._loads) else 1
@@ -182,9 +189,8 @@ class _Loader:
                 stages.wait_until_free(state)
                 stages.expect(state, nbytes)
                 stage, barrier = state.index.value, stages.full_barrier(state)
-                for issue in issues:
+                for issue in (*issues, *scales):
                     issue(k_tile, stage, barrier)
-                load_microscale_tiles(context, self._scales, work, stage, k_tile, barrier)
                 state.advance()
 
 
