@@ -40,9 +40,10 @@ def _traceable(recipe: Recipe) -> tuple[Any, tuple[Any, ...]]:
         from qgemm.backends.common.passes.combine import Combine
         from qgemm.backends.common.passes.quantize import Dequantize, Quantize
         from qgemm.backends.common.passes.route import Route
+        from qgemm.backends.common.passes.tile_scales import TileScales
         from qgemm.backends.common.passes.transpose import Transpose
 
-        kinds = Append, Combine, Quantize, Dequantize, Route, Transpose
+        kinds = Append, Combine, Quantize, Dequantize, Route, TileScales, Transpose
         passes = {kind.__name__.lower(): kind for kind in kinds}
         kernel = passes[recipe.name](recipe.storages, recipe.option)
         return kernel, kernel.samples()

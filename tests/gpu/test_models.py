@@ -12,7 +12,8 @@ import qgemm.torch as qt
 from qgemm import Spec
 from qgemm.testing.graph_fuzz import judge_program
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
+import transformers
 from tiny_models import FAMILIES, VOCABULARY, batch, logits, tiny_model, training_step, twins
 
 pytestmark = [pytest.mark.gpu, pytest.mark.runtime, pytest.mark.own_backend]

@@ -1,9 +1,17 @@
 """The legal plans on data-centre Blackwell, and what each needs of an SM."""
 
+import math
+
 from qgemm.errors import PlanError
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.lowering.problem import GemmDesc
-from qgemm.planner.config.build import ArchConfig, TileShapes, check_room, check_tiling
+from qgemm.planner.config.build import (
+    ArchConfig,
+    SearchLimits,
+    TileShapes,
+    check_room,
+    check_tiling,
+)
 from qgemm.planner.config.kernel import (
     COOPERATIVE,
     SCHEDULERS,
@@ -43,6 +51,7 @@ SHAPES = {
 }
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
 CLUSTER_SPLITS = (2, 3, 4, 8)
+LIMITS = SearchLimits(split_tile=math.inf)  # a taller tile is two CTAs'
 _PINNABLE_CLUSTERS = (*CLUSTERS, (2, 2))
 _CONSUMER_WARPS = 8
 _WITHOUT_INT8 = "sm_103a"
@@ -65,6 +74,9 @@ def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfi
     tile = (m, n, swapped_depth(desc, tiling, 1)) if swap_ab else (LANES, n, line_depth(desc))
     columns, decodes = m if swap_ab else n, swap_ab and arithmetic.dequantizes("b")
     loads = plan_loads(desc, tile, tiling.cluster, paired, narrow_b=decodes)
+    for load in loads.operands:  # for a pair's 8-bit B, the manual's rule that n is in steps of 32
+        if load.box.pitch < ALIGNMENT:
+            raise PlanError(f"this tile would read {load.name} across K in runs of under 16 bytes")
     roles = _roles(desc, loads, paired, swap_ab)
     held = (columns + arithmetic.promotes * PROMOTED_COLUMNS) // 2
     held += decodes * (_DECODING_REGISTERS + 2 * fetched_blocks(desc, 1, tile[2]))
