@@ -123,11 +123,16 @@ def test_linear_cross_entropy(reduction, names):
     assert_near(*(gradients(f, leaves(tensors, names)) for f in (ours, plain)), 1e-10)
 
 
-def test_linear_cross_entropy_takes_three_products_a_chunk_and_copies_nothing():
+@pytest.mark.parametrize(
+    ("smoothing", "depths"), [(0.0, [4096, 4096]), (0.1, [4096, 0] * 4)], ids=["odds", "logits"]
+)
+def test_linear_cross_entropy_takes_three_products_a_chunk_and_copies_nothing(smoothing, depths):
+    """The second product of odds is masked, and has no rows unless the first overflowed."""
     target, share = (meta(16384, dtype=dtype) for dtype in (torch.int64, torch.float32))
     with launches() as calls:
-        sweep(meta(16384, 4096), meta(50257, 4096), None, target, share, [True, True, False])
-    assert [call.shapes.k for call in calls] == ([4096, 0] * 4 + [50257, 4096]) * 4
+        x, weight = meta(16384, 4096), meta(50257, 4096)
+        sweep(x, weight, None, target, share, [True, True, False], smoothing)
+    assert [call.shapes.k for call in calls] == [*depths, 50257, 4096] * 4
     assert not any(plan_of(call).problem.copies for call in calls[:20] if call.shapes.k)
 
 

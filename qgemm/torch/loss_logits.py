@@ -15,11 +15,7 @@ from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.spec import Spec
 from qgemm.torch.autograd.operand_gradients import empty_product
-from qgemm.torch.heads import (
-    capped_logits,
-    logits_buffer,
-    through_cap,
-)
+from qgemm.torch.heads import capped_logits, logits_buffer, through_cap
 from qgemm.torch.products import product
 from qgemm.values import ceil_div, round_up
 

@@ -10,9 +10,7 @@ from qgemm.frontend.epilogue import epilogue
 from qgemm.frontend.spec import Spec
 from qgemm.runtime.ahead import compile_ahead
 from qgemm.runtime.rehearsal import stand_in
-from qgemm.torch.heads import (
-    logits_buffer,
-)
+from qgemm.torch.heads import logits_buffer
 from qgemm.torch.loss_logits import (
     Objective,
     fill_gradients,
