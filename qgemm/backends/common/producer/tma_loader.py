@@ -174,7 +174,7 @@ class _Loader:
         work: WorkTile,
         tiles: Sequence[_OperandTile],
         nbytes: Any,
-        scales: list[Issue],
+        scales: Sequence[Issue],
         issues: list[Issue],
     ) -> None:
         context, stages, state = self._context, self._stages, self._state
