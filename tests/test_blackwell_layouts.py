@@ -22,6 +22,7 @@ from qgemm.serialization.tuning import Winner
 
 PAIR = {"tile": (256, 128), "cluster": (2, 1), "split_k": 1}
 ONE = {"tile": (128, 128), "cluster": (1, 1), "split_k": 1, "swap_ab": False}
+TILED = {"tiled_scales": "ab"}
 
 
 def product(formats, mode, **options):
@@ -99,6 +100,26 @@ def test_plain_scales_are_tiled_where_that_is_predicted_to_pay():
     assert "pass a_scale in the blocked layout" in many.explain()
     assert qgemm.plan(*plain_nvfp4(8192), "b200", **many.decisions).config == many.config
     assert refitted(many, *plain_nvfp4(16)).config == many.config
+
+
+def test_decisions_keep_scales_untiled():
+    plan = qgemm.plan(*plain_nvfp4(8192), "b200", **PAIR, tiled_scales="")
+    assert qgemm.plan(*plain_nvfp4(8192), "b200", **plan.decisions).config == plan.config
+
+
+def test_a_pin_that_whole_tiles_left_idle_holds_for_other_sizes():
+    plan = qgemm.plan(*product("mxfp8", "dense", blocked=True, k=512), "b200", **PAIR, **TILED)
+    shorter = refitted(plan, *product("mxfp8", "dense", blocked=True, k=480))
+    assert (copied(plan), copied(shorter)) == ("", "a_scale b_scale")
+
+
+def test_a_tuning_entry_keeps_scales_tiled_without_the_pin(monkeypatch, tmp_path):
+    monkeypatch.setenv("QGEMM_TUNING_FILE", str(path := tmp_path / "tuning.json"))
+    plan = qgemm.plan(*plain_nvfp4(16), "b200", **PAIR, **TILED)
+    winner = Winner(Pins.parse(plan.decisions), 1.0)
+    tuned.remember(tuned.product_of(plan.problem, plan.target), winner)
+    assert qgemm.plan(*plain_nvfp4(16), "b200").config == plan.config
+    assert "tiled_scales" not in path.read_text()
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,8 @@ def test_a_tuned_product_is_found_and_gets_its_pins(release, name, monkeypatch):
     plan = qgemm.plan(*planned()[name][:3])
     entries = json.loads((release / "tuning.json").read_text())["entries"]
     assert plan.swizzle == 37
-    assert json.loads(json.dumps(plan.decisions)) in [entry["pins"] for entry in entries]
+    pins = {pin: x for pin, x in plan.decisions.items() if pin != "tiled_scales"}  # in the digest
+    assert json.loads(json.dumps(pins)) in [entry["pins"] for entry in entries]
 
 
 @each(lambda release: torch.load(release / "module_results.pt"))

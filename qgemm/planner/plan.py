@@ -194,7 +194,8 @@ class Plan:
         pins = _tiling_pins(self.config.tiling) | {"stages": self.stages}
         pins["split_k"] = self.pins.split_k or AUTO if self.config.splits else self.cluster_k
         pins |= {"swizzle": self.swizzle, "max_sms": self.pins.max_sms}
-        pins["tiled_scales"] = self.problem.desc.tiled_scales or None
+        if self.problem.desc.arithmetic.block_scaled:
+            pins["tiled_scales"] = self.problem.desc.tiled_scales
         return {name: value for name, value in pins.items() if value is not None}
 
     # The reports and the stored format are built on plans, so `plan_methods.py` supplies these.

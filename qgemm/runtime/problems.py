@@ -119,7 +119,6 @@ def fit_plan(plan: Plan, call: Call, gpu: Target | None = None) -> tuple[Plan, l
     """A plan that copies an operand goes on copying it, as its tile may need."""
     desc = plan.problem.desc
     widest_row = plan.config.span[1] if desc.program.keeps_rows else 0
-    problem, placed = build_problem(
-        call, plan.arch, desc.transposed_operands, widest_row, desc.tiled_scales
-    )
+    tiled = plan.pins.tiled_scales or desc.tiled_scales
+    problem, placed = build_problem(call, plan.arch, desc.transposed_operands, widest_row, tiled)
     return adapt(plan, problem, gpu), placed

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -40,7 +41,8 @@ def winners() -> Winners:
 
 
 def remember(product: Product, winner: Winner) -> None:
-    path = tuning_file()
+    # The digest already says which scales are tiled, and an older release would refuse the pin.
+    path, winner = tuning_file(), winner._replace(pins=replace(winner.pins, tiled_scales=None))
     try:
         with turn(path), replacing(path) as draft:
             draft.write_text(encode(winners() | {product: winner}))

@@ -63,8 +63,7 @@ class Subject:
         for _ in range(_TRIES):
             sizes = self._draw_sizes(rng, reach, large=number == 0)
             pins: dict[str, Any] = {"swizzle": rng.choice([None, 1, 2, 3, 5])}
-            if (desc := self.plan.config.desc).arithmetic.block_scaled:
-                pins["tiled_scales"] = desc.tiled_scales  # which would follow the sizes
+            pins["tiled_scales"] = self.plan.decisions.get("tiled_scales")  # or sizes would choose
             if splits and number:
                 pins["split_k"] = rng.choice(_SPLITS)
             if self.plan.scheduler not in GRID_SCHEDULERS:
