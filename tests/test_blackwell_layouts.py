@@ -102,6 +102,25 @@ def test_plain_scales_are_tiled_where_that_is_predicted_to_pay():
     assert refitted(many, *plain_nvfp4(16)).config == many.config
 
 
+@pytest.mark.parametrize(
+    ("n", "width", "route"),
+    [(512, 256, ("tma", 2)), (384, 256, ("copy", 1)), (512, 128, ("copy", 1))],
+)
+def test_tma_loads_the_scales_of_halves_that_are_whole_tiles(n, width, route):
+    spec, tensors = product("nvfp4", "dense", blocked=True, n=n, k=512)
+    spec, tensors = replace(spec, epilogue=epilogues.swiglu), tensors | {"halves": True}
+    plan = qgemm.plan(spec, tensors, "b200", **PAIR | {"tile": (256, width)})
+    _, b = plan.config.microscale_loads
+    assert (b.by, b.boxes) == route
+
+
+def test_plain_scales_are_tiled_for_halves_too():
+    spec, tensors = plain_nvfp4(8192)
+    spec, tensors = replace(spec, epilogue=epilogues.swiglu), tensors | {"halves": True}
+    plan = qgemm.plan(spec, tensors, "b200", tile=(256, 256))
+    assert [load.by for load in plan.config.microscale_loads] == ["tma", "tma"]
+
+
 def test_decisions_keep_scales_untiled():
     plan = qgemm.plan(*plain_nvfp4(8192), "b200", **PAIR, tiled_scales="")
     assert qgemm.plan(*plain_nvfp4(8192), "b200", **plan.decisions).config == plan.config

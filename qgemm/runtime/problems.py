@@ -2,10 +2,12 @@
 
 from qgemm.errors import PlanError
 from qgemm.frontend.call import Call
+from qgemm.frontend.formats.scales import TILE_ROWS
 from qgemm.lowering.blocks import WIDEST_TILE
 from qgemm.lowering.placement import Placed
 from qgemm.lowering.problem import GemmDesc, Problem, build_problem
 from qgemm.planner.config.kept import ROW_CLUSTERS
+from qgemm.planner.config.loads import aligned_run
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, adapt
 from qgemm.planner.search import legal_candidates, needs
@@ -42,13 +44,17 @@ def ways_to_run(call: Call, gpu: Target, pins: Pins) -> list[Way]:
     return [way for way in offered if _is_legal(way[0], gpu, pins)] or as_pinned
 
 
-def _scales_to_tile(problem: Problem) -> tuple[str, str]:
-    """Those that torch would copy anyway; and with them, all that TMA could then load."""
+def _scales_to_tile(problem: Problem) -> list[str]:
+    """Those that torch would copy anyway; and with them, all that TMA could then load.
+
+    Only the widest tile can load b's halves so. Others would gain nothing from tiling b's scales.
+    """
     desc, copies = problem.desc, {copy.name for copy in problem.copies}
     copied = "".join(name for name in "ab" if f"{name}_scale" in copies)
-    loadable = "a" if desc.program.accumulator.folds else "ab"  # a tile has both halves of b
-    gaining = [name for name in loadable if not _has_whole_tiles(desc, name)]
-    return copied, "".join(sorted({*copied, *gaining}))
+    loadable = ["a"] * bool(desc.program.accumulator.folds)
+    loadable += ["ab"] * (aligned_run(desc, WIDEST_TILE) % TILE_ROWS == 0)
+    gaining = ([x for x in names if not _has_whole_tiles(desc, x)] for names in loadable)
+    return [copied, *("".join(sorted({*copied, *names})) for names in gaining)]
 
 
 def _has_whole_tiles(desc: GemmDesc, name: str) -> bool:

@@ -36,7 +36,7 @@ class ScaleTiler:
         storages = [Storage("x", "uint8", order, in_words, "repeated")]
         views = [given if gathered else given._replace(repeat=1)]
 
-        names = [x for x in ("cu_seqlens", "offs") if ragged and x in call.arguments]
+        names: list[str] = [x for x in ("cu_seqlens", "offs") if ragged and x in call.arguments]
         names += ["a_index"] * gathered
         for name in names:
             view, dtype = index_view(call, name), dtypes.name_of(call.arguments[name].dtype)

@@ -153,15 +153,17 @@ _ON_BLACKWELL: dict[str, tuple[str, dict[str, Any]]] = {
     "swapped-bf16-by-mxfp4": ("format/bf16-by-mxfp4", {"tile": (48, 128), "cluster_k": 2}),
     "scales-by-threads": ("format/nvfp4", {"tiled_scales": ""}),
 }
+_Pinned = dict[str, tuple[ProductTemplate, dict[str, Any]]]
 _ACROSS_K: dict[str, Any] = {"a_layout": "col", "b_layout": "row"}
 _TILED = {"tiled_scales": "ab"}
 # Further products that only Blackwell reads so, and their pins.
-_TILING_SCALES = {
+_TILING_SCALES: _Pinned = {
     "tiled-scales-gather": (_of(**_NVFP4, varlen="m", gather=True), _TILED),
     "tiled-scales-blocked-ragged-m": (_of(E4M3, **_MX, varlen="m", scale_layout="blocked"), _TILED),
     "tiled-scales-blocked-ragged-k": (_of(E4M3, **_MX, varlen="k", scale_layout="blocked"), _TILED),
 }
-_TRANSPOSING_BYTES = {
+_GATED_NVFP4 = _of(**_NVFP4, epilogue=epilogues.swiglu, arguments={"halves": True})
+_TRANSPOSING_BYTES: _Pinned = {
     "across-k-fp8": (_of(E4M3, E5M2, **_ACROSS_K), {"tile": (256, 160)}),
     "across-k-int8": (_of("int8", **_ACROSS_K), {"tile": (128, 48)}),
     "across-k-swapped": (_of(E4M3, **_ACROSS_K), _SWAPPED | {"tile": (32, 128)}),
@@ -236,6 +238,10 @@ def _kinds_of_plan(target: str) -> Iterator[Subject]:
         wishes.append((_subject(product, _TEMPLATES[product], target), f"blackwell/{name}", pins))
     for name, (template, pins) in _PRODUCTS_OF_ARCH.get(plain.plan.arch, {}).items():
         wishes.append((_subject(name, template, target), f"blackwell/{name}", pins))
+    if plain.plan.arch == "sm100":  # each half of b must be whole tiles of scales
+        base = _subject("plan", _GATED_NVFP4, target)
+        base = replace(base, sizes=base.sizes._replace(n=4096), steps=(1, 256, base.steps[2]))
+        wishes.append((base, "blackwell/tiled-scales-halves", _TILED | {"tile": (256, 256)}))
     for base, name, pins in wishes:
         with contextlib.suppress(qgemm.PlanError):  # the target does not offer it
             yield settled(replace(base, name=name, pins=pins))

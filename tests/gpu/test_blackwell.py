@@ -199,6 +199,23 @@ def test_tiled_scales_come_by_tma(arch, formats, mode, blocked, k, copied):
     assert "".join(x.name[0] for x in plan.problem.copies if "scale" in x.name) == copied
 
 
+@only("sm100")
+@pytest.mark.parametrize(
+    ("formats", "mode", "blocked", "shape"),
+    [
+        ("nvfp4", "gather m", False, {"tile": (256, 256)}),
+        ("mxfp8", "batched", True, {"tile": (128, 256), "cluster": (1, 2)}),
+        ("e2m1 by e2m1", "k", False, {"tile": (256, 256)}),
+    ],
+    ids=str,
+)
+def test_the_scales_of_each_half_come_by_tma(arch, formats, mode, blocked, shape):
+    gated, pins = ({"epilogue": epilogues.swiglu}, {"halves": True}), {"tiled_scales": "ab"}
+    sizes = {"blocked": blocked, "n": 768, "k": 640}
+    plan = checked_plan(formats, mode, *gated, pins=FEW_SMS | shape | pins, **sizes)
+    assert [(x.by, x.boxes) for x in plan.config.microscale_loads] == [("tma", 1), ("tma", 2)]
+
+
 @pytest.mark.parametrize(
     ("formats", "mode", "blocked", "shape"),
     [

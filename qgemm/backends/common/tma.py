@@ -85,7 +85,7 @@ def tensor_map_configs(config: KernelConfig) -> list[TensorMapConfig]:
 
 def _scale_box(load: MicroscaleLoad) -> Box:
     """In elements of eight bytes, since a box's side is at most 256."""
-    return Box("row", load.k_tiles * SCALE_TILE_BYTES // 8, load.row_tiles, 8)
+    return Box("row", load.k_tiles * SCALE_TILE_BYTES // 8, load.row_tiles // load.boxes, 8)
 
 
 def ragged_dimensions(lines: Any, stride: Any, bits: int) -> list[tuple[Any, Any]]:

@@ -180,6 +180,7 @@ class MicroscaleLoad(NamedTuple):
     extent: int
     k_tiles: int
     by: Literal["tma", "copy"]
+    boxes: int = 1  # that TMA loads: one for each half of a folded tile
 
     @property
     def row_tiles(self) -> int:

@@ -114,14 +114,19 @@ def _with_edge(load: OperandLoad, segments: int) -> OperandLoad:
     return load
 
 
+def aligned_run(desc: GemmDesc, n: int) -> int:
+    """A tile's columns lie in runs of this many, each of which starts on a multiple of it."""
+    columns = desc.program.accumulator
+    run = column_run(columns, desc, n)
+    return math.gcd(run, columns.per_segment(desc.grain)) if WHOLE in columns.folds else run
+
+
 def _scale_loads(desc: GemmDesc, m: int, n: int) -> Iterator[ScaleLoad]:
     a, b = desc.arithmetic.operands
     if a.scale_at == "promotion":
         yield ScaleLoad("a", m, 1)
     if b.scale_at == "promotion":
-        columns = desc.program.accumulator
-        run = math.gcd(b.scale.height, column_run(columns, desc, n))
-        run = math.gcd(run, columns.per_segment(desc.grain)) if WHOLE in columns.folds else run
+        run = math.gcd(b.scale.height, aligned_run(desc, n))
         run = run if run >= 8 else 1  # the four lanes of a row must share an entry, or none
         yield ScaleLoad("b", n // run, run)
 
@@ -131,8 +136,10 @@ def _microscale_loads(
 ) -> Iterator[MicroscaleLoad]:
     """Scales move four at a time. TMA loads the tiles that their tensor holds whole."""
     gathers = desc.gather and "a" not in desc.tiled_scales
-    reordered = {"a": gathers, "b": bool(desc.program.accumulator.folds)}
     arithmetic = desc.arithmetic.swapped if narrow_b else desc.arithmetic
+    segments = desc.program.accumulator.segments
+    takes_halves = arithmetic.block_scaled and aligned_run(desc, tile[1]) % TILE_ROWS == 0
+    reordered = {"a": gathers, "b": segments > 1 and not takes_halves}
     for operand, extent in zip(arithmetic.operands, tile, strict=False):
         if operand.scale_at in ("tensor core", "registers"):
             storage = desc.storage[operand.scale_key]
@@ -140,4 +147,5 @@ def _microscale_loads(
             in_fours = storage.aligned or storage.order in ("row", "col")
             if arithmetic.block_scaled or (in_fours and k_tiles):
                 whole = storage.aligned and extent % TILE_ROWS == 0 and not reordered[operand.name]
-                yield MicroscaleLoad(operand.name, extent, k_tiles, "tma" if whole else "copy")
+                load = MicroscaleLoad(operand.name, extent, k_tiles, "tma" if whole else "copy")
+                yield load._replace(boxes=segments) if whole and operand.name == "b" else load

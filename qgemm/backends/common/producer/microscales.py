@@ -47,14 +47,18 @@ class MicroscaleTiles:
 
     def __init__(self, context: Context, load: MicroscaleLoad, work: WorkTile) -> None:
         self._context, self._load, self._work = context, load, work
-        self._line = _first_row(context, work) if load.name == "a" else work.column
+        self._starts = {0: _first_row(context, work) if load.name == "a" else work.column}
+        if load.boxes > 1:
+            lines = range(0, load.extent, load.extent // load.boxes)
+            self._starts = {line: work.source_column(context.arguments, line) for line in lines}
         self._first_k_tile = _first_block(context, load.name, work) // (load.k_tiles * TILE_COLUMNS)
 
     def load(self, k_tile: Any, stage: Any, barrier: Any) -> None:
         tiles = self._context.maps[f"{self._load.name}_scale"]
-        address = staged_address(self._context, self._load, stage, 0, 0)
-        at = self._line // TILE_ROWS, (self._first_k_tile + k_tile) * tiles.box.length
-        tiles.load(self._work, *at, address, barrier)
+        for line, start in self._starts.items():
+            address = staged_address(self._context, self._load, stage, line, 0)
+            at = start // TILE_ROWS, (self._first_k_tile + k_tile) * tiles.box.length
+            tiles.load(self._work, *at, address, barrier)
 
 
 class MicroscaleCopier:
