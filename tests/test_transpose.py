@@ -75,7 +75,7 @@ def emulate(monkeypatch, planned, x):
         sync_threads=lambda: None,
     )
     doubles = {"cute": SimpleNamespace(arch=arch), "ptx": Machine(memory, readable.numpy())}
-    doubles |= dict.fromkeys(("Int32", "Uint32", "Int64"), np.int64) | {"permute": permute}
+    doubles |= dict.fromkeys(("Int32", "Int64"), np.int64) | {"permute": permute, "divide": divmod}
     for name, double in doubles.items():
         monkeypatch.setattr(transpose, name, double)
     monkeypatch.setattr(arguments, "Int64", np.int64)

@@ -108,7 +108,7 @@ def test_writers_at_once_lose_nothing():
     plan = qgemm.plan(Spec(), SQUARE)
     products = [tuned.product_of(plan.problem, plan.target)._replace(m=m) for m in range(24)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda product: tuned.remember(product, (ODD_PINS, 1.0)), products))
+        list(pool.map(lambda product: tuned.remember(product, tuned.Winner(ODD_PINS, 1.0)), products))
     assert set(tuned.winners()) == set(products)
 
 
@@ -140,7 +140,7 @@ def test_a_damaged_or_foreign_file_is_named_and_left_alone(file, damage, cause):
     (product,), content = tuned.winners(), damage(file.read_text())
     content = content if isinstance(content, bytes) else content.encode()
     file.write_bytes(content)
-    for action in (is_tuned, lambda: tuned.remember(product, (ODD_PINS, 1.0))):
+    for action in (is_tuned, lambda: tuned.remember(product, tuned.Winner(ODD_PINS, 1.0))):
         with pytest.raises(qgemm.PlanError, match=f"tuning.json is not a usable.*{cause}"):
             action()
     assert file.read_bytes() == content
