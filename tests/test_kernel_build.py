@@ -1,15 +1,16 @@
 """Kernels' names, their ragged tensor maps, and the size of a long epilogue's code."""
 
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
-from cutlass.cute.nvgpu import cpasync
 from harness import check, meta, operands
 
 import qgemm
 import qgemm.language as ql
 from qgemm import Spec, epilogues
+from qgemm.backends.common import tma
 from qgemm.backends.common.tma import ragged_dimensions
 from qgemm.frontend.storage import Storage
 from qgemm.runtime.cache import binary_for
@@ -58,17 +59,12 @@ def test_a_ragged_tensor_map_spans_exactly_its_tensor(lines, stride, bits):
 
 
 def test_no_tensor_map_of_a_ragged_kernel_is_unbounded(monkeypatch):
-    shapes, make = [], cpasync.make_tiled_tma_atom
-
-    def recording(operation, tensor, *more, **options):
-        shapes.append(tensor.shape)
-        return make(operation, tensor, *more, **options)
-
-    monkeypatch.setattr(cpasync, "make_tiled_tma_atom", recording)
+    bounded = Mock(wraps=ragged_dimensions)
+    monkeypatch.setattr(tma, "ragged_dimensions", bounded)
     tensors = {"a": meta(64, 64), "b": meta(2, 64, 64).mT, "offs": meta(2, dtype=torch.int32)}
-    compile_recipe(qgemm.plan(Spec(varlen="m"), tensors, "b200", tile=(128, 32)).config)
-    fixed = [extent for shape in shapes for extent in shape if isinstance(extent, int)]
-    assert fixed and max(fixed) < 2**31 - 1
+    config = qgemm.plan(Spec(varlen="m"), tensors, "b200", tile=(128, 32)).config
+    compile_recipe(config)
+    assert bounded.call_count == sum(x.ragged for x in tma.tensor_map_configs(config)) > 0
 
 
 def chain_of(length):
