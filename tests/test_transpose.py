@@ -1,6 +1,5 @@
 """Which operands are transposed, by the pass or within the kernel."""
 
-
 import numpy as np
 import pytest
 import torch

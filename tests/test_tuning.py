@@ -108,7 +108,9 @@ def test_writers_at_once_lose_nothing():
     plan = qgemm.plan(Spec(), SQUARE)
     products = [tuned.product_of(plan.problem, plan.target)._replace(m=m) for m in range(24)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda product: tuned.remember(product, tuned.Winner(ODD_PINS, 1.0)), products))
+        list(
+            pool.map(lambda product: tuned.remember(product, tuned.Winner(ODD_PINS, 1.0)), products)
+        )
     assert set(tuned.winners()) == set(products)
 
 
