@@ -9,7 +9,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.epilogue import TracedEpilogue
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.ir.program import ARGUMENTS, WHOLE, Node, Program, output_name
+from qgemm.frontend.ir.program import ARGUMENTS, WHOLE, Node, Program
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import Copy, Storage
 from qgemm.lowering.arithmetic import Arithmetic, lower
@@ -83,18 +83,6 @@ class GemmDesc:
     @property
     def has_second_product(self) -> bool:
         return "a2" in self.storage and "a2" not in self.arguments
-
-    @cached_property
-    def only_rounds(self) -> bool:
-        """Whether the one result is the mainloop's fp32 sums, in 16-bit rows that stay in place."""
-        (output, *others), a, b = self.program.outputs, *self.arithmetic.operands
-        if others or not output.is_matrix or self.program.nodes[output.node].op != "accumulator":
-            return False
-        stored = self.storage[output_name(0)]
-        scaled = any(x.scale_at == "epilogue" or x.scale.global_scale for x in (a, b))
-        integers = a.staged.integer and not self.arithmetic.promotes
-        is_plain = not (scaled or integers or self.has_second_product or self.scatter)
-        return is_plain and stored.order == "row" and stored.dtype in ("bfloat16", "float16")
 
     @property
     def spreads_groups(self) -> bool:

@@ -9,7 +9,6 @@ from qgemm.backends.sm90.mainloop import (
     DequantMainloop,
     PromotingMainloop,
     TransposingMainloop,
-    WarpDequantMainloop,
 )
 from qgemm.planner.config.kernel import KernelConfig
 
@@ -19,8 +18,6 @@ def _mainloop(config: KernelConfig) -> MainloopType:
         return PromotingMainloop
     if config.desc.transposed_operand:
         return TransposingMainloop
-    if "trial_mma" in config.desc.epilogue_name:
-        return WarpDequantMainloop
     return DequantMainloop if config.dequantizes_in_registers else AccumulatingMainloop
 
 

@@ -330,16 +330,6 @@ class KernelConfig:
         return self.swap_ab and self.desc.arithmetic.swapped.b.decode_at == "registers"
 
     @property
-    def stores_transposed(self) -> bool:
-        """Whether a swapped tile's sums go to the output buffers without becoming strips."""
-        return (
-            self.swap_ab
-            and self.cluster_k == 1
-            and self.desc.only_rounds
-            and "trial_nodirect" not in self.desc.epilogue_name
-        )
-
-    @property
     def paired(self) -> bool:
         """Whether two CTAs, one above the other, take part in each instruction."""
         return self.tiling.tile[0] > self.tile[0]

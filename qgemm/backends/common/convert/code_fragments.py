@@ -3,23 +3,15 @@
 Of each 8 codes along K, lane q of a row's four takes 2q and 2q + 1.
 """
 
-import operator
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial, reduce
-from itertools import product
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from cutlass import Int32, cute
 
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.convert.affine import (
-    affine_pair,
-    is_small,
-    shrunk_pair,
-    side_by_side,
-    subnormal_pair,
-)
+from qgemm.backends.common.convert.affine import affine_pair, side_by_side
 from qgemm.backends.common.convert.dequantize import permute
 from qgemm.backends.common.convert.format_fragments import FormatFragments
 from qgemm.backends.common.convert.prologue import Prologue, Stretch
@@ -60,11 +52,7 @@ class _Codes:
                 for line in range(len(self._prologue.lines)):
                     if (key := stretch.key(index, line, offset)) not in fetched:
                         address, valid = stretch.entry(index, line, offset)
-                        fetched[key] = (
-                            [k + line + offset]
-                            if "trial_noscale" in arguments.desc.epilogue_name
-                            else ptx.load_global(address, nbytes, valid, whole_line=True)
-                        )
+                        fetched[key] = ptx.load_global(address, nbytes, valid, whole_line=True)
         return fetched
 
     def look_ahead(self) -> None:
@@ -145,9 +133,7 @@ class CodeFragments(_Codes):
             for half in (0, 1):
                 codes = self._codes(words[half * count :][:count], eighth % (2 * K_BLOCKS))
                 place = 2 * strip + half, 8 * eighth
-                if "trial_nodecode" in self._context.desc.epilogue_name:
-                    pair = words[half * count + eighth % 8 // 4]
-                elif self._context.desc.packed_affine:
+                if self._context.desc.packed_affine:
                     pair = affine_pair(stretch, *place, codes)
                 else:
                     low = codes if self._operand.element.unsigned else codes << 16 >> 16
@@ -158,38 +144,10 @@ class CodeFragments(_Codes):
         return fragment
 
 
-class ShrunkFragments(CodeFragments):
-    """int4 over `SHRINKAGE`, which takes one FMA for a pair where the warp's scales are small."""
-
-    def decode(self, stage: Any, take: TakeGroups) -> None:
-        form, stretch = self._context.desc.packed_affine, self.stretch()
-        assert form is not None
-        places = product(range(len(self._prologue.lines)), range(0, self._depth, form.step))
-        small = (is_small(stretch.value(form.scale, *place)) for place in places)
-        all_small = cute.arch.vote_all_sync(reduce(operator.and_, small))
-        quick, usual = (self._shrunk(stage, pair) for pair in (subnormal_pair, shrunk_pair))
-        either(all_small, partial(take, quick), partial(take, usual))
-
-    def _shrunk(self, stage: Any, pair: Callable[..., Any]) -> Groups:
-        stretch = self.stretch()
-
-        def fragment(words: Sequence[Any], strip: int, block: int) -> list[Any]:
-            return [
-                pair(stretch, 2 * strip + half, 8 * eighth, words[2 * half + eighth // 4 % 2])
-                for eighth in (2 * block, 2 * block + 1)
-                for half in (0, 1)
-            ]
-
-        for strip, first, words in self._lines.groups(stage):
-            yield strip, first, map(partial(fragment, words, strip), range(first, first + K_BLOCKS))
-
-
 def fragments_of_b(
     context: Context, work: WorkTile, first_lines: Sequence[Any]
 ) -> CodeFragments | FormatFragments:
     """For 16-bit instructions, by B's prologue or by its format alone."""
-    if "trial_fma" in context.desc.epilogue_name:
-        return ShrunkFragments(context, work, first_lines)
     kind = CodeFragments if context.desc.arithmetic.b.program else FormatFragments
     return kind(context, work, first_lines)
 
