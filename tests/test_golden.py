@@ -1,6 +1,7 @@
 """What each release stored still opens, and means what it meant. See docs/compatibility.md."""
 
 import json
+import lzma
 import pickle
 from functools import cache
 from pathlib import Path
@@ -8,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 from golden import cases
-from harness import as_tuple
-from training import assert_near
+from harness import DEVICE, as_tuple
+from training import assert_near, launches
 
 import qgemm
 from qgemm import Plan
@@ -130,3 +131,19 @@ def test_a_pickle_opens(release, name):
         assert Plan.from_json(value.to_json()) == value and value.pins == today.pins
     else:
         assert value == today and hash(value) == hash(today) and vars(value) == vars(today)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3"])
+def test_an_accelerated_model_opens_and_stays_fused(family):
+    transformers = pytest.importorskip("transformers")
+    from tiny_models import logits
+
+    stored = pickle.loads(lzma.decompress((GOLDEN / "0.2.0/models.pickle.xz").read_bytes()))[family]
+    try:
+        logits(pickle.loads(stored["stock"]).to(DEVICE))
+    except Exception as error:
+        pytest.skip(f"transformers {transformers.__version__} cannot run a stock pickle: {error}")
+    with launches() as calls:
+        found = logits(pickle.loads(stored["ours"]).to(DEVICE))
+    assert_near({"logits": found["logits"].cpu()}, stored["logits"], 0.02)
+    assert any("residual" in call.epilogue.name for call in calls)

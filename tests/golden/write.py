@@ -4,6 +4,7 @@ Usage: python tests/golden/write.py CHECKOUT tests/golden/VERSION [PART ...]
 """
 
 import json
+import lzma
 import os
 import pickle
 import sys
@@ -101,6 +102,23 @@ def write_pickles(folder):
         (folder / "pickles" / f"{name}.pickle").write_bytes(pickle.dumps(value))
 
 
+def write_models(folder):
+    """Each is pickled apart from its stock twin, which tells what a transformers can read."""
+    from tiny_models import logits, tiny_model
+
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    kinds = {"llama": {"weights": "mxfp4"}, "qwen3_moe": {"fp8": True}, "deepseek_v3": {}}
+    stored = {}
+    for family, options in kinds.items():
+        model = tiny_model(family, cases.BF16, **small | {"first_k_dense_replace": 0}).eval()
+        stock = pickle.dumps(model)
+        ours = pickle.dumps(qgemm.torch.accelerate(model, **options))
+        stored[family] = {"stock": stock, "ours": ours, "logits": logits(pickle.loads(ours))}
+    with lzma.open(folder / "models.pickle.xz", "wb") as file:
+        pickle.dump(stored, file)
+
+
 def write_surface(folder):
     from golden.surface import surface
 
@@ -113,7 +131,8 @@ def main():
         sys.exit(f"{checkout} holds no qgemm")
     os.environ["QGEMM_TUNING_FILE"] = str(Path(folder) / "absent.json")
     Path(folder).mkdir(exist_ok=True)
-    for part in parts or ("plans", "tuning", "bench", "modules", "programs", "pickles", "surface"):
+    every = "plans", "tuning", "bench", "modules", "programs", "pickles", "models", "surface"
+    for part in parts or every:
         globals()[f"write_{part}"](Path(folder))
 
 

@@ -143,6 +143,7 @@ class Stacking(Converted):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Stacking":
+        """Unpickling cannot do the same: torch may fill storages later, or share them."""
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         twin.stack_weights()
