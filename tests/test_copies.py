@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import meta
+from torch._dispatch.python import enable_python_dispatcher
 
 import qgemm
 from qgemm import Spec
@@ -49,3 +50,16 @@ def test_an_output_is_copied_both_ways():
     tensors = {"a": meta(2, 3, 64, 64), "b": meta(2, 3, 64, 64)}
     one_way = qgemm.plan(Spec(), tensors | {"a": PERMUTED})
     assert qgemm.plan(Spec(), tensors | {"out": PERMUTED}).copies_us == 2 * one_way.copies_us > 0
+
+
+@pytest.mark.parametrize("name", ["a", "c", "out"])
+def test_a_batch_that_is_no_tall_matrix_stays_a_batch_on_meta_tensors_too(name):
+    def planned(device):
+        shapes = {"a": (16, 8, 24), "b": (24, 32), "c": (16, 8, 32), "out": (16, 8, 32)}
+        tensors = {x: torch.empty(shapes[x], dtype=torch.bfloat16, device=device) for x in shapes}
+        tensors[name] = tensors[name].transpose(0, 1).contiguous().transpose(0, 1)
+        return qgemm.plan(Spec(), tensors, "h100")
+
+    with enable_python_dispatcher():  # as in Inductor's passes
+        plan = planned("meta")
+    assert plan == planned("cpu") and plan.problem.batches == 16

@@ -86,5 +86,5 @@ def _merged(tensor: Tensor, rank: int) -> Any:
     """A view with the first `rank` dimensions as one, or None."""
     try:
         return tensor.detach().view(math.prod(tensor.shape[:rank]), *tensor.shape[rank:])
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # the latter on meta tensors, inside torch.compile
         return None

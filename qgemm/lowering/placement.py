@@ -295,7 +295,7 @@ def _place_scale(call: Call, arithmetic: Arithmetic, name: str) -> Placed:
         )
         try:
             tensor = tensor.view(*leading, 1, 1)
-        except RuntimeError:
+        except (RuntimeError, ValueError):  # the latter on meta tensors, inside torch.compile
             raise SpecError(
                 f"{name} has strides {tensor.stride()}; it needs to be contiguous"
             ) from None
