@@ -7,8 +7,9 @@ from qgemm.frontend.routing import Routing, route_in_torch
 from qgemm.runtime.passes import in_memory, run_pass
 from qgemm.runtime.rehearsal import takes_kernels
 
-# Each expert's CTA reads every id. Past these, a sort reads far less.
-_MOST_CHOICES, _MOST_READS = 2**17, 2**24
+# Each expert's CTA reads every id, at up to 1 ns each. Past these, torch's sort of 50 us is faster.
+_MOST_CHOICES = 48 << 10
+_MOST_READS = 128 * _MOST_CHOICES
 
 
 def launch_route(
