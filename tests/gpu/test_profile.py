@@ -99,7 +99,7 @@ def test_no_tensor_and_no_kept_launch_changes():
 
 def test_the_profiled_kernel_computes_the_product(monkeypatch):
     tensors = operands(300, 264, 1024) | {"out": rand(300, 264)}
-    monkeypatch.setattr(recorder, "_calls", lambda plan, tensors: [tensors] * 3)
+    monkeypatch.setattr(recorder, "input_sets", lambda tensors, l2_bytes: [tensors])
     qgemm.profile(Spec(), tensors)
     assert_close(tensors["out"], tensors["a"].double() @ tensors["b"].double())
 
