@@ -9,7 +9,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.epilogue import TracedEpilogue
 from qgemm.frontend.formats import dtypes
-from qgemm.frontend.ir.program import ARGUMENTS, WHOLE, Node, Program
+from qgemm.frontend.ir.program import ARGUMENTS, WHOLE, Node, Program, output_name
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import Copy, Storage
 from qgemm.lowering.arithmetic import Arithmetic, lower
@@ -75,6 +75,14 @@ class GemmDesc:
         same_type = self.dtype_of(b.program.nodes[form.scale]) == b.staged.name
         return form if small_zero and (same_type or b.staged.exponent_bits == 8) else None
 
+    @cached_property
+    def is_int4_by_bf16(self) -> bool:
+        """Whether B's prologue is `(codes - 8) * scale`, with the scale and the result in bf16."""
+        b, form = self.arithmetic.b, self.packed_affine
+        if form is None or b.program is None or (b.bits, form.constant_zero(b.program)) != (4, 8):
+            return False
+        return self.dtype_of(b.program.nodes[form.scale]) == b.staged.name == "bfloat16"
+
     @property
     def numbers(self) -> list[str]:
         """The scalars that come as Python numbers."""
@@ -83,6 +91,19 @@ class GemmDesc:
     @property
     def has_second_product(self) -> bool:
         return "a2" in self.storage and "a2" not in self.arguments
+
+    @cached_property
+    def only_rounds(self) -> bool:
+        """Whether the one result is the mainloop's fp32 sums, in 16-bit rows that stay in place."""
+        (output, *others), a, b = self.program.outputs, *self.arithmetic.operands
+        if others or not output.is_matrix or self.program.nodes[output.node].op != "accumulator":
+            return False
+        stored = self.storage[output_name(0)]
+        scaled = any(x.scale_at == "epilogue" or x.scale.global_scale for x in (a, b))
+        integers = a.staged.integer and not self.arithmetic.promotes
+        if scaled or integers or self.has_second_product or self.scatter or self.symmetric:
+            return False
+        return stored.aligned and stored.order == "row" and stored.dtype in ("bfloat16", "float16")
 
     @property
     def spreads_groups(self) -> bool:

@@ -104,6 +104,7 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
     each_its_own = config.scale_loads if config.swap_ab else by_column
     shared_scales = sum(load.entries for load in config.scale_loads if load.run > 1)
     in_registers = config.dequantizes_in_registers
+    transposes = config.swap_ab and not config.stores_transposed
     return {
         "pingpong_groups": config.pingpong_groups,
         "overlaps": bool(config.tmem) and not (arithmetic.promotes or in_registers),
@@ -118,8 +119,9 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
         "promoted_slots": sums * warps * WARP * (1 + len(config.scale_loads)),
         "third_promoter": warps > 8 and bool(config.scale_loads),
         "waited_share": waits * 4 / warps,
-        "transposed_sums": config.swap_ab * m * n,
-        "transposing_rounds": config.swap_ab * min(2 * config.strips, m // 8),
+        "transposed_sums": transposes * m * n,
+        "transposing_rounds": min(2 * config.strips, m // 8) * transposes
+        + config.strips * config.stores_transposed,
         "held_sums": config.strips * n / (4 if m == 8 else 2),
     }
 

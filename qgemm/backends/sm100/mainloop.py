@@ -11,7 +11,6 @@ from typing import Any
 from cutlass import Float32, cute
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
-from qgemm.backends.common.consumer.transpose import transposed
 from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.convert.code_fragments import fragments_of_b
@@ -42,10 +41,9 @@ class DrainingMainloop(Mainloop):
     def strips(self) -> Sequence[Any]:
         return super().strips if self.context.config.swap_ab else [self._first_lane]
 
-    def as_strips(self, sums: Accumulator) -> Accumulator:
-        if not self.context.config.swap_ab:
-            return sums
-        return transposed(self.context, self.mma_group, sums, self._first_lane)
+    @property
+    def first_column(self) -> Any:
+        return self._first_lane
 
     @contextmanager
     def _accumulator(self) -> Iterator[Any]:

@@ -11,7 +11,6 @@ from typing import Any
 from cutlass import Float32, cute
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
-from qgemm.backends.common.consumer.transpose import transposed
 from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.convert.code_fragments import fragments_of_b
@@ -48,10 +47,9 @@ class _WarpMainloop(Mainloop):
     def zeros(self, dtype: Any) -> Accumulator:
         return Accumulator(len(self.rows), self.columns.stop, dtype).filled()
 
-    def as_strips(self, sums: Accumulator) -> Accumulator:
-        if not self.context.config.swap_ab:
-            return sums
-        return transposed(self.context, self.mma_group, sums, self.first_rows[0])
+    @property
+    def first_column(self) -> Any:
+        return self.first_rows[0]
 
     def run_stages(
         self, work: WorkTile, multiply: Callable[[NextStage], None], issued: Callable[[], None]

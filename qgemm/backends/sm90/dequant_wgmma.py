@@ -1,7 +1,9 @@
 """WGMMA on a narrow B that TMA staged as it is stored: each thread decodes its own fragments."""
 
+from collections.abc import Callable
 from typing import Any
 
+from cutlass import Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from qgemm.backends.common.accumulator import Accumulator
@@ -9,13 +11,16 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.convert.code_fragments import ByteFragments, fragments_of_b
 from qgemm.backends.common.convert.format_fragments import FormatFragments
 from qgemm.backends.common.convert.staged_lines import Groups
+from qgemm.backends.common.dsl.flow import Cell
+from qgemm.backends.common.dsl.ptx import assemble
+from qgemm.backends.common.smem import uniform
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.wgmma import MmaTile, descriptor, multiply_fragments, settled
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
-from qgemm.planner.config.kernel import K_BLOCKS, STRIP_ROWS
+from qgemm.planner.config.kernel import BLOCK_DEPTH, K_BLOCKS, STRIP_ROWS
 
 
-def _first_lines(context: Context, mma_tile: MmaTile) -> list[Any]:
+def first_lines(context: Context, mma_tile: MmaTile) -> list[Any]:
     first = mma_tile.first_row + (context.warp & 3) * STRIP_ROWS
     return [first + row for row in range(0, mma_tile.rows, WGMMA_ROWS)]
 
@@ -28,7 +33,7 @@ def _columns(context: Context, stage: Any) -> Any:
 class DequantWgmma:
     def __init__(self, context: Context, mma_tile: MmaTile, work: WorkTile) -> None:
         self._context = context
-        self._b = fragments_of_b(context, work, _first_lines(context, mma_tile))
+        self._b = fragments_of_b(context, work, first_lines(context, mma_tile))
         self.look_ahead = self._b.look_ahead
 
     def issue(self, sums: Accumulator, stage: Any, overwrite: bool) -> None:
@@ -51,12 +56,46 @@ class DequantWgmma:
             multiply_fragments(self._context, sums, strip, first, ready, columns, overwrite)
 
 
+class PipelinedDequantWgmma(DequantWgmma):
+    """Only fragments cross the loop's back edge, and never a WGMMA that is reading them."""
+
+    def __init__(self, context: Context, mma_tile: MmaTile, work: WorkTile) -> None:
+        super().__init__(context, mma_tile, work)
+        self._last_group = mma_tile.strips - 1, context.config.tile[2] // BLOCK_DEPTH - K_BLOCKS
+        self._zero = uniform(context.arguments.sizes.k >> 31)
+        self._held = [[Cell(Int32(0)) for _ in range(4)] for _ in range(K_BLOCKS)]
+
+    def begin_stage(self, sums: Accumulator, stage: Any, new_block: Callable[[], None]) -> None:
+        """Multiplies all but the stage's last group, which is only decoded, and waits.
+
+        `new_block` ends a basic block, or ptxas would move that decoding after the wait.
+        """
+
+        def multiply(groups: Groups) -> None:
+            for strip, first, fragments in groups:
+                ready = list(map(settled, fragments))
+                if (strip, first) != self._last_group:
+                    self._issue(sums, stage, iter([(strip, first, ready)]), False)
+            new_block()
+            warpgroup.wait_group(0)
+            # Adding an opaque zero keeps the copies here, where no WGMMA reads their registers.
+            for cells, fragment in zip(self._held, ready, strict=True):
+                for cell, word in zip(cells, fragment, strict=True):
+                    cell.value = assemble("add.s32 $0, $1, $2;", [Int32], word, self._zero)[0]
+
+        self._b.decode(stage, multiply)
+
+    def end_stage(self, sums: Accumulator, stage: Any) -> None:
+        fragments = [[cell.value for cell in cells] for cells in self._held]
+        self._issue(sums, stage, iter([(*self._last_group, fragments)]), False)
+
+
 class ByteWgmma:
     """One strip of 4-bit weights, by an 8-bit A."""
 
     def __init__(self, context: Context, mma_tile: MmaTile, work: WorkTile) -> None:
         self._context = context
-        self._codes = ByteFragments(context, work, _first_lines(context, mma_tile))
+        self._codes = ByteFragments(context, work, first_lines(context, mma_tile))
         self.look_ahead, self.scales = self._codes.look_ahead, self._codes.scales
 
     def issue(self, sums: Accumulator, stage: Any, overwrite: bool) -> None:

@@ -7,8 +7,10 @@ from qgemm.backends.common.skeleton import PersistentKernel, run_roles
 from qgemm.backends.sm90.mainloop import (
     AccumulatingMainloop,
     DequantMainloop,
+    PipelinedDequantMainloop,
     PromotingMainloop,
     TransposingMainloop,
+    WarpDequantMainloop,
 )
 from qgemm.planner.config.kernel import KernelConfig
 
@@ -18,6 +20,10 @@ def _mainloop(config: KernelConfig) -> MainloopType:
         return PromotingMainloop
     if config.desc.transposed_operand:
         return TransposingMainloop
+    if config.uses_warp_mma:
+        return WarpDequantMainloop
+    if config.decodes_across_stages:
+        return PipelinedDequantMainloop
     return DequantMainloop if config.dequantizes_in_registers else AccumulatingMainloop
 
 

@@ -1,19 +1,27 @@
 """Hopper's mainloops. Rows and columns here are the instruction's: swapped, its rows are B's."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from cutlass import Float32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
-from qgemm.backends.common.consumer.transpose import transposed
 from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
+from qgemm.backends.common.convert.affine import SHRINKAGE
+from qgemm.backends.common.convert.code_fragments import fragments_of_b
 from qgemm.backends.common.dsl.flow import Cell, loop
 from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.work import WorkTile
-from qgemm.backends.sm90.dequant_wgmma import ByteWgmma, DequantWgmma
+from qgemm.backends.sm90.dequant_mma import multiply_stage
+from qgemm.backends.sm90.dequant_wgmma import (
+    ByteWgmma,
+    DequantWgmma,
+    PipelinedDequantWgmma,
+    first_lines,
+)
 from qgemm.backends.sm90.transposing_wgmma import TransposingWgmma
 from qgemm.backends.sm90.wgmma import DSL_TYPES, InlineWgmma, MmaTile, Wgmma
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
@@ -40,11 +48,9 @@ class _WgmmaMainloop(Mainloop):
         inline = self.context.desc.arithmetic.a.staged.name not in DSL_TYPES
         return (InlineWgmma if inline else Wgmma)(self.context, mma_tile)
 
-    def as_strips(self, sums: Accumulator) -> Accumulator:
-        if not self.context.config.swap_ab:
-            return sums
-        first_column = self.whole.first_row + (self.mma_group.warp & 3) * STRIP_ROWS
-        return transposed(self.context, self.mma_group, sums, first_column)
+    @property
+    def first_column(self) -> Any:
+        return self.whole.first_row + (self.mma_group.warp & 3) * STRIP_ROWS
 
 
 class AccumulatingMainloop(_WgmmaMainloop):
@@ -84,6 +90,54 @@ class DequantMainloop(_WgmmaMainloop):
             stages.release(state.index.value)
             state.advance()
         issued()
+        return sums
+
+
+class PipelinedDequantMainloop(_WgmmaMainloop):
+    """The same for many rows: a stage's last WGMMAs run while the next stage is decoded."""
+
+    def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
+        stages, state = self.context.stages, self.state
+        wgmma = PipelinedDequantWgmma(self.context, self.whole, work)
+        sums = Accumulator(self.whole.strips, self.whole.columns, Float32).filled()
+        wgmma.look_ahead()
+        stages.wait_until_full(state)
+        wgmma.begin_stage(sums, state.index.value, lambda: None)
+        for _ in loop(1, work.k_tiles(self.context.arguments)):
+            previous = state.index.value
+            wgmma.end_stage(sums, previous)
+            state.advance()
+            wgmma.look_ahead()
+            stages.wait_until_full(state)
+            wgmma.begin_stage(sums, state.index.value, partial(stages.wait_until_full, state))
+            stages.release(previous)
+        wgmma.end_stage(sums, state.index.value)
+        issued()
+        warpgroup.wait_group(0)
+        stages.release(state.index.value)
+        state.advance()
+        return sums
+
+
+class WarpDequantMainloop(_WgmmaMainloop):
+    """The same for few rows, by warp MMA, for which no warp waits for another."""
+
+    def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
+        context, state = self.context, self.state
+        weights = fragments_of_b(context, work, first_lines(context, self.whole))
+        sums = Accumulator(self.whole.strips, self.whole.columns, Float32).filled()
+        for _ in loop(0, work.k_tiles(context.arguments)):
+            weights.look_ahead()
+            context.stages.wait_until_full(state)
+            stage = state.index.value
+            weights.decode(stage, partial(multiply_stage, context, sums, stage))
+            cute.arch.sync_warp()
+            context.stages.release(stage)
+            state.advance()
+        issued()
+        if context.config.decodes_in_one_fma:
+            for strip in range(sums.strips):
+                sums.put(strip, 0, [x * SHRINKAGE for x in sums.get(strip)])
         return sums
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.consumer.cluster_split import ClusterFixup
 from qgemm.backends.common.consumer.split_k import begin_part, reduce_parts
+from qgemm.backends.common.consumer.transpose import store_transposed, transposed
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl.flow import Cell, either, when
 from qgemm.backends.common.epilogue.driver import WarpEpilogue
@@ -37,9 +38,10 @@ class Mainloop:
         """In place of `multiply`, where this MMA group's rows lie outside the result."""
         self.context.stages.pass_over(self.state, work.k_tiles(self.context.arguments))
 
-    def as_strips(self, sums: Accumulator) -> Accumulator:
-        """What `multiply` gave, as the epilogue reads it."""
-        return sums
+    @property
+    def first_column(self) -> Any:
+        """In a swapped tile, of this warp's 16. Any further ones lie a warpgroup's rows apart."""
+        raise NotImplementedError
 
 
 MainloopType = Callable[[Context, MmaGroup], Mainloop]
@@ -106,13 +108,19 @@ class _Consumer:
             self._finish(work, sums)
 
     def _finish(self, work: WorkTile, sums: Accumulator) -> None:
-        with self._span(TRANSPOSE):
-            strips = self._mainloop.as_strips(sums)
+        context, mainloop, strips = self._context, self._mainloop, sums
+        if self._config.stores_transposed:
+            with self._span(EPILOGUE):
+                subs = self._epilogue.sub_tiles(work)
+                return store_transposed(context, self._group, sums, mainloop.first_column, subs)
+        if self._config.swap_ab:
+            with self._span(TRANSPOSE):
+                strips = transposed(context, self._group, sums, mainloop.first_column)
         if self._cluster:
             with self._span(SPLIT_K):
                 self._cluster.wait_for_stages()
-                row = work.row + self._mainloop.strips[0]
-                with when(self._has_strip & (row < work.rows(self._context.arguments))):
+                row = work.row + mainloop.strips[0]
+                with when(self._has_strip & (row < work.rows(context.arguments))):
                     self._cluster.reduce(strips)
         with when(self._finishes), self._span(EPILOGUE):
             if self._config.splits:  # only now is it known which part will need the inputs

@@ -3,15 +3,23 @@
 Of each 8 codes along K, lane q of a row's four takes 2q and 2q + 1.
 """
 
-from collections.abc import Sequence
-from functools import cached_property, partial
+import operator
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial, reduce
+from itertools import product
 from typing import Any
 
 import torch
 from cutlass import Int32, cute
 
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.convert.affine import affine_pair, side_by_side
+from qgemm.backends.common.convert.affine import (
+    affine_pair,
+    is_small,
+    shrunk_pair,
+    side_by_side,
+    subnormal_pair,
+)
 from qgemm.backends.common.convert.dequantize import permute
 from qgemm.backends.common.convert.format_fragments import FormatFragments
 from qgemm.backends.common.convert.prologue import Prologue, Stretch
@@ -30,10 +38,8 @@ class _Codes:
     def __init__(self, context: Context, work: WorkTile, first_lines: Sequence[Any]) -> None:
         arguments, self._lane = context.arguments, cute.arch.lane_idx()
         self._context, self._depth = context, context.config.tile[2]
-        self._operand, self._lines = (
-            context.desc.arithmetic.swapped.b,
-            StagedLines(context, first_lines),
-        )
+        self._operand = context.desc.arithmetic.swapped.b
+        self._lines = StagedLines(context, first_lines)
         own = [first + (self._lane >> 2) + row for first in first_lines for row in (0, 8)]
         lines = [work.source_line(arguments, "b", line) for line in own]
         self._prologue = Prologue(arguments, work, self._operand, lines).hoisted()
@@ -144,10 +150,38 @@ class CodeFragments(_Codes):
         return fragment
 
 
+class ShrunkFragments(CodeFragments):
+    """int4 over `SHRINKAGE`, which takes one FMA for a pair where the warp's scales are small."""
+
+    def decode(self, stage: Any, take: TakeGroups) -> None:
+        form, stretch = self._context.desc.packed_affine, self.stretch()
+        assert form is not None
+        places = product(range(len(self._prologue.lines)), range(0, self._depth, form.step))
+        small = (is_small(stretch.value(form.scale, *place)) for place in places)
+        all_small = cute.arch.vote_all_sync(reduce(operator.and_, small))
+        quick, usual = (self._shrunk(stage, pair) for pair in (subnormal_pair, shrunk_pair))
+        either(all_small, partial(take, quick), partial(take, usual))
+
+    def _shrunk(self, stage: Any, pair: Callable[..., Any]) -> Groups:
+        stretch = self.stretch()
+
+        def fragment(words: Sequence[Any], strip: int, block: int) -> list[Any]:
+            return [
+                pair(stretch, 2 * strip + half, 8 * eighth, words[2 * half + eighth // 4 % 2])
+                for eighth in (2 * block, 2 * block + 1)
+                for half in (0, 1)
+            ]
+
+        for strip, first, words in self._lines.groups(stage):
+            yield strip, first, map(partial(fragment, words, strip), range(first, first + K_BLOCKS))
+
+
 def fragments_of_b(
     context: Context, work: WorkTile, first_lines: Sequence[Any]
 ) -> CodeFragments | FormatFragments:
     """For 16-bit instructions, by B's prologue or by its format alone."""
+    if context.config.decodes_in_one_fma:
+        return ShrunkFragments(context, work, first_lines)
     kind = CodeFragments if context.desc.arithmetic.b.program else FormatFragments
     return kind(context, work, first_lines)
 

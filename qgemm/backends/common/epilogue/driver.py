@@ -37,7 +37,7 @@ class WarpEpilogue:
         self._reduced = context.desc.program.reduced
         self._kept = KeptReductions(context, self._inputs)
 
-    def _sub_tiles(self, work: WorkTile) -> list[SubTile]:
+    def sub_tiles(self, work: WorkTile) -> list[SubTile]:
         lane = ptx.lane_index()
         return [
             SubTile(self._context.arguments, work, lane, strip, work.row + row, epi_tile)
@@ -47,14 +47,14 @@ class WarpEpilogue:
 
     def prepare(self, work: WorkTile) -> None:
         """Starts the loads that the mainloop's time will hide."""
-        subs = self._sub_tiles(work)
+        subs = self.sub_tiles(work)
         self._inputs.start([*self._kept.visits(subs), *subs])
         prefetch_column_vectors(subs[0])
         if self._context.desc.has_second_product:
             prefetch_second_product(subs[:: self._epi_tiles])
 
     def run(self, work: WorkTile, accumulator: Accumulator) -> None:
-        context, subs = self._context, self._sub_tiles(work)
+        context, subs = self._context, self.sub_tiles(work)
         if context.desc.has_second_product:
             accumulator = add_second_product(subs[:: self._epi_tiles], accumulator)
         earlier, subs = self._kept.visits(subs), self._kept.run(subs, accumulator)
