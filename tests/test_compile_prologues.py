@@ -1,9 +1,12 @@
 """Prologues compile without spills, and take the path that their form allows."""
 
+import re
+
 import pytest
 import torch
 from harness import meta
 from prologues import normalised, two_bit
+from sass import overwritten_fragments
 
 import qgemm
 import qgemm.language as ql
@@ -23,6 +26,7 @@ TWO_BIT = {"b": meta(SIZE, SIZE // 4, dtype=torch.uint8).mT, "scale": meta(SIZE 
 NORMALISED = {"b": meta(SIZE, SIZE).mT, "gain": meta(SIZE), "factor": meta(SIZE)}
 CASES = {
     "int4 in registers": (INT4, CODES | {"a": meta(16, SIZE)}, "h100", ["ldmatrix", "lop3"]),
+    "int4 by warp mma": (INT4, CODES | {"a": meta(1, SIZE)}, "h100", ["mma.sync", "fma.rn.bf16x2"]),
     "int4 by fp8": (
         INT4,
         CODES | {"a": meta(64, SIZE, dtype=torch.float8_e4m3fn)},
@@ -75,3 +79,15 @@ def test_only_what_rounds_alike_goes_two_at_a_time(body, scale, zero, packed):
     tensors |= {"scale": CODES["scale"].to(scale), "zero": CODES["scale"].to(zero)}
     plan = qgemm.plan(Spec(b_dtype="u4", b_prologue=format), tensors, "h100", tile=(16, 128))
     assert bool(plan.problem.desc.packed_affine) == packed
+
+
+@pytest.mark.parametrize("format", ["int4", "nf4", "mxfp4"])
+@pytest.mark.parametrize("tile", [(256, 128), (168, 64)], ids=str)
+@pytest.mark.sampled(1)
+def test_decoding_ahead_leaves_the_running_wgmmas_registers_alone(format, tile):
+    weight = qgemm.PackedWeight.quantize(torch.randn(256, 512, dtype=torch.bfloat16), format)
+    tensors = {"a": torch.empty(300, 512, dtype=torch.bfloat16), "b": weight}
+    plan = qgemm.plan(Spec(), tensors, "h100", tile=tile, swap_ab=True)
+    sass = qgemm.compile(plan).sass
+    assert plan.config.decodes_across_stages and not overwritten_fragments(sass)
+    assert overwritten_fragments(re.sub(r"WARPGROUP\.DEPBAR.*?;", "NOP ;", sass))

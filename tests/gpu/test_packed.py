@@ -146,3 +146,23 @@ def test_route(tokens, top_k, experts, dtype):
     for found in (routing, qgemm.route(ids, experts)):
         assert all(torch.equal(x.cpu(), y) for x, y in zip(found, expected, strict=True))
     assert torch.equal(by_row.cpu(), weights.cpu().flatten()[expected.order])
+
+
+@pytest.mark.other_pins
+@pytest.mark.parametrize("kind", ["int4", "uint4", "mxfp4"])
+@pytest.mark.parametrize("tile", [(8, 64), (16, 128), (40, 256), (168, 64), (256, 128)], ids=str)
+def test_each_mainloop_at_the_edges_of_ragged_groups(kind, tile):
+    tensors = {"a": rand(330, K), "cu_seqlens": offsets([9, 0, 300])}
+    check(Spec(varlen="m"), tensors, weight(kind, 3, N, K), tile=tile, swap_ab=True, max_sms=3)
+
+
+@pytest.mark.runtime
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_a_row_has_the_same_bits_by_each_mainloop(format):
+    """The first columns have scales too large for one FMA."""
+    w, a = rand(N, K), rand(600, K)
+    w[:40] *= 1000
+    b, spec = PackedWeight.quantize(w, format), Spec(batch_invariant=True, out_dtype=torch.float32)
+    whole = qgemm.matmul(spec, a=a, b=b)
+    for m in (1, 16, 70):
+        assert torch.equal(qgemm.matmul(spec, a=a[:m], b=b), whole[:m])
