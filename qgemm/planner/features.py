@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from qgemm.planner.config.footprint import SECOND_PRODUCT_CYCLES, footprint
 from qgemm.planner.config.kernel import DEQUANT_CHUNK, STRIP_ROWS, WARP, KernelConfig
 from qgemm.planner.config.roles import COPIERS
-from qgemm.planner.decoding import decoding_slots
+from qgemm.planner.decoding import decoding_slots, fragment_slots
 
 Array = NDArray[Any]
 
@@ -49,6 +49,8 @@ class CostFeatures(NamedTuple):
     epi_buffers: Array
     dequant_slots: Array  # that one thread of the dequantising warps issues for one stage
     fragment_slots: Array  # that one scheduler issues to dequantise a stage in registers
+    uses_warp_mma: Array
+    decodes_ahead: Array  # whether that overlaps the stage before
     promotions: Array  # of one warp, for one stage
     promotion_slots: Array  # that one thread issues for them all
     promoted_slots: Array  # that all threads do
@@ -112,7 +114,9 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
         "reduce_groups": config.reduce_groups,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,
         "smem_bytes": config.smem_reads + sum(load.stage_bytes for load in config.loads),
-        "fragment_slots": in_registers and n * k / _LANES * decoding_slots(config.desc, "b"),
+        "fragment_slots": in_registers and n * k / _LANES * fragment_slots(config),
+        "uses_warp_mma": config.uses_warp_mma,
+        "decodes_ahead": config.decodes_across_stages,
         "promotions": promotions,
         "promotion_slots": sums * (2 if each_its_own else 1)
         + promotions * shared_scales * _SCALE_SLOTS,

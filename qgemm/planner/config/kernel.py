@@ -330,7 +330,7 @@ class KernelConfig:
         return self.swap_ab and self.desc.arithmetic.swapped.b.decode_at == "registers"
 
     @property
-    def _decodes_repacked(self) -> bool:
+    def decodes_repacked(self) -> bool:
         """Four bits in the fragments' order, to 16, on Hopper: where the next four were timed."""
         arithmetic = self.desc.arithmetic
         repacked = arithmetic.b.element.run > 1 and not arithmetic.promotes
@@ -340,7 +340,7 @@ class KernelConfig:
     def uses_warp_mma(self) -> bool:
         """In place of WGMMA. At 16 rows the two tie, unless the weights take one FMA."""
         most_rows = 16 if self.desc.is_int4_by_bf16 else 8
-        return self._decodes_repacked and self.tile[0] <= most_rows and self.loads[0].k_major
+        return self.decodes_repacked and self.tile[0] <= most_rows and self.loads[0].k_major
 
     @property
     def decodes_in_one_fma(self) -> bool:
@@ -349,12 +349,12 @@ class KernelConfig:
     @property
     def decodes_across_stages(self) -> bool:
         """Whether a stage is decoded while the last one is multiplied, which holds both."""
-        return self._decodes_repacked and self.tile[0] > 128 and self.stages > 2
+        return self.decodes_repacked and self.tile[0] > 128 and self.stages > 2
 
     @property
     def stores_transposed(self) -> bool:
         """Whether a swapped tile's sums go to the output buffers without becoming strips."""
-        return self._decodes_repacked and self.cluster_k == 1 and self.desc.only_rounds
+        return self.decodes_repacked and self.cluster_k == 1 and self.desc.only_rounds
 
     @property
     def paired(self) -> bool:

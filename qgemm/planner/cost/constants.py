@@ -59,7 +59,10 @@ class Constants(NamedTuple):
     dequant_slot_cycles: float = 1.63
     fragment_cycles: float = 497.0  # to dequantise in registers: the first loads, the last WGMMA
     fragment_slot_cycles: float = 1.14
-    fragment_wait: float = 0.462  # the share of tensor-core time that dequantising does not overlap
+    fragment_wait: float = 0.329  # the share of tensor-core time that dequantising does not overlap
+    ahead_fragment_wait: float = 0.126  # the same, when it runs a stage ahead
+    warp_mma_cycles: float = 348.0  # `fragment_cycles` and `fragment_wait`, for warp MMA
+    warp_mma_wait: float = 0.5
 
     # The epilogue.
     tile_cycles: float = 2040.0  # to drain the tensor cores and take the next tile

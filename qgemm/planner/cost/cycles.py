@@ -39,8 +39,12 @@ def stage_cycles(t: CostFeatures, c: Constants, rate: int, fetch: Array) -> tupl
     tensor_cores = t.product_bytes / rate + t.copying_slots
     promoting = t.promotions * c.promotion_cycles + t.promotion_slots * c.promotion_slot_cycles
     by_warps = c.dequant_cycles + t.dequant_slots * c.dequant_slot_cycles
-    in_registers = c.fragment_cycles + t.fragment_slots * c.fragment_slot_cycles
-    in_registers += tensor_cores * c.fragment_wait
+    in_registers = t.fragment_slots * c.fragment_slot_cycles
+    in_registers += np.where(t.uses_warp_mma, c.warp_mma_cycles, c.fragment_cycles)
+    # In ping-pong, a warpgroup has the tensor cores to itself, so no other fills its gaps.
+    ahead = c.ahead_fragment_wait * t.pingpong_groups**2
+    waited = np.where(t.decodes_ahead, ahead, c.fragment_wait)
+    in_registers += tensor_cores * np.where(t.uses_warp_mma, c.warp_mma_wait, waited)
     latency = c.load_latency + (t.cluster_m * t.cluster_n > 1) * c.multicast_latency
     issuing = np.maximum(t.boxes * c.box_cycles, t.scale_copies * c.scale_copy_cycles)
     return (
