@@ -148,3 +148,15 @@ def test_what_does_not_combine_is_named():
         qgemm.plan(plain, {"a": a.float(), "b": weight("int4", N, K)})
     with pytest.raises(SpecError, match="a is a PackedWeight"):
         qgemm.matmul(plain, a=weight("int4", N, K), b=a.T)
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_the_planner_decodes_a_large_layer_in_registers_at_any_token_count(format):
+    w = torch.empty(8192, 28672, dtype=torch.bfloat16, device="meta")
+    b = qgemm.PackedWeight.quantize(w, format)
+    few, many = (
+        qgemm.plan(Spec(), {"a": torch.empty(m, 28672, device="meta").bfloat16(), "b": b}, "h200")
+        for m in (1, 2048)
+    )
+    assert few.tile[0] == 8 and few.config.uses_warp_mma
+    assert many.config.decodes_across_stages and many.config.stores_transposed

@@ -131,7 +131,9 @@ def _tilings(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Iterat
         if not needs.splits:
             yield tiling
         insists = needs.splits and pins.tile
-        usual = tile[1] % 64 == 0 and tile[0] % 16 == 0 and (tile[0] < 64 or tile[0] % 32 == 0)
+        usual = tile[0] % (16 if tile[0] < 64 else 32) == 0
+        usual |= tile[0] == 8 and desc.arithmetic.b.element.run > 1  # where 16 rows cost more
+        usual &= tile[1] % 64 == 0
         usual &= math.prod(cluster) <= registry.limits(target).split_cluster
         offered = _suits_splitting(tile, target) and (needs.splits or pins.tile or usual)
         if insists or (needs.splits is not False and offered):
