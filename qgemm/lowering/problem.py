@@ -9,6 +9,7 @@ from qgemm.errors import SpecError
 from qgemm.frontend.call import Call
 from qgemm.frontend.epilogue import TracedEpilogue
 from qgemm.frontend.formats import dtypes
+from qgemm.frontend.formats.elements import BF16
 from qgemm.frontend.ir.program import ARGUMENTS, WHOLE, Node, Program, output_name
 from qgemm.frontend.spec import Spec, Varlen
 from qgemm.frontend.storage import Copy, Storage
@@ -81,7 +82,7 @@ class GemmDesc:
         b, form = self.arithmetic.b, self.packed_affine
         if form is None or b.program is None or (b.bits, form.constant_zero(b.program)) != (4, 8):
             return False
-        return self.dtype_of(b.program.nodes[form.scale]) == b.staged.name == "bfloat16"
+        return b.staged == BF16 and self.dtype_of(b.program.nodes[form.scale]) == BF16.name
 
     @property
     def numbers(self) -> list[str]:
