@@ -35,6 +35,13 @@ def pack_bits(codes, element):
     return (bits << torch.arange(8, device=DEVICE)).sum(-1).to(torch.uint8)
 
 
+def in_poisoned_lines(stored):
+    """The same values, in aligned lines with garbage after each."""
+    length = stored.shape[-1] * stored.element_size()
+    padded = F.pad(stored.view(torch.uint8), (0, 16 + -length % 16), value=0xFF)
+    return padded.view(stored.dtype)[..., : stored.shape[-1]]
+
+
 def elements(shape, element):
     """Stored with K last, with garbage after each line; and their values."""
     if element in MAGNITUDES:
@@ -47,9 +54,7 @@ def elements(shape, element):
             .to(element)
         )
         values = stored.double()
-    length = stored.shape[-1] * stored.element_size()
-    padded = F.pad(stored.view(torch.uint8), (0, 16 + -length % 16), value=0xFF)
-    return padded.view(stored.dtype)[..., : stored.shape[-1]], values
+    return in_poisoned_lines(stored), values
 
 
 def random_scales(shape, kind):
@@ -180,10 +185,7 @@ def scaled_product(formats, mode, m=331, n=272, k=332, blocked=False, across="")
 
 def across_k(tensor, name):
     """The same operand with K not contiguous, in aligned lines with NaN after each."""
-    lines = (tensor.mT if name == "a" else tensor).view(torch.uint8)
-    length = lines.shape[-1]
-    padded = F.pad(lines.contiguous(), (0, 16 + -length % 16), value=0xFF)
-    lines = padded.view(tensor.dtype)[..., :length]
+    lines = in_poisoned_lines((tensor.mT if name == "a" else tensor).contiguous())
     return lines.mT if name == "a" else lines
 
 

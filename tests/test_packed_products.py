@@ -152,11 +152,7 @@ def test_what_does_not_combine_is_named():
 
 @pytest.mark.parametrize("format", ["int4", "mxfp4"])
 def test_the_planner_decodes_a_large_layer_in_registers_at_any_token_count(format):
-    w = torch.empty(8192, 28672, dtype=torch.bfloat16, device="meta")
-    b = qgemm.PackedWeight.quantize(w, format)
-    few, many = (
-        qgemm.plan(Spec(), {"a": torch.empty(m, 28672, device="meta").bfloat16(), "b": b}, "h200")
-        for m in (1, 2048)
-    )
+    b = qgemm.PackedWeight.quantize(meta(8192, 28672), format)
+    few, many = (qgemm.plan(Spec(), {"a": meta(m, 28672), "b": b}, "h200") for m in (1, 2048))
     assert few.tile[0] == 8 and few.config.uses_warp_mma
     assert many.config.decodes_across_stages and many.config.stores_transposed

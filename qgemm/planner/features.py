@@ -50,7 +50,7 @@ class CostFeatures(NamedTuple):
     dequant_slots: Array  # that one thread of the dequantising warps issues for one stage
     fragment_slots: Array  # that one scheduler issues to dequantise a stage in registers
     uses_warp_mma: Array
-    decodes_ahead: Array  # whether that overlaps the stage before
+    decodes_across_stages: Array  # whether that overlaps the stage before
     promotions: Array  # of one warp, for one stage
     promotion_slots: Array  # that one thread issues for them all
     promoted_slots: Array  # that all threads do
@@ -116,7 +116,7 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
         "smem_bytes": config.smem_reads + sum(load.stage_bytes for load in config.loads),
         "fragment_slots": in_registers and n * k / _LANES * fragment_slots(config),
         "uses_warp_mma": config.uses_warp_mma,
-        "decodes_ahead": config.decodes_across_stages,
+        "decodes_across_stages": config.decodes_across_stages,
         "promotions": promotions,
         "promotion_slots": sums * (2 if each_its_own else 1)
         + promotions * shared_scales * _SCALE_SLOTS,

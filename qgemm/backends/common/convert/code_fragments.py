@@ -99,17 +99,17 @@ class CodeFragments(_Codes):
         """Gives `take` the stage's groups, in each of the branches that make them."""
 
         def branch(masks: bool) -> None:
-            take(self._decode(stage, masks))
+            take(self._decode(stage, partial(self.fragment, masks=masks)))
 
         if self.is_safe_past_k:
             return branch(False)
         is_whole = self.k + self._depth <= self._context.arguments.sizes.k
         return either(is_whole, partial(branch, False), partial(branch, True))
 
-    def _decode(self, stage: Any, masks: bool) -> Groups:
+    def _decode(self, stage: Any, fragment: Callable[..., list[Any]]) -> Groups:
         stretch = self.stretch()
         for strip, first, words in self._lines.groups(stage):
-            of_block = partial(self.fragment, stretch, words, strip, masks=masks)
+            of_block = partial(fragment, stretch, words, strip)
             yield strip, first, map(of_block, range(first, first + K_BLOCKS))
 
     def _codes(self, row: Sequence[Any], eighth: int) -> Any:
@@ -159,21 +159,19 @@ class ShrunkFragments(CodeFragments):
         places = product(range(len(self._prologue.lines)), range(0, self._depth, form.step))
         small = (is_small(stretch.value(form.scale, *place)) for place in places)
         all_small = cute.arch.vote_all_sync(reduce(operator.and_, small))
-        quick, usual = (self._shrunk(stage, pair) for pair in (subnormal_pair, shrunk_pair))
+        pairs = subnormal_pair, shrunk_pair
+        quick, usual = (self._decode(stage, partial(self._shrunk, pair)) for pair in pairs)
         either(all_small, partial(take, quick), partial(take, usual))
 
-    def _shrunk(self, stage: Any, pair: Callable[..., Any]) -> Groups:
-        stretch = self.stretch()
-
-        def fragment(words: Sequence[Any], strip: int, block: int) -> list[Any]:
-            return [
-                pair(stretch, 2 * strip + half, 8 * eighth, words[2 * half + eighth // 4 % 2])
-                for eighth in (2 * block, 2 * block + 1)
-                for half in (0, 1)
-            ]
-
-        for strip, first, words in self._lines.groups(stage):
-            yield strip, first, map(partial(fragment, words, strip), range(first, first + K_BLOCKS))
+    @staticmethod
+    def _shrunk(
+        pair: Callable[..., Any], stretch: Stretch, words: Sequence[Any], strip: int, block: int
+    ) -> list[Any]:
+        return [
+            pair(stretch, 2 * strip + half, 8 * eighth, words[2 * half + eighth // 4 % 2])
+            for eighth in (2 * block, 2 * block + 1)
+            for half in (0, 1)
+        ]
 
 
 def fragments_of_b(

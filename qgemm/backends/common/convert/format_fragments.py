@@ -43,10 +43,8 @@ def _tiny_fp4_pair(word: Any, quad_lane: Any, target: Element) -> Any:
 class FormatFragments:
     def __init__(self, context: Context, work: WorkTile, first_lines: Sequence[Any]) -> None:
         self._context, self._lane, self._first_lines = context, cute.arch.lane_idx(), first_lines
-        self._operand, self._lines = (
-            context.desc.arithmetic.swapped.b,
-            StagedLines(context, first_lines),
-        )
+        self._operand = context.desc.arithmetic.swapped.b
+        self._lines = StagedLines(context, first_lines)
         self._target = self._operand.staged
         scaled = self._operand.scale_at == "registers"
         self._scales = [StripScales(context, work, line) for line in first_lines if scaled]

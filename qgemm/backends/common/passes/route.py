@@ -93,4 +93,4 @@ def _store(tensor: GlobalTensor, index: Any, value: Any, valid: Any = True) -> N
 
 
 def _warp_sum(value: Any) -> Any:
-    return ptx.assemble("redux.sync.add.s32 $0, $1, 0xffffffff;", [Int32], value)[0]
+    return Int32(cute.arch.warp_redux_sync(value, "add"))
