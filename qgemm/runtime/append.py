@@ -18,7 +18,7 @@ def append(keys: Tensor, values: Tensor, length: Tensor, k: Tensor, v: Tensor) -
         length.add_(1)
         return
     tensors = {"k": k[:, :, 0], "v": v[:, :, 0], "keys": keys, "values": values, "length": length}
-    run_pass("append", None, tensors, vectors=False)
+    run_pass("append", None, tensors)
     torch.autograd.graph.increment_version([keys, values, length])
 
 

@@ -27,9 +27,15 @@ def in_memory(**tensors: Tensor | None) -> list[Any]:
 
 
 def run_pass(
-    name: str, option: Hashable, tensors: Mapping[str, Tensor | None], vectors: bool = True
+    name: str,
+    option: Hashable,
+    tensors: Mapping[str, Tensor | None],
+    vectors: tuple[Order, ...] = (),
 ) -> None:
-    """Every tensor has the same leading dimensions, or none. `vectors` allows 16-byte loads."""
+    """Every tensor has the same leading dimensions, or none.
+
+    `vectors` are the orders in which the kernel can load the first one 16 bytes at a time.
+    """
     given = {key: tensor for key, tensor in tensors.items() if tensor is not None}
     if rehearsal := current_rehearsal():
         gpu, batches = rehearsal.target, {key: _as_batch(x) for key, x in given.items()}
@@ -66,7 +72,8 @@ def launch_combine(y: Tensor, positions: Tensor, weights: Tensor | None) -> Tens
     out = y.new_empty((tokens, y.shape[1]))
     if y.numel() == 0:
         return out.zero_()
-    run_pass("combine", top_k, {"y": y, "positions": positions, "weights": weights, "out": out})
+    tensors = {"y": y, "positions": positions, "weights": weights, "out": out}
+    run_pass("combine", top_k, tensors, vectors=("row",))
     return out
 
 
@@ -77,9 +84,8 @@ def _as_batch(tensor: Tensor) -> Tensor:
 
 
 def _describe(
-    batches: Mapping[str, Tensor], vectors: bool
+    batches: Mapping[str, Tensor], vectors: tuple[Order, ...]
 ) -> tuple[tuple[Storage, ...], list[int]]:
-    """Only the first tensor may move in vectors."""
     storages: list[Storage] = []
     views: list[int] = []
     for key, tensor in batches.items():
@@ -88,9 +94,13 @@ def _describe(
         view = view._replace(
             matrices=len(tensor), matrix_stride=tensor.stride(0) * (len(tensor) > 1)
         )
-        order: Order = "row" if view.column_stride == 1 else "strided"
-        whole_vectors = view.columns * tensor.element_size() % ALIGNMENT == 0
-        aligned = vectors and not storages and whole_vectors and is_aligned(tensor, view, order)
+        order: Order = (
+            "row" if view.column_stride == 1 else "col" if view.row_stride == 1 else "strided"
+        )
+        whole_vectors = view.lines(order)[0] * tensor.element_size() % ALIGNMENT == 0
+        aligned = order in vectors and not storages and whole_vectors
+        aligned = aligned and is_aligned(tensor, view, order)
+        order = order if aligned or order == "row" else "strided"
         storages.append(Storage(key, dtypes.name_of(tensor.dtype), order, aligned, "own"))
         views += view
     return tuple(storages), views

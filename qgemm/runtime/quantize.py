@@ -19,6 +19,7 @@ from qgemm.frontend.formats.quantizer import (
 from qgemm.frontend.formats.scale_kinds import PER_TENSOR
 from qgemm.frontend.formats.scales import Geometry
 from qgemm.frontend.sizes import holds
+from qgemm.frontend.storage import Order
 from qgemm.runtime.passes import in_memory, run_pass
 from qgemm.runtime.rehearsal import takes_kernels
 
@@ -92,7 +93,11 @@ def check_dequantize(
 
 
 def launch_quantize(
-    x: Tensor, quantizer: Quantizer, cu_seqlens: Tensor | None, index: Tensor | None
+    x: Tensor,
+    quantizer: Quantizer,
+    cu_seqlens: Tensor | None,
+    index: Tensor | None,
+    scales_by_columns: bool = False,
 ) -> list[Tensor]:
     """`quantize`, on checked tensors with K last. Blocked scales are not ragged."""
     x, cu_seqlens, index = in_memory(x=x, cu_seqlens=cu_seqlens, index=index)
@@ -111,12 +116,14 @@ def launch_quantize(
     if per_tensor:
         factors = whole = quantizer.kind.for_maximum(largest_overall(x), quantizer.element)
     else:
-        factors = quantizer.empty_scales(geometry, x.device)
+        factors = quantizer.empty_scales(geometry, x.device, scales_by_columns)
     if cu_seqlens is not None:
         values.view(torch.uint8).zero_()
     tensors = {"x": x, "values": values, "scales": None if per_tensor else factors, "whole": whole}
     tensors |= {"cu_seqlens": cu_seqlens, "index": index}
-    run_pass("quantize", quantizer, tensors, vectors=cu_seqlens is None and index is None)
+    vectors: tuple[Order, ...] = ("row",) if cu_seqlens is None and index is None else ()
+    vectors += () if quantizer.kind.per_channel else ("col",)
+    run_pass("quantize", quantizer, tensors, vectors)
     return [values, factors, *global_scale]
 
 
@@ -137,7 +144,7 @@ def launch_dequantize(
     out = torch.empty((*values.shape[:-1], k), dtype=torch.float32, device=values.device)
     tensors = {"values": values, "scales": factors, "out": out, "whole": whole}
     tensors["cu_seqlens"] = cu_seqlens
-    run_pass("dequantize", quantizer, tensors, vectors=False)
+    run_pass("dequantize", quantizer, tensors)
     return out
 
 

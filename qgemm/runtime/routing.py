@@ -26,7 +26,7 @@ def launch_route(
     tensors = {"expert_ids": expert_ids.contiguous(), **routing._asdict()}
     if weights is not None:
         tensors |= {"weights": weights.contiguous(), "by_row": weights.new_empty(choices)}
-    run_pass("route", None, tensors, vectors=False)
+    run_pass("route", None, tensors)
     return routing, tensors.get("by_row")
 
 

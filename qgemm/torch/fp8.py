@@ -14,7 +14,7 @@ from qgemm.frontend.formats.scales import boundaries, spread_groups
 from qgemm.frontend.sizes import known
 from qgemm.frontend.spec import Spec, variant
 from qgemm.lowering.arithmetic import GROUP_ALIGNMENT
-from qgemm.torch.quantizing import tracked_quantize
+from qgemm.torch.quantizing import quantize_for_product
 
 ELEMENT, ACTIVATIONS, WEIGHTS = "e4m3", "1x128", "128x128"
 
@@ -39,7 +39,7 @@ def quantized_operand(
     name: str, x: Tensor, kind: str, index: Tensor | None = None
 ) -> dict[str, Tensor]:
     axis = -1 if name == "a" else -2
-    values, scales = tracked_quantize(x.detach(), kind, ELEMENT, axis, "ceil", None, index)
+    values, scales = quantize_for_product(x, kind, ELEMENT, axis, index)
     return {name: values, f"{name}_scale": scales}
 
 
@@ -53,6 +53,6 @@ def _spread(tensors: dict[str, Any]) -> dict[str, Any]:
     found = tensors | quantized_operand("a", tensors["a"], ACTIVATIONS, of_a)
     found |= quantized_operand("b", tensors["b"], ACTIVATIONS, of_b)
     spare = bounds.shape[0] - 1  # a ragged K has one more block for each group
-    found["a_scale"] = F.pad(found["a_scale"], (0, spare))
+    found["a_scale"] = F.pad(found["a_scale"].mT, (0, 0, 0, spare)).mT
     found["b_scale"] = F.pad(found["b_scale"], (0, 0, 0, spare))
     return found | {"a_index": None, SPREAD: True}

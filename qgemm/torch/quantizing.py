@@ -1,6 +1,7 @@
 """`quantize` and `dequantize` under autograd and tracers, and their operators."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,10 +37,20 @@ def tracked_quantize(x: Tensor, *options: Any) -> tuple[Tensor, ...]:
         from qgemm.torch.compiling import call_in_graph
 
         return call_in_graph(tracked_quantize, x, *options)
-    launch = _quantize_by_operator if is_traced((x, *options)) else launch_quantize
+    launch: Any = _quantize_by_operator if is_traced((x, *options)) else launch_quantize
     results = run_quantize(x, *options, launch=launch)
     pairs = int(results[0].dtype == torch.float4_e2m1fn_x2)  # packed elements are never tracked
     return *results[:pairs], *_tied(results[pairs:], [x], _QUANTIZE_REFUSAL)
+
+
+def quantize_for_product(
+    x: Tensor, kind: str, element: str, axis: int, index: Tensor | None
+) -> tuple[Tensor, ...]:
+    """Without a gradient, and with a stage's scales side by side, where a kernel fetches them
+    fastest."""
+    launch: Any = _quantize_by_operator if is_traced((x, index)) else launch_quantize
+    by_columns = partial(launch, scales_by_columns=True)
+    return run_quantize(x, kind, element, axis, "ceil", None, index, launch=by_columns)
 
 
 def tracked_dequantize(*arguments: Any) -> Tensor:
@@ -64,8 +75,11 @@ def _tied(results: Sequence[Tensor], sources: Sequence[Tensor], reason: str) -> 
     return without_gradient(results, tracked, reason) if tracked else results
 
 
-def _quantize_by_operator(x: Tensor, quantizer: Quantizer, *ragged: Tensor | None) -> list[Tensor]:
-    return quantize_operator(x, *map(str, quantizer[:3]), *ragged, quantizer.blocked)
+def _quantize_by_operator(
+    x: Tensor, quantizer: Quantizer, *ragged: Tensor | None, scales_by_columns: bool = False
+) -> list[Tensor]:
+    layout = quantizer.blocked, scales_by_columns
+    return quantize_operator(x, *map(str, quantizer[:3]), *ragged, *layout)
 
 
 def _dequantize_by_operator(x: Tensor, factors: Tensor, quantizer: Quantizer, *rest: Any) -> Tensor:
@@ -80,12 +94,13 @@ def _quantized(
     cu_seqlens: Tensor | None,
     index: Tensor | None,
     blocked: bool = False,
+    scales_by_columns: bool = False,
 ) -> list[Tensor]:
     quantizer = Quantizer(scale_kind(kind), ELEMENTS[element], rounding, blocked)
     geometry = quantized_geometry(x, cu_seqlens, index)
     results = [quantizer.empty_values(geometry, x.device)]
     if not quantizer.kind.per_tensor:
-        results.append(quantizer.empty_scales(geometry, x.device))
+        results.append(quantizer.empty_scales(geometry, x.device, scales_by_columns))
     if quantizer.kind.per_tensor or quantizer.kind.global_scale:
         results.append(x.new_empty((), dtype=torch.float32))
     return results
@@ -100,13 +115,14 @@ def quantize_operator(
     cu_seqlens: Tensor | None,
     index: Tensor | None,
     blocked: bool = False,
+    scales_by_columns: bool = False,
 ) -> list[Tensor]:
     quantizer = Quantizer(scale_kind(kind), ELEMENTS[element], rounding, blocked)
-    results = launch_quantize(x, quantizer, cu_seqlens, index)
+    results = launch_quantize(x, quantizer, cu_seqlens, index, scales_by_columns)
     if x.is_cuda and x.numel() and results[0].numel():
         return results
     # With the kernel's strides, which tracers expect.
-    places = _quantized(x, kind, element, rounding, cu_seqlens, index, blocked)
+    places = _quantized(x, kind, element, rounding, cu_seqlens, index, blocked, scales_by_columns)
     return [place.copy_(result) for place, result in zip(places, results, strict=True)]
 
 

@@ -31,10 +31,14 @@ class Quantizer(NamedTuple):
         # Slicing would add a guard on a symbolic length.
         return padded.as_strided((*shape[:-1], length), padded.stride())
 
-    def empty_scales(self, geometry: Geometry, device: torch.device | str) -> Tensor:
-        shape = (*geometry.leading, *geometry.scale_extents(self.kind))
+    def empty_scales(
+        self, geometry: Geometry, device: torch.device | str, by_columns: bool = False
+    ) -> Tensor:
+        extents = geometry.scale_extents(self.kind)
+        shape = (*geometry.leading, *(extents[::-1] if by_columns else extents))
         shape = geometry.blocked_shape(self.kind) if self.blocked else shape
-        return torch.empty(shape, dtype=self.kind.type.dtype, device=device)
+        factors = torch.empty(shape, dtype=self.kind.type.dtype, device=device)
+        return factors.mT if by_columns else factors
 
 
 def check_quantizer(

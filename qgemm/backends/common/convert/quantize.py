@@ -42,17 +42,47 @@ def scale_for(largest: Any, quantizer: Quantizer, whole: Any = None) -> Scale:
     return Scale(byte, decode_scale(byte, kind))
 
 
-def quantize_value(value: Any, scale: Scale, element: Element, exact: bool) -> Any:
-    """A value's code. Unless `exact`, the division may be two units off in fp32's last place."""
-    quotient = value / scale.divisor if exact else OPERATIONS["div"](value, scale.divisor)
-    return encode(select(scale.divisor == 0, 0.0, quotient), element)
+class Divisor:
+    """Divides many values by one scale, through its reciprocal. A scale of zero gives zeros."""
+
+    def __init__(self, scale: Any, exact: bool) -> None:
+        """Unless `exact`, a quotient may be two units off in fp32's last place."""
+        is_zero, self._exact = scale == 0, exact
+        is_extreme = is_zero | (scale == math.inf)
+        # A power of two on both sides keeps the reciprocal and the remainders normal.
+        shift = select(scale < 2.0**-40, 2.0**96, select(scale > 2.0**40, 2.0**-96, Float32(1)))
+        self._shift = select(is_extreme, 0.0, shift)
+        self._zero = select(is_zero, Float32(0), Int32(-(2**31)).bitcast(Float32))  # -0 keeps signs
+        self._scale = select(is_extreme, 1.0, scale * shift)
+        text = f"rcp.{'rn' if exact else 'approx.ftz'}.f32 $0, $1;"
+        (self._reciprocal,) = ptx.assemble(text, [Float32], self._scale, pure=True)
+
+    def quotient(self, value: Any) -> Any:
+        """One step of correction rounds it correctly (Brisebarre, Muller and Raina, 2004)."""
+        text = "{ .reg .f32 x, rest; fma.rn.f32 x, $1, $2, $3; mul.rn.f32 $0, x, $4; "
+        if self._exact:
+            text += "neg.f32 x, x; fma.rn.f32 rest, $0, $5, x; neg.f32 rest, rest; "
+            text += "fma.rn.f32 $0, rest, $4, $0; "
+        operands = Float32(value), self._shift, self._zero, self._reciprocal, self._scale
+        return ptx.assemble(text + "}", [Float32], *operands, pure=True)[0]
+
+
+def encode_pair(low: Any, high: Any, element: Element) -> Any:
+    """Two codes, side by side."""
+    if not _is_fp8(element):
+        return encode(low, element) | encode(high, element) << element.bits
+    convert = f"cvt.rn.satfinite.{element.ptx}x2.f32"
+    text = f"{{ .reg .b16 pair; {convert} pair, $2, $1; cvt.u32.u16 $0, pair; }}"
+    return ptx.assemble(text, [Int32], Float32(low), Float32(high), pure=True)[0]
+
+
+def _is_fp8(element: Element) -> bool:
+    return element.narrow_float and not element.packed
 
 
 def encode(value: Any, element: Element) -> Any:
-    if element.narrow_float and not element.packed:
-        convert = f"cvt.rn.satfinite.{element.ptx}x2.f32"
-        text = f"{{ .reg .b16 pair; {convert} pair, 0f00000000, $1; cvt.u32.u16 $0, pair; }}"
-        return ptx.assemble(text, [Int32], value, pure=True)[0]
+    if _is_fp8(element):
+        return encode_pair(value, 0.0, element)
     value = select(OPERATIONS["ne"](value, value), 0.0, value)
     size = OPERATIONS["minimum"](OPERATIONS["abs"](value), Float32(element.largest))
     if element.integer:

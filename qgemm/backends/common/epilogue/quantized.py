@@ -9,10 +9,12 @@ from cutlass import Float32, Int32, Int64
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.convert.quantize import (
+    Divisor,
     Scale,
+    encode,
+    encode_pair,
     largest_magnitude,
     merge_bits,
-    quantize_value,
     scale_for,
 )
 from qgemm.backends.common.dsl import codec, ptx
@@ -81,9 +83,6 @@ class QuantizedPair:
             ]
         return values
 
-    def _code(self, value: Any, scale: Scale) -> Any:
-        return quantize_value(value, scale, self._quantizer.element, exact=False)
-
     def _store_scale(self, batch: Any, row: Any, column: Any, scale: Scale, valid: Any) -> None:
         for tensor in self._targets["scales"]:
             if self._quantizer.blocked:
@@ -108,10 +107,11 @@ class QuantizedPair:
         width = round_up(ceil_div(work.length, self._block), TILE_COLUMNS)
         return Int64(before) * TILE_COLUMNS * view.rows + blocked_offset(Int64(line), block, width)
 
-    def _store_codes(self, batch: Any, line: Any, k: Any, codes: Sequence[Any], valid: Any) -> None:
-        """Neighbours along K. Lines are padded, so a pair may end one element past the last."""
-        word = sum((code << i * self._bits for i, code in enumerate(codes[1:], 1)), codes[0])
-        nbytes, spare_bits = divmod(len(codes) * self._bits, 8)
+    def _store_codes(self, batch: Any, line: Any, k: Any, run: list[Any], valid: Any) -> None:
+        """One or two quotients along K. Lines are padded, so a pair may end past the last."""
+        element = self._quantizer.element
+        word = encode_pair(run[0], run[1], element) if run[1:] else encode(run[0], element)
+        nbytes, spare_bits = divmod(len(run) * self._bits, 8)
         for tensor in self._targets["values"]:
             start = tensor.address(batch, *((0, line) if self._how.axis == 0 else (line, 0)))
             if spare_bits:
@@ -137,11 +137,12 @@ class QuantizedPair:
                         scale = scale_for(warp_max(largest, (1, 2)), self._quantizer, self._whole)
                         valid = exists & (lane_column == 0) & (left > start)
                         self._store_scale(batch, row, (first + start) // self._block, scale, valid)
+                        divisor = Divisor(scale.divisor, exact=False)
                         for column in held[::2]:
-                            codes = [self._code(values[column + i][side], scale) for i in (0, 1)]
+                            run = [divisor.quotient(values[column + i][side]) for i in (0, 1)]
                             valid = exists & (left > column + lane_column)
                             k = first + column + lane_column
-                            self._store_codes(batch, row, k, codes, valid)
+                            self._store_codes(batch, row, k, run, valid)
 
     def _along_rows(self, evaluators: Sequence[Evaluator], segment: int) -> None:
         """A block spans an MMA group's warps, so even those with no rows come to its barriers."""
@@ -165,11 +166,12 @@ class QuantizedPair:
                     block = restart + sub.row // self._block
                     line, stores = first + column, opens_block & (left > column)
                     self._store_scale(work.batch, block, line, scale, stores)
+                    divisor = Divisor(scale.divisor, exact=False)
                     for ahead, value in zip(ROWS, pair, strict=True):
                         row = (lane >> 2) + ahead
                         valid = (left > column) & (sub.rows_left() > row)
                         k = sub.tensor_row() + row
-                        self._store_codes(work.batch, line, k, [self._code(value, scale)], valid)
+                        self._store_codes(work.batch, line, k, [divisor.quotient(value)], valid)
 
     def _across_strips(
         self, subs: Sequence[SubTile], maxima: list[dict[int, Any]]

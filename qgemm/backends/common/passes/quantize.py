@@ -11,16 +11,17 @@ from cutlass import Float32, Int32, Int64, cute
 from qgemm.backends.common.arguments import GlobalTensor
 from qgemm.backends.common.convert.dequantize import RUN, decode_four, decode_scale
 from qgemm.backends.common.convert.quantize import (
+    Divisor,
     Scale,
+    encode_pair,
     largest_magnitude,
     merge_bits,
-    quantize_value,
     scale_for,
 )
 from qgemm.backends.common.dsl import codec, ptx
-from qgemm.backends.common.dsl.flow import Cell, clamp, loop, repeat_while, select
+from qgemm.backends.common.dsl.flow import Cell, clamp, loop, repeat_while, select, when
 from qgemm.backends.common.epilogue.reducers import warp_max
-from qgemm.backends.common.passes.base import Pass
+from qgemm.backends.common.passes.base import Pass, divide
 from qgemm.frontend.formats.quantizer import Quantizer
 from qgemm.frontend.formats.scales import blocked_offset
 from qgemm.frontend.storage import ALIGNMENT
@@ -29,6 +30,7 @@ from qgemm.values import ceil_div
 
 _LANES = 8  # side by side along K
 _STRETCH = _LANES * RUN
+_LINES_ALONG_K = 4  # of a thread, so that enough loads are in flight to fill HBM
 
 
 def _find_group(
@@ -50,11 +52,24 @@ def _find_group(
 
 
 class Quantize(Pass):
-    """A thread takes a run of 16 elements. `option` is the quantizer."""
+    """A thread takes a run of 16 elements, in each of a few rows. `option` is the quantizer."""
+
+    @property
+    def _lines(self) -> int:
+        """A thread's rows. Across K they are those of one vector."""
+        x = self.storages[0]
+        if not x.aligned or self.option.kind.per_channel:
+            return 1
+        return ALIGNMENT // x.element_bytes if x.order == "col" else _LINES_ALONG_K
+
+    @property
+    def _band(self) -> int:
+        """A CTA's rows."""
+        return max(self.option.kind.height, 32 if self._lines == 1 else 128)
 
     @property
     def threads(self) -> int:  # type: ignore[override]
-        return _LANES * max(self.option.kind.height, 32)
+        return _LANES * self._band // self._lines
 
     def _stretches(self, tensors: dict[str, GlobalTensor]) -> Any:
         """How many CTAs lie side by side along K."""
@@ -70,27 +85,63 @@ class Quantize(Pass):
         return tensors["scales" if self.option.blocked else "x"].view.rows
 
     def blocks(self, tensors: dict[str, GlobalTensor]) -> Any:
-        bands = ceil_div(self._rows(tensors), self.threads // _LANES)
+        bands = ceil_div(self._rows(tensors), self._band)
         return tensors["values"].view.matrices * bands * self._stretches(tensors)
 
     def locate(self, tensors: dict[str, GlobalTensor], *extras: Any) -> tuple[Any, ...]:
-        block, thread = Int32(cute.arch.block_idx()[0]), cute.arch.thread_idx()[0]
-        height, stretches = self.threads // _LANES, Int32(self._stretches(tensors))
-        bands = ceil_div(Int32(self._rows(tensors)), height)
-        row = block // stretches % bands * height + thread // _LANES
-        return (
-            block // stretches // bands,
-            row,
-            block % stretches * _STRETCH + thread % _LANES * RUN,
-        )
+        block, stretch = divide(Int32(cute.arch.block_idx()[0]), Int32(self._stretches(tensors)))
+        batch, band = divide(block, ceil_div(Int32(self._rows(tensors)), self._band))
+        line, lane = divide(Int32(cute.arch.thread_idx()[0]), _LANES)
+        row = band * self._band + line * (self._lines if self.storages[0].order == "col" else 1)
+        return batch, row, stretch * _STRETCH + lane * RUN
 
     def run(self, tensors: dict[str, GlobalTensor], *located: Any) -> None:
-        batch, row, place = located
-        line = _Line(self.option, tensors, self._depth(tensors), batch, row)
+        (batch, top, place), depth = located, self._depth(tensors)
+        step = 1 if self.storages[0].order == "col" else self.threads // _LANES
+        lines = [
+            _Line(self.option, tensors, depth, batch, top + i * step) for i in range(self._lines)
+        ]
         if self.option.kind.per_channel:
-            line.quantize_whole(place)
+            lines[0].quantize_whole(place)
         else:
-            line.quantize_run(place)
+            self._quantize_runs(lines, place)
+
+    def _quantize_runs(self, lines: Sequence["_Line"], place: Any) -> None:
+        """`place` counts along K as the scales do, with each group moved to its first block."""
+        first, kind = lines[0], self.option.kind
+        whole, (k, count) = first.tensors.get("whole"), first.owned(place)
+        whole = whole and whole.load(whole.base)
+        if offsets := first.tensors.get("cu_seqlens"):
+            group, start, end = _find_group(
+                offsets, first.depth, lambda g, at: (at // kind.block + g) * kind.block <= place
+            )
+            k = start + place - (start // kind.block + group) * kind.block
+            count = select(k >= start, clamp(end - k, 0, RUN), 0)
+        if self.storages[0].order == "col":
+            runs = first.read_across(k, count)
+        else:
+            runs = [line.read(k, count) for line in lines]
+
+        def store_scale(line: _Line, scale: Scale) -> None:
+            opens_block = (place % kind.block == 0) & (line.row % kind.height == 0)
+            line.store_scale(scale, line.row // kind.height, place // kind.block, opens_block)
+
+        if kind.per_tensor or kind.height > 1:
+            if not kind.per_tensor:
+                largest = largest_magnitude([value for run in runs for value in run])
+                scale = scale_for(_across_cta(largest, self.threads // WARP), self.option)
+                store_scale(first, scale)
+            divisor = Divisor(whole if kind.per_tensor else scale.divisor, exact=True)
+            for line, run in zip(lines, runs, strict=True):
+                line.write(k, count, run, divisor)
+            return
+        lanes = [distance for distance in (1, 2, 4) if distance < kind.block // RUN]
+        for line, run in zip(lines, runs, strict=True):
+            # A warp with no row skips the arithmetic, which a decoding step would wait for.
+            with when(cute.arch.vote_any_sync(line.row < self._rows(line.tensors))):
+                scale = scale_for(warp_max(largest_magnitude(run), lanes), self.option, whole)
+                store_scale(line, scale)
+                line.write(k, count, run, Divisor(scale.divisor, exact=True))
 
 
 @dataclass
@@ -104,40 +155,47 @@ class _Line:
     row: Any
 
     def __post_init__(self) -> None:
-        self.exists = self.row < self.tensors["x"].view.rows
+        self.exists = self.row < Int32(self.tensors["x"].view.rows)
 
-    def read(self, k: Any, count: Any) -> list[Any]:
-        """Up to 16 values from `k` on, then zeros."""
+    def _places(self, k: Any, count: Any) -> list[tuple[Any, Any]]:
+        """The address of each element of a run, and whether there is one."""
         x, index = self.tensors["x"], self.tensors.get("index")
-        if x.storage.aligned:
-            per_load = ALIGNMENT // x.storage.element_bytes
-            loads = (
-                ptx.load_global(
-                    x.address(self.batch, self.row, k + i), ALIGNMENT, self.exists & (count > i)
-                )
-                for i in range(0, RUN, per_load)
-            )
-            return [
-                value for words in loads for value in codec.unpack(words, x.storage.dtype, per_load)
-            ]
-        values = []
+        start, places = x.address(self.batch, self.row), []
         for i in range(RUN):
             source, valid = k + i, self.exists & (count > i)
             if index:
                 source = index.load(index.address(0, 0, source), valid, -1)
                 valid &= (source >= 0) & (source < x.view.columns)
-            values.append(x.load(x.address(self.batch, self.row, source), valid))
-        return values
+            places.append((start + x.offset(0, source), valid))
+        return places
 
-    def write(self, k: Any, count: Any, values: Sequence[Any], scale: Scale) -> None:
+    def _vector(self, address: Any, valid: Any) -> list[Any]:
+        storage = self.tensors["x"].storage
+        words = ptx.load_global(address, ALIGNMENT, valid)
+        return codec.unpack(words, storage.dtype, ALIGNMENT // storage.element_bytes)
+
+    def read(self, k: Any, count: Any) -> list[Any]:
+        """Up to 16 values from `k` on, then zeros."""
+        x, places = self.tensors["x"], self._places(k, count)
+        if not x.storage.aligned:
+            return [x.load(*place) for place in places]
+        firsts = places[:: ALIGNMENT // x.storage.element_bytes]
+        return [value for place in firsts for value in self._vector(*place)]
+
+    def read_across(self, k: Any, count: Any) -> list[list[Any]]:
+        """The same for this row and the next few, where x is contiguous down its columns."""
+        columns = [self._vector(*place) for place in self._places(k, count)]
+        return list(map(list, zip(*columns, strict=True)))
+
+    def write(self, k: Any, count: Any, values: Sequence[Any], divisor: Divisor) -> None:
         element, bits = self.quantizer.element, self.quantizer.element.bits
-        codes = [
-            select(count > i, quantize_value(x, scale, element, exact=True), 0)
-            for i, x in enumerate(values)
-        ]
-        words = [_word_from(first, codes, bits) for first in range(0, RUN * bits, 32)]
+        quotients, is_ragged = list(map(divisor.quotient, values)), "cu_seqlens" in self.tensors
+        if is_ragged:  # under a scale of NaN, the zeros past a group would spoil the next one
+            quotients = [select(count > i, x, 0.0) for i, x in enumerate(quotients)]
+        pairs = [encode_pair(quotients[i], quotients[i + 1], element) for i in range(0, RUN, 2)]
+        words = [_word_from(first, pairs, 2 * bits) for first in range(0, RUN * bits, 32)]
         start = self.tensors["values"].address(self.batch, self.row)
-        if "cu_seqlens" in self.tensors:  # a group may start within a byte
+        if is_ragged:  # a group may start within a byte
             for i, word in enumerate(words):
                 merge_bits(start, Int64(k) * bits + 32 * i, select(self.exists, word, 0))
             return
@@ -172,31 +230,9 @@ class _Line:
             largest.value = largest_magnitude([largest.value, *self.read(*self.owned(k))])
         scale = scale_for(warp_max(largest.value, (1, 2, 4)), self.quantizer)
         self.store_scale(scale, self.row, Int32(0), first == 0)
+        divisor = Divisor(scale.divisor, exact=True)
         for k in loop(first, self.depth, _STRETCH, unroll=2):
-            self.write(*self.owned(k), self.read(*self.owned(k)), scale)
-
-    def quantize_run(self, place: Any) -> None:
-        """`place` counts along K as the scales do, with each group moved to its first block."""
-        whole = self.tensors.get("whole")
-        whole = whole and whole.load(whole.base)
-        k, count = self.owned(place)
-        if self.quantizer.kind.per_tensor:
-            self.write(k, count, self.read(k, count), Scale(None, whole))
-            return
-        height, block = self.quantizer.kind.height, self.quantizer.kind.block
-        if offsets := self.tensors.get("cu_seqlens"):
-            group, start, end = _find_group(
-                offsets, self.depth, lambda g, at: (at // block + g) * block <= place
-            )
-            k = start + place - (start // block + group) * block
-            count = select(k >= start, clamp(end - k, 0, RUN), 0)
-        values = self.read(k, count)
-        lanes = [distance for distance in (1, 2, 4, 8, 16) if distance < height * block // RUN]
-        largest = warp_max(largest_magnitude(values), lanes)
-        scale = scale_for(_across_warps(largest) if height > 1 else largest, self.quantizer, whole)
-        row, column = self.row // height, place // block
-        self.store_scale(scale, row, column, (place % block == 0) & (self.row % height == 0))
-        self.write(k, count, values, scale)
+            self.write(*self.owned(k), self.read(*self.owned(k)), divisor)
 
 
 def _word_from(first: int, codes: Sequence[Any], bits: int) -> Any:
@@ -205,12 +241,12 @@ def _word_from(first: int, codes: Sequence[Any], bits: int) -> Any:
     return reduce(or_, (x << at if at >= 0 else x >> -at for x, at in placed if -bits < at < 32))
 
 
-def _across_warps(largest: Any) -> Any:
-    """The CTA's 32 warps hold one block."""
-    shared = cute.make_tensor(cute.arch.alloc_smem(Float32, WARP), WARP)
-    shared[cute.arch.warp_idx()] = largest
+def _across_cta(largest: Any, warps: int) -> Any:
+    distances = 1, 2, 4, 8, 16
+    shared = cute.make_tensor(cute.arch.alloc_smem(Float32, warps), warps)
+    shared[cute.arch.warp_idx()] = warp_max(largest, distances)
     cute.arch.sync_threads()
-    return warp_max(shared[cute.arch.lane_idx()], (1, 2, 4, 8, 16))
+    return warp_max(shared[cute.arch.lane_idx() & (warps - 1)], [x for x in distances if x < warps])
 
 
 class Dequantize(Pass):
