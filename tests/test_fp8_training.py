@@ -11,9 +11,7 @@ from training import assert_near, launches, plan_of
 import qgemm
 import qgemm.torch as qt
 from qgemm import Spec
-from qgemm.planner.target import TARGETS
 from qgemm.torch import fp8
-from qgemm.torch.autograd import saved_product
 from qgemm.torch.products import product
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="tests/gpu has the GPU's share")
@@ -71,26 +69,25 @@ def test_a_second_derivative_passes_straight_through():
 
 def step(layer, *inputs):
     """Its products, and the shapes of what a pass of its own quantised."""
-    spy = mock.patch.object(fp8, "tracked_quantize", wraps=fp8.tracked_quantize)
+    spy = mock.patch.object(fp8, "quantize_for_product", wraps=fp8.quantize_for_product)
     with launches() as calls, spy as quantize:
         y = layer(*inputs)
         y.backward(torch.empty_like(y))
     return calls, [x.args[0].shape for x in quantize.call_args_list if x.args[1] == "1x128"]
 
 
-@pytest.mark.parametrize("target", ["h100", "b200"])
-def test_no_activation_of_an_mlp_is_stored_to_be_quantised(target):
+@pytest.mark.parametrize("target", ["h100", "b200", "rtx5090"])
+def test_an_mlp_multiplies_only_in_fp8_and_quantises_its_hidden_rows_as_it_makes_them(target):
     layer = qt.GatedMLP(1024, 3072, fp8=True, device="meta", dtype=torch.bfloat16)
     calls, quantized = step(layer, meta(4096, 1024).requires_grad_())
     assert len(calls) == 6 and all(call.spec.a_scale for call in calls)
-    assert [sorted(shape) for shape in quantized] == [[1024, 4096]] * 4  # x and d_y, both ways
-    assert {x.dtype for x in calls[2].results} == {torch.float8_e4m3fn, torch.float32}
-    assert not any(plan_of(call, target).problem.copies for call in (calls[0], *calls[2:4]))
+    assert (4096, 3072) not in quantized
+    assert not any(plan_of(call, target).problem.copies for call in calls[2:])
 
 
-def test_on_sm120_a_pass_quantises_along_the_tokens(monkeypatch):
-    monkeypatch.setattr(saved_product, "target_for", lambda _: TARGETS["rtx5090"])
-    layer = qt.GatedMLP(1024, 3072, fp8=True, device="meta", dtype=torch.bfloat16)
+def test_the_scales_of_a_stage_lie_side_by_side():
+    layer = qt.Linear(1024, 512, fp8=True, device="meta", dtype=torch.bfloat16)
     calls, _ = step(layer, meta(4096, 1024).requires_grad_())
-    assert len(calls) == 6 and all(call.spec.a_scale for call in calls)
-    assert {plan_of(call, "rtx5090").arch for call in calls} == {"sm120"}
+    scaled = [call.arguments for call in calls if call.spec.a_scale]
+    assert [x["a_scale"].stride(0) for x in scaled] == [1, 1, 1]
+    assert scaled[-1]["b_scale"].stride(1) == 1

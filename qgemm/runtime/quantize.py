@@ -111,6 +111,7 @@ def launch_quantize(
         values, factors = quantize_in_torch(x, quantizer, whole, cu_seqlens, index)
         if quantizer.blocked:
             factors = scales.to_blocked(factors, quantizer.kind, geometry, None)
+        factors = factors.mT.contiguous().mT if scales_by_columns else factors
         return [values, factors, *global_scale]
     values = quantizer.empty_values(geometry, x.device)
     if per_tensor:

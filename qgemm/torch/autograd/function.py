@@ -15,11 +15,9 @@ from qgemm.runtime.ahead import compile_ahead
 from qgemm.runtime.modes import is_traced
 from qgemm.runtime.rehearsal import stand_in
 from qgemm.torch.autograd.backward_plan import POSITIONS, BackwardPlan, Key, requiring_gradients
-from qgemm.torch.autograd.fp8_outputs import ALONG_TOKENS, form_key
 from qgemm.torch.autograd.operand_gradients import (
     Matmul,
     backward_rows,
-    given_also,
     gradient_of_b,
     groups_of,
 )
@@ -165,7 +163,7 @@ def _gradients(
 
     def through(product: SavedProduct, own: dict[str, Any], seeds: Gradients) -> dict[str, Tensor]:
         own = product.restored(own)
-        found = product.through_epilogue(own, seeds, quantizes=True)
+        found = product.through_epilogue(own, seeds)
         through_operands(product, own, found, operands)
         return found
 
@@ -204,13 +202,10 @@ def _through_second(
     gathered = {"a_index": saved[0]["a_index"]} if bwd.combines else {}
     spec, tensors = backward_rows(second.spec, given, d_acc)
     fused = (_GATHERED_ROWS, tensors | gathered) if bwd.combines else (spec, tensors)
-    early = first.through_epilogue(saved[0], arriving[0], fused, quantizes=True)
+    early = first.through_epilogue(saved[0], arriving[0], fused)
     if (1, "b") in asked:
         like, multiply = second.wanted["b"], second.multiply_for_b
-        if narrow := early.pop(form_key(REBUILT, ALONG_TOKENS), None):
-            hidden, multiply = narrow.values, given_also(multiply, a_scale=narrow.scales.mT)
-        else:
-            hidden = early.pop(REBUILT) if bwd.rebuilds else given["a"]
+        hidden = early.pop(REBUILT) if bwd.rebuilds else given["a"]
         if bwd.combines:
             swapped = groups_of(given) | gathered | {"a": d_acc}
             late["b"] = gradient_of_b(fused[0], swapped, hidden, like.transposed, multiply).mT

@@ -32,16 +32,7 @@ from qgemm.frontend.shapes import Shapes
 from qgemm.frontend.sizes import known, known_shape
 from qgemm.frontend.spec import Spec, variant
 from qgemm.planner.plan import Plan
-from qgemm.runtime.device import target_for
-from qgemm.torch.autograd.fp8_outputs import (
-    ALONG_TOKENS,
-    ALONG_WIDTH,
-    QuantizingBackward,
-    can_quantize,
-    quantizing,
-    quantizing_backward,
-    without,
-)
+from qgemm.torch.autograd.fp8_outputs import can_quantize, quantizing, without
 from qgemm.torch.autograd.operand_gradients import (
     GROUP_KEYS,
     Like,
@@ -105,7 +96,7 @@ class SavedProduct:
         self.is_new = True  # until its first call
         self._feeding: Spec | None = None  # `spec`, if it also quantises the next product's a
         self._derived: dict[Any, Backward] = {}
-        self._name, self._shapes, self._device = call.epilogue.name, call.shapes, call.device
+        self._name, self._shapes = call.epilogue.name, call.shapes
         quantized = [operand.name for operand in call.operands if is_quantized(operand)]
         self.quantized_wanted = [n for n in self.wanted if n in SCALE_KEYS or n in quantized]
         self.values = a, b = tuple(OperandValues(call, x, matmul) for x in call.operands)
@@ -157,9 +148,9 @@ class SavedProduct:
         plain = not (call.shapes.batch or self.spec.batch_invariant or self.spec.varlen == "k")
         if self._fp8 and plain and can_quantize(self.program, output, call.shapes.n):
             rounded = dtypes.name_of(dtype) if dtype.itemsize == 2 else None
-            program = quantizing(self.program, output, ALONG_WIDTH, rounded)
+            program = quantizing(self.program, output, rounded)
             stored |= self._value_keys[last] in self._reads
-            program = program if stored else without(program, [last])
+            program = program if stored else without(program, last)
             self._feeding = with_program(self.spec, self._name, program)
 
     def run(self, given: dict[str, Any], plan: Plan | None) -> Forward:
@@ -268,17 +259,12 @@ class SavedProduct:
         return {name: x for name, x in (*tensors.items(), *values) if name in self._reads}
 
     def through_epilogue(
-        self,
-        saved: dict[str, Any],
-        gradients: Gradients,
-        fused: Product | None = None,
-        quantizes: bool = False,
-    ) -> dict[str, Any]:
+        self, saved: dict[str, Any], gradients: Gradients, fused: Product | None = None
+    ) -> dict[str, Tensor]:
         """The gradients of the accumulator and the epilogue's arguments.
 
         `fused` is the product that gives the last output's gradient. The backward epilogue then
-        runs in its kernel, and that gradient is never stored. If it `quantizes`, an FP8 product's
-        matrices may come back as `Fp8Matrix`es, under each `form_key`.
+        runs in its kernel, and that gradient is never stored.
         """
         program = self.program
         seeded = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
@@ -293,10 +279,8 @@ class SavedProduct:
             elif output.reduction and REDUCTIONS[output.reduction].averages:
                 key = self._gradient_keys[position]
                 arguments[key] = arguments[key] / self._elements_reduced(output, arguments)
-        narrowed = self._in_fp8_forms(backward, fused is not None) if quantizes else None
         try:
-            ran = backward._replace(epilogue=narrowed.epilogue) if narrowed else backward
-            results: Sequence[Any] = self._run(ran, arguments, fused)
+            results = self._run(backward, arguments, fused)
         except (PlanError, SpecError):
             if fused is None:
                 raise
@@ -306,26 +290,11 @@ class SavedProduct:
             gradient = gradient if earlier is None else gradient + earlier
             gradients = [*gradients[:last], gradient, *gradients[last + 1 :]]
             return self.through_epilogue(saved, gradients)
-        results, found = narrowed.sort(results) if narrowed else (results, {})
+        found: dict[str, Tensor] = {}
         for part in backward.parts:
-            if narrowed and part.source in narrowed.dropped:
-                continue
             term = self._term(part, results, arguments)
             found[part.name] = found[part.name] + term if part.name in found else term
         return found
-
-    def _in_fp8_forms(self, backward: Backward, fused: bool) -> QuantizingBackward | None:
-        """Ragged groups are left to a pass, which lays them apart as it quantises."""
-        spec, n = self.spec, self._shapes.n
-        dense = not (spec.varlen or spec.gather or spec.batch_invariant or self._shapes.batch)
-        if not (self._fp8 and dense) or backward.recomputes or torch.is_grad_enabled():
-            return None
-        if target_for(self._device).arch == "sm120":  # its FP8 tiles hold no block of 128 tokens
-            return None
-        pairs = (ALONG_WIDTH, "a"), (ALONG_TOKENS, "b")
-        axes = tuple(axis for axis, name in pairs if name in self.wanted and not self._second)
-        n = self.program.outputs[self.returned - 1].columns.width(n) if fused else n
-        return quantizing_backward(backward, axes, n)
 
     def through_second_product(
         self, saved: dict[str, Any], d_acc: Tensor

@@ -9,7 +9,6 @@ from torch import Tensor
 from qgemm.frontend.ir.gradient import ACCUMULATOR
 from qgemm.frontend.spec import Spec, variant
 from qgemm.torch.autograd.backward_plan import POSITIONS
-from qgemm.torch.autograd.fp8_outputs import ALONG_TOKENS, ALONG_WIDTH, form_key
 from qgemm.torch.autograd.operand_gradients import (
     Like,
     backward_rows,
@@ -43,7 +42,6 @@ def through_operands(
     )
     spec, d_acc = product.spec, found.pop(ACCUMULATOR, None)
     if d_acc is None:
-        _from_fp8_forms(product, saved, found, asked)
         return
     of_second, second = product.through_second_product(saved, d_acc)
     found |= of_second
@@ -55,19 +53,6 @@ def through_operands(
         found["a"] = _gradient_of_a(product, spec, saved, d_acc, product.wanted["a"], second)
     if b_sources:
         found["b"] = gradient_of_b(spec, saved, d_acc, product.wanted["b"], product.multiply_for_b)
-
-
-def _from_fp8_forms(
-    product: SavedProduct, saved: dict[str, Any], found: dict[str, Any], asked: Collection[str]
-) -> None:
-    """Where the backward epilogue has quantised the accumulator's gradient, if there is one."""
-    spec, wanted = product.spec, product.wanted
-    if (form := found.pop(form_key(ACCUMULATOR, ALONG_WIDTH), None)) and "a" in asked:
-        multiply = given_also(product.multiply, a_scale=form.scales)
-        found["a"] = gradient_of_a(spec, saved, form.values, wanted["a"], multiply)
-    if (form := found.pop(form_key(ACCUMULATOR, ALONG_TOKENS), None)) and "b" in asked:
-        multiply = given_also(product.multiply_for_b, b_scale=form.scales)
-        found["b"] = gradient_of_b(spec, saved, form.values, wanted["b"], multiply)
 
 
 def _gradient_of_a(
