@@ -65,8 +65,9 @@ class Launch:
         self._allocators = [_allocator(call, position) for position in range(len(call.results))]
         inputs = [place.storage.name for place in placed[: -len(call.results)]]
         self._inputs = list(map(unqualified, inputs))
+        reads_product = program.reads_accumulator
         self._copies = [
-            (i, place.axes, place.copy, Copier(place.copy, self._index))
+            (i, place.axes, place.copy, Copier(place.copy, self._index, i > 1 or reads_product))
             for i, place in enumerate(placed)
             if place.copy
         ]

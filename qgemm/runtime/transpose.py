@@ -1,6 +1,7 @@
 """Makes a product's copies: by qgemm's own kernel where they transpose, which torch does slowly."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -61,8 +62,9 @@ def plan_transposition(copy: Copy, tensor: Tensor, gpu: Target) -> Transposition
 class Copier:
     """One copy of a launch, whose source has the same shape and strides at every call."""
 
-    def __init__(self, copy: Copy, device: int) -> None:
-        self._copy, self._device = copy, device
+    def __init__(self, copy: Copy, device: int, matters: bool = True) -> None:
+        """Unless an empty source's copy `matters`, it is not even cleared."""
+        self._copy, self._device, self._matters = copy, device, matters
         self._ways: dict[int, Callable[[Tensor], Tensor]] = {}  # by the source's alignment
 
     def __call__(self, tensor: Tensor) -> Tensor:
@@ -75,6 +77,10 @@ class Copier:
         import tvm_ffi
 
         device = self._device
+        if not tensor.numel():
+            nbytes = self._copy.make(tensor.new_empty(0, device="meta")).untyped_storage().nbytes()
+            allocate = partial(empty_cuda, (nbytes,), (1,), torch.uint8)
+            return lambda _: allocate().zero_() if self._matters else allocate()
         planned = plan_transposition(self._copy, tensor, target_of(device))
         if planned is None:
             return torch.no_grad()(self._copy.make)

@@ -6,6 +6,8 @@ pass only scales them. The idea is Liger Kernel's. Gradients stay in fp32 until 
 """
 
 import math
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,9 @@ from torch import Tensor
 from qgemm import epilogues
 from qgemm.errors import SpecError
 from qgemm.frontend.spec import Spec
+from qgemm.runtime.ahead import compile_ahead
+from qgemm.runtime.modes import is_traced
+from qgemm.runtime.rehearsal import stand_in
 from qgemm.torch.heads import (
     as_operator,
     check_head,
@@ -25,6 +30,7 @@ from qgemm.torch.heads import (
 from qgemm.torch.loss_logits import LOSS_TERMS, Objective
 from qgemm.torch.loss_sweep import allocate, sweep
 from qgemm.torch.products import autocast, product
+from qgemm.torch.scaling import scale_rows
 
 _REDUCTIONS = ("mean", "sum", "none")
 _LOSS = Spec(epilogue=epilogues.cross_entropy)
@@ -48,17 +54,24 @@ class _WeightedLoss(torch.autograd.Function):
         losses, *gradients = _sweep(x, weight, bias, target, share, needs, *objective)
         ctx.save_for_backward(*gradients)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
+        if not is_traced(gradients):
+            rehearse = partial(
+                _scaled, ctx, map(stand_in, gradients), stand_in(losses.new_empty(()))
+            )
+            compile_ahead((_scaled, weight.shape, x.dtype, *needs), x, rehearse)
         return torch.where(share == 0, 0, losses * share).sum()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         refuse_second_derivative("linear_cross_entropy")
-        found = zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad, strict=False)
-        scaled = [
-            torch.mul(saved, gradient, out=torch.empty_like(saved, dtype=dtype)) if need else None
-            for saved, dtype, need in found
-        ]
-        return *scaled, None, None, None
+        return *_scaled(ctx, ctx.saved_tensors, gradient), None, None, None
+
+
+def _scaled(ctx: Any, gradients: Iterable[Tensor], factor: Tensor) -> list[Tensor | None]:
+    return [
+        scale_rows(torch.atleast_2d(x), factor, dtype).view_as(x) if need else None
+        for x, dtype, need in zip(gradients, ctx.dtypes, ctx.needs_input_grad, strict=False)
+    ]
 
 
 class _TokenLosses(torch.autograd.Function):

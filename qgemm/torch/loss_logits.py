@@ -4,6 +4,7 @@ Only probabilities are rounded, to be operands. The target's term, which is each
 left out of them, to be added in fp32.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -169,8 +170,8 @@ def fill_odds(
 
 def raised_pivot(pivot: Tensor, logsumexp: Tensor) -> tuple[Tensor, Tensor]:
     """A pivot under which no odds overflow, and the count of rows to fill again: none, or all."""
-    fits = ((logsumexp - pivot).abs() < _LARGEST_GAP).all()
-    return torch.where(fits, pivot, logsumexp), torch.where(fits, 0, len(pivot)).view(1)
+    fits = torch.dist(logsumexp, pivot, math.inf) < _LARGEST_GAP
+    return torch.where(fits, pivot, logsumexp), (~fits * len(pivot)).view(1)
 
 
 def refill_odds(

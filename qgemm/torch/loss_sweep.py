@@ -20,6 +20,7 @@ from qgemm.torch.loss_logits import (
     row_ranges,
 )
 from qgemm.torch.products import product
+from qgemm.torch.scaling import scale_rows
 
 _LEAST_CHUNK = 1024  # tokens; fewer would leave the products bound by the weight's bytes
 _MOST_CHUNKS = 16  # each reads and writes the weight's gradient once more
@@ -60,32 +61,35 @@ def sweep(
         x,
         lambda: _rehearse(objective, needs, by_odds, *map(stand_in, tensors)),
     )
+    chosen, at_targets = target.clamp(0, classes - 1).long(), torch.empty_like(share)
+    is_class, zero = chosen == target, share.new_zeros(())
     for rows, d_logits in _chunks(x, classes, by_odds):
-        chunk, chosen = x[rows], target[rows].clamp(0, classes - 1).long()
-        of_target, head = weight[chosen], (objective, chunk, weight, bias, target[rows])
-        factor, scaled = None, chunk
+        chunk, of_target = x[rows], weight[chosen[rows]]
+        head, factor = (objective, chunk, weight, bias, target[rows]), None
         if by_odds:
-            pivot = _target_logit(objective, chunk, of_target, bias, chosen).to(share.dtype)
+            pivot = _target_logit(objective, chunk, of_target, bias, chosen[rows]).to(share.dtype)
             terms = fill_odds(*head, pivot, d_logits)
             pivot, count = raised_pivot(pivot, terms[0])
             refill_odds(*head, pivot, d_logits, count)
             factor = share[rows] * objective.odds_factor(terms[0], pivot)
-            scaled = torch.mul(chunk, factor[:, None], out=torch.empty_like(chunk))
         else:
             pieces = fill_gradients(*head, share[rows], d_logits)
             terms = [torch.cat(term) for term in zip(*pieces, strict=True)]
         losses[rows] = objective.losses(classes, *terms)
-        slope = objective.target_slope(classes, *terms[:2])
-        at_target = share[rows] * torch.where(chosen == target[rows], slope, 0)
-        _multiply_back(needs, scaled, weight, rows, d_logits, factor, d_x, d_weight)
+        slope = torch.where(is_class[rows], objective.target_slope(classes, *terms[:2]), zero)
+        at_target = torch.mul(share[rows], slope, out=at_targets[rows])
         if needs[0]:
-            d_x[rows].addcmul_(of_target, at_target[:, None])
-        # On a GPU, index_put_ gives the same bits on every run, and index_add_ does not.
+            _input_gradient(d_logits, weight, factor, of_target, at_target, d_x[rows])
         if needs[1]:
-            d_weight.index_put_((chosen,), chunk * at_target[:, None], accumulate=True)
+            _add_weight_gradient(d_logits, chunk, factor, d_weight, is_first=not rows.start)
         if needs[2]:
             d_bias += d_logits.sum(0, dtype=d_bias.dtype)
-            d_bias.index_put_((chosen,), at_target, accumulate=True)
+    del d_logits  # the targets' terms take its memory
+    # On a GPU, index_put_ gives the same bits on every run, and index_add_ does not.
+    if needs[1]:
+        d_weight.index_put_((chosen,), scale_rows(x, at_targets, share.dtype), accumulate=True)
+    if needs[2]:
+        d_bias.index_put_((chosen,), at_targets, accumulate=True)
     return results
 
 
@@ -108,7 +112,12 @@ def _rehearse(objective: Objective, needs: list[bool], by_odds: bool, *tensors: 
         if by_odds:
             refill_odds(*given, target.new_empty(1, dtype=torch.int64))
         factor = share[rows] if by_odds else None
-        _multiply_back(needs, x[rows], weight, rows, d_logits, factor, d_x, d_weight)
+        if needs[0]:
+            _input_gradient(d_logits, weight, factor, x[rows].clone(), share[rows], d_x[rows])
+        if needs[1]:
+            _add_weight_gradient(d_logits, x[rows], factor, d_weight, is_first=not rows.start)
+    if needs[1]:
+        scale_rows(x, share, share.dtype)
 
 
 def _chunks(x: Tensor, classes: int, by_odds: bool) -> list[tuple[slice, Tensor]]:
@@ -120,27 +129,31 @@ def _chunks(x: Tensor, classes: int, by_odds: bool) -> list[tuple[slice, Tensor]
 
 
 @epilogue
-def _scaled_rows(acc: ql.Value, factor: ql.PerRow) -> ql.Value:
-    return acc * factor
+def _with_target(
+    acc: ql.Value, of_target: ql.Tile, at_target: ql.PerRow, factor: ql.PerRow | None = None
+) -> ql.Value:
+    return (acc if factor is None else acc * factor) + of_target * at_target
 
 
-_PLAIN, _SCALED_ROWS = Spec(), Spec(epilogue=_scaled_rows)
+_PLAIN, _WITH_TARGET = Spec(), Spec(epilogue=_with_target)
 
 
-def _multiply_back(
-    needs: list[bool],
-    chunk: Tensor,
-    weight: Tensor,
-    rows: slice,
+def _input_gradient(
     d_logits: Tensor,
+    weight: Tensor,
     factor: Tensor | None,
+    of_target: Tensor,
+    at_target: Tensor,
     d_x: Tensor,
-    d_weight: Tensor,
 ) -> None:
-    """With odds for `d_logits`, `chunk` already holds their rows' `factor`."""
-    if needs[0]:
-        spec, scaling = (_PLAIN, {}) if factor is None else (_SCALED_ROWS, {"factor": factor})
-        product(spec, {"a": d_logits, "b": weight, "out": d_x[rows]} | scaling)
-    if needs[1]:
-        so_far = d_weight if rows.start else None
-        product(_PLAIN, {"a": d_logits.mT, "b": chunk, "c": so_far, "out": d_weight})
+    """Odds come with a `factor` for each row. `of_target` holds the targets' rows of the weight."""
+    terms = {"factor": factor, "of_target": of_target, "at_target": at_target}
+    product(_WITH_TARGET, {"a": d_logits, "b": weight, "out": d_x} | terms)
+
+
+def _add_weight_gradient(
+    d_logits: Tensor, chunk: Tensor, factor: Tensor | None, d_weight: Tensor, is_first: bool
+) -> None:
+    scaled = chunk if factor is None else scale_rows(chunk, factor, chunk.dtype)
+    so_far = None if is_first else d_weight
+    product(_PLAIN, {"a": d_logits.mT, "b": scaled, "c": so_far, "out": d_weight})

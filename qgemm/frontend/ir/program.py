@@ -166,6 +166,10 @@ class Program:
         return {node.detail: node for node in self.nodes if node.op in ARGUMENTS}
 
     @cached_property
+    def reads_accumulator(self) -> bool:
+        return any(0 in x.inputs for x in self.nodes) or any(x.node == 0 for x in self.outputs)
+
+    @cached_property
     def kept(self) -> tuple[int, ...]:
         """The reductions whose results it goes on using."""
         return tuple(index for index, node in enumerate(self.nodes) if node.op in KEPT)
