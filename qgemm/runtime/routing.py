@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from qgemm.compat import is_capturing
 from qgemm.frontend.routing import Routing, route_in_torch
 from qgemm.runtime.passes import in_memory, run_pass
 from qgemm.runtime.rehearsal import takes_kernels
 
-# Each expert's CTA reads every id, at up to 1 ns each. Past these, torch's sort of 50 us is faster.
-_MOST_CHOICES = 48 << 10
-_MOST_READS = 128 * _MOST_CHOICES
+# Each expert's CTA reads every id, at up to 1 ns each. torch's sort takes the GPU 50 us, and outside
+# a CUDA graph its 17 operations take the host over twice that.
+_MOST_CHOICES_IN_A_GRAPH, _MOST_CHOICES = 48 << 10, 128 << 10
+_EXPERTS_IN_A_WAVE = 128
 
 
 def launch_route(
@@ -17,7 +19,8 @@ def launch_route(
 ) -> tuple[Routing, Tensor | None]:
     """`route`, on checked tensors. It also puts any `weights` in the order of the rows."""
     choices = expert_ids.numel()
-    suits = 0 < choices <= _MOST_CHOICES and choices * experts <= _MOST_READS
+    most = _MOST_CHOICES_IN_A_GRAPH if expert_ids.is_cuda and is_capturing() else _MOST_CHOICES
+    suits = 0 < choices * max(experts, _EXPERTS_IN_A_WAVE) <= most * _EXPERTS_IN_A_WAVE
     if not (suits and takes_kernels(expert_ids)):
         routing = route_in_torch(expert_ids, experts)
         return routing, None if weights is None else weights_by_row(weights, routing)

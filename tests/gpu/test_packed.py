@@ -133,8 +133,8 @@ def test_fp8_weights_that_are_quantised_once():
         (8, 4, 32, torch.int64),
         (43, 3, 2, torch.int32),  # one choice for the second warp
         (683, 3, 300, torch.int32),  # a second step in each warp, and several waves of CTAs
-        (6144, 8, 128, torch.int64),  # the most that the kernel takes
-        (6145, 8, 128, torch.int64),
+        (16384, 8, 128, torch.int64),  # the most that the kernel takes
+        (16385, 8, 128, torch.int64),
     ],
 )
 def test_route(tokens, top_k, experts, dtype):
