@@ -46,6 +46,7 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Any:
+        from qgemm.torch.backend.attention import replace_decoding_attention
         from qgemm.torch.backend.constant_weights import mark_parameters, promise_constant_weights
         from qgemm.torch.backend.fusion import Fuser
 
@@ -60,6 +61,8 @@ class Backend:
             mark_parameters(graph, parameters if trusts_order else ())
 
         def fuse(graph: Graph) -> None:
+            if count := replace_decoding_attention(graph):
+                log(f"backend: {count} attention(s) with one query became two products each")
             self._on_outcomes(fuser(graph))
             if count := promise_constant_weights(graph):
                 log(f"backend: {count} fused product(s) have constant weights")

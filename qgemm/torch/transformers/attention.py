@@ -1,4 +1,7 @@
-"""Attention: the projections round it, with their rotary. Its own kernel stays transformers'."""
+"""Attention: the projections round it, with their rotary.
+
+Its own kernel stays transformers', except in a step of decoding from a static cache.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qgemm import compat
+from qgemm.torch.attending import DTYPES, attend
 from qgemm.torch.transformers import epilogues
 from qgemm.torch.transformers.norm import Norm, Residual, as_rows, read_norm
 from qgemm.torch.transformers.projection import (
@@ -19,7 +23,7 @@ from qgemm.torch.transformers.projection import (
     read_projections,
     stack,
 )
-from qgemm.torch.transformers.relay import Relay, append_token
+from qgemm.torch.transformers.relay import Relay, append_token, is_static
 from qgemm.torch.transformers.stock import is_dense, name_of
 
 _ROTATED = Specs.of(epilogues.rotated_heads)
@@ -77,12 +81,19 @@ class FusedAttention(NamedTuple):
             stored = None if relay is None else append_token(cache, module.layer_idx, k, v)
             k, v = cache.update(k, v, module.layer_idx, **passed_on) if stored is None else stored
         k, v = module.keys_and_values(k, v)
-        y, weights = _attend(module, q, k, v, mask, keywords, relay)
+        y, weights = _attend(module, q, k, v, mask, keywords, relay, is_static(cache))
         return *residual.after(self.output, y.flatten(2)), weights
 
 
 def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keywords: Any, relay: Relay | None
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    keywords: Any,
+    relay: Relay | None,
+    length_stays: bool,
 ) -> Any:
     file, options = module.stock_file, module.attention_options()
     function = file.ALL_ATTENTION_FUNCTIONS.get_interface(
@@ -94,6 +105,8 @@ def _attend(
     )
     special = (keywords.get("position_bias"), options.get("softcap"), options.get("s_aux"))
     if decodes and name_of(function) == _SDPA and not dropout and all(x is None for x in special):
+        if length_stays and relay is not None and q.dtype == k.dtype == v.dtype in DTYPES:
+            return attend(q, k, v, mask, module.scaling).transpose(1, 2), None
         # Heads that share keys become rows of one query. With a mask, the cache would be copied.
         grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[-1])
         mask = mask if relay is None else relay.additive(mask, q.dtype)

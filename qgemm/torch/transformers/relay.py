@@ -47,8 +47,13 @@ class Relay:
         return self._masks[-1][1]
 
 
+def is_static(store: Any) -> bool:
+    """Whether a cache has one length at every step."""
+    return name_of(type(store)) == _STATIC[0]
+
+
 @cache
-def _is_static(cache_class: Any, layer_class: Any) -> bool:
+def _appends_as_known(cache_class: Any, layer_class: Any) -> bool:
     if (name_of(cache_class), name_of(layer_class)) != _STATIC:
         return False
     used = names_in(cache_class.update) | names_in(layer_class.update)
@@ -61,7 +66,7 @@ def append_token(store: Any, index: int, k: Tensor, v: Tensor) -> tuple[Tensor, 
     if index >= len(layers) or k.shape[2] != 1:
         return None
     layer = layers[index]
-    if not _is_static(store.__class__, layer.__class__) or store.offloading:
+    if not _appends_as_known(store.__class__, layer.__class__) or store.offloading:
         return None
     if not layer.is_initialized or "update" in vars(store) or "update" in vars(layer):
         return None
