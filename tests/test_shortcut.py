@@ -1,7 +1,13 @@
 import pytest
 import torch
 
-from qgemm.runtime.shortcut import guarded
+from qgemm import Spec
+from qgemm.runtime import shortcut
+from qgemm.runtime.dispatch import fingerprint
+
+
+def guarded(launch, tensors):
+    return shortcut.guarded(launch, tensors, lambda items: fingerprint(Spec(), items, []))
 
 
 def call(**changes):
@@ -37,5 +43,15 @@ def test_any_other_goes_the_long_way(make):
     assert guarded(lambda tensors: "launched", call())(call(out=make())) is None
 
 
-def test_a_number_has_no_shortcut():
-    assert guarded(lambda tensors: "launched", call(alpha=2.0)) is None
+def test_a_number_may_change_unless_that_changes_the_kernel():
+    numbers = {"alpha": 2.0, "beta": 1.0, "bias": None}
+    repeat = guarded(lambda tensors: tensors["alpha"], call(**numbers))
+    assert repeat(call(**numbers | {"alpha": 3.0})) == 3
+    for change in ({"alpha": torch.ones(())}, {"alpha": 3}, {"beta": 0.0}, {"bias": torch.ones(8)}):
+        assert repeat(call(**numbers | change)) is None
+
+
+def test_a_parameter_repeats_the_launch():
+    b = torch.nn.Parameter(torch.ones(16, 8))
+    with torch.no_grad():
+        assert guarded(lambda tensors: "launched", call(b=b))(call(b=b)) == "launched"

@@ -73,7 +73,8 @@ class _Pool:
             values.insert(position, self._block_of_capture(stream, size).address)
             return launcher(values, table, stream)
         else:
-            key = self._id_of(stream)
+            status, identity = self._driver.cuStreamGetId(stream)
+            key = self._id_in_context(stream) if status else int(identity)
         block = self._own.get(key)
         if block is None or block.size < size:
             with self._driver_access():
@@ -85,12 +86,9 @@ class _Pool:
         values.insert(position, block.address)
         launcher(values, table, stream)
 
-    def _id_of(self, stream: int) -> int:
-        status, identity = self._driver.cuStreamGetId(stream)
-        if status:
-            with self._driver_access():
-                (identity,) = self._call("cuStreamGetId", stream)
-        return int(identity)
+    def _id_in_context(self, stream: int) -> int:
+        with self._driver_access():
+            return int(self._call("cuStreamGetId", stream)[0])
 
     @contextmanager
     def _turn(self, slot: int, stream: int, size: int) -> Iterator[_Block]:

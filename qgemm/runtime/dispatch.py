@@ -112,7 +112,8 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
         if key:
             _launches.keep(key, found)
         changes = any(function.changing_defaults for function in functions_of(spec))
-        if not changes and (shortcut := found.launch.shortcut(tensors)):
+        shortcut = found.launch.shortcut(tensors, lambda items: fingerprint(spec, items, []))
+        if shortcut and not changes:
             _shortcuts.keep(shapes, (shortcut, found))
     return found.launch(tensors)
 

@@ -31,7 +31,7 @@ from qgemm.runtime.counters import PER_THREAD_STREAM, in_place_of_per_thread_str
 from qgemm.runtime.empty import EmptyProduct
 from qgemm.runtime.overlap import Footprints
 from qgemm.runtime.rearrange import Rearranger
-from qgemm.runtime.shortcut import Shortcut, guard_of, guarded
+from qgemm.runtime.shortcut import Describe, Shortcut, guard_of, guarded
 from qgemm.runtime.tile_scales import ScaleTiler
 from qgemm.runtime.transpose import Copier
 from qgemm.values import ceil_div
@@ -134,15 +134,15 @@ class Launch:
         elif self._copies:
             self._launch_on_copies(inputs + outputs, tensors, table)
         else:
-            self._launch(inputs + outputs, tensors, table)
+            self._launch([*map(Tensor.data_ptr, inputs + outputs)], tensors, table)
         return tuple(outputs) if self._program.returns_tuple else outputs[0]
 
-    def shortcut(self, tensors: Mapping[str, Any]) -> Shortcut | None:
-        """A function that repeats a call of tensors alone. A plain one also skips `__call__`."""
+    def shortcut(self, tensors: Mapping[str, Any], describe: Describe) -> Shortcut | None:
+        """A function that repeats a call. One of input tensors alone also skips `__call__`."""
         launcher, table, index = self._launcher, self._table, self._index
         extras = self._footprints or self._copies or self._numbers
         if launcher is None or extras or len(tensors) != len({*self._inputs}):
-            return guarded(self, tensors)
+            return guarded(self, tensors, describe)
         select, packed = operator.itemgetter(*self._inputs), self._program.returns_tuple
         unchanged = guard_of(*select(tensors))
         if unchanged is None:
@@ -161,22 +161,24 @@ class Launch:
             if min(pointers) < MAX_OFFSET and any(map(lacks_address, inputs)):
                 return None
             if needs_scratch:
-                self._launch([*inputs, *outputs], tensors, table)
+                self._launch([*pointers], tensors, table)
             else:
                 launcher(pointers, table, current_stream(index))
             return outputs if packed else outputs[0]
 
         return repeat
 
-    def _launch(self, placed: list[Tensor], tensors: Mapping[str, Any], table: Any) -> None:
+    def _launch(self, values: list[float], tensors: Mapping[str, Any], table: Any) -> None:
+        """`values` starts with the addresses of the inputs and the outputs."""
         stream = current_stream(self._index)
         if stream == PER_THREAD_STREAM:
             stream = in_place_of_per_thread_stream()
+        scratch = []  # held until the launch, so that no two get the same memory
         for size in self._scratch_sizes:
-            placed.append(empty_cuda((size,), (1,), torch.float32))
+            scratch.append(empty_cuda((size,), (1,), torch.float32))
+            values.append(scratch[-1].data_ptr())
         if self.timeline is not None:
-            placed.append(self.timeline)
-        values: list[float] = list(map(Tensor.data_ptr, placed))
+            values.append(self.timeline.data_ptr())
         for name, number_type, default in self._numbers:
             value = tensors.get(name)
             number = number_type(default if value is None else value)
@@ -202,7 +204,7 @@ class Launch:
             elif self._rearrange:
                 source = self._rearrange(copy, source, tensors)
             placed[position] = make(source)
-        self._launch(placed, tensors, table)
+        self._launch([*map(Tensor.data_ptr, placed)], tensors, table)
         for position, axes, *_ in self._copies:
             if position >= len(self._inputs):
                 with torch.no_grad():

@@ -8,6 +8,7 @@ from qgemm.lowering.placement import Placed
 from qgemm.lowering.row_passes import RowPasses
 from qgemm.planner.plan import Plan
 from qgemm.runtime.launch import Launch
+from qgemm.runtime.shortcut import Describe
 
 
 class LaunchWithPasses:
@@ -24,7 +25,7 @@ class LaunchWithPasses:
         outputs = self._passes.run(tensors, self._launch)
         return tuple(outputs) if self._returns_tuple else outputs[0]
 
-    def shortcut(self, tensors: Mapping[str, Any]) -> None:
+    def shortcut(self, tensors: Mapping[str, Any], describe: Describe) -> None:
         return None
 
     def _launch(self, number: int, tensors: Mapping[str, Any]) -> Any:
