@@ -116,7 +116,7 @@ def _suits_bytes(a: Operand, b: Operand) -> bool:
     form = affine_form(b.prologue.program, "b")
     if form is None or form.step < _BYTE_STAGE:
         return False
-    return form.constant_zero(b.prologue.program) is not None
+    return form.constant_zero(b.prologue.program) == 8
 
 
 def lower(a: Operand, b: Operand, arch: str) -> Arithmetic:

@@ -8,8 +8,8 @@ from qgemm.frontend.routing import Routing, route_in_torch
 from qgemm.runtime.passes import in_memory, run_pass
 from qgemm.runtime.rehearsal import takes_kernels
 
-# Each expert's CTA reads every id, at up to 1 ns each. torch's sort takes the GPU 50 us, and outside
-# a CUDA graph its 17 operations take the host over twice that.
+# Each expert's CTA reads every id, at up to 1 ns each. torch's sort takes the GPU 50 us, and
+# outside a CUDA graph its 17 operations take the host over twice that.
 _MOST_CHOICES_IN_A_GRAPH, _MOST_CHOICES = 48 << 10, 128 << 10
 _EXPERTS_IN_A_WAVE = 128
 

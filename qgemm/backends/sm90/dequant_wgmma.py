@@ -19,6 +19,8 @@ from qgemm.backends.sm90.wgmma import MmaTile, descriptor, multiply_fragments, s
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
 from qgemm.planner.config.kernel import BLOCK_DEPTH, K_BLOCKS, STRIP_ROWS
 
+Fragments = list[list[Any]]  # four words for each block along K
+
 
 def first_lines(context: Context, mma_tile: MmaTile) -> list[Any]:
     first = mma_tile.first_row + (context.warp & 3) * STRIP_ROWS
@@ -28,6 +30,23 @@ def first_lines(context: Context, mma_tile: MmaTile) -> list[Any]:
 def _columns(context: Context, stage: Any) -> Any:
     load = context.config.loads[0]
     return descriptor(load, context.stage_address(load, stage))
+
+
+class HeldFragments:
+    """A group's fragments, across a loop's back edge."""
+
+    def __init__(self, context: Context) -> None:
+        self._zero = uniform(context.arguments.sizes.k >> 31)
+        self._cells = [[Cell(Int32(0)) for _ in range(4)] for _ in range(K_BLOCKS)]
+
+    def set(self, fragments: Fragments) -> None:
+        """Adding an opaque zero keeps the copies here, where no WGMMA may read their registers."""
+        for cells, fragment in zip(self._cells, fragments, strict=True):
+            for cell, word in zip(cells, fragment, strict=True):
+                cell.value = assemble("add.s32 $0, $1, $2;", [Int32], word, self._zero)[0]
+
+    def get(self) -> Fragments:
+        return [[cell.value for cell in cells] for cells in self._cells]
 
 
 class DequantWgmma:
@@ -62,8 +81,7 @@ class PipelinedDequantWgmma(DequantWgmma):
     def __init__(self, context: Context, mma_tile: MmaTile, work: WorkTile) -> None:
         super().__init__(context, mma_tile, work)
         self._last_group = mma_tile.strips - 1, context.config.tile[2] // BLOCK_DEPTH - K_BLOCKS
-        self._zero = uniform(context.arguments.sizes.k >> 31)
-        self._held = [[Cell(Int32(0)) for _ in range(4)] for _ in range(K_BLOCKS)]
+        self._held = HeldFragments(context)
 
     def begin_stage(self, sums: Accumulator, stage: Any, new_block: Callable[[], None]) -> None:
         """Multiplies all but the stage's last group, which is only decoded, and waits.
@@ -78,16 +96,12 @@ class PipelinedDequantWgmma(DequantWgmma):
                     self._issue(sums, stage, iter([(strip, first, ready)]), False)
             new_block()
             warpgroup.wait_group(0)
-            # Adding an opaque zero keeps the copies here, where no WGMMA reads their registers.
-            for cells, fragment in zip(self._held, ready, strict=True):
-                for cell, word in zip(cells, fragment, strict=True):
-                    cell.value = assemble("add.s32 $0, $1, $2;", [Int32], word, self._zero)[0]
+            self._held.set(ready)
 
         self._b.decode(stage, multiply)
 
     def end_stage(self, sums: Accumulator, stage: Any) -> None:
-        fragments = [[cell.value for cell in cells] for cells in self._held]
-        self._issue(sums, stage, iter([(*self._last_group, fragments)]), False)
+        self._issue(sums, stage, iter([(*self._last_group, self._held.get())]), False)
 
 
 class ByteWgmma:
@@ -98,7 +112,9 @@ class ByteWgmma:
         self._codes = ByteFragments(context, work, first_lines(context, mma_tile))
         self.look_ahead, self.scales = self._codes.look_ahead, self._codes.scales
 
-    def issue(self, sums: Accumulator, stage: Any, overwrite: bool) -> None:
-        fragments = [settled(self._codes.fragment(stage, block)) for block in range(K_BLOCKS)]
+    def decode(self, stage: Any) -> Fragments:
+        return [settled(self._codes.fragment(stage, block)) for block in range(K_BLOCKS)]
+
+    def issue(self, sums: Accumulator, stage: Any, fragments: Fragments) -> None:
         columns = _columns(self._context, stage)
-        multiply_fragments(self._context, sums, 0, 0, fragments, columns, overwrite)
+        multiply_fragments(self._context, sums, 0, 0, fragments, columns, overwrite=True)

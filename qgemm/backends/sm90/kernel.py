@@ -6,6 +6,7 @@ from qgemm.backends.common.consumer.warps import MainloopType
 from qgemm.backends.common.skeleton import PersistentKernel, run_roles
 from qgemm.backends.sm90.mainloop import (
     AccumulatingMainloop,
+    ByteMainloop,
     DequantMainloop,
     PipelinedDequantMainloop,
     PromotingMainloop,
@@ -17,7 +18,7 @@ from qgemm.planner.config.kernel import KernelConfig
 
 def _mainloop(config: KernelConfig) -> MainloopType:
     if config.desc.arithmetic.promotes:
-        return PromotingMainloop
+        return ByteMainloop if config.desc.arithmetic.decodes_to_bytes else PromotingMainloop
     if config.desc.transposed_operand:
         return TransposingMainloop
     if config.uses_warp_mma:

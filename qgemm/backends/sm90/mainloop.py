@@ -19,6 +19,7 @@ from qgemm.backends.sm90.dequant_mma import multiply_stage
 from qgemm.backends.sm90.dequant_wgmma import (
     ByteWgmma,
     DequantWgmma,
+    HeldFragments,
     PipelinedDequantWgmma,
     first_lines,
 )
@@ -38,11 +39,7 @@ class _WgmmaMainloop(Mainloop):
         else:
             self.whole = MmaTile(mma_group.first_row, config.mma_group_rows, 0, n)
 
-    def wgmma(
-        self, work: WorkTile, mma_tile: MmaTile
-    ) -> Wgmma | InlineWgmma | DequantWgmma | ByteWgmma:
-        if self.context.desc.arithmetic.decodes_to_bytes:
-            return ByteWgmma(self.context, mma_tile, work)
+    def wgmma(self, work: WorkTile, mma_tile: MmaTile) -> Wgmma | InlineWgmma | DequantWgmma:
         if self.context.config.dequantizes_in_registers:
             return DequantWgmma(self.context, mma_tile, work)
         inline = self.context.desc.arithmetic.a.staged.name not in DSL_TYPES
@@ -175,15 +172,14 @@ class PromotingMainloop(_WgmmaMainloop):
         sums = Accumulator(1, width, sum_type(context.desc))
         for _ in loop(0, work.k_tiles(context.arguments)):
             for *_, wgmma in parts:
-                if isinstance(wgmma, DequantWgmma | ByteWgmma):
+                if isinstance(wgmma, DequantWgmma):
                     wgmma.look_ahead()
             context.stages.wait_until_full(self.state)
             stage = self.state.index.value
             for number, (strip, part, wgmma) in enumerate(parts, 1):
                 wgmma.issue(sums, stage, overwrite=True)
                 row = part.first_row + (context.warp & 3) * STRIP_ROWS
-                own = wgmma.scales() if isinstance(wgmma, ByteWgmma) else (None, None)
-                factors = StageScales(context, stage, row, own)
+                factors = StageScales(context, stage, row)
                 warpgroup.wait_group(0)
                 if number == len(parts) and factors.all_read:
                     self._release(stage)
@@ -197,3 +193,45 @@ class PromotingMainloop(_WgmmaMainloop):
     def _release(self, stage: Any) -> None:
         cute.arch.sync_warp()  # every lane has read its scales
         self.context.stages.release(stage)
+
+
+class ByteMainloop(PromotingMainloop):
+    """The same for 4-bit weights by an 8-bit A. A strip is decoded while the last is multiplied."""
+
+    def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
+        context, whole, stages, state = self.context, self.whole, self.context.stages, self.state
+        rows = (whole.first_row + strip * WGMMA_ROWS for strip in range(whole.strips))
+        parts = [ByteWgmma(context, MmaTile(x, WGMMA_ROWS, 0, whole.columns), work) for x in rows]
+        totals = Accumulator(whole.strips, whole.columns, Float32).filled()
+        sums, held = Accumulator(1, whole.columns, sum_type(context.desc)), HeldFragments(context)
+
+        def multiply_stage(is_last: bool) -> None:
+            stage = state.index.value
+            for strip, part in enumerate(parts):
+                ends_stage, following = part is parts[-1], None
+                part.issue(sums, stage, held.get())
+                part.look_ahead()
+                factors = StageScales(context, stage, self.first_column, part.scales())
+                if ends_stage:
+                    state.advance()
+                if not (ends_stage and is_last):
+                    stages.wait_until_full(state)
+                    following = parts[(strip + 1) % len(parts)].decode(state.index.value)
+                    # Without the end of a basic block here, ptxas would decode after the wait.
+                    stages.wait_until_full(state)
+                warpgroup.wait_group(0)
+                if following:
+                    held.set(following)
+                if ends_stage and factors.all_read:
+                    self._release(stage)
+                totals.promote(strip, 0, sums.get(0), factors.at)
+            if not factors.all_read:
+                self._release(stage)
+
+        stages.wait_until_full(state)
+        held.set(parts[0].decode(state.index.value))
+        for _ in loop(1, work.k_tiles(context.arguments)):
+            multiply_stage(is_last=False)
+        multiply_stage(is_last=True)
+        issued()
+        return totals

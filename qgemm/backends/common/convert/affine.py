@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from cutlass import Int32
 
-from qgemm.backends.common.convert.dequantize import times
+from qgemm.backends.common.convert.dequantize import lop3, times
 from qgemm.backends.common.convert.prologue import Stretch
 from qgemm.backends.common.dsl import codec, ptx
 from qgemm.backends.common.epilogue.maths import OPERATIONS
@@ -44,8 +44,7 @@ def affine_pair(stretch: Stretch, line: int, offset: int, codes: Any, factor: fl
     base = 1 << target.mantissa_bits
     bases = (target.bias + target.mantissa_bits << target.mantissa_bits) * _BOTH_HALVES
     mask = ((1 << prologue.operand.bits) - 1) * _BOTH_HALVES
-    and_or = "lop3.b32 $0, $1, $2, $3, 0xEA;"
-    values = ptx.assemble(and_or, [Int32], codes, Int32(mask), Int32(bases), pure=True)[0]
+    values = lop3(codes, mask, bases, lambda x, mask, bases: x & mask | bases)
     if (constant := form.constant_zero(prologue.program)) is not None:
         values = paired("sub", values, bases + constant * _BOTH_HALVES)
     else:

@@ -9,7 +9,6 @@ from functools import cached_property, partial, reduce
 from itertools import product
 from typing import Any
 
-import torch
 from cutlass import Int32, cute
 
 from qgemm.backends.common.context import Context
@@ -20,7 +19,7 @@ from qgemm.backends.common.convert.affine import (
     side_by_side,
     subnormal_pair,
 )
-from qgemm.backends.common.convert.dequantize import permute
+from qgemm.backends.common.convert.dequantize import lop3, permute
 from qgemm.backends.common.convert.format_fragments import FormatFragments
 from qgemm.backends.common.convert.prologue import Prologue, Stretch
 from qgemm.backends.common.convert.staged_lines import Groups, StagedLines, TakeGroups
@@ -30,6 +29,8 @@ from qgemm.backends.common.work import WorkTile
 from qgemm.frontend.storage import ALIGNMENT
 from qgemm.lowering.prologue import affine_form, blocks_along_k
 from qgemm.planner.config.kernel import K_BLOCKS, WARP
+
+_E4M3_STEP = 2.0**-9  # up to 15, an e4m3's bits count these
 
 
 class _Codes:
@@ -124,6 +125,16 @@ class CodeFragments(_Codes):
         assert bits == 8  # `prmt` extends each byte's sign
         return permute(row[2 * eighth], row[2 * eighth + 1], quad_lane * 0x2222 + 0x9180)
 
+    def _codes_apart(self, row: Sequence[Any], eighth: int) -> tuple[Any, Any]:
+        """The same in a word each. An unsigned one may have other bits above it."""
+        element = self._operand.element
+        if element.unsigned and element.run == 1:
+            word, run = divmod(8 * element.bits * eighth, 32)
+            first = run + 2 * element.bits * (self._lane & 3)
+            return row[word] >> first, row[word] >> first + element.bits
+        codes = self._codes(row, eighth)
+        return codes if element.unsigned else codes << 16 >> 16, codes >> 16
+
     @cached_property
     def is_safe_past_k(self) -> bool:
         """Whether what lies past K is finite, so that A's zeros there cancel it."""
@@ -137,13 +148,12 @@ class CodeFragments(_Codes):
         left = self._context.arguments.sizes.k - self.k - 2 * (self._lane & 3)
         for eighth in (2 * block, 2 * block + 1):
             for half in (0, 1):
-                codes = self._codes(words[half * count :][:count], eighth % (2 * K_BLOCKS))
+                source = words[half * count :][:count], eighth % (2 * K_BLOCKS)
                 place = 2 * strip + half, 8 * eighth
                 if self._context.desc.packed_affine:
-                    pair = affine_pair(stretch, *place, codes)
+                    pair = affine_pair(stretch, *place, self._codes(*source))
                 else:
-                    low = codes if self._operand.element.unsigned else codes << 16 >> 16
-                    pair = stretch.pair(*place, (low, codes >> 16))
+                    pair = stretch.pair(*place, self._codes_apart(*source))
                 if masks:
                     pair &= select(left > 8 * eighth + 1, -1, select(left > 8 * eighth, 0xFFFF, 0))
                 fragment.append(pair)
@@ -185,36 +195,38 @@ def fragments_of_b(
 
 
 class ByteFragments(_Codes):
-    """For 8-bit instructions: the codes less their zero. Their scale applies at promotion."""
+    """int4 for 8-bit instructions: a multiple of each code less 8. Scales apply at promotion."""
 
     def __init__(self, context: Context, work: WorkTile, first_lines: Sequence[Any]) -> None:
         super().__init__(context, work, first_lines)
-        form = affine_form(self._prologue.program, "b")
-        assert form is not None
-        self._scale, zero = form.scale, form.constant_zero(self._prologue.program)
-        assert zero is not None
-        values = (torch.arange(16, device="cpu") - zero).float().to(self._operand.staged.dtype)
-        self._table = values.view(torch.int32).view(2, 2).tolist()
+        form, lane = affine_form(self._prologue.program, "b"), self._lane
+        assert form is not None and form.constant_zero(self._prologue.program) == 8
+        self._scale, self._is_int8 = form.scale, self._operand.staged.integer
+        # Through a shuffle, or ptxas would compute these again in every stage.
+        first = self._lines.address(0, 0, lane >> 2, (lane & 1) * 8)
+        lift = select((lane & 2) == 0, 16, 1)  # that brings the lane's nibbles to the top
+        self._first, self._lift = (cute.arch.shuffle_sync(x, lane) for x in (first, Int32(lift)))
 
     def scales(self) -> tuple[Any, Any]:
         """Of the top row and the bottom one."""
-        stretch = self.stretch()
-        return stretch.value(self._scale, 0, 0), stretch.value(self._scale, 1, 0)
+        stretch, unit = self.stretch(), 16 if self._is_int8 else _E4M3_STEP
+        top, bottom = (stretch.value(self._scale, line, 0) * (1 / unit) for line in (0, 1))
+        return top, bottom
 
     def fragment(self, stage: Any, block: int) -> list[Any]:
         """Lane q takes codes 4q to 4q + 3 of 32, and those 16 further on."""
-        lane, rows = self._lane, []
+        load, rows = self._context.config.loads[1], []
+        address = (self._first ^ block * ALIGNMENT) + stage * load.stage_bytes
         for row in (0, 8):
-            byte = block * ALIGNMENT + (lane & 1) * 8
-            even, odd = ptx.load_shared(self._lines.address(stage, 0, (lane >> 2) + row, byte), 8)
-            shift = (lane & 2) * 2
-            # From the lowest nibble up, it holds the lane's codes 0, 2, 4, 6, 1, 3, 5 and 7.
-            nibbles = (even >> shift) & 0x0F0F0F0F | (odd << 4 - shift) & ~0x0F0F0F0F
-            low, high = (self._look_up(x) for x in (nibbles, nibbles >> 16))
-            rows.append([permute(low, high, picks) for picks in (0x5140, 0x7362)])
+            even, odd = ptx.load_shared(address + row * load.box.pitch, 8)
+            rows.append([self._bytes(permute(even, odd, picks)) for picks in (0x6420, 0x7531)])
         return [word for both in zip(*rows, strict=True) for word in both]
 
-    def _look_up(self, nibbles: Any) -> Any:
-        """`prmt` looks four up at once, in each half of the table."""
-        lower, upper = (permute(x, y, nibbles & 0x7777) for x, y in self._table)
-        return permute(lower, upper, nibbles >> 1 & 0x4444 | 0x3210)
+    def _bytes(self, word: Any) -> Any:
+        """Each byte holds one of the lane's codes, beside another lane's."""
+        high = word * self._lift
+        if self._is_int8:
+            return lop3(high, 0xF0F0F0F0, 0x80808080, lambda x, mask, sign: x & mask ^ sign)
+        text = "{ .reg .b32 z; mov.b32 z, 0x08080808; vabsdiff4.u32.u32.u32 $0, $1, z, z; }"
+        (size,) = ptx.assemble(text, [Int32], high >> 4 & 0x0F0F0F0F, pure=True)
+        return lop3(size, high, 0x80808080, lambda size, x, sign: size | ~x & sign)

@@ -4,6 +4,7 @@ An element times an MX or NVFP4 scale has at most six significant bits, so this 
 the 16-bit type has the range.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,13 @@ def signed(word: int) -> int:
 
 def permute(low: Any, high: Any, picks: Any) -> Any:
     return Int32(cute.arch.prmt(Int32(low), Int32(high), Int32(picks)))
+
+
+def lop3(x: Any, y: Any, z: int, function: Callable[[int, int, int], int]) -> Any:
+    """Any bitwise function in one instruction. With two constants, ptxas would take two."""
+    words = (Int32(signed(word) if isinstance(word, int) else word) for word in (x, y, z))
+    text = f"lop3.b32 $0, $1, $2, $3, {function(0xF0, 0xCC, 0xAA) & 0xFF};"
+    return assemble(text, [Int32], *words, pure=True)[0]
 
 
 def times(x: Any, y: Any, element: Element) -> Any:
