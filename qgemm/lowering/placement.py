@@ -336,7 +336,8 @@ def _place_argument(call: Call, node: Node, of: str) -> Placed:
     if axes:
         place = _place(name, tensor, axes, leading, tiled=(role, of) == ("tile", "out"))
         if of == "out":
-            return place
+            in_pairs = role == "per_column" and not place.copy
+            return _with_pairs(place, tensor) if in_pairs else place
         return place._replace(storage=replace(place.storage, order=_unit_stride(place.view)))
     storage = Storage(name, dtypes.name_of(tensor.dtype))
     if role == "scalar":
@@ -345,7 +346,16 @@ def _place_argument(call: Call, node: Node, of: str) -> Placed:
     matrix_stride, row_stride, column_stride = (0, 0, *tensor.stride())[-3:]
     view = View(rows, columns, row_stride, column_stride, matrices, matrix_stride)
     storage = replace(storage, order="row" if column_stride == 1 else "strided")
-    return Placed(storage, view, _MATRIX, None)
+    place = Placed(storage, view, _MATRIX, None)
+    return _with_pairs(place, tensor) if of == "out" else place
+
+
+def _with_pairs(place: Placed, tensor: Tensor) -> Placed:
+    """It is `aligned` if a thread may load two neighbouring columns at once."""
+    view, size = place.view, tensor.element_size()
+    whole = place.storage.order == "row" and view.columns * size % ALIGNMENT == 0
+    aligned = whole and size <= 4 and is_aligned(tensor, view, "row")
+    return place._replace(storage=replace(place.storage, aligned=aligned))
 
 
 def _unit_stride(view: View) -> Order:

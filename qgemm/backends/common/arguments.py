@@ -52,6 +52,11 @@ class GlobalTensor:
         words = ptx.load_global(address, self.storage.element_bytes, valid, otherwise)
         return codec.unpack(words, self.storage.dtype)[0]
 
+    def load_pair(self, address: Any, valid: Any) -> list[Any]:
+        """Two neighbours, of an `aligned` tensor. Where not `valid` they are zeros."""
+        words = ptx.load_global(address, 2 * self.storage.element_bytes, valid)
+        return codec.unpack(words, self.storage.dtype, 2)
+
     def store(self, address: Any, value: Any, valid: Any) -> None:
         words = codec.pack([value], self.storage.dtype)
         ptx.store_global(address, self.storage.element_bytes, words, valid)

@@ -15,7 +15,13 @@ from qgemm.backends.common.epilogue.fragments import (
     lower_spread,
     raise_spread,
 )
-from qgemm.backends.common.epilogue.leaves import ColumnLeaf, look_up, uniform_leaf
+from qgemm.backends.common.epilogue.leaves import (
+    ColumnLeaf,
+    loads_pairs,
+    look_up,
+    look_up_pairs,
+    uniform_leaf,
+)
 from qgemm.backends.common.epilogue.maths import OPERATIONS
 from qgemm.backends.common.epilogue.outer_scales import column_scale, row_scales
 from qgemm.backends.common.epilogue.subtile import SubTile, Uniform
@@ -149,6 +155,8 @@ class Evaluator:
                 return [(node.inputs[0], spread, 2 * segment + int(node.detail), column)]
             case "join_halves":
                 return [(node.inputs[segment & 1], spread, segment >> 1, column)]
+        if node.inputs and loads_pairs(node, self.sub.arguments, spread):
+            column &= ~1
         columns = (column & ~1, column | 1) if self._is_packed(node, spread) else (column,)
         return [(source, spread, segment, at) for at in columns for source in node.inputs]
 
@@ -170,6 +178,9 @@ class Evaluator:
             rows = (maths.packed(node.op, row[::2], row[1::2]) for row in zip(*inputs, strict=True))
             for at, pair in enumerate(zip(*rows, strict=True), column & ~1):
                 self._values[index, spread, segment, at] = pair[0], pair[1]
+        elif inputs and loads_pairs(node, self.sub.arguments, spread):
+            for at, pair in enumerate(look_up_pairs(node, self.sub, inputs), column & ~1):
+                self._values[index, spread, segment, at] = pair
         elif inputs:
             pair = _apply(node, self.sub, inputs)
             self._values[key] = pair if index % _CHAIN else _opaque(pair)

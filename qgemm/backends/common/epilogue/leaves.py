@@ -48,6 +48,18 @@ def look_up(node: Node, arguments: Arguments, batch: Any, indices: Sequence[Any]
     return arguments.tensors[node.detail].load(*table_entry(node, arguments, batch, indices))
 
 
+def look_up_pairs(node: Node, sub: SubTile, indices: Sequence[Pair]) -> list[Pair]:
+    """The entries at these indices, and those that follow them."""
+
+    def load(indices: Sequence[Any]) -> list[Any]:
+        entry = table_entry(node, sub.arguments, sub.work.batch, indices)
+        return sub.arguments.tensors[node.detail].load_pair(*entry)
+
+    tops, bottoms = zip(*indices, strict=True)
+    top = load(tops)
+    return list(zip(top, top if all(x is y for x, y in indices) else load(bottoms), strict=True))
+
+
 def table_entry(
     node: Node, arguments: Arguments, batch: Any, indices: Sequence[Any]
 ) -> tuple[Any, Any]:
@@ -62,12 +74,30 @@ def table_entry(
     return table.base + table.offset(row, column, matrix), valid
 
 
+def loads_pairs(node: Node, arguments: Arguments, spread: int) -> bool:
+    """Whether a lane's neighbouring columns are an aligned pair of a `PerColumn` or a `Table`."""
+    desc, nodes = arguments.desc, arguments.desc.program.nodes
+    if node.op not in ("per_column", "table") or not (spread and node.columns):
+        return False
+    if not desc.storage[node.detail].aligned or node.columns.per_segment(desc.grain) % 2:
+        return False
+    if node.op == "per_column":
+        return True
+    *others, last = (nodes[i] for i in node.inputs)
+    if last.op == "mod":
+        last, period = (nodes[i] for i in last.inputs)
+        if period.op != "constant" or period.constant <= 0 or period.constant % 2:
+            return False
+    return last.op == "column_index" and not any(other.columns for other in others)
+
+
 class ColumnLeaf:
     """Reads one segment of a leaf that has columns, at one spread."""
 
     def __init__(self, node: Node, sub: SubTile, buffer: Any, spread: int, segment: int) -> None:
         assert node.columns is not None
         self._node, self._segment = node, segment
+        self._runs: dict[tuple[int, int], list[Any]] = {}  # by their row and first column
         lane_row, lane_column = sub.lane >> 2, (sub.lane & 3) << spread
         self._first = sub.first_column(node.columns, segment) + lane_column
         if node.op == "column_index":
@@ -80,9 +110,9 @@ class ColumnLeaf:
             self._addresses = BufferAddresses(self._transfer, buffer, lane_row, lane_column)
             box = self._transfer.box
             self._run = min(1 << spread, 16 // box.element_bytes) if box.order == "row" else 1
-            self._runs: dict[tuple[int, int], list[Any]] = {}
             return
         self._left = sub.columns_left(node.columns) - lane_column
+        self._in_pairs = loads_pairs(node, sub.arguments, spread)
         if node.op == "per_column":
             # As in `row_scales`, an empty K reads no scale.
             valid = node.detail != "b_scale" or sub.work.depth(sub.arguments) > 0
@@ -99,10 +129,19 @@ class ColumnLeaf:
             values = [self._first + column]
         elif self._transfer:
             values = [self._from_buffer(row, column) for row in ROWS]
+        elif self._in_pairs:
+            values = [self._pair(column & ~1)[column & 1]]
         else:
             offset, exists = self._tensor.offset(0, column), self._left > column
             values = [self._tensor.load(at + offset, exists & valid) for at, valid in self._lines]
         return values[0], values[-1]
+
+    def _pair(self, column: int) -> list[Any]:
+        if (0, column) not in self._runs:
+            ((line, valid),) = self._lines
+            address = line + self._tensor.offset(0, column)
+            self._runs[0, column] = self._tensor.load_pair(address, (self._left > column) & valid)
+        return self._runs[0, column]
 
     def _from_buffer(self, row: int, column: int) -> Any:
         storage, first = self._tensor.storage, column - column % self._run
