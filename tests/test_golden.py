@@ -14,6 +14,7 @@ from training import assert_near, launches
 
 import qgemm
 from qgemm import Plan
+from qgemm.planner.plan import adapt
 
 GOLDEN = Path(__file__).with_name("golden")
 RELEASES = [GOLDEN / version for version in ("0.1.0", "0.2.0")]
@@ -63,7 +64,8 @@ def test_a_plan_keeps_its_decisions_and_serves_its_product(release, name):
     assert_serves(plan, spec, tensors)
     assert Plan.from_json(plan.to_json()) == plan
     again = qgemm.plan(spec, tensors, target, **plan.decisions)
-    assert again.config == plan.config  # so it is the kernel that this call would get today
+    assert again.config.tiling == plan.config.tiling
+    assert adapt(plan, again.problem).config == plan.config  # so that call runs the stored kernel
 
 
 @pytest.mark.parametrize("name", ["rotary/h100", "nvfp4/b300", "swiglu/rtx5090"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from qgemm.errors import PlanError
 from qgemm.frontend.ir.program import Program
-from qgemm.lowering.problem import Problem
+from qgemm.lowering.problem import GemmDesc, Problem
 from qgemm.planner.config.kept import check_cluster_holds_row
 from qgemm.planner.config.kernel import GRID_SCHEDULERS, KernelConfig, Role, TileConfig
 from qgemm.planner.config.signature import LaunchSizes
@@ -265,6 +265,7 @@ def candidates(plan: Plan, count: int) -> list[Plan]:
 def adapt(plan: Plan, problem: Problem, gpu: Target | None = None) -> Plan:
     """The same decisions, for other sizes or strides of the same product, or other SM counts."""
     target = gpu if gpu and gpu.sms != plan.target.sms else plan.target
+    problem = replace(problem, desc=_loading_as(problem.desc, plan.problem.desc))
     if _unexplained(problem) == _unexplained(plan.problem) and target == plan.target:
         return plan
     theirs, ours = _meaning(plan.problem), _meaning(problem)
@@ -280,6 +281,16 @@ def adapt(plan: Plan, problem: Problem, gpu: Target | None = None) -> Plan:
         return make_plan(problem, target, plan.pins, plan.config)
     pins = _tiling_pins(tiling._replace(cluster_k=1) if unsplit else tiling)
     return make_plan(problem, target, replace(plan.pins, **pins))
+
+
+def _loading_as(desc: GemmDesc, planned: GemmDesc) -> GemmDesc:
+    """A kernel that loads a vector or a table singly also serves one that is aligned."""
+    paired = {name for name, x in desc.program.arguments.items() if x.op in ("per_column", "table")}
+    singly = (replace(x, aligned=False) if x.name in paired else x for x in desc.storages)
+    storages = (
+        y if y in planned.storages else x for x, y in zip(desc.storages, singly, strict=True)
+    )
+    return replace(desc, storages=tuple(storages))
 
 
 def _unexplained(problem: Problem) -> Problem:
