@@ -73,14 +73,20 @@ def _scratch_folder() -> Iterator[Path]:
             os.close(descriptor)
 
 
+def options_for(recipe: Recipe) -> list[str]:
+    from cutlass import __version__
+
+    options = ["--enable-tvm-ffi", "--gpu-arch", recipe.chip]
+    if not __version__.startswith("4.8."):  # the kernels are written for 4.8's signed // and %
+        options.append("--divmod-semantics=legacy")
+    return options
+
+
 def compile_recipe(recipe: Recipe) -> Binary:
     with _lock, _scratch_folder() as folder:
-        from cutlass import __version__, cute
+        from cutlass import cute
 
-        options = ["--enable-tvm-ffi", "--gpu-arch", recipe.chip]
-        options += ["--keep-ptx", "--keep-cubin", "--dump-dir", str(folder)]
-        if not __version__.startswith("4.8."):  # the kernels are written for 4.8's signed // and %
-            options.append("--divmod-semantics=legacy")
+        options = [*options_for(recipe), "--keep-ptx", "--keep-cubin", "--dump-dir", str(folder)]
         function, samples = _traceable(recipe)
         stream = cute.runtime.make_fake_stream()
         # Beside a GPU the DSL would also build a JIT engine, compiling the launcher twice more.

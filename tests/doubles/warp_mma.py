@@ -4,6 +4,7 @@ from cutlass import cute
 
 from doubles import numbers
 from qgemm.backends.sm120 import instructions
+from qgemm.runtime import compiler
 
 _decoded = {}  # a fragment serves many instructions, and tracing it once saves minutes
 
@@ -44,5 +45,13 @@ def multiply_scaled(elements, scale, sums, a, b, scales):
     return sums
 
 
+def _is_block_scaled(recipe):
+    return hasattr(recipe, "desc") and recipe.desc.arithmetic.block_scaled
+
+
 def install(patch):
+    # This double spills over 1 KiB. At -O3, ptxas then lost the sums of earlier stages from a few
+    # accumulators; the same PTX is right at -O1 and -O0.
+    usual, gently = compiler.options_for, ["--ptxas-options", "'-O1'"]
+    patch.setattr(compiler, "options_for", lambda x: usual(x) + gently * _is_block_scaled(x))
     patch.setattr(instructions, "multiply_scaled", multiply_scaled)
