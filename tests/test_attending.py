@@ -3,35 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from decoding_attention import CASES, assert_attends_as_torch, heads
 from harness import DEVICE, rand
 from training import assert_near, launches
 
-from qgemm.torch.attending import attend
 from qgemm.torch.backend.inductor import Backend
 
-
-def heads(batch, length, kv_heads=2):
-    q = rand(batch, 1, 10, 64)[:, :, :8].transpose(1, 2)  # as a joint projection leaves it
-    seen = torch.rand(batch, 1, 1, length, device=DEVICE) < 0.7
-    return q, rand(batch, kv_heads, length, 64), rand(batch, kv_heads, length, 32), seen
+pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="tests/gpu has the GPU's share")
 
 
-def exact(q, k, v, mask):
-    mask = mask if mask is None or mask.dtype == torch.bool else mask.double()
-    wide = (x.double() for x in (q, k, v))
-    return F.scaled_dot_product_attention(*wide, mask, scale=0.2, enable_gqa=True)
-
-
-@pytest.mark.parametrize(
-    ("batch", "length", "kv_heads", "masking"),
-    [(1, 12, 2, "bool"), (3, 528, 2, "bool"), (2, 333, 8, "float"), (2, 3000, 1, None)],
-)
-def test_it_gives_torchs_attention(batch, length, kv_heads, masking):
-    q, k, v, seen = heads(batch, length, kv_heads)
-    seen[1:2] = False  # a row that sees nothing
-    masks = {"bool": seen, "float": rand(*seen.shape).masked_fill(~seen, -torch.inf), None: None}
-    found = attend(q, k, v, masks[masking], 0.2)
-    assert_near({"y": found}, {"y": exact(q, k, v, masks[masking])}, 5e-3)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_it_gives_torchs_attention(case):
+    assert_attends_as_torch(*case)
 
 
 def repeated(x, times=4):
@@ -50,7 +33,6 @@ def epilogues_run(function, *inputs, dynamic=False):
     return [(call.epilogue.name, call.arguments["b"].shape[1]) for call in calls]
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="it counts the reference's products")
 @pytest.mark.parametrize(("copy", "kv_heads"), [(repeated, 2), (tiled, 8)])
 def test_the_backend_reads_keys_from_before_they_are_repeated(copy, kv_heads):
     def step(q, k, seen):
@@ -63,7 +45,6 @@ def test_the_backend_reads_keys_from_before_they_are_repeated(copy, kv_heads):
     ]
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="it counts the reference's products")
 @pytest.mark.parametrize("case", ["growing", "trained", "causal", "two queries", "mask by head"])
 def test_the_backend_leaves_other_attention_alone(case):
     q, k, _, seen = heads(2, 40, 8)
@@ -76,7 +57,6 @@ def test_the_backend_leaves_other_attention_alone(case):
     assert not epilogues_run(step, q, k, mask, dynamic=case == "growing")
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="it counts the reference's products")
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 @pytest.mark.parametrize("compiles", [False, True])
 def test_accelerate_takes_it_for_a_static_cache_alone(family, compiles):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from decoding_attention import CASES, assert_attends_as_torch
 from harness import DEVICE, rand
 from training import assert_near, gradients, leaves
 
@@ -50,6 +51,11 @@ def test_decoding_fills_a_static_cache_as_stock_does(family):
         assert layer.cumulative_length == 9
         found.append({"logits": last, "keys": layer.keys, "values": layer.values})
     assert_near(*found, 0.03)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_attention_from_one_token(case):
+    assert_attends_as_torch(*case)
 
 
 def loss_curve(model):

@@ -55,6 +55,21 @@ def test_the_gpu_gives_the_bits_of_the_cpu(kind, dtype, how):
 
 @pytest.mark.runtime
 @pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize(("kind", "dtype"), [("1x128", E4M3), ("mx", E5M2), ("channel", "int8")])
+def test_scales_at_the_ends_of_fp32_divide_exactly(kind, dtype, axis):
+    """Each row has its own size, from subnormal to nearly infinite, and ties abound."""
+    exponents = torch.arange(-150, 122, device=DEVICE)[:, None]
+    x = (
+        torch.randint(-56, 57, (272, 256), device=DEVICE) * 1.37 * 2.0 ** exponents.double()
+    ).float()
+    x[:, 1] = -0.0
+    x = x if axis == -1 else x.mT.contiguous()
+    for actual, wanted in zip(*(quantize(y, kind, dtype, axis) for y in (x, x.cpu())), strict=True):
+        same_bits(actual, wanted)
+
+
+@pytest.mark.runtime
+@pytest.mark.parametrize("axis", [-1, -2])
 @pytest.mark.parametrize(("kind", "dtype"), [("mx", "e2m3"), ("nvfp4", "e2m1")])
 def test_blocked_scales_have_the_bits_of_the_cpu_in_their_padding_too(kind, dtype, axis):
     x = rand(2, 300, 328)
