@@ -13,7 +13,7 @@ from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.convert.affine import SHRINKAGE
 from qgemm.backends.common.convert.code_fragments import fragments_of_b
 from qgemm.backends.common.dsl.flow import Cell, loop
-from qgemm.backends.common.producer.block_scales import StageScales, scale_slot
+from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.dequant_mma import multiply_stage
 from qgemm.backends.sm90.dequant_wgmma import (
@@ -179,7 +179,7 @@ class PromotingMainloop(_WgmmaMainloop):
             for number, (strip, part, wgmma) in enumerate(parts, 1):
                 wgmma.issue(sums, stage, overwrite=True)
                 row = part.first_row + (context.warp & 3) * STRIP_ROWS
-                factors = StageScales(context, scale_slot(context, self.state), row)
+                factors = StageScales(context, stage, row)
                 warpgroup.wait_group(0)
                 if number == len(parts) and factors.all_read:
                     self._release(stage)
@@ -211,8 +211,7 @@ class ByteMainloop(PromotingMainloop):
                 ends_stage, following = part is parts[-1], None
                 part.issue(sums, stage, held.get())
                 part.look_ahead()
-                slot = scale_slot(context, state)
-                factors = StageScales(context, slot, self.first_column, part.scales())
+                factors = StageScales(context, stage, self.first_column, part.scales())
                 if ends_stage:
                     state.advance()
                 if not (ends_stage and is_last):

@@ -14,7 +14,6 @@ from qgemm.planner.config.kernel import (
     CLAIMING_SCHEDULERS,
     CLUSTER_BARRIERS,
     CLUSTER_SUMS,
-    SCALE_BURST,
     SCALE_BYTES,
     STRIP_ROWS,
     SWIZZLE_PERIOD,
@@ -176,8 +175,6 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
     options = stagings(desc, n, stores_by_tma=m % STRIP_ROWS == 0)
     stages, staging = divide_smem(options, stages_beside, tiling, target, arch.useful_stages)
     staged = {name: stages * size for name, size in per_stage.items()}
-    spare_bytes = free_bytes - sum(staged.values()) - sum(epilogue_sizes(staging).values())
-    staged |= _room_for_bursts(target, loads, stages, spare_bytes)
     if tiling.cluster_k > 1:
         if fixed["block maxima"]:
             raise PlanError("quantising down columns needs cluster_k=1")
@@ -203,13 +200,6 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         regions=lay_out(fixed | staged | epilogue_sizes(staging)),
         tmem=arch.tmem,
     )
-
-
-def _room_for_bursts(target: Target, loads: StageLoads, stages: int, spare: int) -> dict[str, int]:
-    """A second lap of slots for block scales, where it costs no stage. See `scale_burst`."""
-    laps = {f"{load.name} scales": stages * load.stage_bytes for load in loads.scales}
-    fits = target.arch == "sm90" and stages + 1 >= SCALE_BURST and sum(laps.values()) <= spare
-    return {name: 2 * nbytes for name, nbytes in laps.items() if fits}
 
 
 def _shared_pipelines(tiling: TileConfig, arch: ArchConfig) -> tuple[PipelineConfig, ...]:

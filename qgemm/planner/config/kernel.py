@@ -18,7 +18,6 @@ STRIP_ROWS = 16  # of the accumulator, that one warp holds at a time
 WARPGROUP_ROWS = 4 * STRIP_ROWS
 BARRIER_BYTES = 8
 SCALE_BYTES = 4
-SCALE_BURST = 4  # stages
 DEQUANT_CHUNK = 32  # elements that one thread dequantises at a time
 LINE_BYTES = 128  # of a K tile, and of the widest swizzle
 SWIZZLE_PERIOD = 8 * LINE_BYTES
@@ -361,19 +360,6 @@ class KernelConfig:
         """Whether a swapped tile's sums go to the output buffers without becoming strips."""
         is_whole = self.arch == "sm90" and self.swap_ab and self.cluster_k == 1
         return is_whole and self.desc.only_rounds
-
-    @property
-    def scale_burst(self) -> int:
-        """The stages whose block scales are fetched together, into two laps of slots.
-
-        Scales that are contiguous along K take a line of L1 for each row, and L1 has too few to
-        keep them from one stage to the next.
-        """
-        has_laps = (
-            self.region[f"{load.name} scales"].nbytes > self.stages * load.stage_bytes
-            for load in self.scale_loads
-        )
-        return SCALE_BURST if any(has_laps) else 1
 
     @property
     def paired(self) -> bool:

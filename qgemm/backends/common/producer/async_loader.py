@@ -10,7 +10,7 @@ from cutlass import Int32, Int64, Uint32, cute
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, clamp, either, loop, select, smaller, when
-from qgemm.backends.common.producer.block_scales import ScaleCopier, scale_slot
+from qgemm.backends.common.producer.block_scales import ScaleCopier
 from qgemm.backends.common.producer.microscales import MicroscaleCopier
 from qgemm.backends.common.smem import swizzled
 from qgemm.backends.common.work import WorkTile
@@ -162,9 +162,7 @@ def load_asynchronously(context: Context, role: Role) -> None:
             stages.wait_until_free(state)
             gather(state.index.value)
             for copier in copiers:
-                is_blocks = isinstance(copier, ScaleCopier)
-                slot = scale_slot(context, state, producer=True) if is_blocks else state.index.value
-                copier.copy(slot, k_tile)
+                copier.copy(state.index.value, k_tile)
             cute.arch.cp_async_mbarrier_arrive_noinc(stages.full_barrier(state))
             state.advance()
     cute.arch.cp_async_commit_group()

@@ -8,20 +8,12 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import select, when
 from qgemm.backends.common.epilogue.fragments import Pair
-from qgemm.backends.common.pipelines import PipelineState
 from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.kernel import SCALE_BYTES, ScaleLoad
 
 
-def scale_slot(context: Context, state: PipelineState, producer: bool = False) -> Any:
-    """Where the scales of a role's present stage are."""
-    if context.config.scale_burst == 1:
-        return state.index.value
-    return state.index.value + (state.phase.value ^ int(producer)) * state.stages
-
-
-def _address(context: Context, load: ScaleLoad, slot: Any, entry: Any) -> Any:
-    first = context.memory.address(f"{load.name} scales") + slot * load.stage_bytes
+def _address(context: Context, load: ScaleLoad, stage: Any, entry: Any) -> Any:
+    first = context.memory.address(f"{load.name} scales") + stage * load.stage_bytes
     return first + entry * SCALE_BYTES
 
 
@@ -44,38 +36,26 @@ class ScaleCopier:
             exists = first + thread < load.entries if first + threads > load.entries else True
             self._entries.append((first + thread, exists, start, line >= 0))
 
-    def copy(self, slot: Any, k_tile: Any) -> None:
-        """At the first stage of a burst, for all its stages."""
-        config, (first, end) = self._context.config, self._work.k_range(self._context.arguments)
-        burst, slots = config.scale_burst, 2 * config.stages
-        with when(burst == 1 or (k_tile - first) & (burst - 1) == 0):
-            for entry in self._entries:
-                self._copy(slot, k_tile, *entry)
-                for ahead in range(1, burst):
-                    with when(k_tile + ahead < end):
-                        later = select(slot + ahead < slots, slot + ahead, slot + ahead - slots)
-                        self._copy(later, k_tile + ahead, *entry)
-
-    def _copy(
-        self, slot: Any, k_tile: Any, entry: Any, exists: Any, start: Any, valid: Any
-    ) -> None:
+    def copy(self, stage: Any, k_tile: Any) -> None:
         k = k_tile * self._context.config.tile[2]
         offset = Int64(k >> (self._block.bit_length() - 1)) * self._step
         inside = k < self._work.depth(self._context.arguments)
-        with when(exists):
-            destination = _address(self._context, self._load, slot, entry)
-            nbytes = select(valid & inside, SCALE_BYTES, 0)
-            ptx.copy_bytes(destination, start + offset, SCALE_BYTES, nbytes)
+        for entry, exists, start, valid in self._entries:
+            with when(exists):
+                destination = _address(self._context, self._load, stage, entry)
+                ptx.copy_bytes(
+                    destination, start + offset, SCALE_BYTES, select(valid & inside, SCALE_BYTES, 0)
+                )
 
 
 class StageScales:
     """What a lane multiplies one strip's sums of one stage by. None stands for one."""
 
     def __init__(
-        self, context: Context, slot: Any, strip_row: Any, own_rows: Pair = (None, None)
+        self, context: Context, stage: Any, strip_row: Any, own_rows: Pair = (None, None)
     ) -> None:
         """`own_rows` are scales of the lane's two rows that did not come with the stage."""
-        self._context, self._slot, self._lane = context, slot, cute.arch.lane_idx()
+        self._context, self._stage, self._lane = context, stage, cute.arch.lane_idx()
         loads = {load.name: load for load in context.config.scale_loads}
         down, across = "ba" if context.config.swap_ab else "ab"
         self._across, self._rows = loads.get(across), own_rows
@@ -91,7 +71,7 @@ class StageScales:
                 self._products[entry] = self._times_rows(self._load(self._across, entry)[0])
 
     def _load(self, load: ScaleLoad, entry: Any, count: int = 1) -> list[Any]:
-        address = _address(self._context, load, self._slot, entry)
+        address = _address(self._context, load, self._stage, entry)
         return [word.bitcast(Float32) for word in ptx.load_shared(address, count * SCALE_BYTES)]
 
     def _times_rows(self, scale: Any) -> Pair:
