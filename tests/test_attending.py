@@ -28,8 +28,10 @@ def tiled(x):
 def epilogues_run(function, *inputs, dynamic=False):
     torch.compiler.reset()
     compiled = torch.compile(function, backend=Backend(generates_code=False), dynamic=dynamic)
-    with launches() as calls:
-        assert_near({"y": compiled(*inputs)}, {"y": function(*inputs).double()}, 1e-2)
+    assert_near({"y": compiled(*inputs)}, {"y": function(*inputs).double()}, 1e-2)
+    with launches() as calls, torch.profiler.profile() as profile:
+        compiled(*inputs)
+    assert any("scaled_dot_product" in event.name for event in profile.events()) == (not calls)
     return [(call.epilogue.name, call.arguments["b"].shape[1]) for call in calls]
 
 

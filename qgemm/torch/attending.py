@@ -18,6 +18,7 @@ from qgemm.torch.heads import logits_buffer
 from qgemm.torch.products import product
 
 DTYPES = torch.bfloat16, torch.float16  # fp32 would be multiplied as TF32
+_FEW_HEADS = 64  # of keys, in the whole batch: at twice as many, torch's kernel tied on an H200
 
 
 @epilogue
@@ -35,6 +36,10 @@ def attention_weights(
 
 
 _WEIGHTS, _PLAIN = Spec(epilogue=attention_weights), Spec()
+
+
+def has_few_heads(batch: int, kv_heads: int) -> bool:
+    return batch * kv_heads <= _FEW_HEADS
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:

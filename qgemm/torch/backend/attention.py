@@ -1,14 +1,15 @@
 """Turns an attention with one query, as in decoding, into `attend`'s two products."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from qgemm.torch.attending import DTYPES, attend
+from qgemm.torch.attending import DTYPES, attend, has_few_heads
 from qgemm.torch.backend.editor import Editor
-from qgemm.torch.backend.nodes import RESHAPES, is_tensor, op_of, shape_of, value_of
+from qgemm.torch.backend.nodes import RESHAPES, hint_of, op_of, shape_of, value_of
 
 NAME = "qgemm::attend"
 _ATTENTIONS = {
@@ -42,41 +43,37 @@ def replace_decoding_attention(graph: Graph) -> int:
 
 
 def _replace(editor: Editor, node: Node) -> bool:
-    names = (x.name for x in node.target._schema.arguments)  # type: ignore[union-attr]
-    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-    q, k, v = (given[name] for name in ("query", "key", "value"))
-    mask, results = (
-        given.get("attn_bias", given.get("attn_mask")),
-        [x for x in node.users if x.users],
+    normalized: Any = node.normalized_arguments(
+        node.graph.owning_module, normalize_to_only_use_kwargs=True
     )
-    assert isinstance(q, Node) and isinstance(k, Node) and isinstance(v, Node)
-    # A backward pass reads the other results, and a growing cache has a symbolic length.
+    given = normalized.kwargs
+    q, k, v = given["query"], _before_repeating(given["key"]), _before_repeating(given["value"])
+    if shape_of(k)[:3] != shape_of(v)[:3]:
+        k, v = given["key"], given["value"]
+    mask, scale = given.get("attn_bias", given.get("attn_mask")), given.get("scale")
+    results = [x for x in node.users if x.users]  # a backward pass reads more than the first
     if [x.args[1] for x in results] != [0] or given.get("dropout_p") or given.get("is_causal"):
         return False
-    if (
-        shape_of(q)[2] != 1
-        or not isinstance(shape_of(k)[2], int)
-        or value_of(q).dtype not in DTYPES
-    ):
+    fixed = *shape_of(k)[1:], scale or 1  # a growing cache has a symbolic length
+    if shape_of(q)[2] != 1 or not all(isinstance(x, int | float) for x in fixed):
         return False
-    if not is_tensor(results[0]) or not value_of(results[0]).is_contiguous():
+    if value_of(q).dtype not in DTYPES or not value_of(results[0]).is_contiguous():
         return False
+    if k is given["key"] and not has_few_heads(*map(hint_of, value_of(k).shape[:2])):
+        return False  # else the copies that it saves outweigh any loss
     editor.move_to(results[0])
-    if isinstance(mask, Node):
-        if shape_of(mask)[1] != 1 and value_of(mask).stride(1):  # each head has its own
+    if mask is not None:
+        shape = shape_of(mask)
+        is_shared = len(shape) == 4 and (shape[1] == 1 or not value_of(mask).stride(1))
+        if not is_shared or shape[3] != shape_of(k)[2]:
             return False
         mask = editor.call(torch.ops.aten.slice.Tensor, mask, 1, 0, 1)
-    if shape_of(_before_repeating(k))[:3] == shape_of(_before_repeating(v))[:3]:
-        k, v = _before_repeating(k), _before_repeating(v)
-    scale = given.get("scale")
-    scale = shape_of(q)[-1] ** -0.5 if scale is None else scale
-    if not isinstance(scale, int | float):
-        editor.commit()
-        return False
-    results[0].replace_all_uses_with(
-        editor.call(torch.ops.qgemm.attend.default, q, k, v, mask, scale)
-    )
-    editor.commit(list(node.users))
+    arguments = q, k, v, mask, shape_of(k)[-1] ** -0.5 if scale is None else scale
+    results[0].replace_all_uses_with(editor.call(torch.ops.qgemm.attend.default, *arguments))
+    inputs = node.all_input_nodes
+    for dead in (*node.users, node):  # it counts as random, so nothing else would remove it
+        node.graph.erase_node(dead)
+    editor.commit(inputs)
     return True
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qgemm import compat
-from qgemm.torch.attending import DTYPES, attend
+from qgemm.torch.attending import DTYPES, attend, has_few_heads
 from qgemm.torch.transformers import epilogues
 from qgemm.torch.transformers.norm import Norm, Residual, as_rows, read_norm
 from qgemm.torch.transformers.projection import (
@@ -105,7 +105,8 @@ def _attend(
     )
     special = (keywords.get("position_bias"), options.get("softcap"), options.get("s_aux"))
     if decodes and name_of(function) == _SDPA and not dropout and all(x is None for x in special):
-        if length_stays and relay is not None and q.dtype == k.dtype == v.dtype in DTYPES:
+        suits = length_stays and relay is not None and q.dtype == k.dtype == v.dtype in DTYPES
+        if suits and has_few_heads(*k.shape[:2]):
             return attend(q, k, v, mask, module.scaling).transpose(1, 2), None
         # Heads that share keys become rows of one query. With a mask, the cache would be copied.
         grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[-1])
