@@ -68,6 +68,7 @@ class Needs(NamedTuple):
     fixed_tile: bool
     splits: bool | None  # None: either will do
     row_width: int = 0  # that a cluster must span, where the epilogue needs whole rows
+    is_pass: bool = False  # K is empty, so there is only the epilogue
 
 
 def _suits_splitting(tile: tuple[int, int], target: Target) -> bool:
@@ -83,7 +84,7 @@ def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
             splits = problem.m * problem.n < _FEW_TILES * SPLIT_TILE * usable_sms(target, pins)
             splits &= pins.tile is None or _suits_splitting(pins.tile, target)
             splits &= not row_width or (row_width <= WIDEST_TILE and not pins.cluster)
-        return Needs(False, splits, row_width)
+        return Needs(False, splits, row_width, problem.k == 0 and problem.desc.varlen != "k")
     if splits or (pins.cluster_k or 1) > 1:
         pin = f"split_k={pins.split_k!r}" if splits else f"cluster_k={pins.cluster_k}"
         raise PlanError(
@@ -214,7 +215,19 @@ def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -
     scaled = desc.arithmetic.block_scaled
     fewest = registry.limits(target).block_scaled_stages if scaled else FEWEST_STAGES
     legal = [b for b in legal if b.stages >= fewest] or legal
+    if needs.is_pass:
+        legal = [b for b in legal if _suits_a_pass(b)] or legal
     return Candidates.of(_quick_to_compile(legal))
+
+
+def _suits_a_pass(config: KernelConfig) -> bool:
+    """The model finds all tiles bound by HBM alike, but others took up to 1.8 times as long.
+
+    The smallest are for few rows, where only narrow tiles spread over the GPU.
+    """
+    (m, n), tiling = config.tiling.tile, config.tiling
+    is_plain = tiling.cluster_size == 1 and not (tiling.splits or config.swap_ab)
+    return is_plain and m <= _USUAL_SIDE and (n == _USUAL_SIDE or (m == 64 and n <= 32))
 
 
 def _quick_to_compile(configs: list[KernelConfig]) -> list[KernelConfig]:
