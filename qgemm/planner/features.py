@@ -126,12 +126,12 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
         "transposed_sums": transposes * m * n,
         "transposing_rounds": min(2 * config.strips, m // 8) * transposes
         + config.strips * config.stores_transposed,
-        "held_sums": config.strips * n / (4 if m == 8 else 2),
+        "held_sums": config.strips * config.epilogue_width / (4 if m == 8 else 2),
     }
 
 
 def _finishing(config: KernelConfig) -> dict[str, float]:
-    (m, n, _), staging = config.tile, config.staging
+    m, n, staging = config.tile[0], config.epilogue_width, config.staging
     by_threads = sum(
         2.0**p.columns.exponent for p in staging.epi_tiles[0].stores if p.transport == "threads"
     )
@@ -144,7 +144,7 @@ def _finishing(config: KernelConfig) -> dict[str, float]:
         for transfer in epi_tile.stores
     )
     return {
-        "stored_lines": m // STRIP_ROWS * lines,
+        "stored_lines": m // STRIP_ROWS * lines * config.column_shares,
         "epi_buffers": staging.buffers,
         "epilogue_cycles": each * config.strips * n / 2 * warps_a_scheduler,
         "epi_tiles": config.strips * len(staging.epi_tiles),

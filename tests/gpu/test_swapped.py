@@ -3,10 +3,11 @@
 import pytest
 import torch
 from groups import GROUPINGS, everything, everything_for, ragged_m
-from harness import DEVICE, assert_close, check, ints, operands, run
+from harness import DEVICE, assert_close, check, ints, operands, rand, run
 from scaled import check_scaled, pack_bits, scaled_product, table
 
 import qgemm
+import qgemm.language as ql
 from qgemm import Spec, epilogues
 
 pytestmark = [pytest.mark.gpu, pytest.mark.own_backend]
@@ -40,6 +41,40 @@ def test_any_epilogue_on_ragged_rows(gather, rows):
     check(
         Spec(varlen="m", gather=gather, epilogue=everything), tensors, tile=(rows, 128), **SWAPPED
     )
+
+
+@qgemm.epilogue
+def normed_with_its_best(acc):
+    normed = acc * ql.rsqrt(ql.mean(acc * acc, axis=1, keepdim=True, block=16) + 1e-3)
+    return normed, ql.argmax(acc, axis=1)
+
+
+@pytest.mark.parametrize(
+    ("tile", "split"),
+    [
+        ((8, 64), {"cluster_k": 3}),
+        ((8, 256), {"split_k": 1, "max_sms": 2}),
+        ((16, 64), {"split_k": 1, "max_sms": 1}),
+        ((16, 128), {"cluster_k": 2}),
+        ((16, 128), {"split_k": 3}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["swiglu", "rotary", "normed"])
+def test_warps_share_the_columns_of_a_short_tile(name, tile, split):
+    """The last tile has shares that lie wholly past the edge."""
+    tensors, angles = operands(21, 544, 520), rand(21, 16)
+    epilogue, arguments = {
+        "swiglu": (epilogues.swiglu, {"halves": True, "bias": rand(544)}),
+        "rotary": (
+            epilogues.rotary,
+            {"cos": angles, "sin": -angles, "head_dim": 32, "halves": True},
+        ),
+        "normed": (normed_with_its_best, {}),
+    }[name]
+    product, pins = (Spec(epilogue=epilogue), tensors | arguments), {"tile": tile, "swap_ab": True}
+    assert qgemm.plan(*product, **pins, **split).config.column_shares > 1
+    check(*product, **pins, **split)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """Each architecture's legal plans, behind one interface."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import product
 from typing import Any
 
+from qgemm.errors import PlanError
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.arch import sm90, sm100, sm120
 from qgemm.planner.config.build import SearchLimits, complete
@@ -37,7 +39,11 @@ def limits(target: Target) -> SearchLimits:
 @lru_cache(maxsize=8192)
 def configure(desc: GemmDesc, tiling: TileConfig, target: Target) -> KernelConfig:
     """Derives a whole config, or says why the tiling cannot work."""
-    return complete(desc, tiling, target, _ARCHS[target.arch].arch_config(desc, tiling, target))
+    arch = _ARCHS[target.arch].arch_config(desc, tiling, target)
+    if arch.column_shares > 1:
+        with suppress(PlanError):  # their buffers may leave no room for a pinned number of stages
+            return complete(desc, tiling, target, arch)
+    return complete(desc, tiling, target, arch._replace(column_shares=1))
 
 
 def variants(config: KernelConfig, target: Target) -> Iterator[KernelConfig]:

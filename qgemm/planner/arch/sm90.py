@@ -24,6 +24,7 @@ from qgemm.planner.config.kernel import (
 from qgemm.planner.config.loads import line_depth, plan_loads
 from qgemm.planner.config.roles import BESIDE_ACCUMULATOR, launch_registers, register_roles
 from qgemm.planner.config.swapped import (
+    column_shares,
     fetched_blocks,
     stages_beside_l1,
     swapped_depth,
@@ -128,11 +129,12 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     roles = register_roles(desc, loads, 2, held, duty)
     _check_registers(tiling, roles, max(held, ceil_div(m, warps * STRIP_ROWS) * n // 2), m)
     reads = n // WGMMA_ROWS * (WGMMA_ROWS + m) * LINE_BYTES * layers
-    releases = stage_releases(tiling, loads, warps)
+    releases, shares = stage_releases(tiling, loads, warps), column_shares(desc, tiling, warps)
     return ArchConfig(
         tile, loads, roles, warps, held, m, reads, ("consumer",), releases,
         useful_stages=useful_stages(desc, loads),
         transposing_bytes=transposing_bytes(n),
+        column_shares=shares,
     )  # fmt: skip
 
 

@@ -59,7 +59,8 @@ class ArchConfig(NamedTuple):
     regions: tuple[tuple[str, int], ...] = ()
     tmem: tuple[Region, ...] = ()
     useful_stages: int = MAX_STAGES
-    transposing_bytes: int = 0  # that each epilogue warp needs
+    transposing_bytes: int = 0  # that each strip needs
+    column_shares: int = 1  # as in a `KernelConfig`
 
 
 class TileShapes(NamedTuple):
@@ -137,8 +138,9 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
     consumers, groups = arch.roles[-1].warps, tiling.layout.pingpong_groups
     rows = m * groups
     group_rows = rows * arch.mma_group_warps // consumers
-    epilogue_warps = min(consumers // groups, ceil_div(m, STRIP_ROWS))
-    totals = ceil_div(group_rows, STRIP_ROWS * arch.mma_group_warps) * n // 2  # a thread's sums
+    epilogue_warps = min(consumers // groups, ceil_div(m, STRIP_ROWS)) * arch.column_shares
+    width = n // arch.column_shares
+    totals = ceil_div(group_rows, STRIP_ROWS * arch.mma_group_warps) * width // 2  # of a thread
     hosted = ceil_div(epilogue_warps, tiling.cluster_k)
     sum_bytes = hosted * (tiling.cluster_k - 1) * WARP * totals * SUM_BYTES // (1 + (m == 8))
     mainloop, mailbox = _shared_pipelines(tiling, arch)
@@ -161,7 +163,8 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         warps, loaded = groups * epilogue_warps, staging.buffers * staging.load_buffer_bytes
         stored = staging.buffers * staging.store_buffer_bytes
         if arch.transposing_bytes:  # through the same memory, before the epilogue
-            stored = round_up(max(stored, arch.transposing_bytes), SWIZZLE_PERIOD)
+            own = arch.transposing_bytes // arch.column_shares
+            stored = round_up(max(stored, own), SWIZZLE_PERIOD)
         return {
             "output slots": warps * stored,
             "input slots": warps * loaded,
@@ -172,7 +175,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         return (free_bytes - sum(epilogue_sizes(staging).values())) // stage_bytes
 
     # TMA stores whole strips, and half of one may belong to the next tile.
-    options = stagings(desc, n, stores_by_tma=m % STRIP_ROWS == 0)
+    options = stagings(desc, width, stores_by_tma=m % STRIP_ROWS == 0)
     stages, staging = divide_smem(options, stages_beside, tiling, target, arch.useful_stages)
     staged = {name: stages * size for name, size in per_stage.items()}
     if tiling.cluster_k > 1:
@@ -199,6 +202,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         staging=staging,
         regions=lay_out(fixed | staged | epilogue_sizes(staging)),
         tmem=arch.tmem,
+        column_shares=arch.column_shares,
     )
 
 
@@ -225,7 +229,8 @@ def _registers_needed(desc: GemmDesc, tiling: TileConfig, arch: ArchConfig, tota
     )
     in_mainloop = arch.held_registers + held_scales + 5 * tiling.splits
     in_epilogue = totals + footprint(desc.program).registers + outer_scales
-    in_epilogue += 2 * totals // arch.tile[1] * kept_registers(desc.program, arch.tile[1])
+    width = arch.tile[1] // arch.column_shares
+    in_epilogue += 2 * totals // width * kept_registers(desc.program, width)
     if desc.has_second_product:
         in_epilogue = max(in_epilogue, totals + SECOND_PRODUCT_REGISTERS + outer_scales)
     if tiling.splits and desc.symmetric:

@@ -274,6 +274,7 @@ class KernelConfig:
     staging: EpiStaging
     regions: tuple[Region, ...]
     tmem: tuple[Region, ...]  # counted in columns
+    column_shares: int = 1  # the warps that divide the columns of a tile that is one strip tall
     profiled: bool = False  # whether it records a timeline
 
     def __hash__(self) -> int:
@@ -399,8 +400,13 @@ class KernelConfig:
 
     @property
     def epilogue_warps(self) -> int:
-        """Those of them that have a strip of rows."""
-        return min(self.tile_warps, ceil_div(self.tile[0], STRIP_ROWS))
+        """Those of them that have a strip of rows, or a share of one."""
+        return min(self.tile_warps, ceil_div(self.tile[0], STRIP_ROWS)) * self.column_shares
+
+    @property
+    def epilogue_width(self) -> int:
+        """The epilogue takes each share for a tile of its own."""
+        return self.tile[1] // self.column_shares
 
     @property
     def output_bytes(self) -> int:

@@ -59,9 +59,9 @@ def partials_shape(config: KernelConfig, output: Output, sizes: LaunchSizes) -> 
     """A row has a state of a few words from each tile, and a column one from each strip of rows."""
     desc, words = config.desc, len(REDUCTIONS[str(output.reduction)].state)
     if output.k:
-        words = TOP_HEADER_WORDS + output.columns.width(config.tile[1])
+        words = TOP_HEADER_WORDS + output.columns.width(config.epilogue_width)
     if output.axis == 1:
-        return ceil_div(sizes.n, config.tile[1]), row_batches(desc, sizes), sizes.m, words
+        return ceil_div(sizes.n, config.epilogue_width), row_batches(desc, sizes), sizes.m, words
     strips, width = ceil_div(sizes.m, STRIP_ROWS), output.columns.width(sizes.n)
     if desc.varlen == "m":
         return 1, strips + sizes.batches, width, words

@@ -1,9 +1,12 @@
 """What the architectures' swapped tiles share: the products that they take, and their stages."""
 
+from contextlib import suppress
+
 from qgemm.errors import PlanError
 from qgemm.lowering.problem import GemmDesc
 from qgemm.lowering.prologue import blocks_along_k
-from qgemm.planner.config.kernel import K_BLOCK_BYTES, LINE_BYTES, TileConfig
+from qgemm.planner.config.epi_staging import stagings
+from qgemm.planner.config.kernel import K_BLOCK_BYTES, LINE_BYTES, STRIP_ROWS, TileConfig
 from qgemm.planner.config.loads import StageLoads, line_depth
 from qgemm.planner.config.smem import ENOUGH_STAGES, MAX_STAGES
 from qgemm.planner.config.split_k import SUM_BYTES
@@ -12,6 +15,7 @@ from qgemm.values import ceil_div
 _LARGEST_STAGE = 2**21  # multiply-adds, where a stage is deepened to give narrow weights long lines
 _DEEPEST_STAGE = 256  # elements, all of whose fragments are in registers at once
 _MOST_FETCHED_BLOCKS = 16
+_LEAST_REDUCED_SHARE = 32  # columns: each share leaves a partial result for the second kernel
 _STAGES_BESIDE_L1 = 163 << 10  # bytes: L1 has what shared memory leaves of 256 KiB
 
 
@@ -51,6 +55,22 @@ def fetched_blocks(desc: GemmDesc, strips: int, depth: int) -> int:
 
 def _is_too_deep(desc: GemmDesc, strips: int, depth: int) -> bool:
     return depth > _DEEPEST_STAGE or fetched_blocks(desc, strips, depth) > _MOST_FETCHED_BLOCKS
+
+
+def column_shares(desc: GemmDesc, tiling: TileConfig, warps: int) -> int:
+    """One warp has all the rows of a short tile, and alone takes microseconds to finish them."""
+    (m, n), outputs = tiling.tile, desc.program.outputs
+    is_direct = desc.only_rounds and tiling.cluster_k == 1
+    spans_tile = any(x.k or (x.quantized and x.quantized.axis == 0) for x in outputs)
+    if m > STRIP_ROWS or is_direct or spans_tile or desc.program.keeps_rows:
+        return 1
+    least = _LEAST_REDUCED_SHARE if any(x.axis == 1 for x in outputs) else 1
+    for shares in (8, 4, 2):
+        if shares <= warps and n // shares >= least:
+            with suppress(PlanError):
+                if stagings(desc, n // shares, stores_by_tma=m == STRIP_ROWS):
+                    return shares
+    return 1
 
 
 def transposing_bytes(n: int) -> int:

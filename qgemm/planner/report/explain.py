@@ -126,6 +126,8 @@ def _epilogue(plan: Plan) -> list[str]:
         f"{config.role['consumer'].registers} registers with the accumulator",
         f"sub-tile {STRIP_ROWS} x {epi_tile.width} a warp, in {staging.buffers} buffer(s)",
     ]
+    if config.column_shares > 1:
+        lines.append(f"{config.column_shares} warps take {config.epilogue_width} columns each")
     if desc.has_second_product:
         lines.append("a2 @ b2: added first, by warp MMA on fragments that threads load")
     loaded = {transfer.name for transfer in epi_tile.loads}

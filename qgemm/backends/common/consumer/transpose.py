@@ -29,6 +29,8 @@ def transposed(
     `first_column` on, and any further ones lie a warpgroup's rows apart.
     """
     config, lane = context.config, ptx.lane_index()
+    if config.column_shares > 1:
+        return _shares(context, group, sums, first_column)
     strips, takers = Accumulator(config.strips, config.tile[1], sums.dtype), config.epilogue_warps
     pitch, each = strips.columns * SUM_BYTES, config.output_bytes
     buffer = context.memory.address("output slots") + group.number * takers * each
@@ -52,6 +54,30 @@ def transposed(
                 for i, word in enumerate(words, 4 * eighth + 2 * half):
                     strips.registers[i, strip, 0] = Int32(word.ir_value()).bitcast(sums.dtype)
     return strips
+
+
+def _shares(context: Context, group: MmaGroup, sums: Accumulator, first_column: Any) -> Accumulator:
+    """The same for a single strip, of which each warp takes its stretch of every segment."""
+    config, lane, columns = context.config, ptx.lane_index(), context.desc.program.accumulator
+    share, pitch = Accumulator(1, config.epilogue_width, sums.dtype), config.tile[1] * SUM_BYTES
+    buffer = context.memory.address("output slots")
+    buffer += group.number * config.column_shares * config.output_bytes
+    giving = buffer + _offset(2 * (lane & 3), first_column + (lane >> 2), pitch)
+    run, takes = columns.per_segment(share.columns), group.warp < config.column_shares
+    cute.arch.cp_async_bulk_wait_group(0, read=True)
+    group.sync()  # the last tile's stores have left the buffers
+    share.filled()
+    for half, row in enumerate(range(0, config.tile[0], 8)):
+        _give(sums, row, giving, 0, pitch)
+        group.sync()
+        for own in range(0, share.columns, 8):
+            column = own // run * columns.per_segment(config.tile[1]) + own % run
+            column += group.warp * run + 2 * (lane & 3)
+            words = ptx.load_shared(buffer + _offset(lane >> 2, column, pitch), 8, takes)
+            for i, word in enumerate(words, own // 2 + 2 * half):
+                share.registers[i, 0, 0] = Int32(word.ir_value()).bitcast(sums.dtype)
+        group.sync()  # before the next round, or an epilogue, overwrites them
+    return share
 
 
 def store_transposed(

@@ -28,6 +28,8 @@ class Mainloop:
     def strips(self) -> Sequence[Any]:
         """The first row of each of this warp's strips, within the tile."""
         group, count = self.mma_group, self.context.config.strips
+        if self.context.config.column_shares > 1:
+            return [0]
         return [group.first_row + (group.warp + i * group.warps) * STRIP_ROWS for i in range(count)]
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
@@ -92,8 +94,9 @@ class _Consumer:
     def _compute(self, work: WorkTile) -> None:
         context, group, splits = self._context, self._group, self._config.splits
         context.wait_for_previous_kernel()  # as late as can be; after the first tile it is free
-        with when(self._finishes & (work.parts == 1)):
-            self._epilogue.prepare(work)
+        share, exists = self._share_of(work)
+        with when(self._finishes & exists & (work.parts == 1)):
+            self._epilogue.prepare(share)
         with self._span(TURN):
             self._order.wait()
         if splits:
@@ -107,6 +110,13 @@ class _Consumer:
         with when(has_whole_k):
             self._finish(work, sums)
 
+    def _share_of(self, work: WorkTile) -> tuple[WorkTile, Any]:
+        """The tile as this warp's epilogue sees it, and whether that lies within the result."""
+        if self._config.column_shares == 1:
+            return work, True
+        column = work.column + self._group.warp * self._config.epilogue_width
+        return work._replace(column=column), column < self._context.arguments.sizes.n
+
     def _finish(self, work: WorkTile, sums: Accumulator) -> None:
         context, mainloop, strips = self._context, self._mainloop, sums
         if self._config.stores_transposed:
@@ -116,13 +126,14 @@ class _Consumer:
         if self._config.swap_ab:
             with self._span(TRANSPOSE):
                 strips = transposed(context, self._group, sums, mainloop.first_column)
+        work, exists = self._share_of(work)
         if self._cluster:
             with self._span(SPLIT_K):
                 self._cluster.wait_for_stages()
                 row = work.row + mainloop.strips[0]
-                with when(self._has_strip & (row < work.rows(context.arguments))):
+                with when(self._has_strip & exists & (row < work.rows(context.arguments))):
                     self._cluster.reduce(strips)
-        with when(self._finishes), self._span(EPILOGUE):
+        with when(self._finishes & exists), self._span(EPILOGUE):
             if self._config.splits:  # only now is it known which part will need the inputs
                 with when(work.parts > 1):
                     self._epilogue.prepare(work)

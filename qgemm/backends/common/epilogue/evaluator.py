@@ -194,7 +194,7 @@ class Evaluator:
         if node.op != "accumulator":
             return self._read(node, spread, segment, column)
         sub, by_column = self.sub, column_scale(self.sub.arguments.desc)
-        offset = segment * sub.arguments.config.tile[1] + sub.epi_tile.offset
+        offset = segment * sub.arguments.config.epilogue_width + sub.epi_tile.offset
         sums = self._accumulator.read(sub.strip, node.columns.per_segment(offset) + column)
         top, bottom = (codec.convert(x, node.kind) for x in sums)
         if self._accumulator.scaled:

@@ -81,7 +81,7 @@ def prefetch_column_vectors(sub: SubTile) -> None:
         if node and node.op == "per_column" and node.columns:
             tensor, columns = arguments.tensors[node.detail], node.columns
             run = _CACHE_SECTOR // tensor.storage.element_bytes
-            width = columns.per_segment(arguments.config.tile[1])
+            width = columns.per_segment(arguments.config.epilogue_width)
             for segment in range(columns.segments):
                 for first in range(0, width, WARP * run):
                     ahead = first + sub.lane * run

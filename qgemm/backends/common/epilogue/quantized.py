@@ -57,7 +57,7 @@ class QuantizedPair:
         self._whole = uniforms[0][self._how.global_scale][0]
         self._work, self._tiles_before = strips[0].work, self._count_tiles_before(strips[0].work)
         quantize = self._along_rows if self._how.axis == 0 else self._along_columns
-        for offset in range(0, self._context.config.tile[1], width):
+        for offset in range(0, self._context.config.epilogue_width, width):
             subs = [replace(strip, epi_tile=EpiTile(offset, width, (), ())) for strip in strips]
             for segment in range(columns.segments):
                 pairs = zip(subs, uniforms, strict=True)

@@ -99,7 +99,10 @@ class StripReduction:
     def _store_values(self, values: Evaluator) -> None:
         """For `topk`: a row's record has the tile's segments one after another, with padding."""
         sub, columns, node = values.sub, self._output.columns, self._output.node
-        spread, tile_run = values.spread_of(node), columns.per_segment(sub.arguments.config.tile[1])
+        spread, tile_run = (
+            values.spread_of(node),
+            columns.per_segment(sub.arguments.config.epilogue_width),
+        )
         run, held = 1 << spread, held_columns(columns.per_segment(sub.epi_tile.width), spread)
         first = TOP_HEADER_WORDS + columns.per_segment(sub.epi_tile.offset)
         for side, (index, exists) in enumerate(self._records(sub)):
@@ -113,7 +116,7 @@ class StripReduction:
 
     def _records(self, sub: SubTile) -> Iterator[tuple[tuple[Any, ...], Any]]:
         """The index of the partial results of this lane's two rows, and whether each exists."""
-        tile = sub.work.column // self._arguments.config.tile[1]
+        tile = sub.work.column // self._arguments.config.epilogue_width
         batch = 0 if self._arguments.desc.varlen == "m" else sub.work.batch
         for ahead in ROWS:
             row = (sub.lane >> 2) + ahead

@@ -33,7 +33,11 @@ def _rank_bytes(arguments: Arguments) -> Any:
 def prefetch_second_product(strips: Sequence[SubTile]) -> None:
     """Brings the warp's rows of a2, and the tile's columns of b2, to L1 during the mainloop."""
     arguments, work, lane = strips[0].arguments, strips[0].work, strips[0].lane
-    a2, b2, width = arguments.tensors["a2"], arguments.tensors["b2"], arguments.config.tile[1]
+    a2, b2, width = (
+        arguments.tensors["a2"],
+        arguments.tensors["b2"],
+        arguments.config.epilogue_width,
+    )
     for depth in loop(0, _rank_bytes(arguments), K_BLOCK_BYTES):
         for strip in strips:
             address = a2.address(work.batch, strip.tensor_row() + (lane & 15))

@@ -115,7 +115,10 @@ class TopFinalizer:
         """Lane i gets the key of the row's i-th element."""
         k, columns, n = self.output.k, self.output.columns, arguments.sizes.n
         tiles = partials_shape(self.config, self.output, arguments.sizes)[0]
-        width, run = columns.width(self.config.tile[1]), columns.per_segment(self.config.tile[1])
+        width, run = (
+            columns.width(self.config.epilogue_width),
+            columns.per_segment(self.config.epilogue_width),
+        )
 
         def record(tile: Any) -> Any:
             return partial_address(arguments, self.position, tile, batch, row)
