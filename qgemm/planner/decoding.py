@@ -13,7 +13,7 @@ _FORMAT_SLOTS = {4: 3.2, 6: 5.5, 8: 3.6}  # by the element's bits
 _REPACKED_SHARE, _ONE_FMA_SHARE = 0.8, 0.85
 
 # Those of prologues are counted in SASS.
-_AFFINE_SLOTS = 3.0
+_AFFINE_SLOTS, _INT8_SLOTS, _FP8_SLOTS = 3.0, 0.75, 1.5
 _UNPACK_AND_PACK_SLOTS = 2.5
 _LEAF_SLOTS = {"per_row": 3, "per_column": 3, "tile": 3, "table": 10, "blocks": 10, "cast": 2}
 
@@ -23,7 +23,9 @@ def decoding_slots(desc: GemmDesc, name: str) -> float:
     operand = desc.arithmetic.operand(name)
     if (program := operand.program) is None:
         return _FORMAT_SLOTS[operand.bits]
-    if name == "b" and (desc.packed_affine or desc.arithmetic.decodes_to_bytes):
+    if name == "b" and desc.arithmetic.decodes_to_bytes:
+        return _INT8_SLOTS if operand.staged.integer else _FP8_SLOTS
+    if name == "b" and desc.packed_affine:
         return _AFFINE_SLOTS
     slots = _UNPACK_AND_PACK_SLOTS + operand.takes_codes  # a shuffle gives any function of a code
     for node, varies in zip(program.nodes, variations(program, name), strict=True):

@@ -106,6 +106,10 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
     each_its_own = config.scale_loads if config.swap_ab else by_column
     shared_scales = sum(load.entries for load in config.scale_loads if load.run > 1)
     in_registers = config.dequantizes_in_registers
+    fragment = in_registers and n * k / _LANES * fragment_slots(config)
+    slots = sums * (2 if each_its_own else 1) + promotions * shared_scales * _SCALE_SLOTS
+    if in_bytes := arithmetic.decodes_to_bytes:  # its WGMMAs were seen to hide none of these
+        slots, fragment = slots + sums * arithmetic.a.staged.integer + fragment / 2, 0
     transposes = config.swap_ab and not config.stores_transposed
     return {
         "pingpong_groups": config.pingpong_groups,
@@ -114,15 +118,14 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
         "reduce_groups": config.reduce_groups,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,
         "smem_bytes": config.smem_reads + sum(load.stage_bytes for load in config.loads),
-        "fragment_slots": in_registers and n * k / _LANES * fragment_slots(config),
+        "fragment_slots": fragment,
         "uses_warp_mma": config.uses_warp_mma,
         "decodes_across_stages": config.decodes_across_stages,
         "promotions": promotions,
-        "promotion_slots": sums * (2 if each_its_own else 1)
-        + promotions * shared_scales * _SCALE_SLOTS,
+        "promotion_slots": slots,
         "promoted_slots": sums * warps * WARP * (1 + len(config.scale_loads)),
         "third_promoter": warps > 8 and bool(config.scale_loads),
-        "waited_share": waits * 4 / warps,
+        "waited_share": 1 if in_bytes else waits * 4 / warps,
         "transposed_sums": transposes * m * n,
         "transposing_rounds": min(2 * config.strips, m // 8) * transposes
         + config.strips * config.stores_transposed,

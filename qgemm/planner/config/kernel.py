@@ -331,15 +331,11 @@ class KernelConfig:
         return self.swap_ab and self.desc.arithmetic.swapped.b.decode_at == "registers"
 
     @property
-    def _decodes_for_wgmma(self) -> bool:
-        """To 16 bits, in registers, with all of K summed by Hopper's tensor cores."""
-        is_plain = self.arch == "sm90" and not self.desc.arithmetic.promotes
-        return is_plain and self.dequantizes_in_registers
-
-    @property
     def decodes_repacked(self) -> bool:
-        """The same, from four bits in the fragments' order."""
-        return self._decodes_for_wgmma and self.desc.arithmetic.b.element.run > 1
+        """Four bits in the fragments' order, to 16, on Hopper. The next three need that."""
+        arithmetic = self.desc.arithmetic
+        repacked = arithmetic.b.element.run > 1 and not arithmetic.promotes
+        return self.arch == "sm90" and self.dequantizes_in_registers and repacked
 
     @property
     def uses_warp_mma(self) -> bool:
@@ -354,7 +350,7 @@ class KernelConfig:
     @property
     def decodes_across_stages(self) -> bool:
         """Whether a stage is decoded while the last one is multiplied, which holds both."""
-        return self._decodes_for_wgmma and self.tile[0] > 128 and self.stages > 2
+        return self.decodes_repacked and self.tile[0] > 128 and self.stages > 2
 
     @property
     def stores_transposed(self) -> bool:
