@@ -32,6 +32,17 @@ def test_a_family_rounds_no_worse_than_stock(family):
         assert errors[0] < 1.5 * errors[1]
 
 
+def test_a_training_step_without_a_mask_never_waits_for_the_gpu():
+    (ours, stock), ids = twins("qwen3", BF16), batch()["input_ids"]
+    ours(ids, labels=ids, use_cache=False).loss.backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        (loss := ours(ids, labels=ids, use_cache=False).loss).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert abs(loss - stock(ids, labels=ids, use_cache=False).loss) < 0.03
+
+
 def test_packed_weights_give_what_their_checkpoint_does(tmp_path):
     stock = tiny_model("qwen3_moe", BF16, **ALL_EXPERTS)
     ours = qt.accelerate(copy.deepcopy(stock), weights="int4")

@@ -16,6 +16,8 @@ class RotaryEmbedding(Converted):
         isinstance maybe_autocast shape sin str to torch transpose type device_type"""
 
     def forward(self: Any, x: Tensor, position_ids: Tensor, *others: Any, **keywords: Any) -> Any:
+        if position_ids.is_cpu and x.is_cuda:  # as a `Decoder` may pass them
+            position_ids = position_ids.to(x.device, non_blocking=True)
         rates, fixed = self.inv_freq, self.rope_type in _FIXED_RATES and self.attention_scaling == 1
         usual = fixed and not (others or keywords or torch.compiler.is_compiling())
         plain = is_dense(x) and not (rates.requires_grad or position_ids.is_floating_point())

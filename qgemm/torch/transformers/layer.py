@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qgemm import compat
+from qgemm.torch.transformers.angles import RotaryEmbedding
 from qgemm.torch.transformers.attention import Attention
 from qgemm.torch.transformers.mlp import MLP
 from qgemm.torch.transformers.norm import Residual, normed_rows, operand_dtype, read_norm
@@ -14,6 +15,7 @@ from qgemm.torch.transformers.saving import PreTrained
 from qgemm.torch.transformers.stock import Converted, is_dense, is_plain, is_untouched
 
 _RELAY = "qgemm_relay"
+_SETTLE_POSITIONS = "position_ids", "attention_mask", "past_key_values", "cache"
 
 
 class DecoderLayer(Converted):
@@ -94,7 +96,30 @@ class Decoder(PreTrained):
 
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled() and not (self.training and self.gradient_checkpointing):
-            layers = list(self.layers)
-            if all(is_plain(x, DecoderLayer) and not compat.is_compiled(x) for x in layers):
-                keywords[_RELAY] = Relay(layers)
+            if self._has_plain_layers():
+                keywords[_RELAY] = Relay(list(self.layers))
+        elif (positions := self._positions_on_the_host(arguments, keywords)) is not None:
+            keywords["position_ids"] = positions
         return super().forward(*arguments, **keywords)
+
+    def _has_plain_layers(self: Any) -> bool:
+        return all(is_plain(x, DecoderLayer) and not compat.is_compiled(x) for x in self.layers)
+
+    def _positions_on_the_host(self: Any, arguments: Any, keywords: Any) -> Tensor | None:
+        """Given no positions, transformers makes them on the GPU, and then waits to learn whether
+        they are packed sequences. That empties the GPU's queue at every training step."""
+        ids = arguments[0] if len(arguments) == 1 else keywords.get("input_ids")
+        if torch.compiler.is_compiling() or len(arguments) > 1 or not isinstance(ids, Tensor):
+            return None
+        if any(keywords.get(name) is not None for name in _SETTLE_POSITIONS):
+            return None
+        usual = ids.is_cuda and ids.dim() == 2 and not compat.is_capturing()
+        only_ours_read_them = (
+            compat.attention_implementation(self.config) == "sdpa"
+            and is_plain(self.rotary_emb, RotaryEmbedding)
+            and self._has_plain_layers()
+            and all(is_plain(x.self_attn, Attention) for x in self.layers)
+        )
+        if not (usual and only_ours_read_them):
+            return None
+        return torch.arange(ids.shape[1], device="cpu", pin_memory=True)[None]
