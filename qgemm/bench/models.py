@@ -40,6 +40,7 @@ class Way(NamedTuple):
     compile: dict[str, Any] | None = None
     experts: str = "grouped_mm"  # transformers' implementation
     target: float | None = None  # for its speed over the best peer's
+    by_layer: bool = False  # each layer is compiled alone, so that transformers needs no mask
 
     @property
     def is_peer(self) -> bool:
@@ -69,6 +70,8 @@ def ways_for(name: str, step: str, tune: bool) -> dict[str, Way]:
         peers = [(label, way) for label, way in ways.items() if way.is_peer]
         ways |= {f"{label}, autotuned": way._replace(compile=tuned) for label, way in peers}
         ways["accelerate, compiled"] = Way({}, compile={})
+    if tune and not decodes:
+        ways["torch.compile, by layer"] = Way(by_layer=True)
     return ways
 
 
@@ -88,6 +91,8 @@ def prepared(stock: Any, way: Way) -> Any:
     model = copy.deepcopy(stock)
     if hasattr(model.config, "num_experts"):
         model.set_experts_implementation(way.experts)
+    for layer in model.model.layers if way.by_layer else ():
+        layer.compile(backend="inductor" if model.device.type == "cuda" else "aot_eager")
     return model if way.accelerate is None else qt.accelerate(model, **way.accelerate)
 
 
