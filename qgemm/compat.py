@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from qgemm.errors import SpecError
 
 _AUTOCAST_DEVICES = ("cuda", "cpu")
-_serials = itertools.count()
+_serials = itertools.count(1)
 
 
 def _private(name: str, otherwise: Any = None) -> Any:

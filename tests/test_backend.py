@@ -119,6 +119,31 @@ def test_weights_are_constant_only_in_inference_after_a_kernel_of_inductors(trai
     assert [call.spec.constant_b for call in calls] == [False, not trains]
 
 
+@pytest.mark.parametrize("mask", ["causal", "window", "written", "given", "dynamic"])
+def test_only_a_constant_causal_mask_becomes_is_causal(mask):
+    def attend(q, given):
+        rows = torch.arange(q.shape[2])
+        seen = given if mask == "given" else rows[:, None] >= rows
+        if mask == "written":
+            seen[3].fill_(True)
+        seen = seen & (rows[:, None] < rows + 4) if mask == "window" else seen
+        return F.scaled_dot_product_attention(q, q, q, seen.expand(2, 1, -1, -1), scale=0.3)
+
+    flags, backend = [], Backend(generates_code=False)
+
+    def spying(graph, inputs):
+        run, attention = backend(graph, inputs), F.scaled_dot_product_attention
+        (node,) = graph.graph.find_nodes(op="call_function", target=attention)
+        flags.append(bool(node.kwargs.get("is_causal")))
+        return run
+
+    q, given = torch.randn(2, 3, 9, 8, requires_grad=True), torch.ones(9, 9).tril().bool()
+    ours = torch.compile(attend, backend=spying, dynamic=mask == "dynamic", fullgraph=True)
+    found = [(y := f(q, given), *torch.autograd.grad(y.square().sum(), q)) for f in (ours, attend)]
+    torch.testing.assert_close(*found)
+    assert flags == [mask == "causal"]
+
+
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 @pytest.mark.sampled(1)
 def test_a_stock_decoder(family):

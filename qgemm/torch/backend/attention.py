@@ -43,9 +43,8 @@ def replace_decoding_attention(graph: Graph) -> int:
 
 
 def _replace(editor: Editor, node: Node) -> bool:
-    normalized: Any = node.normalized_arguments(
-        node.graph.owning_module, normalize_to_only_use_kwargs=True
-    )
+    root: Any = node.graph.owning_module
+    normalized: Any = node.normalized_arguments(root, normalize_to_only_use_kwargs=True)
     given = normalized.kwargs
     q, k, v = given["query"], _before_repeating(given["key"]), _before_repeating(given["value"])
     if shape_of(k)[:3] != shape_of(v)[:3]:

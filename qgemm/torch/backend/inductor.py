@@ -47,9 +47,12 @@ class Backend:
         options: dict[str, Any] | None = None,
     ) -> Any:
         from qgemm.torch.backend.attention import replace_decoding_attention
+        from qgemm.torch.backend.causal_masks import replace_causal_masks
         from qgemm.torch.backend.constant_weights import mark_parameters, promise_constant_weights
         from qgemm.torch.backend.fusion import Fuser
 
+        if count := replace_causal_masks(graph):
+            log(f"backend: {count} attention(s) have a constant, causal mask, and now do without")
         inductor = compat.Inductor(mode, options)
         self._resets.append(inductor.reset)
         fuser = Fuser(inductor.setting("emulate_precision_casts"), self._always)

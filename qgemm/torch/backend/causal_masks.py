@@ -1,0 +1,78 @@
+"""Finds attention masks that are causal whatever the inputs, before autograd.
+
+Code that asks for `is_causal` eagerly often builds the mask while it is traced, since it cannot
+then look at values. With a mask, torch's kernels skip nothing, and take over twice as long.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+
+from qgemm import compat
+
+_PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+# What masks are made of. None of these is random, or writes to a tensor.
+_FUNCTIONS = """add and_ arange bitwise_and bitwise_not bitwise_or bool cat cumsum diff eq expand
+    full ge getitem gt invert le logical_and logical_not logical_or long lt ne new_ones new_zeros
+    ones or_ reshape sub to tril triu unsqueeze view zeros"""
+_TORCHS_AND_PYTHONS = "torch", "_operator"
+
+
+def replace_causal_masks(module: GraphModule) -> int:
+    """Returns how many attentions got `is_causal` in place of their mask."""
+    count, is_causal = 0, cache(_is_causal)
+    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
+        mask = given.get("attn_mask")
+        if not isinstance(mask, Node) or given.get("is_causal"):
+            continue
+        sizes = [_example(given[name]).shape[-2] for name in ("query", "key")]
+        if all(isinstance(size, int) for size in sizes) and is_causal(mask, *sizes):
+            node.args, node.kwargs = (), given | {"attn_mask": None, "is_causal": True}
+            count += 1
+    if count:
+        module.recompile()
+    return count
+
+
+def _example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _is_causal(mask: Node, queries: int, keys: int) -> bool:
+    example = _example(mask)
+    if example is None or example.dtype != torch.bool or not (steps := _constant_steps(mask)):
+        return False
+    values: dict[Node, Any] = {}
+    for node in steps:
+        arguments, keywords = (map_arg(x, values.__getitem__) for x in (node.args, node.kwargs))
+        values[node] = _call(node, arguments, keywords)
+    causal = torch.ones(queries, keys, dtype=torch.bool, device=values[mask].device).tril()
+    return bool((values[mask] == causal).all())
+
+
+def _call(node: Node, arguments: Any, keywords: Any) -> Any:
+    if isinstance(node.target, str):
+        return getattr(arguments[0], node.target)(*arguments[1:], **keywords)
+    return node.target(*arguments, **keywords)
+
+
+def _constant_steps(mask: Node) -> list[Node]:
+    """The nodes that make it, in order; none if it depends on an input or on anything unknown."""
+    found, pending = set[Node](), [mask]
+    while pending:
+        if (node := pending.pop()) in found:
+            continue
+        is_method = node.op == "call_method"
+        name = node.target if is_method else getattr(node.target, "__name__", None)
+        is_known = is_method or getattr(node.target, "__module__", None) in _TORCHS_AND_PYTHONS
+        written = isinstance(value := _example(node), Tensor) and compat.version_of(value)
+        if not is_known or name not in _FUNCTIONS.split() or written:
+            return []
+        found.add(node)
+        pending += node.all_input_nodes
+    return sorted(found)
