@@ -186,7 +186,11 @@ def test_fp8_weights_that_are_quantised_once(name, monkeypatch):
     live = copy.deepcopy(module.bfloat16())
     assert qt.quantize_once(module).state_dict().keys() == live.state_dict().keys()
     kinds, launch = [], quantizing.launch_quantize
-    spy = lambda x, how, *rest: kinds.append(how.kind.name) or launch(x, how, *rest)  # noqa: E731
+
+    def spy(x, how, *rest, **named):
+        kinds.append(how.kind.name)
+        return launch(x, how, *rest, **named)
+
     monkeypatch.setattr(quantizing, "launch_quantize", spy)
 
     def agree():

@@ -40,7 +40,7 @@ def test_another_alignment_stride_or_dtype_is_another_launch(launched):
     recipes, memory = launched[0], torch.empty(100)
     y = memory[:48].view(6, 8)
     for each in (y, memory[1:49].view(6, 8), memory[:48].view(8, 6).T, y.half()):
-        passes.run_pass("combine", 2, {"y": each})
+        passes.run_pass("combine", 2, {"y": each}, vectors=("row",))
     assert [(x.dtype, x.order, x.aligned) for recipe in recipes for x in recipe.storages] == [
         ("float32", "row", True), ("float32", "row", False), ("float32", "strided", False),
         ("float16", "row", True),
