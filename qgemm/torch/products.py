@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from qgemm.compat import any_autocast
 from qgemm.errors import SpecError
 from qgemm.frontend.call import SCALE_KEYS
 from qgemm.frontend.formats.quantizer import moves_scales_as_bits
@@ -51,6 +52,8 @@ def autocast(tensor: Any) -> Any:
 
 
 def with_autocast(spec: Spec, tensors: Mapping[str, Any]) -> tuple[Spec, dict[str, Any]]:
+    if not any_autocast():
+        return spec, dict(tensors)
     operands = ("a", "b", *(second_keys(spec, tensors) if isinstance(spec, Spec) else ()))
     cast = {name: autocast(x) if name in operands else x for name, x in tensors.items()}
     return spec if cast.get("b") is tensors.get("b") else waiting_for_b(spec), cast

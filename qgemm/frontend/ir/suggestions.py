@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 # What torch, numpy and Triton call things, where the spelling gives no hint.
 _ELSEWHERE = {
-    "ql.PerColumn": "Bias Vector",
+    "ql.PerColumn": "Bias Column Vector",
+    "ql.PerRow": "Row",
     "ql.Tile": "Matrix Tensor",
     "ql.clamp": "clip",
     "ql.column_index": "arange",
