@@ -119,7 +119,22 @@ def test_weights_are_constant_only_in_inference_after_a_kernel_of_inductors(trai
     assert [call.spec.constant_b for call in calls] == [False, not trains]
 
 
-@pytest.mark.parametrize("mask", ["causal", "window", "written", "given", "dynamic"])
+def noting_causal_attention():
+    """A backend, and a list that fills with whether each attention does without a mask."""
+    flags, backend = [], Backend(generates_code=False)
+
+    def spying(graph, inputs):
+        run = backend(graph, inputs)
+        nodes = graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+        flags.extend(bool(node.kwargs.get("is_causal")) for node in nodes)
+        return run
+
+    return spying, flags
+
+
+@pytest.mark.parametrize(
+    "mask", ["causal", "method", "added", "window", "finite", "written", "given", "dynamic"]
+)
 def test_only_a_constant_causal_mask_becomes_is_causal(mask):
     def attend(q, given):
         rows = torch.arange(q.shape[2])
@@ -127,21 +142,29 @@ def test_only_a_constant_causal_mask_becomes_is_causal(mask):
         if mask == "written":
             seen[3].fill_(True)
         seen = seen & (rows[:, None] < rows + 4) if mask == "window" else seen
+        seen = seen.__and__(rows.__eq__(rows)) if mask == "method" else seen
+        if mask in ("added", "finite"):
+            seen = torch.zeros(9, 9).masked_fill(~seen, -torch.inf if mask == "added" else -2.0)
         return F.scaled_dot_product_attention(q, q, q, seen.expand(2, 1, -1, -1), scale=0.3)
 
-    flags, backend = [], Backend(generates_code=False)
-
-    def spying(graph, inputs):
-        run, attention = backend(graph, inputs), F.scaled_dot_product_attention
-        (node,) = graph.graph.find_nodes(op="call_function", target=attention)
-        flags.append(bool(node.kwargs.get("is_causal")))
-        return run
-
+    spying, flags = noting_causal_attention()
     q, given = torch.randn(2, 3, 9, 8, requires_grad=True), torch.ones(9, 9).tril().bool()
     ours = torch.compile(attend, backend=spying, dynamic=mask == "dynamic", fullgraph=True)
     found = [(y := f(q, given), *torch.autograd.grad(y.square().sum(), q)) for f in (ours, attend)]
     torch.testing.assert_close(*found)
-    assert flags == [mask == "causal"]
+    assert flags == [mask in ("causal", "method", "added")]
+
+
+def test_a_stock_decoder_attends_without_a_mask():
+    pytest.importorskip("transformers")
+    from tiny_models import tiny_model
+
+    model, ids = tiny_model("llama", num_hidden_layers=1), torch.arange(16).view(2, 8)
+    spying, flags = noting_causal_attention()
+    with torch.no_grad():
+        run = torch.compile(model, backend=spying, fullgraph=True)
+        torch.testing.assert_close(*(f(ids, use_cache=False).logits for f in (run, model)))
+    assert flags == [True]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])

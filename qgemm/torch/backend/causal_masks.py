@@ -17,8 +17,11 @@ from qgemm import compat
 _PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 # What masks are made of. None of these is random, or writes to a tensor.
 _FUNCTIONS = """add and_ arange bitwise_and bitwise_not bitwise_or bool cat cumsum diff eq expand
-    full ge getitem gt invert le logical_and logical_not logical_or long lt ne new_ones new_zeros
-    ones or_ reshape sub to tril triu unsqueeze view zeros"""
+    float full full_like ge getitem gt invert le logical_and logical_not logical_or long lt
+    masked_fill ne new_full new_ones new_zeros ones ones_like or_ reshape sub to tril triu unsqueeze
+    view where zeros zeros_like"""
+# Dynamo records an operator as a function of `operator`, or as a method such as `__eq__`.
+_NAMES = {x for name in _FUNCTIONS.split() for x in (name, f"__{name.removesuffix('_')}__")}
 _TORCHS_AND_PYTHONS = "torch", "_operator"
 
 
@@ -44,15 +47,17 @@ def _example(node: Node) -> Any:
 
 
 def _is_causal(mask: Node, queries: int, keys: int) -> bool:
-    example = _example(mask)
-    if example is None or example.dtype != torch.bool or not (steps := _constant_steps(mask)):
+    if not (steps := _constant_steps(mask)):
         return False
     values: dict[Node, Any] = {}
     for node in steps:
         arguments, keywords = (map_arg(x, values.__getitem__) for x in (node.args, node.kwargs))
         values[node] = _call(node, arguments, keywords)
-    causal = torch.ones(queries, keys, dtype=torch.bool, device=values[mask].device).tril()
-    return bool((values[mask] == causal).all())
+    value = values[mask]
+    causal = torch.ones(queries, keys, dtype=torch.bool, device=value.device).tril()
+    if value.is_floating_point():  # added to the scores, so only -inf is sure to hide a key
+        return bool((value == torch.where(causal, 0, -torch.inf)).all())
+    return bool((value == causal).all())
 
 
 def _call(node: Node, arguments: Any, keywords: Any) -> Any:
@@ -71,7 +76,7 @@ def _constant_steps(mask: Node) -> list[Node]:
         name = node.target if is_method else getattr(node.target, "__name__", None)
         is_known = is_method or getattr(node.target, "__module__", None) in _TORCHS_AND_PYTHONS
         written = isinstance(value := _example(node), Tensor) and compat.version_of(value)
-        if not is_known or name not in _FUNCTIONS.split() or written:
+        if not is_known or name not in _NAMES or written:
             return []
         found.add(node)
         pending += node.all_input_nodes
