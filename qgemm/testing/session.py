@@ -20,7 +20,7 @@ from qgemm.testing.families import Family, families, settled
 
 FAILED = "FAILED"
 _PACKAGES = (
-    "torch", "nvidia-cutlass-dsl", "nvidia-cutlass-dsl-libs-cu12", "nvidia-cutlass-dsl-libs-cu13",
+    "nvidia-cutlass-dsl", "nvidia-cutlass-dsl-libs-cu12", "nvidia-cutlass-dsl-libs-cu13",
     "apache-tvm-ffi", "cuda-bindings",
 )  # fmt: skip
 
@@ -50,6 +50,7 @@ class Session(NamedTuple):
 
     def describe(self) -> str:
         versions = [f"qgemm {qgemm.__version__}", f"Python {platform.python_version()}"]
+        versions.append(f"torch {torch.__version__}")  # PyPI's metadata omits the CUDA build
         for package in _PACKAGES:
             with contextlib.suppress(metadata.PackageNotFoundError):
                 versions.append(f"{package} {metadata.version(package)}")
