@@ -155,6 +155,16 @@ def test_only_a_constant_causal_mask_becomes_is_causal(mask):
     assert flags == [mask in ("causal", "method", "added")]
 
 
+def test_a_mask_without_values_stays():
+    def attend(q):
+        seen = torch.ones(9, 9, dtype=torch.bool, device=q.device).tril()
+        return F.scaled_dot_product_attention(q, q, q, seen)
+
+    spying, flags = noting_causal_attention()
+    q = torch.empty(2, 3, 9, 8, device="meta")
+    assert torch.compile(attend, backend=spying)(q).shape == q.shape and flags == [False]
+
+
 def test_a_stock_decoder_attends_without_a_mask():
     pytest.importorskip("transformers")
     from tiny_models import tiny_model

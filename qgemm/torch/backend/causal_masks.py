@@ -54,6 +54,8 @@ def _is_causal(mask: Node, queries: int, keys: int) -> bool:
         arguments, keywords = (map_arg(x, values.__getitem__) for x in (node.args, node.kwargs))
         values[node] = _call(node, arguments, keywords)
     value = values[mask]
+    if value.is_meta or type(value) is not Tensor:  # a model may be traced without its values
+        return False
     causal = torch.ones(queries, keys, dtype=torch.bool, device=value.device).tril()
     if value.is_floating_point():  # added to the scores, so only -inf is sure to hide a key
         return bool((value == torch.where(causal, 0, -torch.inf)).all())
