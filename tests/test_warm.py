@@ -1,6 +1,10 @@
 """`warm`, and the rehearsals that find a layer's kernels before its calls need them."""
 
+import os
+import pickle
 import random
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -238,3 +242,16 @@ def test_an_mlp_asks_for_all_its_kernels_at_once(asked, training, fp8):
     mlp.requires_grad_(training)
     kernels = launched(lambda: (backward if training else id)(mlp(meta(256, 640))))
     assert asked.keys() == set(kernels)
+
+
+def test_another_process_finds_a_pickled_config_among_its_own():
+    """Compile servers get configs by pickle, and hash strings with another seed."""
+    config = qgemm.plan(Spec(), dense(16), tile=(64, 64)).config
+    script = """
+import dataclasses, pickle, sys
+desc = pickle.load(sys.stdin.buffer).desc
+assert desc in {dataclasses.replace(desc)}
+"""
+    other_seed = os.environ | {"PYTHONHASHSEED": "12345"}
+    command = [sys.executable, "-c", script]
+    assert subprocess.run(command, input=pickle.dumps(config), env=other_seed).returncode == 0

@@ -1,7 +1,7 @@
 """A checked call as the planner and the kernels see it: a static description, and sizes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import permutations
 
@@ -42,7 +42,15 @@ class GemmDesc:
     epilogue_name: str = "linear"  # for the kernel's name
 
     def __hash__(self) -> int:
-        """Of a few telling fields, since the planner looks descriptions up thousands of times."""
+        return self._hash
+
+    def __getstate__(self) -> dict[str, object]:
+        """Without what is cached: another process hashes strings differently."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def _hash(self) -> int:
+        """The planner looks a description up thousands of times."""
         return hash((self.varlen, self.storages[-1], self.arithmetic, len(self.program.nodes)))
 
     @cached_property

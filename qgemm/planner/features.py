@@ -1,7 +1,7 @@
 """What the cost model needs of each config: counts of lines, bytes and issue slots."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -67,6 +67,10 @@ class CostFeatures(NamedTuple):
         in_order = itemgetter(*CostFeatures._fields)
         rows = [in_order(_loading(x) | _multiplying(x) | _finishing(x)) for x in configs]
         return CostFeatures(*np.array(rows, float).T.copy()[:, :, None])
+
+    def in_parts(self, rows: int) -> Iterator["CostFeatures"]:
+        for start in range(0, len(self.stages), rows):
+            yield CostFeatures(*(column[start : start + rows] for column in self))
 
 
 def _loading(config: KernelConfig) -> dict[str, float]:

@@ -27,6 +27,7 @@ _WIDTHS = np.array([factor << power for power in range(7, 13) for factor in (2, 
 _DEPTHS = np.array([256, 1024, 4096, 16384], float)  # where K is not fixed either
 _K_BITS = 4  # of a fixed K, that tell portfolios apart
 _WORTH_A_KERNEL = 0.01  # the least that one must lower the summed regret
+_CONFIGS_AT_ONCE = 120  # larger arrays leave the CPU's cache, and malloc maps fresh pages for each
 
 
 def kernel_budget(desc: GemmDesc) -> int:
@@ -82,7 +83,9 @@ def _portfolio(
 ) -> Candidates:
     pool, sms = legal_candidates(desc, target, pins, needs), usable_sms(target, pins)
     work, weights = _sizes_to_serve(desc, fixed)
-    times = np.log(forecast(desc, pool.features, work, target, sms, None, pins.split_k).us)
+    parts = pool.features.in_parts(_CONFIGS_AT_ONCE)
+    us = [forecast(desc, part, work, target, sms, None, pins.split_k).us for part in parts]
+    times = np.log(np.concatenate(us))
     regret = times - times.min(axis=0)
     rows = _cover((regret + 10 * regret**2) * weights, kernel_budget(desc))
     return Candidates.of([pool.configs[row] for row in rows])

@@ -142,8 +142,9 @@ def _tmem(n: int, most: int, beside: dict[str, int]) -> tuple[int, tuple[Region,
 
 
 def _roles(desc: GemmDesc, loads: StageLoads, paired: bool, swap_ab: bool) -> tuple[Role, ...]:
-    copies, dequantizes = loads.names("gather") or loads.names("copy"), loads.names("dequant")
-    if dequantizes:
+    routes = loads.routes
+    copies = routes.gather or routes.copy
+    if routes.dequant:
         leader, copier, dequant, consumer = (40, 56, 112, 136) if copies else (40, 0, 120, 176)
     else:
         leader, copier, dequant, consumer = (40, 72, 0, 200) if copies else (56, 0, 0, 224)
@@ -153,19 +154,19 @@ def _roles(desc: GemmDesc, loads: StageLoads, paired: bool, swap_ab: bool) -> tu
     loaders = 2 if is_free and all(load.by == "tma" for load in loads.operands) else 1
     if copies:
         helpers = [("spare", 1, leader, "idle")] * (2 - loaders)
-        helpers.append(helper_role(desc, loads, 4, copier))
+        helpers.append(helper_role(desc, routes, 4, copier))
     else:
-        helpers = [helper_role(desc, loads, 1, leader)] * (2 - loaders)
+        helpers = [helper_role(desc, routes, 1, leader)] * (2 - loaders)
     draining = "promotes each stage's sum" if loads.scales else "drains tensor memory"
     if swap_ab:
         decoding = "dequantises B into tensor memory, " * desc.arithmetic.dequantizes("b")
         draining = f"{decoding}{draining}, transposes"
     return in_order(
         [
-            *leading_roles(loads, leader, loaders),
+            *leading_roles(routes, leader, loaders),
             ("issuer", 1, leader, f"{issuing}; owns tensor memory"),
             *helpers,
-            *dequant_role(loads, dequant),
+            *dequant_role(routes, dequant),
             ("consumer", _CONSUMER_WARPS, consumer, f"{draining}, then the epilogue"),
         ]
     )

@@ -116,7 +116,7 @@ def check_tiling(
 def stage_releases(tiling: TileConfig, loads: StageLoads, warps: int) -> int:
     """A warp frees a stage once in each CTA that fills it. Where its lanes read scales that
     `cp.async` wrote, each also arrives for itself, which racecheck can follow."""
-    return warps * (sum(tiling.cluster) - 1 + WARP * bool(loads.names("copy")))
+    return warps * (sum(tiling.cluster) - 1 + WARP * bool(loads.routes.copy))
 
 
 def check_room(tiling: TileConfig, held: int, free: int) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
 from qgemm.errors import PlanError
@@ -16,16 +17,20 @@ _DEQUANT_CHUNKS = 4  # that a dequantising thread has registers for, twice over
 _DEQUANT_WORDS = 8 * _DEQUANT_CHUNKS  # the registers that those take, at 8 bits an element
 
 
+class Routes(NamedTuple):
+    """What comes by each, in words such as "A and scales"."""
+
+    tma: str
+    gather: str
+    dequant: str
+    copy: str
+
+
 class StageLoads(NamedTuple):
     operands: tuple[OperandLoad, OperandLoad]
     scales: tuple[ScaleLoad, ...]
     microscales: tuple[MicroscaleLoad, ...]
-
-    def names(self, by: str) -> list[str]:
-        """What comes by one route."""
-        names = [load.name.upper() for load in self.operands if load.by == by]
-        scales = by == "copy" and self.scales
-        return names + ["scales"] * bool(scales or any(f.by == by for f in self.microscales))
+    routes: Routes
 
     @property
     def copied_lines(self) -> int:
@@ -45,6 +50,7 @@ def line_depth(desc: GemmDesc) -> int:
     return 8 * LINE_BYTES // desc.arithmetic.staged_bits
 
 
+@lru_cache(maxsize=1024)
 def plan_loads(
     desc: GemmDesc,
     tile: tuple[int, int, int],
@@ -56,9 +62,9 @@ def plan_loads(
     m, n, depth = tile
     b_extent = n // 2 if paired else n
     b_run = math.gcd(b_extent, column_run(desc.program.accumulator, desc, n))
-    a = _load(desc, "a", m, m, depth, cluster[1], False)
+    a = _with_edge(_load(desc, "a", m, m, depth, cluster[1], False), 1)
     b = _load(desc, "b", b_extent, b_run, depth, 1 if paired else cluster[0], narrow_b)
-    a, folds = _with_edge(a, 1), desc.program.accumulator.folds
+    folds = desc.program.accumulator.folds
     if not (paired and folds) and all(block == WHOLE for block in folds):
         b = _with_edge(b, desc.program.accumulator.segments)
     for load, axis in ((a, "N"), (b, "M")):
@@ -73,11 +79,18 @@ def plan_loads(
     bits = {x.name: desc.arithmetic.operand(x.name).bits for x in (a, b) if x.by == "dequant"}
     if sum(ceil_div(x.extent, 64) * bits.get(x.name, 0) for x in (a, b)) > _DEQUANT_WORDS:
         a, b = (x._replace(looks_ahead=bits.get(x.name, 0) <= 8) for x in (a, b))
-    return StageLoads(
-        (a, b), tuple(_scale_loads(desc, m, n)), tuple(_microscale_loads(desc, tile, narrow_b))
-    )
+    scales, microscales = (*_scale_loads(desc, m, n),), (*_microscale_loads(desc, tile, narrow_b),)
+    of_scales = frozenset([load.by for load in microscales] + ["copy"] * bool(scales))
+    return StageLoads((a, b), scales, microscales, _routes(a.by, b.by, of_scales))
 
 
+@cache
+def _routes(of_a: str, of_b: str, of_scales: frozenset[str]) -> Routes:
+    taken = {"A": {of_a}, "B": {of_b}, "scales": of_scales}
+    return Routes(*(" and ".join(x for x in taken if by in taken[x]) for by in Routes._fields))
+
+
+@lru_cache(maxsize=1024)
 def _load(
     desc: GemmDesc, name: str, extent: int, run: int, depth: int, sharers: int, narrow: bool
 ) -> OperandLoad:
@@ -106,6 +119,7 @@ def _load(
     return load._replace(padded_bits=padded * arithmetic.pads(name), overlap=overlap)
 
 
+@lru_cache(maxsize=1024)
 def _with_edge(load: OperandLoad, segments: int) -> OperandLoad:
     """Small boxes along M or N, where TMA loads the operand by lines and they can save any."""
     lines = load.extent // segments

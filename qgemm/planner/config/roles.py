@@ -1,11 +1,12 @@
 """The warp roles that the architectures share, and how they divide the register file."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from qgemm.errors import PlanError
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.kernel import WARP, Role
-from qgemm.planner.config.loads import StageLoads
+from qgemm.planner.config.loads import Routes, StageLoads
 
 BESIDE_ACCUMULATOR = 26  # ptxas starts an accumulator at R24, and reserves two more
 COPIERS = ("gatherer", "fetcher")
@@ -27,16 +28,16 @@ def launch_registers(roles: Iterable[Role]) -> int:
     return _REGISTER_FILE // (WARP * sum(role.warps for role in roles)) // 8 * 8
 
 
-def leading_roles(loads: StageLoads, registers: int, loaders: int = 1) -> list[Draft]:
-    loaded = " and ".join(loads.names("tma"))
+def leading_roles(routes: Routes, registers: int, loaders: int = 1) -> list[Draft]:
+    loaded = routes.tma
     return [
         ("loader", loaders, registers, f"loads {loaded} by TMA" if loaded else "opens each stage"),
         ("scheduler", 1, registers, "finds the next tile and posts it to the other roles"),
     ]
 
 
-def helper_role(desc: GemmDesc, loads: StageLoads, warps: int, registers: int) -> Draft:
-    gathers, fetches = loads.names("gather"), loads.names("copy")
+def helper_role(desc: GemmDesc, routes: Routes, warps: int, registers: int) -> Draft:
+    gathers, fetches = routes.gather, routes.copy
     duties = {
         "loads A by index, with cp.async": gathers,
         "loads scales with cp.async": fetches,
@@ -46,34 +47,45 @@ def helper_role(desc: GemmDesc, loads: StageLoads, warps: int, registers: int) -
     return name, warps, registers, "; ".join(d for d, has in duties.items() if has) or "idle"
 
 
-def dequant_role(loads: StageLoads, registers: int) -> list[Draft]:
-    dequantized = " and ".join(loads.names("dequant"))
-    return [("widener", 4, registers, f"loads {dequantized}, and dequantises to 16 bits")] * bool(
-        dequantized
-    )
+def dequant_role(routes: Routes, registers: int) -> list[Draft]:
+    duty = f"loads {routes.dequant}, and dequantises to 16 bits"
+    return [("widener", 4, registers, duty)] if routes.dequant else []
 
 
 def register_roles(
     desc: GemmDesc, loads: StageLoads, warpgroups: int, held: int, duty: str
 ) -> tuple[Role, ...]:
     """For consumers that multiply, and hold `held` registers of sums and fragments."""
-    producer, dequant, consumer = _registers(loads, warpgroups, held)
+    registers = _registers(loads.routes, warpgroups, held)
     # A and B each get a loader warp, unless two warps are needed to copy scales.
     both_by_tma = all(load.by == "tma" for load in loads.operands)
     loaders = 2 if both_by_tma and loads.copied_lines <= _LINES_OF_ONE_COPIER else 1
+    return _roles(desc, loads.routes, loaders, warpgroups, registers, duty)
+
+
+@lru_cache(maxsize=256)
+def _roles(
+    desc: GemmDesc,
+    routes: Routes,
+    loaders: int,
+    warpgroups: int,
+    registers: tuple[int, int, int],
+    duty: str,
+) -> tuple[Role, ...]:
+    producer, dequant, consumer = registers
     return in_order(
         [
-            *leading_roles(loads, producer, loaders),
-            helper_role(desc, loads, 3 - loaders, producer),
-            *dequant_role(loads, dequant),
+            *leading_roles(routes, producer, loaders),
+            helper_role(desc, routes, 3 - loaders, producer),
+            *dequant_role(routes, dequant),
             ("consumer", 4 * warpgroups, consumer, duty),
         ]
     )
 
 
-def _registers(loads: StageLoads, warpgroups: int, held: int) -> tuple[int, int, int]:
+def _registers(routes: Routes, warpgroups: int, held: int) -> tuple[int, int, int]:
     """Of a producer, a dequantising and a consumer warpgroup; `setmaxnreg` acts on whole ones."""
-    dequantizes, gathers = loads.names("dequant"), loads.names("gather")
+    dequantizes, gathers = routes.dequant, routes.gather
     if warpgroups == 3:
         if gathers or dequantizes:
             raise PlanError(
@@ -83,7 +95,7 @@ def _registers(loads: StageLoads, warpgroups: int, held: int) -> tuple[int, int,
     if dequantizes:
         return (56, 104, 176) if gathers else (40, 120, 176)
     if gathers:
-        fetches_too = loads.names("copy") and held <= _FEW_SUMS
+        fetches_too = routes.copy and held <= _FEW_SUMS
         return (72, 0, 216) if fetches_too else (56, 0, 224)
-    roomy = held + BESIDE_ACCUMULATOR <= 232 or loads.names("copy")
+    roomy = held + BESIDE_ACCUMULATOR <= 232 or routes.copy
     return (40, 0, 232) if roomy else (24, 0, 240)

@@ -80,7 +80,7 @@ def transposing_bytes(n: int) -> int:
 
 def useful_stages(desc: GemmDesc, loads: StageLoads) -> int:
     """Threads that fetch B's MX or NVFP4 scales need L1 to keep a line for each column."""
-    if desc.arithmetic.swapped.b.scale_at != "registers" or "scales" in loads.names("tma"):
+    if desc.arithmetic.swapped.b.scale_at != "registers" or "scales" in loads.routes.tma:
         return MAX_STAGES
     return stages_beside_l1(loads)
 
