@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from qgemm import compat
 
@@ -49,11 +49,7 @@ def _example(node: Node) -> Any:
 def _is_causal(mask: Node, queries: int, keys: int) -> bool:
     if not (steps := _constant_steps(mask)):
         return False
-    values: dict[Node, Any] = {}
-    for node in steps:
-        arguments, keywords = (map_arg(x, values.__getitem__) for x in (node.args, node.kwargs))
-        values[node] = _call(node, arguments, keywords)
-    value = values[mask]
+    value = _evaluate(steps)
     if value.is_meta or type(value) is not Tensor:  # a model may be traced without its values
         return False
     causal = torch.ones(queries, keys, dtype=torch.bool, device=value.device).tril()
@@ -62,10 +58,13 @@ def _is_causal(mask: Node, queries: int, keys: int) -> bool:
     return bool((value == causal).all())
 
 
-def _call(node: Node, arguments: Any, keywords: Any) -> Any:
-    if isinstance(node.target, str):
-        return getattr(arguments[0], node.target)(*arguments[1:], **keywords)
-    return node.target(*arguments, **keywords)
+def _evaluate(steps: list[Node]) -> Tensor:
+    """As a graph of its own, which frees each step after its last use: masks can be large."""
+    graph, copies = Graph(), dict[Node, Node]()
+    for node in steps:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(copies[steps[-1]])
+    return Interpreter(torch.nn.Module(), graph=graph).run()
 
 
 def _constant_steps(mask: Node) -> list[Node]:
