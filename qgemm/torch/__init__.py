@@ -1,5 +1,6 @@
 """Layers and functions for training, made of qgemm products. See docs/pytorch.md."""
 
+from qgemm.torch import flops as _flops  # noqa: F401  (it registers formulas)
 from qgemm.torch.autograd import combine as _combine  # noqa: F401  (it registers a gradient)
 from qgemm.torch.backend.inductor import register as _register_backend
 from qgemm.torch.fp8_weights import quantize_once
