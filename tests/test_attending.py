@@ -7,6 +7,7 @@ from decoding_attention import CASES, assert_attends_as_torch, heads
 from harness import DEVICE, rand
 from training import assert_near, launches
 
+from qgemm.torch.attending import attend
 from qgemm.torch.backend.inductor import Backend
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="tests/gpu has the GPU's share")
@@ -15,6 +16,10 @@ pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="tests/gpu has the GPU'
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_it_gives_torchs_attention(case):
     assert_attends_as_torch(*case)
+
+
+def test_an_empty_batch_gives_an_empty_result():
+    assert attend(*heads(0, 13), 0.2).shape == (0, 8, 1, 32)
 
 
 def repeated(x, times=4):

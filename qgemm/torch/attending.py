@@ -48,11 +48,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -
     All are (batch, heads, tokens, head_dim), and q has one token.
     """
     batch, kv_heads, length, _ = k.shape
-    tensors = {"a": q.reshape(batch, kv_heads, -1, q.shape[-1]), "b": k.mT}
+    tensors = {"a": q[:, :, 0].unflatten(1, (kv_heads, -1)), "b": k.mT}
     if mask is not None:
         tensors["seen" if mask.dtype == torch.bool else "bias"] = mask[:, :, 0]
     if length * q.itemsize % ALIGNMENT:
         rows = logits_buffer(q, batch * q.shape[1], length)
-        tensors["out"] = rows.unflatten(0, (batch, kv_heads, -1))
+        tensors["out"] = rows.unflatten(0, tensors["a"].shape[:3])
     weights = product(_WEIGHTS, tensors | {"scale": scale})
-    return product(_PLAIN, {"a": weights, "b": v}).view(batch, -1, 1, v.shape[-1])
+    return product(_PLAIN, {"a": weights, "b": v}).view(*q.shape[:3], v.shape[-1])
