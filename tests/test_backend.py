@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICE
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from training import assert_near, launches
 
 from qgemm.testing.graph_fuzz import judge_program
@@ -125,34 +126,42 @@ def noting_causal_attention():
 
     def spying(graph, inputs):
         run = backend(graph, inputs)
-        nodes = graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
-        flags.extend(bool(node.kwargs.get("is_causal")) for node in nodes)
+        nodes = (node for x in graph.modules() for node in x.graph.nodes)
+        attentions = (node for node in nodes if node.target is F.scaled_dot_product_attention)
+        flags.extend(bool(node.kwargs.get("is_causal")) for node in attentions)
         return run
 
     return spying, flags
 
 
+CAUSAL = "causal", "method", "added", "beside vmap", "checkpointed"
+
+
 @pytest.mark.parametrize(
-    "mask", ["causal", "method", "added", "window", "finite", "written", "given", "dynamic"]
+    "mask", [*CAUSAL, "window", "finite", "written", "written data", "given", "dynamic"]
 )
 def test_only_a_constant_causal_mask_becomes_is_causal(mask):
     def attend(q, given):
         rows = torch.arange(q.shape[2])
         seen = given if mask == "given" else rows[:, None] >= rows
-        if mask == "written":
-            seen[3].fill_(True)
+        if mask.startswith("written"):
+            (seen if mask == "written" else seen.data)[3].fill_(True)
         seen = seen & (rows[:, None] < rows + 4) if mask == "window" else seen
         seen = seen.__and__(rows.__eq__(rows)) if mask == "method" else seen
+        q = torch.vmap(torch.sin)(q) if mask == "beside vmap" else q
         if mask in ("added", "finite"):
             seen = torch.zeros(9, 9).masked_fill(~seen, -torch.inf if mask == "added" else -2.0)
-        return F.scaled_dot_product_attention(q, q, q, seen.expand(2, 1, -1, -1), scale=0.3)
+        arguments = q, q, q, seen.expand(2, 1, -1, -1)
+        if mask == "checkpointed":
+            return checkpoint(F.scaled_dot_product_attention, *arguments, use_reentrant=False)
+        return F.scaled_dot_product_attention(*arguments, scale=0.3)
 
     spying, flags = noting_causal_attention()
     q, given = torch.randn(2, 3, 9, 8, requires_grad=True), torch.ones(9, 9).tril().bool()
     ours = torch.compile(attend, backend=spying, dynamic=mask == "dynamic", fullgraph=True)
     found = [(y := f(q, given), *torch.autograd.grad(y.square().sum(), q)) for f in (ours, attend)]
     torch.testing.assert_close(*found)
-    assert flags == [mask in ("causal", "method", "added")]
+    assert flags == [mask in CAUSAL]
 
 
 def test_a_mask_without_values_stays():
@@ -167,13 +176,13 @@ def test_a_mask_without_values_stays():
 
 def test_a_stock_decoder_attends_without_a_mask():
     pytest.importorskip("transformers")
-    from tiny_models import tiny_model
+    from tiny_models import tiny_model, training_step
 
-    model, ids = tiny_model("llama", num_hidden_layers=1), torch.arange(16).view(2, 8)
+    model = tiny_model("llama", num_hidden_layers=1)
     spying, flags = noting_causal_attention()
-    with torch.no_grad():
-        run = torch.compile(model, backend=spying, fullgraph=True)
-        torch.testing.assert_close(*(f(ids, use_cache=False).logits for f in (run, model)))
+    run = torch.compile(model, backend=spying)
+    unpadded = {"attention_mask": None, "use_cache": False}
+    assert_near(training_step(model, run, **unpadded), training_step(model, **unpadded), 2e-4)
     assert flags == [True]
 
 

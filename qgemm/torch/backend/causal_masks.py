@@ -4,6 +4,7 @@ Code that asks for `is_causal` eagerly often builds the mask while it is traced,
 then look at values. With a mask, torch's kernels skip nothing, and take over twice as long.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from qgemm import compat
 
@@ -27,10 +29,23 @@ _TORCHS_AND_PYTHONS = "torch", "_operator"
 
 def replace_causal_masks(module: GraphModule) -> int:
     """Returns how many attentions got `is_causal` in place of their mask."""
-    count, is_causal = 0, cache(_is_causal)
+    is_causal = cache(_is_causal)
+    count = _replace(module, {}, is_causal)
+    for node in module.graph.nodes:
+        if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
+            name, *arguments = node.args
+            body: Any = module.get_submodule(name.target)
+            passed = dict(zip(body.graph.find_nodes(op="placeholder"), arguments, strict=False))
+            count += _replace(body, passed, is_causal)
+    return count
+
+
+def _replace(module: GraphModule, passed: dict[Any, Any], is_causal: Callable[..., bool]) -> int:
+    """`passed` has what the enclosing graph gives a checkpointed one for each of its inputs."""
+    count = 0
     for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
-        mask = given.get("attn_mask")
+        mask = passed.get(given.get("attn_mask"), given.get("attn_mask"))
         if not isinstance(mask, Node) or given.get("is_causal"):
             continue
         sizes = [_example(given[name]).shape[-2] for name in ("query", "key")]
@@ -67,17 +82,29 @@ def _evaluate(steps: list[Node]) -> Tensor:
     return Interpreter(torch.nn.Module(), graph=graph).run()
 
 
+def _memory(node: Node) -> StorageWeakRef | Node:
+    try:
+        return StorageWeakRef(_example(node).untyped_storage())
+    except (AttributeError, NotImplementedError):  # a number, or a tensor such as `vmap`'s
+        return node
+
+
+def _written_memory(graph: Graph) -> set[StorageWeakRef | Node]:
+    """A write through `.data` leaves the tensor's own version as it was."""
+    tensors = (node for node in graph.nodes if isinstance(_example(node), Tensor))
+    return {_memory(node) for node in tensors if compat.version_of(_example(node))}
+
+
 def _constant_steps(mask: Node) -> list[Node]:
     """The nodes that make it, in order; none if it depends on an input or on anything unknown."""
-    found, pending = set[Node](), [mask]
+    found, pending, written = set[Node](), [mask], _written_memory(mask.graph)
     while pending:
         if (node := pending.pop()) in found:
             continue
         is_method = node.op == "call_method"
         name = node.target if is_method else getattr(node.target, "__name__", None)
         is_known = is_method or getattr(node.target, "__module__", None) in _TORCHS_AND_PYTHONS
-        written = isinstance(value := _example(node), Tensor) and compat.version_of(value)
-        if not is_known or name not in _NAMES or written:
+        if not is_known or name not in _NAMES or _memory(node) in written:
             return []
         found.add(node)
         pending += node.all_input_nodes
