@@ -5,8 +5,16 @@ from typing import Any
 
 from torch import sym_max
 from torch.compiler import is_dynamo_compiling
+from torch.jit import is_tracing
 
 from qgemm import compat
+from qgemm.errors import SpecError
+
+
+def _refuse_jit_trace() -> None:
+    """Its sizes are tensors, so every call's checks come here. It would miss the launch."""
+    if is_tracing():
+        raise SpecError("torch.jit.trace cannot record qgemm; use torch.export or torch.compile")
 
 
 def known(condition: Any) -> bool:
@@ -15,6 +23,7 @@ def known(condition: Any) -> bool:
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+    _refuse_jit_trace()
     return guard_or_false(condition)
 
 
@@ -24,6 +33,7 @@ def holds(condition: Any) -> bool:
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_true
 
+    _refuse_jit_trace()
     if not guard_or_true(condition):
         return False
     compat.check_at_run_time(condition)
