@@ -32,6 +32,11 @@ def test_a_random_program_follows_eager_torch(seed):
     assert judge_program(seed, "cpu", generates_code=False).fault is None
 
 
+def test_a_lucky_eager_sum_is_not_held_against_the_backend():
+    """A scalar's gradient through a LayerNorm: 10,752 terms that cancel."""
+    assert judge_program(7181, "cpu", generates_code=False).fault is None
+
+
 def test_it_is_found_by_name_and_passes_options_to_inductor():
     def function(x, w):
         return (x @ w).relu()

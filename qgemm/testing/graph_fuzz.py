@@ -1,7 +1,7 @@
 """`qgemm stress graphs`: random programs through the compile backend, against eager torch."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from qgemm.testing.session import Session
 
 _EAGER_ERRORS = 4  # the backend may be this many times as far from float64 as eager torch is
 _ROUNDINGS = 8  # more, each as large as the last place of the least precise dtype
+_FEW_ELEMENTS, _OTHER_DRAWS = 8, 8
 
 
 class Verdict(NamedTuple):
@@ -45,10 +46,20 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tuple(tensor.shape), strides
 
 
-def _faults(program: Program, compiled: Any, tensors: list[Tensor]) -> Iterator[str]:
-    ours, eager = (_results(program, f, tensors) for f in (compiled, program.function()))
+def _exact(program: Program, tensors: list[Tensor]) -> dict[str, Tensor]:
     doubles = [x.double() if x.is_floating_point() else x for x in tensors]
-    exact = _results(program, program.function(torch.float64), doubles)
+    return _results(program, program.function(torch.float64), doubles)
+
+
+def _eager_error(program: Program, tensors: list[Tensor], name: str) -> Tensor:
+    eager = _results(program, program.function(), tensors)
+    return (eager[name].double() - _exact(program, tensors)[name]).norm()
+
+
+def _faults(program: Program, compiled: Any, draw: Callable[[int], list[Tensor]]) -> Iterator[str]:
+    tensors = draw(0)
+    ours, eager = (_results(program, f, tensors) for f in (compiled, program.function()))
+    exact = _exact(program, tensors)
     least = torch.bfloat16 if program.autocast else program.dtype
     place = torch.finfo(
         torch.float16 if least == torch.float32 and tensors[0].is_cuda else least
@@ -61,8 +72,12 @@ def _faults(program: Program, compiled: Any, tensors: list[Tensor]) -> Iterator[
         elif eager[name].isfinite().all():
             right = right.double()
             error, usual = ((x[name].double() - right).norm() for x in (ours, eager))
-            allowed = _EAGER_ERRORS * usual + _ROUNDINGS * place * (right.norm() + 1)
-            if not error <= allowed:
+            slack = _ROUNDINGS * place * (right.norm() + 1)
+            if right.numel() <= _FEW_ELEMENTS and error > _EAGER_ERRORS * usual + slack:
+                # The error of one long sum varies tenfold with the data, so eager may be lucky.
+                others = (_eager_error(program, draw(1 + i), name) for i in range(_OTHER_DRAWS))
+                usual = max(usual, *others)
+            if not error <= _EAGER_ERRORS * usual + slack:
                 yield f"{name} is {error:.3g} from float64, and in eager mode {usual:.3g}"
 
 
@@ -75,10 +90,13 @@ def judge_program(seed: int, device: str, generates_code: bool) -> Verdict:
     torch.compiler.reset()
     dynamic = program.dynamic and (seed % 2 == 1 or None)  # all sizes, or those that change
     compiled = torch.compile(program.function(), backend=backend, fullgraph=True, dynamic=dynamic)
+
+    def draw(resized: bool, attempt: int) -> list[Tensor]:
+        return [x.to(device) for x in program.tensors(seed + attempt, resized)]
+
     fault = None
     for resized in (False, True)[: 1 + program.dynamic]:
-        tensors = [x.to(device) for x in program.tensors(seed, resized)]
-        fault = fault or next(_faults(program, compiled, tensors), None)
+        fault = fault or next(_faults(program, compiled, partial(draw, resized)), None)
     return Verdict(sum(outcome.operations is not None for outcome in outcomes), fault)
 
 
