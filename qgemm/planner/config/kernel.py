@@ -254,6 +254,11 @@ def work_fields(desc: GemmDesc, splits: bool) -> tuple[str, ...]:
     return ("batch", "row", "column", *group, *part)
 
 
+def needs_no_strips(desc: GemmDesc, tiling: TileConfig) -> bool:
+    """Whether a CTA's sums are only rounded, and are not added up within a cluster first."""
+    return desc.only_rounds and tiling.cluster_k == 1
+
+
 @dataclass(frozen=True)
 class KernelConfig:
     arch: str
@@ -355,8 +360,7 @@ class KernelConfig:
     @property
     def stores_transposed(self) -> bool:
         """Whether a swapped tile's sums go to the output buffers without becoming strips."""
-        is_whole = self.arch == "sm90" and self.swap_ab and self.cluster_k == 1
-        return is_whole and self.desc.only_rounds
+        return self.arch == "sm90" and self.swap_ab and needs_no_strips(self.desc, self.tiling)
 
     @property
     def paired(self) -> bool:

@@ -6,7 +6,13 @@ from qgemm.errors import PlanError
 from qgemm.lowering.problem import GemmDesc
 from qgemm.lowering.prologue import blocks_along_k
 from qgemm.planner.config.epi_staging import stagings
-from qgemm.planner.config.kernel import K_BLOCK_BYTES, LINE_BYTES, STRIP_ROWS, TileConfig
+from qgemm.planner.config.kernel import (
+    K_BLOCK_BYTES,
+    LINE_BYTES,
+    STRIP_ROWS,
+    TileConfig,
+    needs_no_strips,
+)
 from qgemm.planner.config.loads import StageLoads, line_depth
 from qgemm.planner.config.smem import ENOUGH_STAGES, MAX_STAGES
 from qgemm.planner.config.split_k import SUM_BYTES
@@ -60,9 +66,8 @@ def _is_too_deep(desc: GemmDesc, strips: int, depth: int) -> bool:
 def column_shares(desc: GemmDesc, tiling: TileConfig, warps: int) -> int:
     """One warp has all the rows of a short tile, and alone takes microseconds to finish them."""
     (m, n), outputs = tiling.tile, desc.program.outputs
-    is_direct = desc.only_rounds and tiling.cluster_k == 1
     spans_tile = any(x.k or (x.quantized and x.quantized.axis == 0) for x in outputs)
-    if m > STRIP_ROWS or is_direct or spans_tile or desc.program.keeps_rows:
+    if m > STRIP_ROWS or needs_no_strips(desc, tiling) or spans_tile or desc.program.keeps_rows:
         return 1
     least = _LEAST_REDUCED_SHARE if any(x.axis == 1 for x in outputs) else 1
     for shares in (8, 4, 2):
