@@ -111,10 +111,10 @@ def execute(spec: Spec, tensors: Mapping[str, Any], plan: Plan | None) -> Any:
         found = _Prepared(prepare_launch(call, plan), has_indices, (spec, plan))
         if key:
             _launches.keep(key, found)
-        changes = any(function.changing_defaults for function in functions_of(spec))
-        shortcut = found.launch.shortcut(tensors, lambda items: fingerprint(spec, items, []))
-        if shortcut and not changes:
-            _shortcuts.keep(shapes, (shortcut, found))
+        if not any(function.changing_defaults for function in functions_of(spec)):
+            shortcut = found.launch.shortcut(tensors, lambda items: fingerprint(spec, items, []))
+            if shortcut:
+                _shortcuts.keep(shapes, (shortcut, found))
     return found.launch(tensors)
 
 

@@ -7,7 +7,6 @@ pass only scales them. The idea is Liger Kernel's. Gradients stay in fp32 until 
 
 import math
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -55,10 +54,11 @@ class _WeightedLoss(torch.autograd.Function):
         ctx.save_for_backward(*gradients)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         if not is_traced(gradients):
-            rehearse = partial(
-                _scaled, ctx, map(stand_in, gradients), stand_in(losses.new_empty(()))
+            compile_ahead(
+                (_scaled, weight.shape, x.dtype, *needs),
+                x,
+                lambda: _scaled(ctx, map(stand_in, gradients), stand_in(losses.new_empty(()))),
             )
-            compile_ahead((_scaled, weight.shape, x.dtype, *needs), x, rehearse)
         return torch.where(share == 0, 0, losses * share).sum()
 
     @staticmethod

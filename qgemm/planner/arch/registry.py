@@ -43,7 +43,8 @@ def configure(desc: GemmDesc, tiling: TileConfig, target: Target) -> KernelConfi
     if arch.column_shares > 1:
         with suppress(PlanError):  # their buffers may leave no room for a pinned number of stages
             return complete(desc, tiling, target, arch)
-    return complete(desc, tiling, target, arch._replace(column_shares=1))
+        arch = arch._replace(column_shares=1)
+    return complete(desc, tiling, target, arch)
 
 
 def variants(config: KernelConfig, target: Target) -> Iterator[KernelConfig]:

@@ -97,15 +97,15 @@ def _written_memory(graph: Graph) -> set[StorageWeakRef | Node]:
 
 def _constant_steps(mask: Node) -> list[Node]:
     """The nodes that make it, in order; none if it depends on an input or on anything unknown."""
-    found, pending, written = set[Node](), [mask], _written_memory(mask.graph)
+    found, pending = set[Node](), [mask]
     while pending:
         if (node := pending.pop()) in found:
             continue
         is_method = node.op == "call_method"
         name = node.target if is_method else getattr(node.target, "__name__", None)
         is_known = is_method or getattr(node.target, "__module__", None) in _TORCHS_AND_PYTHONS
-        if not is_known or name not in _NAMES or _memory(node) in written:
+        if not is_known or name not in _NAMES:
             return []
         found.add(node)
         pending += node.all_input_nodes
-    return sorted(found)
+    return sorted(found) if _written_memory(mask.graph).isdisjoint(map(_memory, found)) else []
