@@ -33,6 +33,12 @@ CASES = {
         "h100",
         ["k32.f32.e4m3.e4m3"],
     ),
+    "int4 by many rows of fp8": (
+        INT4,
+        CODES | {"a": meta(SIZE, SIZE, dtype=torch.float8_e4m3fn)},
+        "h100",
+        ["m64n128k32.f32.e4m3.e4m3"],
+    ),
     "a table in registers": (
         Spec(b_dtype="u2", b_prologue=two_bit),
         TWO_BIT | {"a": meta(16, SIZE), "levels": meta(4)},

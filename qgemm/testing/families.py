@@ -117,13 +117,15 @@ _TEMPLATES = {
     "decode/bf16-by-mxfp4-ragged-m": _of(**_MXFP4_WEIGHT, varlen="m"),
 }
 # One of the products above, a tile, and the CTAs of a cluster that share its K.
-_FEW_ROWS = {
+_TILED_PRODUCTS = {
     "cluster-k/small-sums": ("decode/bf16", (8, 64), 8),
     "cluster-k/sums-in-stages": ("mode/batched", (128, 128), 3),
     "cluster-k/multicast": ("decode/bf16", (128, 64), 2),
     "cluster-k/reductions": ("epilogue/reductions", (48, 128), 4),
     "cluster-k/fp8-blocks-masked": ("decode/fp8-blocks-masked", (24, 128), 2),
     "cluster-k/bf16-by-mxfp4": ("format/bf16-by-mxfp4", (8, 128), 4),
+    "halves/fp8-by-int4": ("prologue/fp8-by-int4", (224, 128), 1),
+    "halves/int8-by-int4": ("prologue/int8-by-int4", (224, 128), 1),
     "half-strip/gather": ("mode/gather-ragged-m", (24, 64), 1),
     "half-strip/scatter": ("mode/scatter", (8, 128), 1),
     "half-strip/swiglu-halves": ("epilogue/swiglu-halves", (40, 128), 1),
@@ -225,7 +227,7 @@ def _kinds_of_plan(target: str) -> Iterator[Subject]:
         (plain, "plan/cluster-{}x{}".format(*cluster), {"cluster": cluster, "split_k": 1})
         for cluster in ((2, 2), (4, 1), (1, 8), (4, 2))
     ]
-    for name, (product, tile, cluster_k) in _FEW_ROWS.items():
+    for name, (product, tile, cluster_k) in _TILED_PRODUCTS.items():
         base = _subject(product, _TEMPLATES[product], target)
         pins = {"tile": tile, "cluster_k": cluster_k, "split_k": cluster_k}
         pins |= {"swap_ab": tile[0] % 64 != 0, "cluster": (1 + name.endswith("multicast"), 1)}

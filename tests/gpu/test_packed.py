@@ -69,6 +69,24 @@ def test_activations_of_eight_bits(kind, scale, dtype):
     check(Spec(a_scale=scale), {"a": a, "a_scale": a_scale}, weight(kind, N, K), slack=2)
 
 
+@pytest.mark.own_backend
+@pytest.mark.parametrize(
+    ("scale", "dtype", "pins"),
+    [
+        ("1x128", "e4m3", {"tile": (256, 128)}),
+        ("channel", "e4m3", {"tile": (176, 64), "cluster": (1, 2)}),
+        ("1x128", "int8", {"tile": (192, 128), "split_k": 2}),
+        ("channel", "int8", {"tile": (256, 128), "cluster": (2, 1)}),
+    ],
+    ids=str,
+)
+def test_tall_tiles_multiply_eight_bits_in_halves(scale, dtype, pins):
+    for m in (70, 650):  # the last tile ends in its first half, or in its second
+        a, a_scale = qgemm.quantize(rand(m, K), scale, dtype)
+        tensors = {"a": a, "a_scale": a_scale}
+        check(Spec(a_scale=scale), tensors, weight("int4", N, K), slack=2, **pins)
+
+
 @pytest.mark.runtime
 @pytest.mark.parametrize("format", ["int4", "uint4", "int8", "nf4", "mxfp4", "nvfp4"])
 def test_packing_gives_the_cpus_bits(format):

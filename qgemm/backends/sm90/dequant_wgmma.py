@@ -17,7 +17,7 @@ from qgemm.backends.common.smem import uniform
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.wgmma import MmaTile, descriptor, multiply_fragments, settled
 from qgemm.planner.arch.sm90 import WGMMA_ROWS
-from qgemm.planner.config.kernel import BLOCK_DEPTH, K_BLOCKS, STRIP_ROWS
+from qgemm.planner.config.kernel import BLOCK_DEPTH, K_BLOCKS, LINE_BYTES, STRIP_ROWS
 
 Fragments = list[list[Any]]  # four words for each block along K
 
@@ -115,6 +115,6 @@ class ByteWgmma:
     def decode(self, stage: Any) -> Fragments:
         return [settled(self._codes.fragment(stage, block)) for block in range(K_BLOCKS)]
 
-    def issue(self, sums: Accumulator, stage: Any, fragments: Fragments) -> None:
-        columns = _columns(self._context, stage)
+    def issue(self, sums: Accumulator, stage: Any, fragments: Fragments, first_column: int = 0) -> None:
+        columns = _columns(self._context, stage) + (first_column * LINE_BYTES >> 4)
         multiply_fragments(self._context, sums, 0, 0, fragments, columns, overwrite=True)

@@ -10,6 +10,7 @@ from qgemm.backends.sm90.mainloop import (
     DequantMainloop,
     PipelinedDequantMainloop,
     PromotingMainloop,
+    TallByteMainloop,
     TransposingMainloop,
     WarpDequantMainloop,
 )
@@ -17,8 +18,10 @@ from qgemm.planner.config.kernel import KernelConfig
 
 
 def _mainloop(config: KernelConfig) -> MainloopType:
+    if config.desc.arithmetic.decodes_to_bytes:
+        return TallByteMainloop if config.mma_columns < config.tile[0] else ByteMainloop
     if config.desc.arithmetic.promotes:
-        return ByteMainloop if config.desc.arithmetic.decodes_to_bytes else PromotingMainloop
+        return PromotingMainloop
     if config.desc.transposed_operand:
         return TransposingMainloop
     if config.uses_warp_mma:

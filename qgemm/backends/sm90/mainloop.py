@@ -195,8 +195,34 @@ class PromotingMainloop(_WgmmaMainloop):
         self.context.stages.release(stage)
 
 
+class TallByteMainloop(PromotingMainloop):
+    """The same for 4-bit weights by many rows of an 8-bit A, whose halves share each decoding."""
+
+    def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
+        context, whole, state = self.context, self.whole, self.state
+        wgmma, half = ByteWgmma(context, whole, work), context.config.mma_columns
+        totals = Accumulator(1, whole.columns, Float32).filled()
+        sums = Accumulator(1, half, sum_type(context.desc))
+        for _ in loop(0, work.k_tiles(context.arguments)):
+            context.stages.wait_until_full(state)
+            stage = state.index.value
+            fragments = wgmma.decode(stage)
+            wgmma.issue(sums, stage, fragments)
+            wgmma.look_ahead()
+            factors = StageScales(context, stage, self.first_column, wgmma.scales())
+            warpgroup.wait_group(0)
+            totals.promote(0, 0, sums.get(0), factors.at)
+            wgmma.issue(sums, stage, fragments, first_column=half)
+            warpgroup.wait_group(0)
+            totals.promote(0, half, sums.get(0), factors.at)
+            self._release(stage)
+            state.advance()
+        issued()
+        return totals
+
+
 class ByteMainloop(PromotingMainloop):
-    """The same for 4-bit weights by an 8-bit A. A strip is decoded while the last is multiplied."""
+    """The same for fewer rows. A strip is decoded while the last is multiplied."""
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
         context, whole, stages, state = self.context, self.whole, self.context.stages, self.state

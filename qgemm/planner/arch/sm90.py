@@ -50,6 +50,7 @@ _PINNABLE_CLUSTERS = (*CLUSTERS, (4, 2), (2, 4), (8, 1), (1, 8))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _FRAGMENT_ADDRESSES = 8  # registers, with those that put a fragment's words in order
 _TALLEST_ALONE = 128  # rows of a swapped tile that one warpgroup transposes and multiplies
+_TALLEST_WHOLE = 160  # rows of 8-bit A by 4-bit weights, whose sums and totals both fit in registers
 
 
 def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
@@ -117,21 +118,27 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
         raise PlanError(
             f"reducing or quantising down columns needs whole strips of {STRIP_ROWS} rows"
         )
-    if m % STRIP_ROWS and m > 32 and arithmetic.a.staged.integer:
-        raise PlanError("past 32 rows, WGMMA takes int8 only in multiples of 16")
     narrow, parts = arithmetic.dequantizes("b"), n // (warps * STRIP_ROWS)
+    in_halves = arithmetic.decodes_to_bytes and m > _TALLEST_WHOLE and parts == 1
+    mma_columns = m // 2 if in_halves else m
+    step = 16 if mma_columns > 32 and arithmetic.a.staged.integer else 8
+    if mma_columns % step:
+        rule = "past 32 rows, WGMMA takes int8 only in multiples of 16"
+        halves = f"past {_TALLEST_WHOLE} rows, this product needs a multiple of {2 * step}"
+        raise PlanError(halves if in_halves else rule)
     depth = swapped_depth(desc, tiling, parts)
     tile, layers = (m, n, depth), depth // line_depth(desc)
     loads = plan_loads(desc, tile, tiling.cluster, narrow_b=narrow)
     fragments = narrow * (parts * depth // 4 + 16) + 2 * fetched_blocks(desc, parts, depth)
-    held = (parts + arithmetic.promotes) * m // 2 + fragments
+    fragments *= not in_halves  # those of one stage alone fit below R24
+    held = (parts * m + arithmetic.promotes * mma_columns) // 2 + fragments
     duty = "dequantises B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
     roles = register_roles(desc, loads, 2, held, duty)
-    _check_registers(tiling, roles, max(held, ceil_div(m, warps * STRIP_ROWS) * n // 2), m)
+    _check_registers(tiling, roles, max(held, ceil_div(m, warps * STRIP_ROWS) * n // 2), mma_columns)
     reads = n // WGMMA_ROWS * (WGMMA_ROWS + m) * LINE_BYTES * layers
     releases, shares = stage_releases(tiling, loads, warps), column_shares(desc, tiling, warps)
     return ArchConfig(
-        tile, loads, roles, warps, held, m, reads, ("consumer",), releases,
+        tile, loads, roles, warps, held, mma_columns, reads, ("consumer",), releases,
         useful_stages=useful_stages(desc, loads),
         transposing_bytes=transposing_bytes(n),
         column_shares=shares,
