@@ -17,14 +17,17 @@ from qgemm.torch.products import product
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="tests/gpu has the GPU's share")
 
 
-def rounded(x, axis):
-    return qgemm.dequantize(*qgemm.quantize(x, "1x128", "e4m3", axis), "1x128", axis=axis)
+def rounded(x, axis, kind="1x128"):
+    return qgemm.dequantize(*qgemm.quantize(x, kind, "e4m3", axis), kind, axis=axis)
 
 
-def test_a_weights_gradient_takes_blocks_of_128_tokens():
-    layer, x, d_y = qt.Linear(24, 16, fp8=True), torch.randn(300, 24), torch.randn(300, 16)
-    layer(x).backward(d_y)
-    assert_near({"w": layer.weight.grad}, {"w": rounded(d_y, 0).T @ rounded(x, 0)}, 1e-6)
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_a_weights_gradient_takes_the_input_in_square_blocks(by_columns):
+    x, d_y, b = torch.randn(300, 200), torch.randn(300, 16), torch.randn(200, 16)
+    b = (b.mT.contiguous().mT if by_columns else b).requires_grad_()
+    (d_b,) = torch.autograd.grad(product(Spec(), {"a": x, "b": b}, fp8=True), b, d_y)
+    assert_near({"b": d_b}, {"b": rounded(x, 0, "128x128").T @ rounded(d_y, 0)}, 1e-6)
+    assert d_b.stride() == b.stride()
 
 
 def test_each_experts_blocks_start_at_its_first_token():

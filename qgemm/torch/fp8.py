@@ -1,6 +1,7 @@
 """The FP8 recipe of the modules, after DeepSeek-V3's.
 
 Activations and gradients are in blocks of 128 along each product's K, and weights in 128x128.
+So is the input, where it is multiplied for a dense weight's gradient.
 """
 
 from typing import Any

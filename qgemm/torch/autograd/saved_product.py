@@ -131,10 +131,14 @@ class SavedProduct:
         return self.matmul(spec, tensors, plan, self._fp8)  # which a second derivative can follow
 
     def multiply_for_b(self, spec: Spec, tensors: dict[str, Any]) -> Any:
-        """The same for b's gradient, whose operands are both activations."""
-        if self._fp8 and not torch.is_grad_enabled():
+        """The same for b's gradient, the product of the input and the accumulator's gradient."""
+        if not self._fp8 or torch.is_grad_enabled():
+            return self.matmul(spec, tensors)
+        if spec.varlen:
             return self._in_fp8(spec, tensors, ACTIVATIONS)
-        return self.matmul(spec, tensors)
+        # Transposed, it has the input as its b, in square blocks, which promote fastest.
+        transposed = variant(spec, out_layout="row" if spec.out_layout == "col" else "col")
+        return self._in_fp8(transposed, {"a": tensors["b"].mT, "b": tensors["a"].mT}, WEIGHTS).mT
 
     def _in_fp8(self, spec: Spec, tensors: dict[str, Any], b_scale: str) -> Any:
         if "a_scale" in tensors:  # and so a no longer shows the product's dtype
