@@ -1,13 +1,13 @@
 """Fits the cost model's constants to the output of `sweep.py`. It needs no GPU.
 
 Usage: python benchmarks/fit.py SWEEP.jsonl...
-Paste the result into `Constants` in qgemm/planner/cost/constants.py.
+Paste the result into `Constants` in qgemm/planner/cost/constants.py, and run `fit_correction.py`.
 """
 
+import fileinput
 import json
 import sys
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +47,12 @@ def read_case(line: str) -> Case:
     return Case(row["case"], plan, configs, np.array(row["us"]))
 
 
+def read_cases(paths: list[str]) -> list[Case]:
+    """A path may end in `.gz`."""
+    with fileinput.input(paths, openhook=fileinput.hook_compressed, encoding="utf-8") as lines:
+        return list(map(read_case, lines))
+
+
 class Sweep:
     """The measured plans of all cases, end to end. Cases of one kind share a forecast."""
 
@@ -71,7 +77,15 @@ class Sweep:
 
     def predict(self, constants: Constants) -> Array:
         forecasts = [
-            forecast(x.problem.desc, features, work, x.target, x.target.sms, constants=constants)
+            forecast(
+                x.problem.desc,
+                features,
+                work,
+                x.target,
+                x.target.sms,
+                constants=constants,
+                corrected=False,
+            )
             for x, features, work in self._kinds
         ]
         return np.concatenate([made.us[:, 0] for made in forecasts])
@@ -106,8 +120,7 @@ def fit(sweep: Sweep) -> Constants:
 
 
 def main() -> None:
-    lines = [line for path in sys.argv[1:] for line in Path(path).read_text().splitlines()]
-    sweep = Sweep(list(map(read_case, lines)))
+    sweep = Sweep(read_cases(sys.argv[1:]))
     constants = fit(sweep)
     predictions = np.split(sweep.predict(constants), sweep.starts[1:])
     for case, predicted in zip(sweep.cases, predictions, strict=True):

@@ -8,57 +8,44 @@ benchmark. `unseen` gives others, to judge the planner by: keep them out of the 
 import argparse
 import json
 import multiprocessing
-import random
 import statistics
-from collections.abc import Iterator
+import zlib
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
+from random_cases import COUNTS, random_cases
 
 import qgemm
-from qgemm.bench.cases import BenchCase, Contender, Tensors, operands
+from qgemm.bench.cases import BenchCase, Contender, Tensors
 from qgemm.bench.families import FAMILIES, select_cases
 from qgemm.bench.timing import input_sets, relative_error
 from qgemm.planner.plan import candidates
 from qgemm.runtime.cache import binary_for
-from qgemm.tuning.timing import capture, replay_us
+from qgemm.tuning.timing import capture
 
-RANDOM_CASES = 40
 NEIGHBOURS = 2  # on each side
+GRAPH_US, NEAR = 700, 1.3
 
 
-def random_sizes(rng: random.Random, is_short: bool) -> tuple[int, int, int]:
-    """Short products take an H100 less than about 60 us."""
-    while True:
-        m = round(2 ** rng.uniform(2, 13.3))
-        n, k = (x * round(2 ** rng.uniform(8.5, 14) / x) for x in rng.choices((8, 64, 128), k=2))
-        if (2 * m * n * k < 35e9 and 2 * k * (m + n) < 150e6) == is_short:
-            return m, n, k
+def plans_of(spec: qgemm.Spec, tensors: Tensors, best: int, target: str | None) -> list[qgemm.Plan]:
+    """The planner's choice, the best others by its model, and twice as many from further down.
 
+    Those are drawn by a hash of their kernel, so that cases share what they compile.
+    """
+    chosen = qgemm.plan(spec, tensors, target)
+    ranked = candidates(chosen, 40 * best)
+    near = [x for x in ranked[best:] if x.estimate.us < NEAR * ranked[0].estimate.us]
 
-def random_cases(family: str) -> Iterator[BenchCase]:
-    rng = random.Random(f"{family} sizes")
-    for number in range(RANDOM_CASES):
-        m, n, k = random_sizes(rng, is_short=number % 2 == 0)
-        make, peers = partial(operands, [], m, n, k), {"torch": lambda t: t["a"] @ t["b"]}
-        yield BenchCase(f"{family}.{m}x{n}x{k}", 2 * m * n * k, make, qgemm.Spec(), peers)
+    def lateness(plan: qgemm.Plan) -> float:
+        luck = zlib.crc32(str(plan.config.tiling).encode()) / 2**32
+        return luck + (plan.estimate.us / ranked[0].estimate.us - 1) / (NEAR - 1)
 
-
-def plans_of(case: BenchCase, best: int) -> list[qgemm.Plan]:
-    """The planner's choice, the best others by its model, and then the best of each other kind."""
-    assert case.spec is not None
-    chosen = qgemm.plan(case.spec, case.select(case.make()))
-    others = [plan for plan in candidates(chosen, 12 * best) if plan != chosen]
-    kinds: dict[object, qgemm.Plan] = {}
-    for plan in others:
-        tiling = plan.config.tiling
-        kinds.setdefault((tiling.layout, tiling.cluster, tiling.splits, tiling.cluster_k), plan)
-    near = [x for x in kinds.values() if x.estimate.us < 1.25 * chosen.estimate.us]
-    return list(dict.fromkeys([chosen, *others[:best], *near]))[: 1 + best * 3 // 2]
+    return list(dict.fromkeys([chosen, *ranked[:best], *sorted(near, key=lateness)[: 2 * best]]))
 
 
 def time_shuffled(
@@ -68,7 +55,13 @@ def time_shuffled(
     is corrected by how slow its neighbours were."""
     graphs = list(capture(contenders, calls).values())
     order = np.concatenate([np.random.permutation(len(graphs)) for _ in range(rounds + 1)])
-    times = np.array([replay_us(graphs[i]) for i in order])[len(graphs) :] / len(calls)
+    events = [torch.cuda.Event(enable_timing=True) for _ in order]
+    for index, event in zip(order, events, strict=True):  # with no wait, so the host adds nothing
+        graphs[index].replay()
+        event.record()
+    torch.cuda.synchronize()
+    ms = [start.elapsed_time(end) for start, end in pairwise(events[len(graphs) - 1 :])]
+    times = np.array(ms) * 1e3 / len(calls)
     turns = np.argsort(order[len(graphs) :]).reshape(len(graphs), rounds)
     corrected, slowness = times, np.empty_like(times)
     for _ in range(3):
@@ -79,8 +72,7 @@ def time_shuffled(
 
 
 def time_plans(case: BenchCase, plans: list[qgemm.Plan], rounds: int) -> list[float]:
-    """Each plan's microseconds, and last torch's."""
-    calls, peer = input_sets(case), case.peers["torch"]
+    calls = input_sets(case)[: max(round(GRAPH_US / plans[0].predicted_us), 2)]
     expected = case.run(calls[0]).clone()
     contenders: dict[str, Contender] = {
         str(i): partial(case.run, plan=p) for i, p in enumerate(plans)
@@ -88,8 +80,7 @@ def time_plans(case: BenchCase, plans: list[qgemm.Plan], rounds: int) -> list[fl
     for plan, contender in zip(plans, contenders.values(), strict=True):
         if not relative_error(contender(calls[0]), expected) < 3e-3:
             raise SystemExit(f"{case.name}: {plan!r} gives another result")
-    peer(calls[0])
-    return list(time_shuffled(contenders | {"torch": peer}, calls, rounds).values())
+    return list(time_shuffled(contenders, calls, rounds).values())
 
 
 def sweep(cases: list[BenchCase], output: Path, best: int, rounds: int) -> None:
@@ -97,19 +88,21 @@ def sweep(cases: list[BenchCase], output: Path, best: int, rounds: int) -> None:
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         build, plans = cache(partial(pool.submit, binary_for)), []
         for case in cases:
-            plans.append([(plan, build(plan.config)) for plan in plans_of(case, best)])
+            assert case.spec is not None
+            found = plans_of(case.spec, case.select(case.make()), best, None)
+            plans.append([(plan, build(plan.config)) for plan in found])
         for case, building in zip(cases, plans, strict=True):
             group = [plan for plan, binary in building if binary.result()]
-            *times, by_torch = time_plans(case, group, rounds)
+            times = time_plans(case, group, rounds)
             torch.cuda.empty_cache()
             tilings = [plan.config.tiling for plan in group]
             row = {"case": case.name, "plan": group[0].to_json(), "tilings": tilings}
             with output.open("a") as file:
-                print(json.dumps(row | {"us": times, "torch": by_torch}), file=file)
+                print(json.dumps(row | {"us": times}), file=file)
             print(
                 f"{case.name}: {tilings[0]} takes {times[0]:.1f} us (predicted "
                 f"{group[0].predicted_us:.1f}); {tilings[times.index(min(times))]} takes "
-                f"{min(times):.1f}, and torch {by_torch:.1f}",
+                f"{min(times):.1f}",
                 flush=True,
             )
             regrets.append(times[0] / min(times) - 1)
@@ -127,7 +120,7 @@ def main() -> None:
     parser.add_argument("--best", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
-    FAMILIES.update({name: partial(random_cases, name) for name in ("random", "unseen")})
+    FAMILIES.update({name: partial(random_cases, name) for name in COUNTS})
     sweep(select_cases(options.names), options.output, options.best, options.rounds)
 
 

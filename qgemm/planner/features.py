@@ -1,7 +1,7 @@
 """What the cost model needs of each config: counts of lines, bytes and issue slots."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class CostFeatures(NamedTuple):
     cluster_n: Array
     cluster_k: Array
     pingpong_groups: Array
+    swap_ab: Array
     overlaps: Array  # whether the tensor cores go on without the consumers
     splits: Array
     reduce_groups: Array  # that each add up their own rows of a split tile
@@ -68,9 +69,8 @@ class CostFeatures(NamedTuple):
         rows = [in_order(_loading(x) | _multiplying(x) | _finishing(x)) for x in configs]
         return CostFeatures(*np.array(rows, float).T.copy()[:, :, None])
 
-    def in_parts(self, rows: int) -> Iterator["CostFeatures"]:
-        for start in range(0, len(self.stages), rows):
-            yield CostFeatures(*(column[start : start + rows] for column in self))
+    def take(self, rows: slice) -> "CostFeatures":
+        return CostFeatures(*(column[rows] for column in self))
 
 
 def _loading(config: KernelConfig) -> dict[str, float]:
@@ -117,6 +117,7 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
     transposes = config.swap_ab and not config.stores_transposed
     return {
         "pingpong_groups": config.pingpong_groups,
+        "swap_ab": config.swap_ab,
         "overlaps": bool(config.tmem) and not (arithmetic.promotes or in_registers),
         "splits": config.splits,
         "reduce_groups": config.reduce_groups,

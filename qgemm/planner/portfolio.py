@@ -16,7 +16,7 @@ from qgemm.planner.features import Array
 from qgemm.planner.pins import Pins
 from qgemm.planner.search import Candidates, Needs, legal_candidates, needs, usable_sms, workload
 from qgemm.planner.target import Target
-from qgemm.values import round_up
+from qgemm.values import ceil_div, round_up
 
 MAX_KERNELS = 24
 # The token counts to serve: any at all, but powers of two are the commonest.
@@ -83,9 +83,13 @@ def _portfolio(
 ) -> Candidates:
     pool, sms = legal_candidates(desc, target, pins, needs), usable_sms(target, pins)
     work, weights = _sizes_to_serve(desc, fixed)
-    parts = pool.features.in_parts(_CONFIGS_AT_ONCE)
-    us = [forecast(desc, part, work, target, sms, None, pins.split_k).us for part in parts]
-    times = np.log(np.concatenate(us))
+    times, parts = (
+        np.empty((len(pool.configs), len(weights))),
+        ceil_div(len(pool.configs), _CONFIGS_AT_ONCE),
+    )
+    for first in range(parts):  # each samples the whole pool, so few of it are near its fastest
+        part = pool.features.take(slice(first, None, parts))
+        times[first::parts] = np.log(forecast(desc, part, work, target, sms, None, pins.split_k).us)
     regret = times - times.min(axis=0)
     rows = _cover((regret + 10 * regret**2) * weights, kernel_budget(desc))
     return Candidates.of([pool.configs[row] for row in rows])

@@ -30,6 +30,7 @@ from qgemm.values import round_up
 _MULTICAST_SIDE = 48  # a narrower tile gains nothing from multicast
 _WIDE_MULTICAST_TILE = 128 * 80  # only up to this size does L2 cost more than four CTAs' idle SMs
 _USUAL_SIDE = 128
+_SECTOR_BYTES = 32
 _MAX_UNROLLED_OPERATIONS = 2**14  # about five seconds of compiling
 _CLUSTER_SPLIT_TILE, _CLUSTER_SPLIT_SUMS = 128 * 160, 128 * 448  # of a part, and of all but one
 _FEW_TILES = 2.5  # for each SM, in one group: with more, the largest group needs no splitting
@@ -50,11 +51,12 @@ def usable_sms(target: Target, pins: Pins) -> int:
     return min(pins.max_sms or target.sms, target.sms)
 
 
-def _straddles(problem: Problem) -> bool:
-    """Whether K-major rows, taken to be compact, start in the middle of L2's lines."""
+def _straddles(problem: Problem) -> int:
+    """1 if K-major rows, taken to be compact, start within L2's lines, and 2 if within sectors."""
     a, b = problem.desc.storages[:2]
     k_major = a.order == "row" or b.order == "col"
-    return k_major and problem.k * problem.desc.arithmetic.staged_bits % (8 * LINE_BYTES) != 0
+    bits = problem.k * problem.desc.arithmetic.staged_bits
+    return k_major * sum(bits % (8 * nbytes) != 0 for nbytes in (LINE_BYTES, _SECTOR_BYTES))
 
 
 def workload(problem: Problem) -> Workload:

@@ -6,6 +6,7 @@ import inspect
 import io
 import re
 import runpy
+import sys
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -125,9 +126,9 @@ def _commands():
     yield "scripts", dict.fromkeys(scripts, "script")
     for name, path in scripts.items():
         if "ArgumentParser" in path.read_text():
-            yield from _flags(
-                name, _parser_of(partial(runpy.run_path, str(path), None, "__main__"))
-            )
+            with mock.patch("sys.path", [str(path.parent), *sys.path]):  # as Python runs a script
+                parser = _parser_of(partial(runpy.run_path, str(path), None, "__main__"))
+            yield from _flags(name, parser)
 
 
 def surface():

@@ -115,6 +115,8 @@ class ByteWgmma:
     def decode(self, stage: Any) -> Fragments:
         return [settled(self._codes.fragment(stage, block)) for block in range(K_BLOCKS)]
 
-    def issue(self, sums: Accumulator, stage: Any, fragments: Fragments, first_column: int = 0) -> None:
+    def issue(
+        self, sums: Accumulator, stage: Any, fragments: Fragments, first_column: int = 0
+    ) -> None:
         columns = _columns(self._context, stage) + (first_column * LINE_BYTES >> 4)
         multiply_fragments(self._context, sums, 0, 0, fragments, columns, overwrite=True)

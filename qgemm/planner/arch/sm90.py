@@ -50,7 +50,9 @@ _PINNABLE_CLUSTERS = (*CLUSTERS, (4, 2), (2, 4), (8, 1), (1, 8))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _FRAGMENT_ADDRESSES = 8  # registers, with those that put a fragment's words in order
 _TALLEST_ALONE = 128  # rows of a swapped tile that one warpgroup transposes and multiplies
-_TALLEST_WHOLE = 160  # rows of 8-bit A by 4-bit weights, whose sums and totals both fit in registers
+_TALLEST_WHOLE = (
+    160  # rows of 8-bit A by 4-bit weights, whose sums and totals both fit in registers
+)
 
 
 def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
@@ -134,7 +136,9 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     held = (parts * m + arithmetic.promotes * mma_columns) // 2 + fragments
     duty = "dequantises B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
     roles = register_roles(desc, loads, 2, held, duty)
-    _check_registers(tiling, roles, max(held, ceil_div(m, warps * STRIP_ROWS) * n // 2), mma_columns)
+    _check_registers(
+        tiling, roles, max(held, ceil_div(m, warps * STRIP_ROWS) * n // 2), mma_columns
+    )
     reads = n // WGMMA_ROWS * (WGMMA_ROWS + m) * LINE_BYTES * layers
     releases, shares = stage_releases(tiling, loads, warps), column_shares(desc, tiling, warps)
     return ArchConfig(

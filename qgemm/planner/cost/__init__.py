@@ -9,6 +9,7 @@ from qgemm.frontend.storage import Copy
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.kernel import LINE_BYTES
 from qgemm.planner.cost.constants import CONSTANTS, FITTED, Constants
+from qgemm.planner.cost.correction import NEAR, inputs, is_corrected, network
 from qgemm.planner.cost.cycles import fetch_cycles, soft_maximum, stage_cycles, tile_cycles
 from qgemm.planner.cost.grid import Grid, Workload
 from qgemm.planner.cost.schedule import STREAMS, cluster_sum_cycles, schedule
@@ -41,6 +42,7 @@ def forecast(
     swizzle: int | None = None,
     split_k: int | str | None = None,
     constants: Constants = CONSTANTS,
+    corrected: bool = True,
 ) -> Forecast:
     grid, c = Grid(desc, features, work, target, sms, swizzle), constants
     t, rate = grid.at_edge(features), tensor_rate(desc, target)
@@ -91,6 +93,9 @@ def forecast(
     stage_us = waves * grid.k_tiles / target.cycles_per_us
     epilogue_us = waves * times.epilogue / t.pingpong_groups / target.cycles_per_us
     limits = (*(cycles * stage_us for cycles in per_stage), epilogue_us, hbm_us)
+    if corrected and is_corrected(desc, work, target, sms):
+        near = us < NEAR * us.min(axis=0)
+        us[near] *= network().factor(inputs(features, grid, work, us, parts, limits, near))
     return Forecast(us, grid.tiles, grid.clusters, grid.band, parts, l2_bytes, hbm_bytes, limits)
 
 

@@ -28,7 +28,7 @@ class TileTimes(NamedTuple):
     period: Array  # from one tile's start to the next's
 
 
-def fetch_cycles(desc: GemmDesc, t: CostFeatures, c: Constants, straddles: bool) -> Array:
+def fetch_cycles(desc: GemmDesc, t: CostFeatures, c: Constants, straddles: int) -> Array:
     """For one SM to ask for one stage."""
     cycles = t.fetched_lines * c.load_line_cycles * (1 + straddles * c.straddling_line_cost)
     return cycles + desc.gathers_by_copy * t.tile_m * c.gather_line_cycles

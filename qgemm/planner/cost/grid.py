@@ -22,7 +22,7 @@ class Workload(NamedTuple):
     n: Any
     k: Any
     batches: int
-    straddles: bool
+    straddles: int  # of L2's lines and sectors, how many kinds the operands' rows start within
     expected_rows: int | None = None
 
 
@@ -40,7 +40,7 @@ class Grid:
     ) -> None:
         self._desc, self._n = desc, work.n
         self.cluster = t.cluster_m * t.cluster_n * t.cluster_k
-        self._span_m, self._span_n = span_m, span_n = t.tile_m * t.cluster_m, t.tile_n * t.cluster_n
+        self.span_m, self.span_n = span_m, span_n = t.tile_m * t.cluster_m, t.tile_n * t.cluster_n
         usable = target.sms * _SMS_IN_CLUSTERS[self.cluster.astype(int)] // FITTED.sms
         self.clusters = np.maximum(np.minimum(sms, usable) // self.cluster, 1)  # that run at once
 
@@ -60,13 +60,13 @@ class Grid:
         band = np.rint(np.sqrt(self.clusters * span_n / span_m)) if swizzle is None else swizzle
         self.band = np.maximum(np.minimum(band, np.ceil(self._down)), 1)
         self.wave = np.minimum(self.tiles, self.clusters)
-        self._a_readers = np.clip(self.wave / self.band, 1, np.maximum(across, 1))
-        self._b_readers = np.clip(self.wave / self._a_readers, 1, np.maximum(self._down, 1))
-        self.most_readers = np.maximum(self._a_readers, self._b_readers)  # of one line, at one time
+        self.a_readers = np.clip(self.wave / self.band, 1, np.maximum(across, 1))
+        self.b_readers = np.clip(self.wave / self.a_readers, 1, np.maximum(self._down, 1))
+        self.most_readers = np.maximum(self.a_readers, self.b_readers)  # of one line, at one time
 
     def at_edge(self, t: CostFeatures) -> CostFeatures:
         """Rows past the edge are not loaded. In one wave, only a grid without whole tiles gains."""
-        desc, covered = self._desc, self._down * self._span_m
+        desc, covered = self._desc, self._down * self.span_m
         last = np.clip(self.rows - covered + t.tile_m, 0, t.tile_m)
         gains = (
             t.tile_m / np.where(covered, covered, np.inf)
@@ -88,14 +88,14 @@ class Grid:
         into so many groups, and the requests of a group for one line merge."""
         a, b = (
             groups * (1 - (1 - 1 / groups) ** readers) / readers
-            for readers in (self._a_readers, self._b_readers)
+            for readers in (self.a_readers, self.b_readers)
         )
         return a * t.a_bytes / t.cluster_n + b * t.b_bytes / t.cluster_m
 
     def hbm_bytes(self, target: Target) -> Array:
         """Each band reads B and each wave reads its band of A, unless L2 still has them."""
         desc, rows, n = self._desc, self.rows, self._n
-        band_rows, wave_columns = self.band * self._span_m, self.clusters * self._span_n / self.band
+        band_rows, wave_columns = self.band * self.span_m, self.clusters * self.span_n / self.band
         a_line, b_line = (self.depth * operand.bits / 8 for operand in desc.arithmetic.operands)
         kept = target.l2_bytes / 2  # each of L2's two halves holds its own copy
         share = 0.5 if desc.symmetric else 1.0

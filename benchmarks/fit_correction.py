@@ -1,0 +1,151 @@
+"""Trains the cost model's correction on the `random` cases of `sweep.py`. It needs no GPU.
+
+Usage: python benchmarks/fit_correction.py SWEEP.jsonl...
+It rewrites qgemm/planner/cost/correction.json, and judges that by the sweeps' other cases.
+Run it again after any change to the model.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from fit import Case, read_cases
+from torch import Tensor, nn
+
+from qgemm.planner.cost import correction, forecast
+from qgemm.planner.cost.correction import ACTIVATION_STEPS, NEAR, WEIGHT_STEPS, Network
+from qgemm.planner.cost.grid import Grid
+from qgemm.planner.features import Array, CostFeatures
+from qgemm.planner.pins import Pins
+from qgemm.planner.search import legal_candidates, needs, workload
+
+WIDTHS, TEACHERS = (64, 32), 12
+ABSOLUTE_WEIGHT = 0.3  # the order of a case's plans matters more than their common scale
+INPUT_NOISE, OUTLIER = 0.04, 0.015
+
+
+def described(
+    case: Case, t: CostFeatures, within: float = np.inf
+) -> tuple[Array, dict[str, Array]]:
+    """The model's own times and the network's inputs, for configs within a factor of the best."""
+    desc, work, target = case.plan.problem.desc, workload(case.plan.problem), case.plan.target
+    made = forecast(desc, t, work, target, target.sms, corrected=False)
+    grid = Grid(desc, t, work, target, target.sms, None)
+    near = made.us < within * made.us.min()
+    return made.us[near], correction.inputs(t, grid, work, made.us, made.parts, made.limits, near)
+
+
+def encoded(network: Network, inputs: dict[str, Array]) -> Tensor:
+    return torch.from_numpy(network.encoded(inputs) / ACTIVATION_STEPS)
+
+
+def trained(
+    sizes: list[int], loss: Callable[[nn.Module], Tensor], steps: int, decay: float
+) -> nn.Sequential:
+    """Its output counts tenths of the factor's logarithm."""
+    layers = [x for pair in pairwise([*sizes, 1]) for x in (nn.Linear(*pair), nn.ReLU())]
+    model = nn.Sequential(*layers[:-1])
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=decay)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.015, total_steps=steps)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+        schedule.step()
+    return model
+
+
+def teacher(x: Tensor, misses: Tensor, nearness: Tensor) -> nn.Module:
+    """Each has a row for every case. Plans count by how near the best they are."""
+
+    def loss(model: nn.Module) -> Tensor:
+        rows = torch.randint(len(x), (128,))
+        noisy, near = x[rows] + INPUT_NOISE * torch.randn_like(x[rows]), nearness[rows]
+        error = model(noisy)[..., 0] / 10 - misses[rows]
+        common = (error * near).sum(1, True) / near.sum(1, True)
+        error = error - (1 - ABSOLUTE_WEIGHT) * common
+        return (torch.hypot(error, torch.tensor(OUTLIER)) * near).sum() / near.sum()
+
+    return trained([x.shape[-1], *WIDTHS], loss, 3000, 0.15)
+
+
+def student(x: Tensor, teachers: list[nn.Module]) -> nn.Sequential:
+    """Where the teachers disagree, it expects a plan to be slow, or the planner would pick it."""
+    with torch.no_grad():
+        spread, mean = torch.std_mean(torch.stack([model(x) for model in teachers]), 0)
+    target = mean + spread / 2
+
+    def loss(model: nn.Module) -> Tensor:
+        rows = torch.randint(len(x), (512,))
+        return nn.functional.smooth_l1_loss(model(x[rows]), target[rows], beta=0.1)
+
+    return trained([x.shape[-1], *WIDTHS], loss, 50_000, 0.01)
+
+
+def untimed(network: Network, case: Case) -> Tensor:
+    problem, target = case.plan.problem, case.plan.target
+    pool = legal_candidates(problem.desc, target, Pins(), needs(problem, target, Pins()))
+    return encoded(network, described(case, pool.features, 1.15 * NEAR)[1])
+
+
+def fit(cases: list[Case]) -> Network:
+    torch.manual_seed(0)
+    times, inputs = zip(*(described(x, CostFeatures.of(x.configs)) for x in cases), strict=True)
+    ranges = {
+        name: (min(float(x[name].min()) for x in inputs), max(float(x[name].max()) for x in inputs))
+        for name in inputs[0]
+    }
+    network = Network({name: (round(a, 3), round(b, 3)) for name, (a, b) in ranges.items()}, [])
+    columns = (
+        [encoded(network, x) for x in inputs],
+        [torch.from_numpy(np.log(x.us / us)) for x, us in zip(cases, times, strict=True)],
+        [torch.from_numpy((x.us.min() / x.us) ** 4) for x in cases],
+    )
+    padded = [nn.utils.rnn.pad_sequence(column, batch_first=True).float() for column in columns]
+    teachers = [teacher(*padded) for _ in range(TEACHERS)]
+    model = student(torch.cat([untimed(network, case) for case in cases]), teachers)
+    for layer in model[::2]:
+        weights, biases = (
+            layer.weight.T * WEIGHT_STEPS,
+            layer.bias * WEIGHT_STEPS * ACTIVATION_STEPS,
+        )
+        network.layers.append((weights.detach().round().numpy(), biases.detach().round().numpy()))
+    return network
+
+
+def judge(network: Network, label: str, cases: list[Case]) -> None:
+    regrets = []
+    for case in cases:
+        us, inputs = described(case, CostFeatures.of(case.configs))
+        choices = us.argmin(), (us * network.factor(inputs)).argmin()
+        regrets.append(case.us[list(choices)] / case.us.min() - 1)
+    (before, after), (worst_before, worst) = np.mean(regrets, 0), np.max(regrets, 0)
+    print(
+        f"{len(cases)} {label}: the fastest plan by the model is {after:.1%} off the best, at "
+        f"worst {worst:.1%}; uncorrected {before:.1%} and {worst_before:.1%}"
+    )
+
+
+def is_corrected(case: Case) -> bool:
+    problem, target = case.plan.problem, case.plan.target
+    return correction.is_corrected(problem.desc, workload(problem), target, target.sms)
+
+
+def main() -> None:
+    cases = list(filter(is_corrected, read_cases(sys.argv[1:])))
+    fitted = [case for case in cases if case.name.startswith("random.")]
+    network = fit(fitted)
+    layers = [[x.astype(int).tolist() for x in layer] for layer in network.layers]
+    stored = json.dumps({"ranges": network.ranges, "layers": layers}, separators=(",", ":"))
+    Path(correction.__file__).with_suffix(".json").write_text(stored + "\n")
+    judge(network, "cases of the fit", fitted)
+    if others := [case for case in cases if not case.name.startswith("random.")]:
+        judge(network, "other cases", others)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Seeded products that are not in the benchmark. Their tensors are views, so they cost nothing."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from qgemm import PackedWeight, Spec
+from qgemm.bench import cases
+from qgemm.bench.cases import BenchCase, Tensors
+from qgemm.frontend.packed.product import unpacked
+
+COUNTS = {
+    "random": {"bf16": 520, "int4": 70, "mxfp4": 60, "fp8": 80, "dgrad": 12, "wgrad": 12},
+    "unseen": {"bf16": 40},
+}
+_SHORT_US, _LONGEST_US = 60, 700
+_POOL_ELEMENTS, _ALIGNMENT = 2**30, 1024
+
+
+@cache
+def _pool(dtype: torch.dtype, holds_scales: bool) -> Tensor:
+    count = _POOL_ELEMENTS >> 4 * holds_scales
+    if holds_scales:  # near 1, as floats or as the exponents of MX
+        ones = torch.ones(count, device=cases.DEVICE)
+        return (127 * ones).to(torch.uint8).view(dtype) if dtype.itemsize == 1 else ones.to(dtype)
+    if dtype == torch.uint8:
+        return torch.randint(256, (count,), dtype=dtype, device=cases.DEVICE)
+    return cases.random_narrow(dtype, count) if dtype.itemsize == 1 else cases.randn(count)
+
+
+def _views(like: Tensors, turns: Iterator[int]) -> Tensors:
+    """Each turn takes the next stretch of the pools, and the operands start half a pool apart."""
+    turn, found = next(turns), {}
+    for name, x in like.items():
+        pool, extent = _pool(x.dtype, name not in ("a", "b")), x.untyped_storage().nbytes()
+        step = -(-extent // x.itemsize // _ALIGNMENT) * _ALIGNMENT
+        places = len(pool) // step
+        start = (turn + (name == "b") * places // 2) % places * step
+        found[name] = pool.as_strided(x.shape, x.stride(), start)
+    return found
+
+
+def _meta(rows: int, columns: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.empty(rows, columns, dtype=dtype, device="meta")
+
+
+def product_of(kind: str, m: int, n: int, k: int) -> tuple[Spec, Tensors]:
+    if kind in ("int4", "mxfp4"):
+        weight = PackedWeight.quantize(_meta(n, k), kind)
+        spec, tensors = unpacked(Spec(), {"a": _meta(m, k), "b": weight})
+        return spec, dict(tensors)
+    if kind == "fp8":
+        a, b = (_meta(rows, k, torch.float8_e4m3fn) for rows in (m, n))
+        scales = {
+            "a_scale": _meta(k // 128, m, torch.float32).mT,
+            "b_scale": _meta(n // 128, k // 128, torch.float32).mT,
+        }
+        return Spec(a_scale="1x128", b_scale="128x128"), {"a": a, "b": b.mT} | scales
+    if kind == "wgrad":
+        return Spec(), {"a": _meta(m, k).mT, "b": _meta(m, n)}
+    return Spec(), {"a": _meta(m, k), "b": _meta(k, n) if kind == "dgrad" else _meta(n, k).mT}
+
+
+def _sizes(rng: random.Random, kind: str, is_short: bool) -> tuple[int, int, int]:
+    """Short products take an H100 less than about 60 us."""
+    steps = (8, 64, 64, 128, 128, 256, 512, 512) if kind == "bf16" else (128, 256, 512)
+    while True:
+        m = round(2 ** rng.triangular(0, 14, 9))
+        n, k = (
+            x * max(round(2 ** rng.triangular(7, 15, 12) / x), 1) for x in rng.choices(steps, k=2)
+        )
+        us = max(2 * m * n * k / 6e8, 2 * k * (m + n) / 2.5e6)
+        if (us < _SHORT_US) == is_short and us < _LONGEST_US and (m > 500 or "grad" not in kind):
+            return m, n, k
+
+
+def random_cases(family: str) -> Iterator[BenchCase]:
+    """`random` is for the fit, and two thirds short. `unseen` is to judge it, and half short."""
+    for kind, count in COUNTS[family].items():
+        rng = random.Random(f"{family} {kind}")
+        for number in range(count):
+            m, n, k = _sizes(rng, kind, is_short=number % (2 if family == "unseen" else 3) > 0)
+            spec, like = product_of(kind, m, n, k)
+            make = partial(_views, like, itertools.count())
+            peers = {"torch": cases.by_matmul} if len(like) == 2 else {}
+            name = f"{family}.{kind}.{m}x{n}x{k}"
+            yield BenchCase(name, 2 * m * n * k, make, spec, dict(peers), streams_weights=True)

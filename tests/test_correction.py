@@ -1,0 +1,69 @@
+"""The cost model's learned correction."""
+
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import meta
+
+import qgemm
+from qgemm import Spec
+from qgemm.planner.cost import forecast
+from qgemm.planner.cost.correction import ACTIVATION_STEPS, WEIGHT_STEPS, network
+from qgemm.planner.features import CostFeatures
+from qgemm.planner.search import workload
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+def times(plan, configs, corrected, target=None):
+    target, features = target or plan.target, CostFeatures.of(configs)
+    given = plan.problem.desc, features, workload(plan.problem), target, plan.max_sms
+    return forecast(*given, corrected=corrected).us[:, 0]
+
+
+def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    cases = import_module("fit").read_cases(sorted(BENCHMARKS.glob("sweeps/*")))
+    unseen = [case for case in cases if not case.name.startswith("random.")]
+    before, after = (
+        np.mean([x.us[times(x.plan, x.configs, on).argmin()] / x.us.min() for x in unseen]) - 1
+        for on in (False, True)
+    )
+    assert len(unseen) > 100 and after < min(0.02, 0.8 * before)
+
+
+def test_no_sum_of_the_network_can_be_rounded():
+    largest = np.full(len(network().ranges), float(ACTIVATION_STEPS))
+    for weights, biases in network().layers:
+        assert (weights % 1 == 0).all() and (biases % 1 == 0).all()
+        largest = largest @ np.abs(weights) + np.abs(biases)
+        assert largest.max() < 2**24
+        largest = np.ceil(largest / WEIGHT_STEPS)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "pins", "corrected"),
+    [
+        ({}, {}, True),
+        ({}, {"max_sms": 100}, False),
+        ({}, {"target": "b200"}, False),
+        ({"a": meta(3, 600, 4096), "b": meta(3, 4096, 1536)}, {}, False),
+        ({"a": meta(600, 0), "b": meta(0, 1536)}, {}, False),
+        ({"b": meta(1536, 4096, dtype=torch.int8).mT}, {}, False),
+    ],
+)
+def test_it_applies_only_to_products_like_those_that_were_timed(tensors, pins, corrected):
+    plan = qgemm.plan(Spec(), {"a": meta(600, 4096), "b": meta(1536, 4096).mT} | tensors, **pins)
+    assert (times(plan, [plan.config], False)[0] != plan.estimate.us) == corrected
+    pcie = replace(plan.target, sms=114)
+    assert times(plan, [plan.config], True, pcie) == times(plan, [plan.config], False, pcie)
+
+
+@pytest.mark.parametrize(("k", "straddles"), [(4096, 0), (4096 + 16, 1), (4096 + 8, 2)])
+def test_rows_straddle_lines_and_then_sectors(k, straddles):
+    plan = qgemm.plan(Spec(), {"a": meta(600, k), "b": meta(1536, k).mT})
+    assert workload(plan.problem).straddles == straddles
