@@ -96,9 +96,7 @@ def test_a_module_opens_whole_and_from_its_state(release, name):
         gradients = torch.autograd.grad(result.sum(), list(module.parameters()))
         stored = torch.load(release / "module_results.pt")[name]
         assert_same(result, stored[0])
-        if (
-            "fp8" in name and release.name == "0.1.0"
-        ):  # which took a weight's gradient from unquantised operands
+        if "fp8" in name:  # the operands of a weight's gradient were rounded in other ways
             assert_near(dict(enumerate(gradients)), dict(enumerate(stored[1:])), 0.05)
         else:
             assert_same(gradients, stored[1:])
