@@ -77,18 +77,10 @@ class Sweep:
 
     def predict(self, constants: Constants) -> Array:
         forecasts = [
-            forecast(
-                x.problem.desc,
-                features,
-                work,
-                x.target,
-                x.target.sms,
-                constants=constants,
-                corrected=False,
-            )
+            forecast(x.problem.desc, features, work, x.target, x.target.sms, constants=constants)
             for x, features, work in self._kinds
         ]
-        return np.concatenate([made.us[:, 0] for made in forecasts])
+        return np.concatenate([made.modelled_us[:, 0] for made in forecasts])
 
     def by_case(self, reduction: np.ufunc, values: Array) -> Array:
         return np.repeat(reduction.reduceat(values, self.starts), self._counts)

@@ -33,10 +33,11 @@ def described(
 ) -> tuple[Array, dict[str, Array]]:
     """The model's own times and the network's inputs, for configs within a factor of the best."""
     desc, work, target = case.plan.problem.desc, workload(case.plan.problem), case.plan.target
-    made = forecast(desc, t, work, target, target.sms, corrected=False)
+    made = forecast(desc, t, work, target, target.sms)
     grid = Grid(desc, t, work, target, target.sms, None)
-    near = made.us < within * made.us.min()
-    return made.us[near], correction.inputs(t, grid, work, made.us, made.parts, made.limits, near)
+    us = made.modelled_us
+    near = us < within * us.min()
+    return us[near], correction.inputs(t, grid, work, us, made.parts, made.limits, near)
 
 
 def encoded(network: Network, inputs: dict[str, Array]) -> Tensor:

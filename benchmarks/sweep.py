@@ -32,12 +32,12 @@ NEIGHBOURS = 2  # on each side
 GRAPH_US, NEAR = 700, 1.3
 
 
-def plans_of(spec: qgemm.Spec, tensors: Tensors, best: int, target: str | None) -> list[qgemm.Plan]:
+def plans_of(spec: qgemm.Spec, tensors: Tensors, best: int) -> list[qgemm.Plan]:
     """The planner's choice, the best others by its model, and twice as many from further down.
 
     Those are drawn by a hash of their kernel, so that cases share what they compile.
     """
-    chosen = qgemm.plan(spec, tensors, target)
+    chosen = qgemm.plan(spec, tensors)
     ranked = candidates(chosen, 40 * best)
     near = [x for x in ranked[best:] if x.estimate.us < NEAR * ranked[0].estimate.us]
 
@@ -71,7 +71,8 @@ def time_shuffled(
     return dict(zip(contenders, np.median(corrected[turns], axis=1).tolist(), strict=True))
 
 
-def time_plans(case: BenchCase, plans: list[qgemm.Plan], rounds: int) -> list[float]:
+def time_plans(case: BenchCase, plans: list[qgemm.Plan], rounds: int) -> dict[str, float]:
+    """Each plan's microseconds, and torch's if it has the product."""
     calls = input_sets(case)[: max(round(GRAPH_US / plans[0].predicted_us), 2)]
     expected = case.run(calls[0]).clone()
     contenders: dict[str, Contender] = {
@@ -80,7 +81,10 @@ def time_plans(case: BenchCase, plans: list[qgemm.Plan], rounds: int) -> list[fl
     for plan, contender in zip(plans, contenders.values(), strict=True):
         if not relative_error(contender(calls[0]), expected) < 3e-3:
             raise SystemExit(f"{case.name}: {plan!r} gives another result")
-    return list(time_shuffled(contenders, calls, rounds).values())
+    if peer := case.peers.get("torch"):
+        peer(calls[0])
+        contenders["torch"] = peer
+    return time_shuffled(contenders, calls, rounds)
 
 
 def sweep(cases: list[BenchCase], output: Path, best: int, rounds: int) -> None:
@@ -89,20 +93,21 @@ def sweep(cases: list[BenchCase], output: Path, best: int, rounds: int) -> None:
         build, plans = cache(partial(pool.submit, binary_for)), []
         for case in cases:
             assert case.spec is not None
-            found = plans_of(case.spec, case.select(case.make()), best, None)
+            found = plans_of(case.spec, case.select(case.make()), best)
             plans.append([(plan, build(plan.config)) for plan in found])
         for case, building in zip(cases, plans, strict=True):
             group = [plan for plan, binary in building if binary.result()]
-            times = time_plans(case, group, rounds)
+            timed = time_plans(case, group, rounds)
+            by_torch, times = timed.pop("torch", None), list(timed.values())
             torch.cuda.empty_cache()
             tilings = [plan.config.tiling for plan in group]
             row = {"case": case.name, "plan": group[0].to_json(), "tilings": tilings}
             with output.open("a") as file:
-                print(json.dumps(row | {"us": times}), file=file)
+                print(json.dumps(row | {"us": times, "torch": by_torch}), file=file)
             print(
                 f"{case.name}: {tilings[0]} takes {times[0]:.1f} us (predicted "
                 f"{group[0].predicted_us:.1f}); {tilings[times.index(min(times))]} takes "
-                f"{min(times):.1f}",
+                f"{min(times):.1f}" + (f", and torch {by_torch:.1f}" if by_torch else ""),
                 flush=True,
             )
             regrets.append(times[0] / min(times) - 1)

@@ -2,11 +2,13 @@
 
 import difflib
 import numbers
-from collections.abc import Hashable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -50,3 +52,14 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     """The end of an error message about a name that may be misspelt."""
     close = difflib.get_close_matches(str(name), list(known), n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def on_new_stack_chunk(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function of many small calls. CPython maps and unmaps a chunk of its stack for each
+    call that crosses the end of the last. A large frame starts a chunk that has room to spare."""
+
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        return function(*arguments, **keywords)
+
+    call.__code__ = call.__code__.replace(co_stacksize=4096)
+    return wraps(function)(call)

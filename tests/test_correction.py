@@ -22,7 +22,8 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 def times(plan, configs, corrected, target=None):
     target, features = target or plan.target, CostFeatures.of(configs)
     given = plan.problem.desc, features, workload(plan.problem), target, plan.max_sms
-    return forecast(*given, corrected=corrected).us[:, 0]
+    made = forecast(*given)
+    return (made.us if corrected else made.modelled_us)[:, 0]
 
 
 def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(monkeypatch):
@@ -49,6 +50,9 @@ def test_no_sum_of_the_network_can_be_rounded():
     ("tensors", "pins", "corrected"),
     [
         ({}, {}, True),
+        ({"bias": meta(1536)}, {}, True),
+        ({"c": meta(600, 1536)}, {}, False),
+        ({"b": meta(4096, 1536)}, {}, False),
         ({}, {"max_sms": 100}, False),
         ({}, {"target": "b200"}, False),
         ({"a": meta(3, 600, 4096), "b": meta(3, 4096, 1536)}, {}, False),
@@ -58,7 +62,8 @@ def test_no_sum_of_the_network_can_be_rounded():
 )
 def test_it_applies_only_to_products_like_those_that_were_timed(tensors, pins, corrected):
     plan = qgemm.plan(Spec(), {"a": meta(600, 4096), "b": meta(1536, 4096).mT} | tensors, **pins)
-    assert (times(plan, [plan.config], False)[0] != plan.estimate.us) == corrected
+    assert (plan.estimate.modelled_us != plan.estimate.us) == corrected
+    assert ("correction" in plan.explain()) == corrected
     pcie = replace(plan.target, sms=114)
     assert times(plan, [plan.config], True, pcie) == times(plan, [plan.config], False, pcie)
 

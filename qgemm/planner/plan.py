@@ -39,6 +39,7 @@ class Estimate(NamedTuple):
     l2_bytes: float
     hbm_bytes: float
     limits: tuple[float, ...]
+    modelled_us: float = 0  # without the learned correction; 0.1.0's pickles lack it
 
     @property
     def waves(self) -> float:
@@ -224,6 +225,7 @@ def _plans(
     def plan(row: int) -> Plan:
         estimate = Estimate(
             us=made.us.item(row),
+            modelled_us=made.modelled_us.item(row),
             tiles=int(made.tiles.item(row)),
             clusters=int(made.clusters.item(row)),
             swizzle=int(made.swizzle.item(row)),

@@ -25,7 +25,7 @@ from qgemm.planner.cost.grid import Workload
 from qgemm.planner.features import CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.target import Target
-from qgemm.values import round_up
+from qgemm.values import on_new_stack_chunk, round_up
 
 _MULTICAST_SIDE = 48  # a narrower tile gains nothing from multicast
 _WIDE_MULTICAST_TILE = 128 * 80  # only up to this size does L2 cost more than four CTAs' idle SMs
@@ -190,6 +190,7 @@ def _suits_cluster_split(tiling: TileConfig, depth: int) -> bool:
 
 
 @lru_cache(maxsize=256)
+@on_new_stack_chunk
 def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Candidates:
     """Every config that honours the pins."""
     legal: list[KernelConfig] = []

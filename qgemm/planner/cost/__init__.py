@@ -24,6 +24,7 @@ class Forecast(NamedTuple):
     """A row for each config, and a column for each alternative size."""
 
     us: Array
+    modelled_us: Array  # without the correction
     tiles: Array  # of a cluster's size
     clusters: Array  # that run at once
     swizzle: Array
@@ -42,7 +43,6 @@ def forecast(
     swizzle: int | None = None,
     split_k: int | str | None = None,
     constants: Constants = CONSTANTS,
-    corrected: bool = True,
 ) -> Forecast:
     grid, c = Grid(desc, features, work, target, sms, swizzle), constants
     t, rate = grid.at_edge(features), tensor_rate(desc, target)
@@ -93,10 +93,13 @@ def forecast(
     stage_us = waves * grid.k_tiles / target.cycles_per_us
     epilogue_us = waves * times.epilogue / t.pingpong_groups / target.cycles_per_us
     limits = (*(cycles * stage_us for cycles in per_stage), epilogue_us, hbm_us)
-    if corrected and is_corrected(desc, work, target, sms):
-        near = us < NEAR * us.min(axis=0)
+    modelled_us = us
+    if is_corrected(desc, work, target, sms):
+        us, near = us.copy(), us < NEAR * us.min(axis=0)
         us[near] *= network().factor(inputs(features, grid, work, us, parts, limits, near))
-    return Forecast(us, grid.tiles, grid.clusters, grid.band, parts, l2_bytes, hbm_bytes, limits)
+    return Forecast(
+        us, modelled_us, grid.tiles, grid.clusters, grid.band, parts, l2_bytes, hbm_bytes, limits
+    )
 
 
 def _launch_us(t: CostFeatures, c: Constants, grid: Grid, fill: Array, waves: Array) -> Array:

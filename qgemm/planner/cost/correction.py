@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qgemm.lowering.problem import GemmDesc
+from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kernel import LINE_BYTES
 from qgemm.planner.cost.constants import FITTED
 from qgemm.planner.cost.cycles import BOUNDS
@@ -21,8 +22,12 @@ from qgemm.planner.cost.grid import Grid, Workload
 from qgemm.planner.cost.schedule import STREAMS
 from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.target import Target
+from qgemm.values import ceil_div
 
 ACTIVATION_STEPS, WEIGHT_STEPS = 64, 128  # in one unit
+_OUTPUT_STEPS = ACTIVATION_STEPS * WEIGHT_STEPS
+_BLOCK = 64  # rows of one product: for more, a BLAS wakes threads, which stall beside the compilers
+_LIGHT_CYCLES = 8  # for each element of an epilogue, such as a bias; beside more, it chose worse
 NEAR = 1.35  # times the fastest by the model: a slower config is not worth correcting
 _FACTORS = 0.8, 1.5  # the least and the greatest
 
@@ -32,8 +37,12 @@ def is_corrected(desc: GemmDesc, work: Workload, target: Target, sms: int) -> bo
     arithmetic = desc.arithmetic
     is_plain = arithmetic.staged_bits == 16 and not any(map(arithmetic.dequantizes, "ab"))
     is_dense = work.batches == 1 and not (desc.varlen or desc.gather or desc.symmetric)
+    is_linear = (desc.storage["a"].order, desc.storage["b"].order) == ("row", "col")
+    is_light = footprint(desc.program).cycles <= _LIGHT_CYCLES and len(desc.program.outputs) == 1
+    is_light &= all(x.op != "tile" for x in desc.program.arguments.values())
     is_sxm = target.arch == FITTED.arch and sms == target.sms == FITTED.sms
-    return is_plain and is_dense and is_sxm and all(np.all(x) for x in (work.m, work.n, work.k))
+    has_work = all(np.all(x) for x in (work.m, work.n, work.k))
+    return is_plain and is_dense and is_linear and is_light and is_sxm and has_work
 
 
 def inputs(
@@ -94,13 +103,16 @@ class Network(NamedTuple):
 
     def factor(self, given: Mapping[str, Array]) -> Array:
         """Of the true time over the model's."""
-        x = self.encoded(given)
+        encoded = self.encoded(given)
+        count, width = encoded.shape
+        x = np.zeros((ceil_div(count, _BLOCK), _BLOCK, width), np.float32)
+        x.reshape(-1, width)[:count] = encoded
         for weights, biases in self.layers[:-1]:
             x = x @ (weights / WEIGHT_STEPS)
             x += biases / WEIGHT_STEPS
             np.rint(np.maximum(x, 0, out=x), out=x)
         weights, biases = self.layers[-1]
-        tenths = (x @ weights + biases)[:, 0].astype(float) / (ACTIVATION_STEPS * WEIGHT_STEPS)
+        tenths = (x @ weights + biases).ravel()[:count].astype(float) / _OUTPUT_STEPS
         return np.asarray(np.exp(tenths / 10).clip(*_FACTORS))
 
 

@@ -199,9 +199,11 @@ def _forecast(plan: Plan) -> list[str]:
         (name, f"{us:.1f} us") for name, us in zip(BOUNDS, estimate.limits, strict=True) if us
     ]
     parts = f"{estimate.us:.1f} us for the kernel, and {plan.copies_us:.1f} us for copies"
+    corrected = f"the model gives {estimate.modelled_us:.1f} us, before its learned correction"
     return [
         f"{plan.predicted_us:.1f} us, bound by {plan.bound}",
         *[parts] * bool(plan.problem.copies),
+        *[corrected] * (estimate.us != estimate.modelled_us),
         f"on {target.sms} SMs at {target.cycles_per_us:.0f} MHz, with {target.l2_bytes >> 20} MiB "
         f"of L2 and {target.hbm_bytes_per_us / 1e6:.2f} TB/s",
         f"{estimate.tiles:,} tiles on {estimate.clusters} clusters: {estimate.waves:.2f} waves",

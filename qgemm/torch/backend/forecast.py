@@ -43,9 +43,14 @@ def plan_of(call: Call, target: Target) -> Plan:
     return choose_plan(choose_problem(call, target, Pins())[0], target, Pins())
 
 
+def own_us(plan: Plan) -> float:
+    """Without the learned correction, which a product may have and its fused form lack."""
+    return plan.predicted_us - plan.estimate.us + plan.estimate.modelled_us
+
+
 def torch_us(plain: Plan) -> float:
     """From qgemm's plan for the product without an epilogue. torch makes none of its copies."""
-    problem, us = plain.problem, plain.estimate.us
+    problem, us = plain.problem, plain.estimate.modelled_us
     if problem.desc.varlen:
         return us * _GROUPED_SHARE + _FEW_ROWS_US
     return us + _FEW_ROWS_US if problem.m * problem.batches <= _FEW_ROWS else us * _TIE_SHARE

@@ -131,7 +131,7 @@ class Fuser:
         if self.always and not value_of(product.node).is_cuda:
             return candidate
         candidate = candidate._replace(
-            us=forecast.plan_of(call, target).predicted_us + cut.around_us,
+            us=forecast.own_us(forecast.plan_of(call, target)) + cut.around_us,
             unfused_us=forecast.torch_us(forecast.plan_of(plain, target)) + saved,
         )
         if candidate.us >= candidate.unfused_us and not self.always:
@@ -171,7 +171,7 @@ def _delay_gains(editor: Editor, found: RowFactor, target: Target) -> bool:
     gain = LAUNCH_US - FINALIZE_US + bytes_of(a) / target.hbm_bytes_per_us
     for product in found.products:
         plan = forecast.plan_of(forecast.check(*_plain(editor, product)), target)
-        gain -= max(plan.predicted_us - forecast.torch_us(plan), 0)
+        gain -= max(forecast.own_us(plan) - forecast.torch_us(plan), 0)
     return gain > 0
 
 
