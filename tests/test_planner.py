@@ -11,6 +11,7 @@ from harness import meta
 import qgemm
 import qgemm.language as ql
 from qgemm import Plan, PlanError, Spec, epilogues
+from qgemm.bench.packed import users_format
 from qgemm.planner import portfolio
 from qgemm.planner.plan import MAX_TILES, candidates, make_plan
 from qgemm.planner.target import TARGETS
@@ -358,3 +359,12 @@ def damaged(**changes):
 def test_damaged_plans_are_refused(text, reason):
     with pytest.raises(PlanError, match=reason):
         Plan.from_json(text)
+
+
+@pytest.mark.parametrize("m", [256, 2048])
+def test_both_warpgroups_decode_a_prologue_for_many_rows(m):
+    """Ping-pong took up to a quarter longer, since one warpgroup then decodes at a time."""
+    tensors = {"a": meta(m, 4096), "b": meta(14336, 2048, dtype=torch.uint8).mT}
+    tensors |= {"scale": meta(14336, 32).mT, "levels": meta(16, dtype=torch.float32)}
+    plan = qgemm.plan(Spec(b_dtype="u4", b_prologue=users_format), tensors)
+    assert plan.swap_ab and plan.config.pingpong_groups == 1

@@ -43,7 +43,7 @@ def stage_cycles(t: CostFeatures, c: Constants, rate: int, fetch: Array) -> tupl
     in_registers += np.where(t.uses_warp_mma, c.warp_mma_cycles, c.fragment_cycles)
     # In ping-pong, a warpgroup has the tensor cores to itself, so no other fills its gaps.
     ahead = c.ahead_fragment_wait * t.pingpong_groups**2
-    waited = np.where(t.decodes_across_stages, ahead, c.fragment_wait)
+    waited = np.where(t.decodes_across_stages, ahead, c.fragment_wait * t.pingpong_groups)
     in_registers += tensor_cores * np.where(t.uses_warp_mma, c.warp_mma_wait, waited)
     latency = c.load_latency + (t.cluster_m * t.cluster_n > 1) * c.multicast_latency
     issuing = np.maximum(t.boxes * c.box_cycles, t.scale_copies * c.scale_copy_cycles)
