@@ -72,3 +72,13 @@ def test_it_applies_only_to_products_like_those_that_were_timed(tensors, pins, c
 def test_rows_straddle_lines_and_then_sectors(k, straddles):
     plan = qgemm.plan(Spec(), {"a": meta(600, k), "b": meta(1536, k).mT})
     assert workload(plan.problem).straddles == straddles
+
+
+@pytest.mark.parametrize(("m", "tile"), [(1, (16, 64)), (2048, (128, 128))])
+def test_a_kernel_gains_nothing_from_a_split_that_it_does_not_make(m, tile):
+    tensors = {"a": meta(m, 4096), "b": meta(16896, 4096).mT}
+    pins = {"tile": tile, "cluster": (1, 1), "schedule": "swapped" if m == 1 else "pingpong"}
+    idle = qgemm.plan(Spec(), tensors, "h200", split_k="auto", **pins)
+    plain = qgemm.plan(Spec(), tensors, "h200", split_k=1, stages=idle.stages, **pins)
+    assert idle.config.splits and idle.split_k == 1
+    assert idle.predicted_us > plain.predicted_us

@@ -64,7 +64,7 @@ def inputs(
     m, n, own_us, tiles, clusters = map(at, (work.m, work.n, us, grid.tiles, grid.clusters))
     waves, pieces = tiles / clusters, np.maximum(at(parts), 1)
     sizes = "tile_m", "tile_n", "stages", "cluster_m", "cluster_n", "cluster_k"
-    traits = "pingpong_groups", "swap_ab", "splits", "lines", "fetched_lines"
+    traits = "pingpong_groups", "swap_ab", "lines", "fetched_lines"
     counts = {"parts": pieces, "waves": waves, "us": own_us, "HBM us": at(limits[-1])}
     counts |= {name: at(getattr(grid, name)) for name in ("k_tiles", "a_readers", "b_readers")}
     bounds = zip(BOUNDS, limits, strict=True)
@@ -73,6 +73,7 @@ def inputs(
         **{f"log {name}": np.log2(x) for name, x in counts.items()},
         **{name: at(getattr(t, name)) for name in traits},
         **{name: at(x) / own_us for name, x in bounds if name not in ("promotion", "widening")},
+        "splits": at(parts) != 1,  # a kernel that could, and does not, is like one that cannot
         "streams": at(parts) == STREAMS,
         "busy SMs": np.minimum(tiles * pieces, clusters) * at(grid.cluster),
         "fill of the waves": _fill(waves),
