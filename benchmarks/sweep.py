@@ -1,7 +1,7 @@
 """Times many plans of each case, for `fit.py` and to see how near the planner's choice is.
 
 Usage: python benchmarks/sweep.py OUTPUT.jsonl [--best N] NAME...
-The names are those of `qgemm bench`. `random` gives seeded dense shapes that are not in the
+The names are those of `qgemm bench`. `random` gives seeded products that are not in the
 benchmark. `unseen` gives others, to judge the planner by: keep them out of the fit.
 """
 
