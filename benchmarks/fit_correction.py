@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from fit import Case, read_cases
+from fit import ABSOLUTE_WEIGHT, Case, read_cases
 from torch import Tensor, nn
 
 from qgemm.planner.cost import correction, forecast
@@ -24,7 +24,6 @@ from qgemm.planner.pins import Pins
 from qgemm.planner.search import legal_candidates, needs, workload
 
 WIDTHS, TEACHERS = (64, 32), 12
-ABSOLUTE_WEIGHT = 0.3  # the order of a case's plans matters more than their common scale
 INPUT_NOISE, OUTLIER = 0.04, 0.015
 
 
@@ -110,10 +109,8 @@ def fit(cases: list[Case]) -> Network:
     teachers = [teacher(*padded) for _ in range(TEACHERS)]
     model = student(torch.cat([untimed(network, case) for case in cases]), teachers)
     for layer in model[::2]:
-        weights, biases = (
-            layer.weight.T * WEIGHT_STEPS,
-            layer.bias * WEIGHT_STEPS * ACTIVATION_STEPS,
-        )
+        weights = layer.weight.T * WEIGHT_STEPS
+        biases = layer.bias * WEIGHT_STEPS * ACTIVATION_STEPS
         network.layers.append((weights.detach().round().numpy(), biases.detach().round().numpy()))
     return network
 

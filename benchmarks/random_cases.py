@@ -10,8 +10,9 @@ from torch import Tensor
 
 from qgemm import PackedWeight, Spec
 from qgemm.bench import cases
-from qgemm.bench.cases import BenchCase, Tensors
+from qgemm.bench.cases import BenchCase, Contender, Tensors
 from qgemm.frontend.packed.product import unpacked
+from qgemm.values import round_up
 
 COUNTS = {
     "random": {"bf16": 520, "int4": 70, "mxfp4": 60, "fp8": 80, "dgrad": 12, "wgrad": 12},
@@ -37,7 +38,7 @@ def _views(like: Tensors, turns: Iterator[int]) -> Tensors:
     turn, found = next(turns), {}
     for name, x in like.items():
         pool, extent = _pool(x.dtype, name not in ("a", "b")), x.untyped_storage().nbytes()
-        step = -(-extent // x.itemsize // _ALIGNMENT) * _ALIGNMENT
+        step = round_up(extent // x.itemsize, _ALIGNMENT)
         places = len(pool) // step
         start = (turn + (name == "b") * places // 2) % places * step
         found[name] = pool.as_strided(x.shape, x.stride(), start)
@@ -48,7 +49,7 @@ def _meta(rows: int, columns: int, dtype: torch.dtype = torch.bfloat16) -> Tenso
     return torch.empty(rows, columns, dtype=dtype, device="meta")
 
 
-def product_of(kind: str, m: int, n: int, k: int) -> tuple[Spec, Tensors]:
+def _product(kind: str, m: int, n: int, k: int) -> tuple[Spec, Tensors]:
     if kind in ("int4", "mxfp4"):
         weight = PackedWeight.quantize(_meta(n, k), kind)
         spec, tensors = unpacked(Spec(), {"a": _meta(m, k), "b": weight})
@@ -84,8 +85,8 @@ def random_cases(family: str) -> Iterator[BenchCase]:
         rng = random.Random(f"{family} {kind}")
         for number in range(count):
             m, n, k = _sizes(rng, kind, is_short=number % (2 if family == "unseen" else 3) > 0)
-            spec, like = product_of(kind, m, n, k)
+            spec, like = _product(kind, m, n, k)
             make = partial(_views, like, itertools.count())
-            peers = {"torch": cases.by_matmul} if len(like) == 2 else {}
+            peers: dict[str, Contender] = {"torch": cases.by_matmul} if len(like) == 2 else {}
             name = f"{family}.{kind}.{m}x{n}x{k}"
-            yield BenchCase(name, 2 * m * n * k, make, spec, dict(peers), streams_weights=True)
+            yield BenchCase(name, 2 * m * n * k, make, spec, peers, streams_weights=True)

@@ -32,12 +32,13 @@ NEIGHBOURS = 2  # on each side
 GRAPH_US, NEAR = 700, 1.3
 
 
-def plans_of(spec: qgemm.Spec, tensors: Tensors, best: int) -> list[qgemm.Plan]:
+def plans_of(case: BenchCase, best: int) -> list[qgemm.Plan]:
     """The planner's choice, the best others by its model, and twice as many from further down.
 
     Those are drawn by a hash of their kernel, so that cases share what they compile.
     """
-    chosen = qgemm.plan(spec, tensors)
+    assert case.spec is not None
+    chosen = qgemm.plan(case.spec, case.select(case.make()))
     ranked = candidates(chosen, 40 * best)
     near = [x for x in ranked[best:] if x.estimate.us < NEAR * ranked[0].estimate.us]
 
@@ -92,9 +93,7 @@ def sweep(cases: list[BenchCase], output: Path, best: int, rounds: int) -> None:
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         build, plans = cache(partial(pool.submit, binary_for)), []
         for case in cases:
-            assert case.spec is not None
-            found = plans_of(case.spec, case.select(case.make()), best)
-            plans.append([(plan, build(plan.config)) for plan in found])
+            plans.append([(plan, build(plan.config)) for plan in plans_of(case, best)])
         for case, building in zip(cases, plans, strict=True):
             group = [plan for plan, binary in building if binary.result()]
             timed = time_plans(case, group, rounds)

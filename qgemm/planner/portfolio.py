@@ -83,10 +83,8 @@ def _portfolio(
 ) -> Candidates:
     pool, sms = legal_candidates(desc, target, pins, needs), usable_sms(target, pins)
     work, weights = _sizes_to_serve(desc, fixed)
-    times, parts = (
-        np.empty((len(pool.configs), len(weights))),
-        ceil_div(len(pool.configs), _CONFIGS_AT_ONCE),
-    )
+    times = np.empty((len(pool.configs), len(weights)))
+    parts = ceil_div(len(pool.configs), _CONFIGS_AT_ONCE)
     for first in range(parts):  # each samples the whole pool, so few of it are near its fastest
         part = pool.features.take(slice(first, None, parts))
         times[first::parts] = np.log(forecast(desc, part, work, target, sms, None, pins.split_k).us)

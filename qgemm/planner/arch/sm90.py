@@ -50,9 +50,7 @@ _PINNABLE_CLUSTERS = (*CLUSTERS, (4, 2), (2, 4), (8, 1), (1, 8))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _FRAGMENT_ADDRESSES = 8  # registers, with those that put a fragment's words in order
 _TALLEST_ALONE = 128  # rows of a swapped tile that one warpgroup transposes and multiplies
-_TALLEST_WHOLE = (
-    160  # rows of 8-bit A by 4-bit weights, whose sums and totals both fit in registers
-)
+_TALLEST_WHOLE = 160  # rows of 8-bit A by 4-bit weights whose sums and totals fit in registers
 
 
 def arch_config(desc: GemmDesc, tiling: TileConfig, target: Target) -> ArchConfig:
