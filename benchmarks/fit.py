@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 import qgemm
-from qgemm.planner.arch.registry import configure
-from qgemm.planner.config.kernel import KernelConfig, Layout, TileConfig
+from qgemm.planner.arch.registry import candidate
+from qgemm.planner.config.kernel import Candidate, Layout, TileConfig
 from qgemm.planner.cost import forecast
 from qgemm.planner.cost.constants import CONSTANTS, Constants
 from qgemm.planner.cost.grid import Workload
@@ -32,7 +32,7 @@ NUDGE, ROUNDS = 1e-3, 20
 class Case(NamedTuple):
     name: str
     plan: qgemm.Plan  # for its problem and target
-    configs: list[KernelConfig]
+    candidates: list[Candidate]
     us: Array
 
 
@@ -43,8 +43,8 @@ def read_case(line: str) -> Case:
         TileConfig(tuple(tile), tuple(cluster), Layout(*layout), *rest)
         for tile, cluster, layout, *rest in row["tilings"]
     ]
-    configs = [configure(plan.problem.desc, tiling, plan.target) for tiling in tilings]
-    return Case(row["case"], plan, configs, np.array(row["us"]))
+    timed = [candidate(plan.problem.desc, tiling, plan.target) for tiling in tilings]
+    return Case(row["case"], plan, timed, np.array(row["us"]))
 
 
 def read_cases(paths: list[str]) -> list[Case]:
@@ -72,7 +72,7 @@ class Sweep:
         each = [workload(case.plan.problem) for case in kind for _ in case.us]
         names = "m", "n", "k", "straddles"
         sizes = {name: np.array([[getattr(work, name)] for work in each]) for name in names}
-        features = CostFeatures.of([config for case in kind for config in case.configs])
+        features = CostFeatures.of([x for case in kind for x in case.candidates])
         return kind[0].plan, features, each[0]._replace(**sizes)
 
     def predict(self, constants: Constants) -> Array:

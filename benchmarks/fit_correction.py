@@ -94,7 +94,7 @@ def untimed(network: Network, case: Case) -> Tensor:
 
 def fit(cases: list[Case]) -> Network:
     torch.manual_seed(0)
-    times, inputs = zip(*(described(x, CostFeatures.of(x.configs)) for x in cases), strict=True)
+    times, inputs = zip(*(described(x, CostFeatures.of(x.candidates)) for x in cases), strict=True)
     ranges = {
         name: (min(float(x[name].min()) for x in inputs), max(float(x[name].max()) for x in inputs))
         for name in inputs[0]
@@ -118,7 +118,7 @@ def fit(cases: list[Case]) -> Network:
 def judge(network: Network, label: str, cases: list[Case]) -> None:
     regrets = []
     for case in cases:
-        us, inputs = described(case, CostFeatures.of(case.configs))
+        us, inputs = described(case, CostFeatures.of(case.candidates))
         choices = us.argmin(), (us * network.factor(inputs)).argmin()
         regrets.append(case.us[list(choices)] / case.us.min() - 1)
     (before, after), (worst_before, worst) = np.mean(regrets, 0), np.max(regrets, 0)

@@ -15,8 +15,8 @@ from qgemm.frontend.packed.product import unpacked
 from qgemm.values import round_up
 
 COUNTS = {
-    "random": {"bf16": 520, "int4": 70, "mxfp4": 60, "fp8": 80, "dgrad": 12, "wgrad": 12},
-    "unseen": {"bf16": 40},
+    "random": {"bf16": 520, "int4": 70, "mxfp4": 60, "fp8": 300, "dgrad": 12, "wgrad": 12},
+    "unseen": {"bf16": 40, "fp8": 40},
 }
 _SHORT_US, _LONGEST_US = 60, 700
 _POOL_ELEMENTS, _ALIGNMENT = 2**30, 1024

@@ -43,7 +43,7 @@ def plans_of(case: BenchCase, best: int) -> list[qgemm.Plan]:
     near = [x for x in ranked[best:] if x.estimate.us < NEAR * ranked[0].estimate.us]
 
     def lateness(plan: qgemm.Plan) -> float:
-        luck = zlib.crc32(str(plan.config.tiling).encode()) / 2**32
+        luck = zlib.crc32(str(plan.tiling).encode()) / 2**32
         return luck + (plan.estimate.us / ranked[0].estimate.us - 1) / (NEAR - 1)
 
     return list(dict.fromkeys([chosen, *ranked[:best], *sorted(near, key=lateness)[: 2 * best]]))
@@ -99,7 +99,7 @@ def sweep(cases: list[BenchCase], output: Path, best: int, rounds: int) -> None:
             timed = time_plans(case, group, rounds)
             by_torch, times = timed.pop("torch", None), list(timed.values())
             torch.cuda.empty_cache()
-            tilings = [plan.config.tiling for plan in group]
+            tilings = [plan.tiling for plan in group]
             row = {"case": case.name, "plan": group[0].to_json(), "tilings": tilings}
             with output.open("a") as file:
                 print(json.dumps(row | {"us": times, "torch": by_torch}), file=file)

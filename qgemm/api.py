@@ -87,7 +87,7 @@ class Kernel:
         return read_resources(self.cubin, self.plan.smem_bytes)
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.plan.config.tiling} for {self.plan.arch}>"
+        return f"<Kernel {self.plan.tiling} for {self.plan.arch}>"
 
 
 def compile(plan: Plan) -> Kernel:

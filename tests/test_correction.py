@@ -19,8 +19,8 @@ from qgemm.planner.search import workload
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
-def times(plan, configs, corrected, target=None):
-    target, features = target or plan.target, CostFeatures.of(configs)
+def times(plan, candidates, corrected, target=None):
+    target, features = target or plan.target, CostFeatures.of(candidates)
     given = plan.problem.desc, features, workload(plan.problem), target, plan.max_sms
     made = forecast(*given)
     return (made.us if corrected else made.modelled_us)[:, 0]
@@ -31,7 +31,7 @@ def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(monkeypatc
     cases = import_module("fit").read_cases(sorted(BENCHMARKS.glob("sweeps/*")))
     unseen = [case for case in cases if not case.name.startswith("random.")]
     before, after = (
-        np.mean([x.us[times(x.plan, x.configs, on).argmin()] / x.us.min() for x in unseen]) - 1
+        np.mean([x.us[times(x.plan, x.candidates, on).argmin()] / x.us.min() for x in unseen]) - 1
         for on in (False, True)
     )
     assert len(unseen) > 100 and after < min(0.02, 0.8 * before)
@@ -65,7 +65,7 @@ def test_it_applies_only_to_products_like_those_that_were_timed(tensors, pins, c
     assert (plan.estimate.modelled_us != plan.estimate.us) == corrected
     assert ("correction" in plan.explain()) == corrected
     pcie = replace(plan.target, sms=114)
-    assert times(plan, [plan.config], True, pcie) == times(plan, [plan.config], False, pcie)
+    assert times(plan, [plan.candidate], True, pcie) == times(plan, [plan.candidate], False, pcie)
 
 
 @pytest.mark.parametrize(("k", "straddles"), [(4096, 0), (4096 + 16, 1), (4096 + 8, 2)])

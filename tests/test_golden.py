@@ -64,7 +64,7 @@ def test_a_plan_keeps_its_decisions_and_serves_its_product(release, name):
     assert_serves(plan, spec, tensors)
     assert Plan.from_json(plan.to_json()) == plan
     again = qgemm.plan(spec, tensors, target, **plan.decisions)
-    assert again.config.tiling == plan.config.tiling
+    assert again.tiling == plan.tiling
     assert adapt(plan, again.problem).config == plan.config  # so that call runs the stored kernel
 
 

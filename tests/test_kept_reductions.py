@@ -182,7 +182,7 @@ def test_a_cluster_holds_rows_where_that_is_faster():
     many, few = (
         plan_for(spec, layer(512) | x) for x in (tall, {"a": meta(1, 8192), "b": meta(8192, 512)})
     )
-    assert "a cluster holds the row" in many.explain() and many.config.span[1] >= 512
+    assert "a cluster holds the row" in many.explain() and many.span[1] >= 512
     assert few.passes and qgemm.plan(spec, layer(512) | tall, "rtx5090").passes
     assert plan_for(spec, layer(512), tile=(128, 256), cluster=(1, 2), split_k=2).passes
     assert plan_for(Spec(epilogue=spec.epilogue, batch_invariant=True), layer(512) | tall).passes

@@ -81,9 +81,9 @@ def _side_by_side(plans: list[Plan]) -> str:
 def _candidates(plan: Plan, count: int) -> str:
     facts = {name: fact for name, fact in _FACTS.items() if name != "architecture"}
     best = candidates(plan, count)
-    listed = any(each.config == plan.config for each in best)
+    listed = any(each.candidate == plan.candidate for each in best)
     rows = [
-        ["*" * (each.config == plan.config), *(str(fact(each)) for fact in facts.values())]
+        ["*" * (each.candidate == plan.candidate), *(str(fact(each)) for fact in facts.values())]
         for each in (best if listed else [*best, plan])
     ]
     return f"Candidates for {plan.target.name}; * marks the plan\n" + table([["", *facts], *rows])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qgemm.planner.config.footprint import SECOND_PRODUCT_CYCLES, footprint
-from qgemm.planner.config.kernel import DEQUANT_CHUNK, STRIP_ROWS, WARP, KernelConfig
+from qgemm.planner.config.kernel import DEQUANT_CHUNK, STRIP_ROWS, WARP, Candidate, KernelConfig
 from qgemm.planner.config.roles import COPIERS
 from qgemm.planner.decoding import decoding_slots, fragment_slots
 
@@ -22,7 +22,7 @@ _LANES = 4 * WARP  # of an SM's four schedulers
 
 
 class CostFeatures(NamedTuple):
-    """Columns, with a row for each config."""
+    """Columns, with a row for each candidate."""
 
     tile_m: Array
     tile_n: Array
@@ -64,9 +64,14 @@ class CostFeatures(NamedTuple):
     epi_tiles: Array  # of one warp, for one tile
 
     @staticmethod
-    def of(configs: Sequence[KernelConfig]) -> "CostFeatures":
+    def of(candidates: Sequence[Candidate]) -> "CostFeatures":
         in_order = itemgetter(*CostFeatures._fields)
-        rows = [in_order(_loading(x) | _multiplying(x) | _finishing(x)) for x in configs]
+        rows = [
+            in_order(
+                _loading(x.config) | _multiplying(x.config, x.rows) | _finishing(x.config, x.rows)
+            )
+            for x in candidates
+        ]
         return CostFeatures(*np.array(rows, float).T.copy()[:, :, None])
 
     def take(self, rows: slice) -> "CostFeatures":
@@ -79,7 +84,6 @@ def _loading(config: KernelConfig) -> dict[str, float]:
     copiers = WARP * sum(role.warps for role in config.roles if role.name in COPIERS)
     return {
         "scale_copies": sum(math.ceil(load.entries / copiers) for load in config.scale_loads),
-        **dict(zip(("tile_m", "tile_n", "tile_k"), config.tile, strict=True)),
         **dict(zip(("cluster_m", "cluster_n"), config.cluster, strict=True)),
         "cluster_k": config.cluster_k,
         "stages": config.stages,
@@ -99,8 +103,8 @@ def _loading(config: KernelConfig) -> dict[str, float]:
     }
 
 
-def _multiplying(config: KernelConfig) -> dict[str, float]:
-    (m, n, k), arithmetic = config.tile, config.desc.arithmetic
+def _multiplying(config: KernelConfig, m: int) -> dict[str, float]:
+    (tallest, n, k), arithmetic = config.tile, config.desc.arithmetic
     warps = config.mma_groups * config.mma_group_warps
     sums = m * n / (warps * WARP) * arithmetic.promotes
     # Only WGMMA makes a warp wait for each part of its sums.
@@ -116,13 +120,14 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
         slots, fragment = slots + sums * arithmetic.a.staged.integer + fragment / 2, 0
     transposes = config.swap_ab and not config.stores_transposed
     return {
+        **{"tile_m": m, "tile_n": n, "tile_k": k},
         "pingpong_groups": config.pingpong_groups,
         "swap_ab": config.swap_ab,
         "overlaps": bool(config.tmem) and not (arithmetic.promotes or in_registers),
         "splits": config.splits,
         "reduce_groups": config.reduce_groups,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,
-        "smem_bytes": config.smem_reads + sum(load.stage_bytes for load in config.loads),
+        "smem_bytes": config.smem_reads * m / tallest + sum(load.stage_bytes for load in config.loads),
         "fragment_slots": fragment,
         "uses_warp_mma": config.uses_warp_mma,
         "decodes_across_stages": config.decodes_across_stages,
@@ -138,8 +143,8 @@ def _multiplying(config: KernelConfig) -> dict[str, float]:
     }
 
 
-def _finishing(config: KernelConfig) -> dict[str, float]:
-    m, n, staging = config.tile[0], config.epilogue_width, config.staging
+def _finishing(config: KernelConfig, m: int) -> dict[str, float]:
+    n, staging = config.epilogue_width, config.staging
     by_threads = sum(
         2.0**p.columns.exponent for p in staging.epi_tiles[0].stores if p.transport == "threads"
     )

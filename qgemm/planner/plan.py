@@ -11,7 +11,7 @@ from qgemm.errors import PlanError
 from qgemm.frontend.ir.program import Program
 from qgemm.lowering.problem import GemmDesc, Problem
 from qgemm.planner.config.kept import check_cluster_holds_row
-from qgemm.planner.config.kernel import GRID_SCHEDULERS, KernelConfig, Role, TileConfig
+from qgemm.planner.config.kernel import GRID_SCHEDULERS, Candidate, KernelConfig, Role, TileConfig
 from qgemm.planner.config.signature import LaunchSizes
 from qgemm.planner.config.split_k import AUTO, STREAM, Split, divide, slot_bytes
 from qgemm.planner.cost import copy_us, forecast
@@ -57,6 +57,20 @@ class Plan:
     pins: Pins
     config: KernelConfig
     estimate: Estimate
+    trim: int = 0
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.config, self.trim)
+
+    @property
+    def tiling(self) -> TileConfig:
+        return self.candidate.tiling
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The rows and columns that one cluster computes at a time."""
+        return self.candidate.rows * self.cluster[0], self.config.span_n
 
     @property
     def arch(self) -> str:
@@ -64,7 +78,7 @@ class Plan:
 
     @property
     def tile(self) -> tuple[int, int, int]:
-        return (*self.config.tiling.tile, self.config.tile[2])
+        return (*self.tiling.tile, self.config.tile[2])
 
     @property
     def cluster(self) -> tuple[int, int]:
@@ -136,7 +150,7 @@ class Plan:
     @property
     def tile_limit(self) -> int:
         """The number of tiles; for ragged rows, the most that any valid offsets can give."""
-        problem, (span_m, span_n) = self.problem, self.config.span
+        problem, (span_m, span_n) = self.problem, self.span
         down, across = ceil_div(problem.m, span_m), ceil_div(problem.n, span_n)
         if problem.desc.symmetric:
             side = max(span_m, span_n)
@@ -176,7 +190,7 @@ class Plan:
         if problem.desc.varlen == "m":  # most groups must fit, though some are twice the mean
             rows = min(rows, 2 * rows // max(problem.batches, 1))
         is_own = problem.batches == 1 or problem.desc.storage["b"].batching == "own"
-        return is_own and rows <= self.config.span[0]
+        return is_own and rows <= self.span[0]
 
     @property
     def sizes(self) -> LaunchSizes:
@@ -186,13 +200,13 @@ class Plan:
         lines = min(problem.m, self.config.tile[0]) + self.config.tile[1]
         prefetched = min(_PREFETCHED_LINES // lines & -2, 4)
         loading = int(problem.spec.constant_b and not copied), prefetched, int(self._reads_b_once)
-        launch = self.swizzle, self.clusters, self.tile_limit, *loading, *self.split
+        launch = self.trim, self.swizzle, self.clusters, self.tile_limit, *loading, *self.split
         return LaunchSizes(problem.m, problem.n, problem.k, problem.batches, *launch)
 
     @property
     def decisions(self) -> dict[str, Any]:
         """Pins that give this plan again."""
-        pins = _tiling_pins(self.config.tiling) | {"stages": self.stages}
+        pins = _tiling_pins(self.tiling) | {"stages": self.stages}
         pins["split_k"] = self.pins.split_k or AUTO if self.config.splits else self.cluster_k
         pins |= {"swizzle": self.swizzle, "max_sms": self.pins.max_sms}
         if self.problem.desc.arithmetic.block_scaled:
@@ -209,7 +223,7 @@ class Plan:
         problem = self.problem
         return (
             f"<Plan {problem.m}x{problem.n}x{problem.k} on {self.target.name}: "
-            f"{self.config.tiling}, {self.predicted_us:.1f} us>"
+            f"{self.tiling}, {self.predicted_us:.1f} us>"
         )
 
 
@@ -234,14 +248,13 @@ def _plans(
             hbm_bytes=made.hbm_bytes.item(row),
             limits=tuple(limit.item(row) for limit in made.limits),
         )
-        return Plan(problem, target, pins, pool.configs[row], estimate)
+        config, trim = pool.entries[row]
+        return Plan(problem, target, pins, config, estimate, trim)
 
     return made.us[:, 0], plan
 
 
-def make_plan(
-    problem: Problem, target: Target, pins: Pins, only: KernelConfig | None = None
-) -> Plan:
+def make_plan(problem: Problem, target: Target, pins: Pins, only: Candidate | None = None) -> Plan:
     if only and problem.desc.program.keeps_rows:
         check_cluster_holds_row(only.tiling, problem.n)
     pool = Candidates.of([only]) if only else portfolio_for(problem, target, pins)
@@ -277,10 +290,10 @@ def adapt(plan: Plan, problem: Problem, gpu: Target | None = None) -> Plan:
                 f"plan was made for another product: its {name} is {theirs[name]}, and this "
                 f"call's is {ours[name]}; make a plan for this spec and these tensors"
             )
-    tiling = plan.config.tiling
+    tiling = plan.tiling
     unsplit = problem.spec.batch_invariant and (tiling.splits or tiling.cluster_k > 1)
     if problem.desc == plan.problem.desc and not unsplit:
-        return make_plan(problem, target, plan.pins, plan.config)
+        return make_plan(problem, target, plan.pins, plan.candidate)
     pins = _tiling_pins(tiling._replace(cluster_k=1) if unsplit else tiling)
     return make_plan(problem, target, replace(plan.pins, **pins))
 

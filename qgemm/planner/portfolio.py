@@ -83,14 +83,15 @@ def _portfolio(
 ) -> Candidates:
     pool, sms = legal_candidates(desc, target, pins, needs), usable_sms(target, pins)
     work, weights = _sizes_to_serve(desc, fixed)
-    times = np.empty((len(pool.configs), len(weights)))
-    parts = ceil_div(len(pool.configs), _CONFIGS_AT_ONCE)
+    times = np.empty((len(pool.entries), len(weights)))
+    parts = ceil_div(len(pool.entries), _CONFIGS_AT_ONCE)
     for first in range(parts):  # each samples the whole pool, so few of it are near its fastest
         part = pool.features.take(slice(first, None, parts))
         times[first::parts] = np.log(forecast(desc, part, work, target, sms, None, pins.split_k).us)
-    regret = times - times.min(axis=0)
-    rows = _cover((regret + 10 * regret**2) * weights, kernel_budget(desc))
-    return Candidates.of([pool.configs[row] for row in rows])
+    regret = np.full((len(pool.configs), len(weights)), np.inf)
+    np.minimum.at(regret, pool.kernels, times - times.min(axis=0))  # with its best trim
+    chosen = _cover((regret + 10 * regret**2) * weights, kernel_budget(desc))
+    return Candidates.of([pool.entries[i] for i in np.flatnonzero(np.isin(pool.kernels, chosen))])
 
 
 def _cover(loss: Array, budget: int) -> list[int]:

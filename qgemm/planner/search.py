@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
+
+import numpy as np
 
 from qgemm.errors import PlanError
 from qgemm.lowering.blocks import TILE_STEP, WIDEST_TILE, block_multiple
@@ -17,12 +19,13 @@ from qgemm.planner.config.kept import ROW_CLUSTERS, check_cluster_holds_row
 from qgemm.planner.config.kernel import (
     GRID_SCHEDULERS,
     LINE_BYTES,
+    Candidate,
     KernelConfig,
     Layout,
     TileConfig,
 )
 from qgemm.planner.cost.grid import Workload
-from qgemm.planner.features import CostFeatures
+from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.target import Target
 from qgemm.values import on_new_stack_chunk, round_up
@@ -37,14 +40,18 @@ _FEW_TILES = 2.5  # for each SM, in one group: with more, the largest group need
 
 
 class Candidates(NamedTuple):
-    """Configs that compete, with what the cost model needs of them."""
+    """Those that compete, with what the cost model needs of them."""
 
-    configs: tuple[KernelConfig, ...]
+    entries: tuple[Candidate, ...]
     features: CostFeatures
+    configs: tuple[KernelConfig, ...]  # each once
+    kernels: Array  # each entry's place among those
 
     @staticmethod
-    def of(configs: list[KernelConfig]) -> "Candidates":
-        return Candidates(tuple(configs), CostFeatures.of(configs))
+    def of(entries: list[Candidate]) -> "Candidates":
+        places: dict[KernelConfig, int] = {}
+        kernels = np.array([places.setdefault(entry.config, len(places)) for entry in entries])
+        return Candidates(tuple(entries), CostFeatures.of(entries), tuple(places), kernels)
 
 
 def usable_sms(target: Target, pins: Pins) -> int:
@@ -193,19 +200,16 @@ def _suits_cluster_split(tiling: TileConfig, depth: int) -> bool:
 @on_new_stack_chunk
 def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -> Candidates:
     """Every config that honours the pins."""
-    legal: list[KernelConfig] = []
+    legal: list[Candidate] = []
     reasons: Counter[str] = Counter()
     for tiling in _tilings(desc, target, pins, needs):
         try:
             if math.prod(tiling.cluster) > usable_sms(target, pins):
                 raise PlanError(f"a cluster of {tiling.cluster} needs more SMs than max_sms allows")
             check_cluster_holds_row(tiling, needs.row_width)
-            config = registry.configure(desc, tiling, target)
-            legal += (
-                [config]
-                if pins.stages or tiling.cluster_k > 1
-                else registry.variants(config, target)
-            )
+            first = registry.candidate(desc, tiling, target)
+            is_alone = pins.stages or tiling.cluster_k > 1
+            legal += [first] if is_alone else registry.variants(first, target)
         except PlanError as refusal:
             reasons[str(refusal)] += 1
     if not legal:
@@ -213,14 +217,18 @@ def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -
         wanted = f"has {pins}" if str(pins) else "can run this product"
         raise PlanError(f"no plan on {target.name} {wanted}: {why}")
     # A tile whose epilogue would spill registers, or has no room for its inputs, is a last resort.
-    legal = [b for b in legal if b.staging.load_buffer_bytes] or legal
-    legal = [b for b in legal if b.registers_needed <= b.role["consumer"].registers] or legal
+    legal = _preferring(legal, lambda x: x.staging.load_buffer_bytes > 0)
+    legal = _preferring(legal, lambda x: x.registers_needed <= x.role["consumer"].registers)
     scaled = desc.arithmetic.block_scaled
     fewest = registry.limits(target).block_scaled_stages if scaled else FEWEST_STAGES
-    legal = [b for b in legal if b.stages >= fewest] or legal
+    legal = _preferring(legal, lambda x: x.stages >= fewest)
     if needs.is_pass:
-        legal = [b for b in legal if _suits_a_pass(b)] or legal
-    return Candidates.of(_quick_to_compile(legal))
+        legal = _preferring(legal, _suits_a_pass)
+    return Candidates.of(_quick_to_compile(desc, legal))
+
+
+def _preferring(legal: list[Candidate], suits: Callable[[KernelConfig], bool]) -> list[Candidate]:
+    return [x for x in legal if suits(x.config)] or legal
 
 
 def _suits_a_pass(config: KernelConfig) -> bool:
@@ -233,9 +241,9 @@ def _suits_a_pass(config: KernelConfig) -> bool:
     return is_plain and m <= _USUAL_SIDE and (n == _USUAL_SIDE or (m == 64 and n <= 32))
 
 
-def _quick_to_compile(configs: list[KernelConfig]) -> list[KernelConfig]:
+def _quick_to_compile(desc: GemmDesc, legal: list[Candidate]) -> list[Candidate]:
     """An epilogue is unrolled over a thread's elements, so a long one gets a small tile."""
-    operations = footprint(configs[0].desc.program).operations
-    unrolled = [operations * b.strips * b.tile[1] // 2 for b in configs]
+    operations = footprint(desc.program).operations
+    unrolled = [operations * x.config.strips * x.config.tile[1] // 2 for x in legal]
     limit = max(_MAX_UNROLLED_OPERATIONS, min(unrolled))
-    return [b for b, count in zip(configs, unrolled, strict=True) if count <= limit]
+    return [x for x, count in zip(legal, unrolled, strict=True) if count <= limit]

@@ -34,7 +34,7 @@ def choices(
     row: Any = counts[None].astype(float)
     work = workload(problem)._replace(**dict.fromkeys(sizes, row))
     us = forecast(problem.desc, pool.features, work, target, sms).us
-    return [pool.configs[row] for row in np.broadcast_to(us.argmin(axis=0), counts.shape)]
+    return [pool.entries[row].config for row in np.broadcast_to(us.argmin(axis=0), counts.shape)]
 
 
 def distances(problem: Problem, target: Target) -> dict[KernelConfig, float]:

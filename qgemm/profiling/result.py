@@ -49,7 +49,7 @@ class Profile:
     def __repr__(self) -> str:
         plan, timeline, problem = self.plan, self._timeline, self.plan.problem
         lines = [
-            f"{problem.m}x{problem.n}x{problem.k} on {plan.target.name}: {plan.config.tiling}",
+            f"{problem.m}x{problem.n}x{problem.k} on {plan.target.name}: {plan.tiling}",
             f"{self.duration_us:.1f} us a call, on {timeline.sms} SMs at {timeline.ghz:.2f} GHz",
             "",
         ]

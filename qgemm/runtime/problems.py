@@ -124,7 +124,7 @@ def _choose_copies(call: Call, gpu: Target, pins: Pins, widest_row: int, tiled: 
 def fit_plan(plan: Plan, call: Call, gpu: Target | None = None) -> tuple[Plan, list[Placed]]:
     """A plan that copies an operand goes on copying it, as its tile may need."""
     desc = plan.problem.desc
-    widest_row = plan.config.span[1] if desc.program.keeps_rows else 0
+    widest_row = plan.span[1] if desc.program.keeps_rows else 0
     tiled = plan.pins.tiled_scales or desc.tiled_scales
     problem, placed = build_problem(call, plan.arch, desc.transposed_operands, widest_row, tiled)
     return adapt(plan, problem, gpu), placed

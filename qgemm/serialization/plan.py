@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qgemm.errors import PlanError
-from qgemm.planner.arch.registry import configure
+from qgemm.planner.arch.registry import candidate
 from qgemm.planner.config.kernel import Layout, TileConfig
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, make_plan
@@ -113,7 +113,7 @@ def read_plan(document: Record) -> Plan:
         splits=record["splits"],
         cluster_k=record["cluster_k"],
     )
-    plan = make_plan(problem, target, pins, configure(problem.desc, tiling, target))
+    plan = make_plan(problem, target, pins, candidate(problem.desc, tiling, target))
     decided = record["estimate"]  # today's cost model might decide otherwise
     estimate = plan.estimate._replace(swizzle=decided["swizzle"], parts=decided["parts"])
     return replace(plan, estimate=estimate)

@@ -59,7 +59,7 @@ class Subject:
         if splits:  # only a long K is worth splitting, and only a small result keeps that quick
             reach = reach._replace(m=reach.m * 2 // 3, n=reach.n * 2 // 3, k=reach.k * 6)
         if self.plan.config.desc.program.keeps_rows:  # a wider row would take another kernel
-            reach = reach._replace(n=min(reach.n, self.plan.config.span[1]))
+            reach = reach._replace(n=min(reach.n, self.plan.span[1]))
         for _ in range(_TRIES):
             sizes = self._draw_sizes(rng, reach, large=number == 0)
             pins: dict[str, Any] = {"swizzle": rng.choice([None, 1, 2, 3, 5])}
@@ -147,8 +147,8 @@ class Case:
 
     def plan(self, tensors: Mapping[str, Any], target: str | None) -> qgemm.Plan:
         made = qgemm.plan(self.spec, tensors, target, **self.pins)
-        kernel = self.subject.plan.config
-        if made.config == kernel or made.problem.desc != kernel.desc:
+        kernel = self.subject.plan.candidate
+        if made.candidate == kernel or made.problem.desc != kernel.config.desc:
             return made
         # No pin asks for a kernel that can split K and also leaves the parts to the planner.
         return make_plan(made.problem, made.target, made.pins, kernel)

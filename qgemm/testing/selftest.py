@@ -31,7 +31,7 @@ def _check(device: str, family: Family) -> Iterator[Failure | None]:
 
 
 def _kernel(family: Family) -> str:
-    return str(family.plan.config.tiling) if isinstance(family, Subject) else ""
+    return str(family.plan.tiling) if isinstance(family, Subject) else ""
 
 
 def run_checks(built: Sequence[Family], device: str, seconds: float, report: Report) -> None:

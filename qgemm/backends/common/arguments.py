@@ -86,6 +86,11 @@ class Arguments:
             for name, storage in desc.storage.items()
         }
 
+    @property
+    def tile_rows(self) -> Any:
+        """Of one CTA's tile, in this launch."""
+        return self.config.tile[0] - (self.sizes.trim if len(self.config.trims) > 1 else 0)
+
     @staticmethod
     def samples(config: KernelConfig) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Values and a table of the right types, to compile against."""

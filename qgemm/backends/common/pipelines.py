@@ -205,8 +205,9 @@ class SchedulerPipeline(Pipeline):
         state.advance()
         if self.config.cluster_k > 1:
             work = work.part_of(self._arguments, k_rank(self.config), self.config.cluster_k)
-        (down, across), tile = cluster_coordinates(self.config), self.config.tile
-        return work._replace(row=work.row + down * tile[0], column=work.column + across * tile[1])
+        down, across = cluster_coordinates(self.config)
+        row = work.row + down * self._arguments.tile_rows
+        return work._replace(row=row, column=work.column + across * self.config.tile[1])
 
 
 class OrderBarrier:

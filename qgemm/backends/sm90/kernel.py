@@ -12,6 +12,7 @@ from qgemm.backends.sm90.mainloop import (
     PromotingMainloop,
     TallByteMainloop,
     TransposingMainloop,
+    TrimmingMainloop,
     WarpDequantMainloop,
 )
 from qgemm.planner.config.kernel import KernelConfig
@@ -24,6 +25,8 @@ def _mainloop(config: KernelConfig) -> MainloopType:
         return PromotingMainloop
     if config.desc.transposed_operand:
         return TransposingMainloop
+    if len(config.trims) > 1:
+        return TrimmingMainloop
     if config.uses_warp_mma:
         return WarpDequantMainloop
     if config.decodes_across_stages:

@@ -12,7 +12,7 @@ from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.convert.affine import SHRINKAGE
 from qgemm.backends.common.convert.code_fragments import fragments_of_b
-from qgemm.backends.common.dsl.flow import Cell, loop
+from qgemm.backends.common.dsl.flow import Cell, loop, switch
 from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.dequant_mma import multiply_stage
@@ -54,8 +54,11 @@ class AccumulatingMainloop(_WgmmaMainloop):
     """The tensor cores sum the whole of K, with one group of instructions always in flight."""
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
-        stages, state, wgmma = self.context.stages, self.state, self.wgmma(work, self.whole)
-        sums = Accumulator(self.whole.strips, self.whole.columns, sum_type(self.context.desc))
+        return self._multiply(work, issued, self.whole)
+
+    def _multiply(self, work: WorkTile, issued: Callable[[], None], part: MmaTile) -> Accumulator:
+        stages, state, wgmma = self.context.stages, self.state, self.wgmma(work, part)
+        sums = Accumulator(part.strips, part.columns, sum_type(self.context.desc))
         stages.wait_until_full(state)
         wgmma.issue(sums, state.index.value, overwrite=True)
         in_flight = Cell(state.index.value)
@@ -70,6 +73,22 @@ class AccumulatingMainloop(_WgmmaMainloop):
         issued()
         warpgroup.wait_group(0)
         stages.release(in_flight.value)
+        return sums
+
+
+class TrimmingMainloop(AccumulatingMainloop):
+    """The same with a loop for each trim, since an instruction's width is part of its name."""
+
+    def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
+        context, whole = self.context, self.whole
+        sums = Accumulator(whole.strips, whole.columns, sum_type(context.desc))
+
+        def without(trim: int) -> None:
+            part = self._multiply(work, issued, whole._replace(columns=whole.columns - trim))
+            for strip in range(sums.strips):
+                sums.put(strip, 0, part.get(strip) + [sums.dtype(0)] * (trim // 2))
+
+        switch(context.arguments.sizes.trim, context.config.trims, without)
         return sums
 
 

@@ -9,10 +9,11 @@ from typing import Any
 from qgemm.errors import PlanError
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.arch import sm90, sm100, sm120
-from qgemm.planner.config.build import SearchLimits, complete
-from qgemm.planner.config.kernel import KernelConfig, Layout, TileConfig
+from qgemm.planner.config.build import TRIMMED_ROWS, SearchLimits, complete
+from qgemm.planner.config.kernel import Candidate, KernelConfig, Layout, TileConfig
 from qgemm.planner.config.smem import ENOUGH_STAGES
 from qgemm.planner.target import Target
+from qgemm.values import round_up
 
 _ARCHS: dict[str, Any] = {"sm90": sm90, "sm100": sm100, "sm120": sm120}
 
@@ -47,10 +48,22 @@ def configure(desc: GemmDesc, tiling: TileConfig, target: Target) -> KernelConfi
     return complete(desc, tiling, target, arch)
 
 
-def variants(config: KernelConfig, target: Target) -> Iterator[KernelConfig]:
-    """A config, and the one that trades a stage for wider stores, if that buys any."""
-    yield config
+def candidate(desc: GemmDesc, tiling: TileConfig, target: Target) -> Candidate:
+    """A taller kernel that trims its tile, unless there is none, or it has too few stages."""
+    m, n = tiling.tile
+    if tiling.layout.swap_ab and (trim := round_up(m, TRIMMED_ROWS) - m):
+        with suppress(PlanError):
+            taller = configure(desc, tiling._replace(tile=(m + trim, n)), target)
+            if trim in taller.trims:
+                return Candidate(taller, trim)
+    return Candidate(configure(desc, tiling, target))
+
+
+def variants(first: Candidate, target: Target) -> Iterator[Candidate]:
+    """A candidate, and the one that trades a stage for wider stores, if that buys any."""
+    yield first
+    config = first.config
     if ENOUGH_STAGES < config.stages <= 2 * ENOUGH_STAGES:
-        other = configure(config.desc, config.tiling._replace(stages=config.stages - 1), target)
-        if other.staging != config.staging:
+        other = candidate(config.desc, first.tiling._replace(stages=config.stages - 1), target)
+        if other.config.staging != config.staging:
             yield other

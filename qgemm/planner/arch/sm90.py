@@ -5,6 +5,7 @@ from qgemm.frontend.ir.program import Output
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.build import (
     TILE_WIDTHS,
+    TRIMMED_ROWS,
     ArchConfig,
     SearchLimits,
     TileShapes,
@@ -50,6 +51,7 @@ _PINNABLE_CLUSTERS = (*CLUSTERS, (4, 2), (2, 4), (8, 1), (1, 8))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _FRAGMENT_ADDRESSES = 8  # registers, with those that put a fragment's words in order
 _TALLEST_ALONE = 128  # rows of a swapped tile that one warpgroup transposes and multiplies
+_LEAST_TRIMMED = 128  # rows: a trimmed tile still loads them all, and a shorter one waits for L2
 _TALLEST_WHOLE = 160  # rows of 8-bit A by 4-bit weights whose sums and totals fit in registers
 
 
@@ -144,7 +146,22 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
         useful_stages=useful_stages(desc, loads),
         transposing_bytes=transposing_bytes(n),
         column_shares=shares,
+        trims=_trims(desc, tiling),
     )  # fmt: skip
+
+
+def _trims(desc: GemmDesc, tiling: TileConfig) -> tuple[int, ...]:
+    """Each has a mainloop of its own, so only the shortest kind of mainloop gets any."""
+    (m, _), arithmetic, outputs = tiling.tile, desc.arithmetic, desc.program.outputs
+    is_plain = not (arithmetic.promotes or arithmetic.dequantizes("b") or desc.transposed_operand)
+    is_dense = not (desc.varlen or desc.gather) and desc.storage["a"].order == "row"
+    is_tall = m >= _LEAST_TRIMMED and m % TRIMMED_ROWS == 0 and not tiling.layout.pingpong
+    has_row_blocks = any(x.quantized and x.quantized.axis == 0 for x in outputs)
+    if has_row_blocks or not (is_plain and is_dense and is_tall):
+        return (0,)
+    by_strips = arithmetic.a.staged.integer or any(map(_works_down_columns, outputs))
+    by_strips |= any(x.order == "col" for x in desc.storages[2:])  # TMA needs 16 bytes of a line
+    return tuple(range(0, TRIMMED_ROWS, STRIP_ROWS if by_strips else 8))
 
 
 def _works_down_columns(output: Output) -> bool:

@@ -37,6 +37,7 @@ from qgemm.values import ceil_div, round_up
 
 TILE_WIDTHS = range(16, 257, 16)
 SPLIT_TILE = 192 * 192
+TRIMMED_ROWS = 32  # a kernel with trims has a multiple of these, and serves down to the one before
 FEWEST_STAGES = 3  # two hide too little latency
 _OWN_SUM_BYTES = 16 << 10  # a cluster's sums up to this size get room beside the stages
 _MAX_CLUSTER = 8
@@ -60,7 +61,8 @@ class ArchConfig(NamedTuple):
     tmem: tuple[Region, ...] = ()
     useful_stages: int = MAX_STAGES
     transposing_bytes: int = 0  # that each strip needs
-    column_shares: int = 1  # as in a `KernelConfig`
+    column_shares: int = 1  # from here on, as in a `KernelConfig`
+    trims: tuple[int, ...] = (0,)
 
 
 class TileShapes(NamedTuple):
@@ -203,6 +205,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         regions=lay_out(fixed | staged | epilogue_sizes(staging)),
         tmem=arch.tmem,
         column_shares=arch.column_shares,
+        trims=arch.trims,
     )
 
 

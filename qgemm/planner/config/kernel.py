@@ -280,6 +280,7 @@ class KernelConfig:
     regions: tuple[Region, ...]
     tmem: tuple[Region, ...]  # counted in columns
     column_shares: int = 1  # the warps that divide the columns of a tile that is one strip tall
+    trims: tuple[int, ...] = (0,)  # the rows that a launch may take off the height of every tile
     profiled: bool = False  # whether it records a timeline
 
     def __hash__(self) -> int:
@@ -384,9 +385,9 @@ class KernelConfig:
         return self.tiling.cluster_k
 
     @property
-    def span(self) -> tuple[int, int]:
-        """The rows and columns that one cluster computes at a time."""
-        return self.tile[0] * self.cluster[0], self.tile[1] * self.cluster[1]
+    def span_n(self) -> int:
+        """The columns that one cluster computes at a time."""
+        return self.tile[1] * self.cluster[1]
 
     @property
     def pingpong_groups(self) -> int:
@@ -436,3 +437,20 @@ class KernelConfig:
     def strips(self) -> int:
         """How many a warp takes through the epilogue."""
         return ceil_div(self.mma_group_rows, STRIP_ROWS * self.mma_group_warps)
+
+
+class Candidate(NamedTuple):
+    """A kernel, with one of its trims."""
+
+    config: KernelConfig
+    trim: int = 0
+
+    @property
+    def rows(self) -> int:
+        """Of one CTA's tile."""
+        return self.config.tile[0] - self.trim
+
+    @property
+    def tiling(self) -> TileConfig:
+        m, n = self.config.tiling.tile
+        return self.config.tiling._replace(tile=(m - self.trim, n))

@@ -20,6 +20,7 @@ class LaunchSizes(NamedTuple):
     n: Any
     k: Any
     batches: Any
+    trim: Any
     swizzle: Any
     clusters: Any
     tile_limit: Any

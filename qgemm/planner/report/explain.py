@@ -69,7 +69,7 @@ def _tiling(plan: Plan) -> list[str]:
     rows = [
         ("tile", "{} x {} x {}".format(*plan.tile) + ", on a pair of CTAs" * plan.config.paired),
         ("cluster", "{} x {}".format(*plan.cluster) + along_k),
-        ("schedule", str(plan.config.tiling.layout)),
+        ("schedule", str(plan.tiling.layout)),
         ("stages", str(plan.stages)),
         ("scheduler", f"{plan.scheduler}, {plan.clusters * plan.config.cluster_size} CTAs"),
         ("split K", _split(plan)),
@@ -240,11 +240,11 @@ def _runners_up(plan: Plan) -> list[str]:
     budget = kernel_budget(plan.problem.desc)
     rows = [
         (
-            str(other.config.tiling),
+            str(other.tiling),
             f"{other.predicted_us:.1f} us",
             _why_it_lost(other.estimate, plan.estimate, budget),
         )
         for other in candidates(plan, _RUNNERS_UP + 1)
-        if other.config != plan.config
+        if other.candidate != plan.candidate
     ]
     return aligned_lines(rows[:_RUNNERS_UP], right=[1]) if rows else []

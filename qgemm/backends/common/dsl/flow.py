@@ -5,8 +5,9 @@ may use generators, closures and ordinary objects. A body is traced once. What i
 visible afterwards only through a `Cell`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from cutlass import Boolean, Int32, cute
@@ -49,6 +50,15 @@ def either(condition: Any, then: Callable[[], None], otherwise: Callable[[], Non
         with ir.InsertionPoint(block):
             body()
             yield_out()
+
+
+def switch(value: Any, cases: Sequence[int], body: Callable[[int], None]) -> None:
+    """The last case also takes any other value."""
+    first, *others = cases
+    if others:
+        either(value == first, partial(body, first), partial(switch, value, others, body))
+    else:
+        body(first)
 
 
 def loop(start: Any, stop: Any, step: Any = 1, unroll: int = 1) -> Iterator[Any]:

@@ -36,6 +36,8 @@ def send(
         raise KeyError(transfer.transport)
     elif context.desc.symmetric:  # on the diagonal, threads pick out the lower elements
         either(sub.position + sub.epi_tile.width <= sub.row, by_tma, by_threads)
+    elif any(trim % STRIP_ROWS for trim in context.config.trims):  # half may be the next tile's
+        either(sub.rows_left() >= STRIP_ROWS, by_tma, by_threads)
     else:
         by_tma()
 

@@ -43,7 +43,7 @@ class SubTile:
     def rows_left(self) -> Any:
         config, end = self.arguments.config, self.work.rows(self.arguments)
         if config.swap_ab:  # its strips may reach past the tile
-            end = smaller(end, self.work.row + config.tile[0])
+            end = smaller(end, self.work.row + self.arguments.tile_rows)
         return end - self.row
 
     def is_needed(self) -> Any:

@@ -15,7 +15,7 @@ from qgemm.values import ceil_div
 class TileMapping:
     def __init__(self, arguments: Arguments) -> None:
         self.arguments, self.sizes = arguments, arguments.sizes
-        self.span = arguments.config.span
+        self.span = arguments.tile_rows * arguments.config.cluster[0], arguments.config.span_n
         self.down = ceil_div(self.sizes.m, self.span[0])
         self.across = ceil_div(self.sizes.n, self.span[1])
 

@@ -30,7 +30,7 @@ def _rows(plan: Plan) -> int:
 
 def corners(plan: Plan) -> Iterator[tuple[int, int]]:
     """Where each cluster's tile begins, in the order of their work ids."""
-    (height, width), walk = plan.config.span, Raster()
+    (height, width), walk = plan.span, Raster()
     if not plan.problem.desc.symmetric:
         down, across = ceil_div(_rows(plan), height), ceil_div(plan.problem.n, width)
         for index in range(down * across):
@@ -49,7 +49,7 @@ def tile_map(plan: Plan) -> TileMap | None:
     found = list(islice(corners(plan), _MOST_TILES + 1))
     if not found or not plan.problem.batches:
         return None
-    span, cells = plan.config.span, found[:_MOST_TILES]
+    span, cells = plan.span, found[:_MOST_TILES]
     rows, columns = (max(cell[axis] for cell in cells) + span[axis] for axis in (0, 1))
     scale = min(_ROOM / max(rows, columns), _LARGEST_SIDE / max(span))
     # True to shape, except that the tiles of a thin result are stretched until they show.
