@@ -8,15 +8,16 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from qgemm import PackedWeight, Spec
+from qgemm import PackedWeight, Spec, epilogues
 from qgemm.bench import cases
 from qgemm.bench.cases import BenchCase, Contender, Tensors
 from qgemm.frontend.packed.product import unpacked
 from qgemm.values import round_up
 
 COUNTS = {
-    "random": {"bf16": 520, "int4": 70, "mxfp4": 60, "fp8": 300, "dgrad": 12, "wgrad": 12},
-    "unseen": {"bf16": 40, "fp8": 40},
+    "random": {"bf16": 520, "fp8": 300, "swiglu": 90, "residual": 90, "int4": 70, "mxfp4": 60}
+    | {"dgrad": 12, "wgrad": 12},
+    "unseen": {"bf16": 40, "fp8": 40, "swiglu": 20, "residual": 20},
 }
 _SHORT_US, _LONGEST_US = 60, 700
 _POOL_ELEMENTS, _ALIGNMENT = 2**30, 1024
@@ -37,7 +38,7 @@ def _views(like: Tensors, turns: Iterator[int]) -> Tensors:
     """Each turn takes the next stretch of the pools, and the operands start half a pool apart."""
     turn, found = next(turns), {}
     for name, x in like.items():
-        pool, extent = _pool(x.dtype, name not in ("a", "b")), x.untyped_storage().nbytes()
+        pool, extent = _pool(x.dtype, name not in ("a", "b", "c")), x.untyped_storage().nbytes()
         step = round_up(extent // x.itemsize, _ALIGNMENT)
         places = len(pool) // step
         start = (turn + (name == "b") * places // 2) % places * step
@@ -63,7 +64,10 @@ def _product(kind: str, m: int, n: int, k: int) -> tuple[Spec, Tensors]:
         return Spec(a_scale="1x128", b_scale="128x128"), {"a": a, "b": b.mT} | scales
     if kind == "wgrad":
         return Spec(), {"a": _meta(m, k).mT, "b": _meta(m, n)}
-    return Spec(), {"a": _meta(m, k), "b": _meta(k, n) if kind == "dgrad" else _meta(n, k).mT}
+    tensors = {"a": _meta(m, k), "b": _meta(k, n) if kind == "dgrad" else _meta(n, k).mT}
+    if kind == "swiglu":
+        return Spec(epilogue=epilogues.swiglu), tensors
+    return Spec(), tensors | ({"c": _meta(m, n)} if kind == "residual" else {})
 
 
 def _sizes(rng: random.Random, kind: str, is_short: bool) -> tuple[int, int, int]:
@@ -87,6 +91,7 @@ def random_cases(family: str) -> Iterator[BenchCase]:
             m, n, k = _sizes(rng, kind, is_short=number % (2 if family == "unseen" else 3) > 0)
             spec, like = _product(kind, m, n, k)
             make = partial(_views, like, itertools.count())
-            peers: dict[str, Contender] = {"torch": cases.by_matmul} if len(like) == 2 else {}
+            is_plain = len(like) == 2 and spec == Spec()
+            peers: dict[str, Contender] = {"torch": cases.by_matmul} if is_plain else {}
             name = f"{family}.{kind}.{m}x{n}x{k}"
             yield BenchCase(name, 2 * m * n * k, make, spec, peers, streams_weights=True)

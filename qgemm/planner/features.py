@@ -127,7 +127,8 @@ def _multiplying(config: KernelConfig, m: int) -> dict[str, float]:
         "splits": config.splits,
         "reduce_groups": config.reduce_groups,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,
-        "smem_bytes": config.smem_reads * m / tallest + sum(load.stage_bytes for load in config.loads),
+        "smem_bytes": config.smem_reads * m / tallest
+        + sum(load.stage_bytes for load in config.loads),
         "fragment_slots": fragment,
         "uses_warp_mma": config.uses_warp_mma,
         "decodes_across_stages": config.decodes_across_stages,

@@ -165,7 +165,7 @@ def _clusters(
 def _is_worth_trying(desc: GemmDesc, tile: tuple[int, int], layout: Layout) -> bool:
     """The widest swapped tiles pay only where B passes through registers."""
     is_plain = not desc.arithmetic.dequantizes("b") and desc.storage["b"].element_bytes < 4
-    return not (layout.swap_ab and tile[1] > _USUAL_SIDE and is_plain)
+    return not (layout.swap_ab and tile[1] == WIDEST_TILE and is_plain)
 
 
 def _suits_multicast(tile: tuple[int, int], cluster: tuple[int, int], is_pinned: bool) -> bool:

@@ -130,6 +130,9 @@ _TILED_PRODUCTS = {
     "half-strip/scatter": ("mode/scatter", (8, 128), 1),
     "half-strip/swiglu-halves": ("epilogue/swiglu-halves", (40, 128), 1),
     "half-strip/bf16-by-mxfp4": ("decode/bf16-by-mxfp4-ragged-m", (8, 64), 1),
+    "trimmed/entropy": ("epilogue/entropy", (104, 192), 1),
+    "trimmed/swiglu-halves": ("epilogue/swiglu-halves", (168, 192), 1),
+    "trimmed/cluster-k": ("decode/bf16", (104, 128), 2),
 }
 _HEADS = {"cos": Wanted(), "sin": Wanted(), "positions": Wanted("int32"), "head_dim": 32}
 _NORM = {"residual": Wanted(), "norm_weight": Wanted(), "keep_preactivation": True}
@@ -195,11 +198,12 @@ def _subject(name: str, template: ProductTemplate, target: str) -> Subject:
 
 
 def height_class(plan: qgemm.Plan) -> tuple[int, ...]:
-    """Swapped tiles differ in their warps, in each warp's strips, and in ending in half a strip."""
+    """Swapped tiles differ in their warps and each warp's strips, in having a half strip, and in
+    being trimmed."""
     config, height = plan.config, plan.tile[0]
     if not plan.swap_ab:
         return (height,)
-    return config.tile_warps, config.strips, height % STRIP_ROWS, height < STRIP_ROWS
+    return config.tile_warps, config.strips, height % STRIP_ROWS, height < STRIP_ROWS, plan.trim > 0
 
 
 def _kinds_of_plan(target: str) -> Iterator[Subject]:

@@ -34,6 +34,37 @@ def test_tiles(tile, cluster, a_order, b_order):
         check(Spec(), tensors, tile=tile, cluster=cluster, **SWAPPED)
 
 
+@pytest.mark.parametrize(
+    ("tile", "pins"),
+    [
+        ((128, 128), {"cluster": (2, 1)}),
+        ((160, 128), {"cluster": (1, 2), "split_k": 3}),
+        ((256, 128), {"scheduler": "dynamic"}),
+        ((96, 192), {"cluster_k": 2, "max_sms": None}),
+        ((128, 192), {"split_k": "stream"}),
+        ((192, 192), {"cluster": (2, 2)}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["plain", "residual", "swiglu", "normed"])
+def test_one_kernel_serves_each_trim(name, tile, pins):
+    """A tile that stored all of its last strip would overwrite rows of the next."""
+    kernels = set()
+    for trim in (0, 8, 16, 24):
+        tensors = operands(600, 416, 456)
+        spec, tensors = {
+            "plain": (Spec(), tensors),
+            "residual": (Spec(), tensors | {"c": rand(600, 416)}),
+            "swiglu": (Spec(epilogue=epilogues.swiglu), tensors | {"halves": True}),
+            "normed": (Spec(epilogue=normed_with_its_best), tensors),
+        }[name]
+        trimmed = SWAPPED | {"tile": (tile[0] - trim, tile[1]), "cluster": (1, 1)}
+        trimmed |= {"stages": 3, "split_k": pins.get("cluster_k", 1)} | pins
+        kernels.add(qgemm.plan(spec, tensors, **trimmed).config)
+        check(spec, tensors, **trimmed)
+    assert len(kernels) == 1
+
+
 @pytest.mark.parametrize(("gather", "rows"), [(False, 32), (True, 16), (True, 96)])
 def test_any_epilogue_on_ragged_rows(gather, rows):
     tensors = ragged_m(GROUPINGS[1], n=256, before=9, after=39, gather=gather)

@@ -64,7 +64,7 @@ class MmaGroup:
     def __init__(self, context: Context) -> None:
         config, warp = context.config, context.warp_within("consumer")
         self.warps, alone = config.mma_group_warps, config.mma_groups * config.pingpong_groups == 1
-        self.warp = warp & (self.warps - 1)
+        self.warp = warp if alone else warp & (self.warps - 1)
         self.number = 0 if alone else warp >> (self.warps.bit_length() - 1)
         self.place = self.number if config.mma_groups > 1 else 0  # within its ping-pong group
         self.first_row = self.place * config.mma_group_rows

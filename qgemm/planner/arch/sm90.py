@@ -43,7 +43,7 @@ _SWAPPED_HEIGHTS = range(8, 257, 8)
 SHAPES = {
     COOPERATIVE: TileShapes((128, 192, 256)),
     PINGPONG: TileShapes((64, 128, 192)),
-    COOPERATIVE._replace(swap_ab=True): TileShapes(_SWAPPED_HEIGHTS, (128, 256)),
+    COOPERATIVE._replace(swap_ab=True): TileShapes(_SWAPPED_HEIGHTS, (128, 192, 256)),
     PINGPONG._replace(swap_ab=True): TileShapes(_SWAPPED_HEIGHTS, (64,)),
 }
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
@@ -51,7 +51,7 @@ _PINNABLE_CLUSTERS = (*CLUSTERS, (4, 2), (2, 4), (8, 1), (1, 8))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _FRAGMENT_ADDRESSES = 8  # registers, with those that put a fragment's words in order
 _TALLEST_ALONE = 128  # rows of a swapped tile that one warpgroup transposes and multiplies
-_LEAST_TRIMMED = 128  # rows: a trimmed tile still loads them all, and a shorter one waits for L2
+_LEAST_TRIMMED = 128 * 128  # elements; a smaller tile waits for L2
 _TALLEST_WHOLE = 160  # rows of 8-bit A by 4-bit weights whose sums and totals fit in registers
 
 
@@ -114,8 +114,13 @@ def _upright(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
 def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     """B takes the instruction's 64 rows, and A its narrow side. Narrow weights go by registers."""
     (m, n), arithmetic = tiling.tile, desc.arithmetic.swapped
-    groups = tiling.layout.pingpong_groups
-    warps = 8 // groups  # of one tile
+    warpgroups = 3 if n == 3 * WGMMA_ROWS else 2
+    warps = 4 * warpgroups // tiling.layout.pingpong_groups  # of one tile
+    if warpgroups == 3 and not (_is_plain(desc) and m > WGMMA_ROWS):
+        raise PlanError(
+            f"a swapped tile with n = {n} needs over {WGMMA_ROWS} rows, a dense, row-major a, "
+            "operands that need no dequantising or promotion, and no quantising down columns"
+        )
     if m % STRIP_ROWS and any(_works_down_columns(output) for output in desc.program.outputs):
         raise PlanError(
             f"reducing or quantising down columns needs whole strips of {STRIP_ROWS} rows"
@@ -135,7 +140,7 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     fragments *= not in_halves  # those of one stage alone fit below R24
     held = (parts * m + arithmetic.promotes * mma_columns) // 2 + fragments
     duty = "dequantises B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
-    roles = register_roles(desc, loads, 2, held, duty)
+    roles = register_roles(desc, loads, warpgroups, held, duty)
     _check_registers(
         tiling, roles, max(held, ceil_div(m, warps * STRIP_ROWS) * n // 2), mma_columns
     )
@@ -150,16 +155,25 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     )  # fmt: skip
 
 
-def _trims(desc: GemmDesc, tiling: TileConfig) -> tuple[int, ...]:
-    """Each has a mainloop of its own, so only the shortest kind of mainloop gets any."""
-    (m, _), arithmetic, outputs = tiling.tile, desc.arithmetic, desc.program.outputs
-    is_plain = not (arithmetic.promotes or arithmetic.dequantizes("b") or desc.transposed_operand)
+def _is_plain(desc: GemmDesc) -> bool:
+    """Whether the shortest kind of mainloop serves, and a tile may start at any strip."""
+    arithmetic = desc.arithmetic
+    accumulates = not (
+        arithmetic.promotes or arithmetic.dequantizes("b") or desc.transposed_operand
+    )
     is_dense = not (desc.varlen or desc.gather) and desc.storage["a"].order == "row"
-    is_tall = m >= _LEAST_TRIMMED and m % TRIMMED_ROWS == 0 and not tiling.layout.pingpong
-    has_row_blocks = any(x.quantized and x.quantized.axis == 0 for x in outputs)
-    if has_row_blocks or not (is_plain and is_dense and is_tall):
+    has_row_blocks = any(x.quantized and x.quantized.axis == 0 for x in desc.program.outputs)
+    return accumulates and is_dense and not has_row_blocks
+
+
+def _trims(desc: GemmDesc, tiling: TileConfig) -> tuple[int, ...]:
+    """Each has a mainloop of its own. A trimmed tile still loads all its rows, so it is large."""
+    m, n = tiling.tile
+    is_large = m * n >= _LEAST_TRIMMED and m > WGMMA_ROWS and not tiling.layout.pingpong
+    if m % TRIMMED_ROWS or not (is_large and _is_plain(desc)):
         return (0,)
-    by_strips = arithmetic.a.staged.integer or any(map(_works_down_columns, outputs))
+    by_strips = desc.arithmetic.a.staged.integer
+    by_strips |= any(map(_works_down_columns, desc.program.outputs))
     by_strips |= any(x.order == "col" for x in desc.storages[2:])  # TMA needs 16 bytes of a line
     return tuple(range(0, TRIMMED_ROWS, STRIP_ROWS if by_strips else 8))
 

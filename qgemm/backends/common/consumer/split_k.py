@@ -49,7 +49,7 @@ class SplitKFixup:
         )
         rank = cute.arch.block_idx_in_cluster() if config.cluster_size > 1 else 0
         index = work.slot * counters_per_slot(config) + rank * config.reduce_groups + reduce_group
-        thread = (mma_group.warp & self._warps - 1) * WARP + ptx.lane_index()
+        thread = (mma_group.warp if self._warps > 1 else 0) * WARP + ptx.lane_index()
         self._is_leader = thread == 0
         self._counter = pointers[COUNTERS] + Int64(SCHEDULER_COUNTERS + index) * 4
         self._first = pointers[WORKSPACE] + Int64(thread * _VECTOR * SUM_BYTES)
