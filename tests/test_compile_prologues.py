@@ -33,12 +33,6 @@ CASES = {
         "h100",
         ["k32.f32.e4m3.e4m3"],
     ),
-    "int4 by many rows of fp8": (
-        INT4,
-        CODES | {"a": meta(SIZE, SIZE, dtype=torch.float8_e4m3fn)},
-        "h100",
-        ["m64n128k32.f32.e4m3.e4m3"],
-    ),
     "a table in registers": (
         Spec(b_dtype="u2", b_prologue=two_bit),
         TWO_BIT | {"a": meta(16, SIZE), "levels": meta(4)},
@@ -61,6 +55,13 @@ def test_compiles(spec, tensors, target, expected):
     kernel = qgemm.compile(qgemm.plan(spec, tensors, target))
     assert kernel.resources.spill_bytes == 0
     assert [text for text in expected if text not in kernel.ptx] == []
+
+
+def test_many_rows_of_fp8_share_each_decoding_between_two_halves():
+    plan = qgemm.plan(INT4, CODES | {"a": meta(SIZE, SIZE, dtype=torch.float8_e4m3fn)}, "h100")
+    kernel = qgemm.compile(plan)
+    assert kernel.resources.spill_bytes == 0
+    assert kernel.ptx.count(f"m64n{plan.tile[0] // 2}k32.f32.e4m3.e4m3") == 2 * 4
 
 
 @pytest.mark.parametrize(

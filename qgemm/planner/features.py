@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qgemm.planner.config.footprint import SECOND_PRODUCT_CYCLES, footprint
-from qgemm.planner.config.kernel import DEQUANT_CHUNK, STRIP_ROWS, WARP, Candidate, KernelConfig
+from qgemm.planner.config.kernel import (
+    DEQUANT_CHUNK,
+    LINE_BYTES,
+    STRIP_ROWS,
+    WARP,
+    WARPGROUP_ROWS,
+    Candidate,
+)
 from qgemm.planner.config.roles import COPIERS
 from qgemm.planner.decoding import decoding_slots, fragment_slots
 
@@ -66,20 +73,16 @@ class CostFeatures(NamedTuple):
     @staticmethod
     def of(candidates: Sequence[Candidate]) -> "CostFeatures":
         in_order = itemgetter(*CostFeatures._fields)
-        rows = [
-            in_order(
-                _loading(x.config) | _multiplying(x.config, x.rows) | _finishing(x.config, x.rows)
-            )
-            for x in candidates
-        ]
+        rows = [in_order(_loading(x) | _multiplying(x) | _finishing(x)) for x in candidates]
         return CostFeatures(*np.array(rows, float).T.copy()[:, :, None])
 
     def take(self, rows: slice) -> "CostFeatures":
         return CostFeatures(*(column[rows] for column in self))
 
 
-def _loading(config: KernelConfig) -> dict[str, float]:
-    loads, arithmetic = config.loads, config.desc.arithmetic
+def _loading(candidate: Candidate) -> dict[str, float]:
+    config, loads = candidate.config, candidate.loads
+    arithmetic = config.desc.arithmetic
     copied_scales = sum(f.extent * f.k_tiles for f in config.microscale_loads if f.by == "copy")
     copiers = WARP * sum(role.warps for role in config.roles if role.name in COPIERS)
     return {
@@ -103,8 +106,9 @@ def _loading(config: KernelConfig) -> dict[str, float]:
     }
 
 
-def _multiplying(config: KernelConfig, m: int) -> dict[str, float]:
-    (tallest, n, k), arithmetic = config.tile, config.desc.arithmetic
+def _multiplying(candidate: Candidate) -> dict[str, float]:
+    config, m = candidate.config, candidate.rows
+    (_, n, k), arithmetic = config.tile, config.desc.arithmetic
     warps = config.mma_groups * config.mma_group_warps
     sums = m * n / (warps * WARP) * arithmetic.promotes
     # Only WGMMA makes a warp wait for each part of its sums.
@@ -118,6 +122,7 @@ def _multiplying(config: KernelConfig, m: int) -> dict[str, float]:
     slots = sums * (2 if each_its_own else 1) + promotions * shared_scales * _SCALE_SLOTS
     if in_bytes := arithmetic.decodes_to_bytes:  # its WGMMAs were seen to hide none of these
         slots, fragment = slots + sums * arithmetic.a.staged.integer + fragment / 2, 0
+    reads = config.smem_reads - candidate.trim * LINE_BYTES * n / WARPGROUP_ROWS
     transposes = config.swap_ab and not config.stores_transposed
     return {
         **{"tile_m": m, "tile_n": n, "tile_k": k},
@@ -127,8 +132,7 @@ def _multiplying(config: KernelConfig, m: int) -> dict[str, float]:
         "splits": config.splits,
         "reduce_groups": config.reduce_groups,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,
-        "smem_bytes": config.smem_reads * m / tallest
-        + sum(load.stage_bytes for load in config.loads),
+        "smem_bytes": reads + sum(load.stage_bytes for load in candidate.loads),
         "fragment_slots": fragment,
         "uses_warp_mma": config.uses_warp_mma,
         "decodes_across_stages": config.decodes_across_stages,
@@ -144,7 +148,8 @@ def _multiplying(config: KernelConfig, m: int) -> dict[str, float]:
     }
 
 
-def _finishing(config: KernelConfig, m: int) -> dict[str, float]:
+def _finishing(candidate: Candidate) -> dict[str, float]:
+    config, m = candidate.config, candidate.rows
     n, staging = config.epilogue_width, config.staging
     by_threads = sum(
         2.0**p.columns.exponent for p in staging.epi_tiles[0].stores if p.transport == "threads"

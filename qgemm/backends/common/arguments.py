@@ -89,7 +89,7 @@ class Arguments:
     @property
     def tile_rows(self) -> Any:
         """Of one CTA's tile, in this launch."""
-        return self.config.tile[0] - (self.sizes.trim if len(self.config.trims) > 1 else 0)
+        return self.config.tile[0] - (self.sizes.trim if self.config.trimmed_loads else 0)
 
     @staticmethod
     def samples(config: KernelConfig) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

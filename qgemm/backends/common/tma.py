@@ -54,6 +54,7 @@ def tensor_map_configs(config: KernelConfig) -> list[TensorMapConfig]:
         for load in config.loads
         if load.by == "tma"
     ]
+    operands += [operands[0]._replace(key=x.trimmed_key, box=x.box) for x in config.trimmed_loads]
     operands += [
         whole._replace(key=load.edge_key, box=load.box._replace(lines=load.edge_lines))
         for load in config.loads

@@ -25,7 +25,7 @@ def _mainloop(config: KernelConfig) -> MainloopType:
         return PromotingMainloop
     if config.desc.transposed_operand:
         return TransposingMainloop
-    if len(config.trims) > 1:
+    if config.trimmed_loads:
         return TrimmingMainloop
     if config.uses_warp_mma:
         return WarpDequantMainloop

@@ -51,7 +51,7 @@ _PINNABLE_CLUSTERS = (*CLUSTERS, (4, 2), (2, 4), (8, 1), (1, 8))
 _SCHEDULERS = ("static", "dynamic", "one_tile")
 _FRAGMENT_ADDRESSES = 8  # registers, with those that put a fragment's words in order
 _TALLEST_ALONE = 128  # rows of a swapped tile that one warpgroup transposes and multiplies
-_LEAST_TRIMMED = 128 * 128  # elements; a smaller tile waits for L2
+_LEAST_TRIMMED = 128 * 128  # elements of a tile
 _TALLEST_WHOLE = 160  # rows of 8-bit A by 4-bit weights whose sums and totals fit in registers
 
 
@@ -146,12 +146,13 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     )
     reads = n // WGMMA_ROWS * (WGMMA_ROWS + m) * LINE_BYTES * layers
     releases, shares = stage_releases(tiling, loads, warps), column_shares(desc, tiling, warps)
+    trimmed = [plan_loads(desc, (m - x, n, depth), tiling.cluster) for x in _trims(desc, tiling)]
     return ArchConfig(
         tile, loads, roles, warps, held, mma_columns, reads, ("consumer",), releases,
         useful_stages=useful_stages(desc, loads),
         transposing_bytes=transposing_bytes(n),
         column_shares=shares,
-        trims=_trims(desc, tiling),
+        trimmed_loads=tuple(x.operands[0] for x in trimmed),
     )  # fmt: skip
 
 
@@ -167,15 +168,16 @@ def _is_plain(desc: GemmDesc) -> bool:
 
 
 def _trims(desc: GemmDesc, tiling: TileConfig) -> tuple[int, ...]:
-    """Each has a mainloop of its own. A trimmed tile still loads all its rows, so it is large."""
+    """Each has a mainloop of its own. Small tiles have none: they need every stage that fits."""
     m, n = tiling.tile
     is_large = m * n >= _LEAST_TRIMMED and m > WGMMA_ROWS and not tiling.layout.pingpong
     if m % TRIMMED_ROWS or not (is_large and _is_plain(desc)):
-        return (0,)
+        return ()
     by_strips = desc.arithmetic.a.staged.integer
     by_strips |= any(map(_works_down_columns, desc.program.outputs))
     by_strips |= any(x.order == "col" for x in desc.storages[2:])  # TMA needs 16 bytes of a line
-    return tuple(range(0, TRIMMED_ROWS, STRIP_ROWS if by_strips else 8))
+    step = STRIP_ROWS if by_strips else 8
+    return tuple(range(step, TRIMMED_ROWS, step))
 
 
 def _works_down_columns(output: Output) -> bool:

@@ -22,6 +22,7 @@ from qgemm.planner.config.kernel import (
     EpiStaging,
     KernelConfig,
     Layout,
+    OperandLoad,
     PipelineConfig,
     Region,
     Role,
@@ -62,7 +63,7 @@ class ArchConfig(NamedTuple):
     useful_stages: int = MAX_STAGES
     transposing_bytes: int = 0  # that each strip needs
     column_shares: int = 1  # from here on, as in a `KernelConfig`
-    trims: tuple[int, ...] = (0,)
+    trimmed_loads: tuple[OperandLoad, ...] = ()
 
 
 class TileShapes(NamedTuple):
@@ -205,7 +206,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         regions=lay_out(fixed | staged | epilogue_sizes(staging)),
         tmem=arch.tmem,
         column_shares=arch.column_shares,
-        trims=arch.trims,
+        trimmed_loads=arch.trimmed_loads,
     )
 
 

@@ -147,6 +147,11 @@ class OperandLoad(NamedTuple):
         return f"{self.name} edge"
 
     @property
+    def trimmed_key(self) -> str:
+        """The name of its tensor map, if it is among a kernel's `trimmed_loads`."""
+        return f"{self.name} {self.extent}"
+
+    @property
     def stage_bytes(self) -> int:
         return self.boxes * self.box.nbytes - self.overlap * self.box.pitch
 
@@ -159,6 +164,11 @@ class OperandLoad(NamedTuple):
     def loaded_bytes(self) -> int:
         """Those of a stage that come from global memory."""
         return self.stage_bytes * (self.padded_bits or 8) // 8
+
+    @property
+    def arriving_bytes(self) -> int:
+        """Those that a whole tile's barrier expects."""
+        return self.loaded_bytes + self.overlap * self.box.pitch
 
 
 class ScaleLoad(NamedTuple):
@@ -280,7 +290,7 @@ class KernelConfig:
     regions: tuple[Region, ...]
     tmem: tuple[Region, ...]  # counted in columns
     column_shares: int = 1  # the warps that divide the columns of a tile that is one strip tall
-    trims: tuple[int, ...] = (0,)  # the rows that a launch may take off the height of every tile
+    trimmed_loads: tuple[OperandLoad, ...] = ()  # of A, for each lesser height that it serves
     profiled: bool = False  # whether it records a timeline
 
     def __hash__(self) -> int:
@@ -297,6 +307,12 @@ class KernelConfig:
     @cached_property
     def region(self) -> dict[str, Region]:
         return {region.name: region for region in (*self.regions, *self.tmem)}
+
+    @cached_property
+    def trims(self) -> dict[int, OperandLoad]:
+        """The rows that a launch may take off every tile, and how A then loads."""
+        full = self.loads[0]
+        return {full.extent - load.extent: load for load in (full, *self.trimmed_loads)}
 
     @property
     def burst(self) -> int:
@@ -449,6 +465,10 @@ class Candidate(NamedTuple):
     def rows(self) -> int:
         """Of one CTA's tile."""
         return self.config.tile[0] - self.trim
+
+    @property
+    def loads(self) -> tuple[OperandLoad, OperandLoad]:
+        return self.config.trims[self.trim], self.config.loads[1]
 
     @property
     def tiling(self) -> TileConfig:

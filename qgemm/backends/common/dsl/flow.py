@@ -5,7 +5,7 @@ may use generators, closures and ordinary objects. A body is traced once. What i
 visible afterwards only through a `Cell`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -52,7 +52,7 @@ def either(condition: Any, then: Callable[[], None], otherwise: Callable[[], Non
             yield_out()
 
 
-def switch(value: Any, cases: Sequence[int], body: Callable[[int], None]) -> None:
+def switch(value: Any, cases: Iterable[int], body: Callable[[int], None]) -> None:
     """The last case also takes any other value."""
     first, *others = cases
     if others:

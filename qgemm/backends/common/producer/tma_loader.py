@@ -12,7 +12,17 @@ from cutlass import Int32, Int64
 
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.convert.code_fragments import BlockPrefetcher
-from qgemm.backends.common.dsl.flow import Cell, clamp, either, larger, loop, select, smaller, when
+from qgemm.backends.common.dsl.flow import (
+    Cell,
+    clamp,
+    either,
+    larger,
+    loop,
+    select,
+    smaller,
+    switch,
+    when,
+)
 from qgemm.backends.common.producer.microscales import MicroscaleTiles
 from qgemm.backends.common.smem import cluster_coordinates, multicast_mask, uniform
 from qgemm.backends.common.work import WorkTile
@@ -44,10 +54,13 @@ class _OperandTile:
             self._options["cache_policy"] = policy
         if load.sharers > 1:
             self._rank = cluster_coordinates(context.config)[load.name == "a"]
-        count = load.boxes // load.sharers
-        self._boxes = [self._place(self._rank * count + i) for i in range(count)]
+        trims = context.config.trims if load.name == "a" else {0: load}
+        self._trims, self._trim = trims, context.arguments.sizes.trim
+        self._boxes = {trim: self._own_boxes(trimmed) for trim, trimmed in trims.items()}
         self._first_k = work.first_k(context.arguments) // (context.config.tile[2] // load.depth)
-        self.is_whole, self.nbytes = True, load.loaded_bytes + load.overlap * load.box.pitch
+        self.is_whole, self.nbytes = True, load.arriving_bytes
+        for trim in filter(None, trims):
+            self.nbytes = select(self._trim == trim, trims[trim].arriving_bytes, self.nbytes)
         if load.edge_lines:
             self._measure_edge()
 
@@ -60,9 +73,13 @@ class _OperandTile:
             start, end = work.source_column(arguments, line), arguments.sizes.n
         return uniform(select(start < end, start, 0))  # real lines are cheaper than zeros
 
-    def _place(self, index: Any) -> tuple[Any, Any, Any]:
+    def _own_boxes(self, load: OperandLoad) -> list[tuple[Any, Any, Any]]:
+        count = load.boxes // load.sharers
+        return [self._place(load, self._rank * count + i) for i in range(count)]
+
+    def _place(self, load: OperandLoad, index: Any) -> tuple[Any, Any, Any]:
         """A box's offset in its stage, its start along M or N, and its offset along K."""
-        load, box = self._load, self._load.box
+        box = load.box
         if load.overlap:
             along = smaller(index * box.lines, load.extent - box.lines)
             return along * box.pitch, self._start(along), 0
@@ -77,8 +94,9 @@ class _OperandTile:
     def _measure_edge(self) -> None:
         load, work, arguments = self._load, self._work, self._context.arguments
         lines, edge = load.extent // load.segments, load.edge_lines
+        box_bytes = edge * load.loaded_bytes // lines
         if load.name == "a":
-            left = work.rows(arguments) - work.row
+            lines, left = arguments.tile_rows, work.rows(arguments) - work.row
         else:
             columns = self._context.desc.program.accumulator
             left = columns.per_segment(arguments.sizes.n) - columns.per_segment(work.column)
@@ -90,20 +108,26 @@ class _OperandTile:
         # The last box overlaps the one before it, and so ends where the lines do.
         self._covered, self._last = uniform(needed), uniform(larger(needed - edge, 0))
         own = self._context.first_line(load)
-        self._starts = [self._start(own + first) for first in range(0, load.extent, lines)]
-        edge_bytes = ceil_div(needed, edge) * (edge * load.loaded_bytes // lines)
-        self.nbytes = select(self.is_whole, self.nbytes, edge_bytes)
+        firsts = range(0, load.extent, load.extent // load.segments)
+        self._starts = [self._start(own + first) for first in firsts]
+        self.nbytes = select(self.is_whole, self.nbytes, ceil_div(needed, edge) * box_bytes)
 
     def _at(self, start: Any, k_tile: Any, deeper: Any) -> tuple[Any, Any]:
         k = self._first_k + k_tile * self._load.depth + deeper
         return (start, k) if self._load.name == "a" else (k, start)
 
     def load_whole(self, k_tile: Any, stage: Any, barrier: Any) -> None:
-        tensor_map = self._context.maps[self._load.name]
         first = self._context.stage_address(self._load, stage)
-        for offset, start, deeper in self._boxes:
-            at = self._at(start, k_tile, deeper)
-            tensor_map.load(self._work, *at, first + offset, barrier, **self._options)
+
+        def without(trim: int) -> None:
+            key = self._trims[trim].trimmed_key if trim else self._load.name
+            for offset, start, deeper in self._boxes[trim]:
+                at = self._at(start, k_tile, deeper)
+                self._context.maps[key].load(
+                    self._work, *at, first + offset, barrier, **self._options
+                )
+
+        switch(self._trim, self._trims, without)
 
     def load_edge(self, k_tile: Any, stage: Any, barrier: Any) -> None:
         """The CTAs that share the tile take its boxes in turn."""
@@ -119,7 +143,7 @@ class _OperandTile:
     def prefetch(self, k_tile: Any) -> None:
         tensor_map = self._context.maps[self._load.name]
         with when(self.is_whole):  # lines past the edge are as slow to prefetch as to load
-            for _, start, deeper in self._boxes:
+            for _, start, deeper in self._boxes[0]:
                 tensor_map.prefetch(self._work, *self._at(start, k_tile, deeper))
 
 
