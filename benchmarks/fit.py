@@ -48,7 +48,7 @@ def read_case(line: str) -> Case:
 
 
 def read_cases(paths: list[str]) -> list[Case]:
-    """A path may end in `.gz`."""
+    """A path may end in `.bz2`."""
     with fileinput.input(paths, openhook=fileinput.hook_compressed, encoding="utf-8") as lines:
         return list(map(read_case, lines))
 

@@ -70,7 +70,7 @@ def teacher(x: Tensor, misses: Tensor, nearness: Tensor) -> nn.Module:
         error = error - (1 - ABSOLUTE_WEIGHT) * common
         return (torch.hypot(error, torch.tensor(OUTLIER)) * near).sum() / near.sum()
 
-    return trained([x.shape[-1], *WIDTHS], loss, 3000, 0.15)
+    return trained([x.shape[-1], *WIDTHS], loss, 8000, 0.15)
 
 
 def student(x: Tensor, teachers: list[nn.Module]) -> nn.Sequential:

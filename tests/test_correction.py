@@ -34,7 +34,7 @@ def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(monkeypatc
         np.mean([x.us[times(x.plan, x.candidates, on).argmin()] / x.us.min() for x in unseen]) - 1
         for on in (False, True)
     )
-    assert len(unseen) > 100 and after < min(0.02, 0.8 * before)
+    assert len(unseen) > 100 and after < min(0.015, 0.6 * before)
 
 
 def test_no_sum_of_the_network_can_be_rounded():
@@ -51,7 +51,7 @@ def test_no_sum_of_the_network_can_be_rounded():
     [
         ({}, {}, True),
         ({"bias": meta(1536)}, {}, True),
-        ({"c": meta(600, 1536)}, {}, False),
+        ({"c": meta(600, 1536)}, {}, True),
         ({"b": meta(4096, 1536)}, {}, False),
         ({}, {"max_sms": 100}, False),
         ({}, {"target": "b200"}, False),
@@ -66,6 +66,26 @@ def test_it_applies_only_to_products_like_those_that_were_timed(tensors, pins, c
     assert ("correction" in plan.explain()) == corrected
     pcie = replace(plan.target, sms=114)
     assert times(plan, [plan.candidate], True, pcie) == times(plan, [plan.candidate], False, pcie)
+
+
+@pytest.mark.parametrize(
+    ("scales", "corrected"),
+    [(("1x128", "128x128"), True), (("1x128", "1x128"), False), (("channel", "channel"), False)],
+)
+def test_fp8_is_corrected_only_with_the_blocks_that_were_timed(scales, corrected):
+    tensors = {"a": meta(600, 4096), "b": meta(1536, 4096).mT}
+    for name, kind, axis in zip("ab", scales, (1, 0), strict=True):
+        pair = qgemm.quantize(tensors[name], kind, torch.float8_e4m3fn, axis)
+        tensors[name], tensors[f"{name}_scale"] = pair
+    plan = qgemm.plan(Spec(a_scale=scales[0], b_scale=scales[1]), tensors)
+    assert (plan.estimate.modelled_us != plan.estimate.us) == corrected
+
+
+@pytest.mark.parametrize(("epilogue", "corrected"), [("swiglu", True), ("softmax", False)])
+def test_a_long_epilogue_goes_without(epilogue, corrected):
+    spec = Spec(epilogue=getattr(qgemm.epilogues, epilogue))
+    plan = qgemm.plan(spec, {"a": meta(600, 4096), "b": meta(256, 4096).mT})
+    assert (plan.estimate.modelled_us != plan.estimate.us) == corrected
 
 
 @pytest.mark.parametrize(("k", "straddles"), [(4096, 0), (4096 + 16, 1), (4096 + 8, 2)])

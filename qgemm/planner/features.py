@@ -50,6 +50,7 @@ class CostFeatures(NamedTuple):
     fetched_lines: Array  # those of them that this CTA fetches by TMA
     edge_lines: Array  # of the small boxes that load A at the edge, or 0
     boxes: Array  # that the busier loader warp issues for one stage
+    lone_loader: Array  # whether one warp loads both operands by TMA
     scale_copies: Array  # that a thread issues for one stage's scales in blocks of 128
     a_bytes: Array  # of one stage, by any route
     b_bytes: Array
@@ -62,7 +63,6 @@ class CostFeatures(NamedTuple):
     promotions: Array  # of one warp, for one stage
     promotion_slots: Array  # that one thread issues for them all
     promoted_slots: Array  # that all threads do
-    third_promoter: Array  # whether three warpgroups apply block scales
     waited_share: Array  # of the tensor cores' time, that a promoting warp waits out
     transposed_sums: Array
     transposing_rounds: Array
@@ -82,7 +82,7 @@ class CostFeatures(NamedTuple):
 
 def _loading(candidate: Candidate) -> dict[str, float]:
     config, loads = candidate.config, candidate.loads
-    arithmetic = config.desc.arithmetic
+    arithmetic, is_alone = config.desc.arithmetic, config.role["loader"].warps == 1
     copied_scales = sum(f.extent * f.k_tiles for f in config.microscale_loads if f.by == "copy")
     copiers = WARP * sum(role.warps for role in config.roles if role.name in COPIERS)
     return {
@@ -91,7 +91,8 @@ def _loading(candidate: Candidate) -> dict[str, float]:
         "cluster_k": config.cluster_k,
         "stages": config.stages,
         "edge_lines": loads[0].edge_lines,
-        "boxes": (sum if config.role["loader"].warps == 1 else max)(
+        "lone_loader": is_alone and all(load.by == "tma" for load in loads),
+        "boxes": (sum if is_alone else max)(
             (load.boxes // load.sharers + 1) * (load.by == "tma") for load in loads
         ),
         "lines": sum(load.boxes * load.box.lines for load in loads) + copied_scales / 2,
@@ -139,7 +140,6 @@ def _multiplying(candidate: Candidate) -> dict[str, float]:
         "promotions": promotions,
         "promotion_slots": slots,
         "promoted_slots": sums * warps * WARP * (1 + len(config.scale_loads)),
-        "third_promoter": warps > 8 and bool(config.scale_loads),
         "waited_share": 1 if in_bytes else waits * 4 / warps,
         "transposed_sums": transposes * m * n,
         "transposing_rounds": min(2 * config.strips, m // 8) * transposes

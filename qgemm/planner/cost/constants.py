@@ -23,7 +23,8 @@ class Constants(NamedTuple):
     latency_drag: float = 0.0312  # the share of the loads' latency that slows a stage even so
     miss_latency: float = 812.0  # the same at the start of a tile, whose lines may be in HBM
     box_cycles: float = 52.5  # for a loader warp to issue a box, or to open a stage
-    scale_copy_cycles: float = 100.0  # for a fetcher warp to issue one copy of scales
+    lone_loader_cycles: float = 286.0  # more, where one warp loads both operands
+    scale_copy_cycles: float = 75.2  # for a fetcher warp to issue one copy of scales
     load_line_cycles: float = 0.335  # for one SM to fetch a line from L2
     cold_line_cycles: float = 1.03  # more, for a line that is still on its way from HBM
     cold_readers: float = 3.38  # about this many of a line's readers find it so
@@ -53,8 +54,7 @@ class Constants(NamedTuple):
     smem_bytes_per_cycle: float = 215.0  # operand reads and TMA writes together
     promotion_cycles: float = 20.5  # from a WGMMA's end to the next one's start, beside the adding
     promotion_slot_cycles: float = 2.99
-    third_promoter_cost: float = 0.0801  # more, when three warpgroups apply block scales
-    promoting_multicast_cost: float = 0.0643  # more, when promoting warps also wait for a peer
+    promoting_multicast_cost: float = 0.045  # more, when promoting warps also wait for a peer
     dequant_cycles: float = 683.0  # to wait for a stage's loads, and fence its stores
     dequant_slot_cycles: float = 1.63
     fragment_cycles: float = 497.0  # to dequantise in registers: the first loads, the last WGMMA

@@ -1,4 +1,4 @@
-"""A small network that learns what the cost model misses of dense 16-bit products on Hopper.
+"""A small network that learns what the cost model misses of linear layers on Hopper.
 
 That is mostly how a cluster's shape and the number of CTAs that want each line load L2.
 benchmarks/fit_correction.py trains it. Its weights and activations are small integers, whose sums
@@ -27,19 +27,20 @@ from qgemm.values import ceil_div
 ACTIVATION_STEPS, WEIGHT_STEPS = 64, 128  # in one unit
 _OUTPUT_STEPS = ACTIVATION_STEPS * WEIGHT_STEPS
 _BLOCK = 64  # rows of one product: for more, a BLAS wakes threads, which stall beside the compilers
-_LIGHT_CYCLES = 8  # for each element of an epilogue, such as a bias; beside more, it chose worse
+_LIGHT_CYCLES = 12  # for each element of an epilogue, such as a gate; no longer one was timed
 NEAR = 1.35  # times the fastest by the model: a slower config is not worth correcting
 _FACTORS = 0.8, 1.5  # the least and the greatest
 
 
 def is_corrected(desc: GemmDesc, work: Workload, target: Target, sms: int) -> bool:
     """Whether a product is of the kind that was timed."""
-    arithmetic = desc.arithmetic
-    is_plain = arithmetic.staged_bits == 16 and not any(map(arithmetic.dequantizes, "ab"))
+    arithmetic, (a, b) = desc.arithmetic, desc.arithmetic.operands
+    in_16_bits = arithmetic.staged_bits == 16 and not arithmetic.promotes
+    in_blocks = a.staged.narrow_float and (a.scale.name, b.scale.name) == ("1x128", "128x128")
+    is_plain = (in_16_bits or in_blocks) and not any(map(arithmetic.dequantizes, "ab"))
     is_dense = work.batches == 1 and not (desc.varlen or desc.gather or desc.symmetric)
     is_linear = (desc.storage["a"].order, desc.storage["b"].order) == ("row", "col")
     is_light = footprint(desc.program).cycles <= _LIGHT_CYCLES and len(desc.program.outputs) == 1
-    is_light &= all(x.op != "tile" for x in desc.program.arguments.values())
     is_sxm = target.arch == FITTED.arch and sms == target.sms == FITTED.sms
     has_work = all(np.all(x) for x in (work.m, work.n, work.k))
     return is_plain and is_dense and is_linear and is_light and is_sxm and has_work
@@ -64,7 +65,15 @@ def inputs(
     m, n, own_us, tiles, clusters = map(at, (work.m, work.n, us, grid.tiles, grid.clusters))
     waves, pieces = tiles / clusters, np.maximum(at(parts), 1)
     sizes = "tile_m", "tile_n", "stages", "cluster_m", "cluster_n", "cluster_k"
-    traits = "pingpong_groups", "swap_ab", "lines", "fetched_lines"
+    traits: tuple[str, ...] = (
+        "pingpong_groups",
+        "swap_ab",
+        "lines",
+        "fetched_lines",
+        "promotions",
+        "promotion_slots",
+    )
+    traits += "scale_copies", "lone_loader", "epi_tiles", "epi_buffers", "stored_lines"
     counts = {"parts": pieces, "waves": waves, "us": own_us, "HBM us": at(limits[-1])}
     counts |= {name: at(getattr(grid, name)) for name in ("k_tiles", "a_readers", "b_readers")}
     bounds = zip(BOUNDS, limits, strict=True)
@@ -72,7 +81,7 @@ def inputs(
         **{f"log {name}": at(np.log2(getattr(t, name))) for name in sizes},
         **{f"log {name}": np.log2(x) for name, x in counts.items()},
         **{name: at(getattr(t, name)) for name in traits},
-        **{name: at(x) / own_us for name, x in bounds if name not in ("promotion", "widening")},
+        **{name: at(x) / own_us for name, x in bounds if name != "widening"},
         "splits": at(parts) != 1,  # a kernel that could, and does not, is like one that cannot
         "streams": at(parts) == STREAMS,
         "busy SMs": np.minimum(tiles * pieces, clusters) * at(grid.cluster),
@@ -80,6 +89,7 @@ def inputs(
         "fill of the rows": _fill(m / at(grid.span_m)),
         "fill of the columns": _fill(n / at(grid.span_n)),
         "empty share of the last tile": np.ceil(down := m / at(t.tile_m)) - down,
+        "the epilogue's slots": at(np.log2(t.epilogue_cycles / t.tile_m / t.tile_n)),
         "straddles": at(work.straddles),
         "the result straddles": at(2 * work.n % LINE_BYTES != 0),
     }

@@ -46,9 +46,10 @@ def stage_cycles(t: CostFeatures, c: Constants, rate: int, fetch: Array) -> tupl
     waited = np.where(t.decodes_across_stages, ahead, c.fragment_wait * t.pingpong_groups)
     in_registers += tensor_cores * np.where(t.uses_warp_mma, c.warp_mma_wait, waited)
     latency = c.load_latency + (t.cluster_m * t.cluster_n > 1) * c.multicast_latency
-    issuing = np.maximum(t.boxes * c.box_cycles, t.scale_copies * c.scale_copy_cycles)
+    issuing = t.boxes * c.box_cycles + t.lone_loader * c.lone_loader_cycles
+    issuing = np.maximum(issuing, t.scale_copies * c.scale_copy_cycles)
     return (
-        tensor_cores * (1 + t.third_promoter * c.third_promoter_cost),
+        tensor_cores,
         np.where(t.promotions > 0, tensor_cores * t.waited_share + promoting, 0),
         np.where(t.dequant_slots > 0, by_warps, (t.fragment_slots > 0) * in_registers),
         t.smem_bytes / c.smem_bytes_per_cycle,

@@ -1,0 +1,80 @@
+"""One kernel that serves several heights of a swapped tile."""
+
+import pytest
+import torch
+from harness import meta
+
+import qgemm
+import qgemm.language as ql
+from qgemm import Spec
+from qgemm.planner.pins import Pins
+from qgemm.planner.portfolio import MAX_KERNELS, portfolio_for
+
+TENSORS = {"a": meta(600, 4096), "b": meta(4096, 4096).mT}
+SWAPPED = {"swap_ab": True, "cluster": (1, 1), "split_k": 1}
+
+
+@qgemm.epilogue
+def with_column_sums(acc):
+    return acc, ql.sum(acc, axis=0)
+
+
+@qgemm.epilogue
+def quantized_down_columns(acc):
+    return ql.quantize(acc, "1x128", torch.float8_e4m3fn, axis=0)
+
+
+def planned(rows, spec=None, tensors=TENSORS, **pins):
+    return qgemm.plan(spec or Spec(), tensors, "h100", tile=(rows, 128), **SWAPPED, **pins)
+
+
+def test_four_heights_share_a_kernel_and_keep_their_own_tiles():
+    plans = [planned(rows) for rows in (136, 144, 152, 160)]
+    assert len({plan.config for plan in plans}) == 1
+    assert [plan.tile[0] for plan in plans] == [136, 144, 152, 160]
+    assert [plan.tile_limit for plan in plans] == [5 * 32, 5 * 32, 4 * 32, 4 * 32]
+    assert plans[2].predicted_us < plans[3].predicted_us
+    for plan in plans:
+        assert qgemm.Plan.from_json(plan.to_json()) == plan
+        assert qgemm.plan(Spec(), TENSORS, "h100", **plan.decisions).candidate == plan.candidate
+
+
+def test_the_kernel_has_an_instruction_for_each_height():
+    kernel = qgemm.compile(planned(152))
+    assert kernel.resources.spill_bytes == 0
+    assert all(f"m64n{rows}k16" in kernel.ptx for rows in (136, 144, 152, 160))
+
+
+def test_stages_that_fit_only_the_shorter_tile_get_a_kernel_of_its_own():
+    assert planned(168).stages == 4
+    plan = planned(168, stages=5)
+    assert (plan.stages, plan.trim, plan.config.tile[0]) == (5, 0, 168)
+
+
+@pytest.mark.parametrize(
+    ("spec", "rows", "cause"),
+    [
+        (Spec(epilogue=with_column_sums), 120, "whole strips of 16 rows"),
+        (Spec(epilogue=quantized_down_columns), 112, "quantising down columns"),
+    ],
+)
+def test_a_trim_makes_no_illegal_height_legal(spec, rows, cause):
+    assert planned(128, spec).tile[0] == 128
+    with pytest.raises(qgemm.PlanError, match=cause):
+        planned(rows, spec)
+
+
+def test_a_column_major_result_is_trimmed_only_by_whole_strips():
+    assert [planned(rows, Spec(out_layout="col")).trim for rows in (112, 120)] == [16, 0]
+
+
+def test_a_portfolio_counts_kernels_and_not_heights():
+    plan = qgemm.plan(Spec(), TENSORS, "h100")
+    portfolio = portfolio_for(plan.problem, plan.target, Pins())
+    assert len(portfolio.configs) <= MAX_KERNELS < len(portfolio.entries)
+
+
+def test_three_warpgroups_refuse_what_they_cannot_take():
+    weights = TENSORS | {"b": meta(4096, 4096, dtype=torch.int8).mT}
+    with pytest.raises(qgemm.PlanError, match="n = 192 needs"):
+        qgemm.plan(Spec(), weights, "h100", tile=(128, 192), swap_ab=True)
