@@ -23,7 +23,8 @@ from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.search import legal_candidates, needs, workload
 
-WIDTHS, TEACHERS = (64, 32), 12
+TEACHERS, TEACHER_WIDTHS = 12, (96, 48)
+STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (80, 32), 80_000, 512
 INPUT_NOISE, OUTLIER = 0.04, 0.015
 
 
@@ -70,26 +71,36 @@ def teacher(x: Tensor, misses: Tensor, nearness: Tensor) -> nn.Module:
         error = error - (1 - ABSOLUTE_WEIGHT) * common
         return (torch.hypot(error, torch.tensor(OUTLIER)) * near).sum() / near.sum()
 
-    return trained([x.shape[-1], *WIDTHS], loss, 8000, 0.15)
+    return trained([x.shape[-1], *TEACHER_WIDTHS], loss, 8000, 0.15)
 
 
-def student(x: Tensor, teachers: list[nn.Module]) -> nn.Sequential:
-    """Where the teachers disagree, it expects a plan to be slow, or the planner would pick it."""
+def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.Sequential:
+    """Where the teachers disagree, it expects a plan to be slow, or the planner would pick it.
+
+    It meets a plan the more often, the nearer they put it to the best of its pool.
+    """
+    x = torch.cat([inputs for _, inputs in pools])
     with torch.no_grad():
         spread, mean = torch.std_mean(torch.stack([model(x) for model in teachers]), 0)
-    target = mean + spread / 2
+    target = mean + spread
+    factors = (target[:, 0] / 10).exp().split([len(us) for us, _ in pools])
+    times = [factor * torch.from_numpy(us) for factor, (us, _) in zip(factors, pools, strict=True)]
+    odds = torch.cat([(us.min() / us) ** 8 for us in times])
+    batches = iter(torch.multinomial(odds, STUDENT_STEPS * BATCH, True).split(BATCH))
 
     def loss(model: nn.Module) -> Tensor:
-        rows = torch.randint(len(x), (512,))
+        rows = next(batches)
         return nn.functional.smooth_l1_loss(model(x[rows]), target[rows], beta=0.1)
 
-    return trained([x.shape[-1], *WIDTHS], loss, 50_000, 0.01)
+    return trained([x.shape[-1], *STUDENT_WIDTHS], loss, STUDENT_STEPS, 0.01)
 
 
-def untimed(network: Network, case: Case) -> Tensor:
+def untimed(network: Network, case: Case) -> tuple[Array, Tensor]:
+    """The model's times and the network's inputs, for all plans that the planner would correct."""
     problem, target = case.plan.problem, case.plan.target
     pool = legal_candidates(problem.desc, target, Pins(), needs(problem, target, Pins()))
-    return encoded(network, described(case, pool.features, 1.15 * NEAR)[1])
+    us, inputs = described(case, pool.features, 1.15 * NEAR)
+    return us, encoded(network, inputs)
 
 
 def fit(cases: list[Case]) -> Network:
@@ -107,7 +118,7 @@ def fit(cases: list[Case]) -> Network:
     )
     padded = [nn.utils.rnn.pad_sequence(column, batch_first=True).float() for column in columns]
     teachers = [teacher(*padded) for _ in range(TEACHERS)]
-    model = student(torch.cat([untimed(network, case) for case in cases]), teachers)
+    model = student([untimed(network, case) for case in cases], teachers)
     for layer in model[::2]:
         weights = layer.weight.T * WEIGHT_STEPS
         biases = layer.bias * WEIGHT_STEPS * ACTIVATION_STEPS
