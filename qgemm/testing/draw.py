@@ -30,6 +30,7 @@ _CLUSTERS = ((1, 1), (1, 1), (2, 1), (2, 1), (1, 2), (2, 2))
 _LARGE_CLUSTERS = ((4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8))
 _EXTRAS = ("offs", "batch_order", "global_scales", "group_scales", "shared_b")
 _QUANTIZERS = (("1x128", E4M3), ("mx", E5M2), ("mx", "e2m3"), ("mx", "e2m1"), ("nvfp4", "e2m1"))
+_LINEAR_SHARE = 0.1  # of products that are a plain layer's, since some tiles serve only those
 _TRIES = 1000
 
 
@@ -51,6 +52,7 @@ def _operands(rng: random.Random) -> dict[str, Any]:
         *[list(zip(fp8, scales, strict=True))] * 3,
         *[microscaled] * 2,
         *[[(half, None), narrow_weight]] * 2,
+        [(half, None), ("e2m1_fragments", rng.choice(["mx", "nvfp4"]))],
         [("e2m1", "nvfp4")] * 2,
         [(fp8[0], scales[0]), microscaled[1]],
         [("int8", scale) for scale in rng.choice([scales, [None, None]])],
@@ -111,6 +113,9 @@ def _with_a_prologue(
     name = rng.choice("ab") if prologue is prologues.modulated else "b"
     if prologue is not prologues.modulated:
         operands = operands | {"b": rng.choice(UNSIGNED).name, "b_scale": None}
+    if prologue is prologues.symmetric_codes and rng.random() < 0.7:  # W4A8
+        a, a_scale = rng.choice([E4M3, "int8"]), rng.choice(["channel", "1x128"])
+        operands |= {"a": a, "a_scale": a_scale, "b": "u4_fragments", "scale_layout": "plain"}
     return operands | {f"{name}_prologue": prologue}, arguments | prologues.ARGUMENTS[prologue]
 
 
@@ -126,6 +131,8 @@ def _template(rng: random.Random) -> ProductTemplate:
         "out_layout": rng.choice(["row", "row", "row", "col"]),
         "out_dtype": rng.choice([None, None, torch.float32, torch.float16]),
     }
+    if rng.random() < _LINEAR_SHARE:
+        fields |= dict.fromkeys(flags, False) | {"varlen": None, "a_layout": None}
     template = ProductTemplate.of(**operands, **fields, epilogue=epilogue, arguments=arguments)
     if template.sums_integers:  # its sums are too large for the other epilogues
         exact = rng.choice([{}, {"bias": Wanted("int32"), "c": Wanted("int32")}])

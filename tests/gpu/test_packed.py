@@ -87,6 +87,16 @@ def test_tall_tiles_multiply_eight_bits_in_halves(scale, dtype, pins):
         check(Spec(a_scale=scale), tensors, weight("int4", N, K), slack=2, **pins)
 
 
+@pytest.mark.own_backend
+def test_a_tall_tile_of_gathered_fp8_rows_under_a_gate():
+    """It spills a few registers."""
+    spec = Spec(varlen="m", gather=True, a_scale="1x128", epilogue=qgemm.epilogues.swiglu)
+    a, a_scale = qgemm.quantize(rand(200, K), "1x128", "e4m3")
+    index = torch.randint(200, (700,), device=DEVICE)
+    tensors = {"a": a, "a_scale": a_scale, "a_index": index, "cu_seqlens": offsets([410, 0, 290])}
+    check(spec, tensors, weight("int4", 3, 256, K), slack=4, tile=(256, 128))
+
+
 @pytest.mark.runtime
 @pytest.mark.parametrize("format", ["int4", "uint4", "int8", "nf4", "mxfp4", "nvfp4"])
 def test_packing_gives_the_cpus_bits(format):
