@@ -36,7 +36,7 @@ def is_corrected(desc: GemmDesc, work: Workload, target: Target, sms: int) -> bo
     """Whether a product is of the kind that was timed."""
     arithmetic, (a, b) = desc.arithmetic, desc.arithmetic.operands
     in_16_bits = arithmetic.staged_bits == 16 and not arithmetic.promotes
-    in_blocks = a.staged.narrow_float and (a.scale.name, b.scale.name) == ("1x128", "128x128")
+    in_blocks = a.staged.narrow_float and a.scale.along_k and b.scale.height > 1
     is_plain = (in_16_bits or in_blocks) and not any(map(arithmetic.dequantizes, "ab"))
     is_dense = work.batches == 1 and not (desc.varlen or desc.gather or desc.symmetric)
     is_linear = (desc.storage["a"].order, desc.storage["b"].order) == ("row", "col")
@@ -65,15 +65,10 @@ def inputs(
     m, n, own_us, tiles, clusters = map(at, (work.m, work.n, us, grid.tiles, grid.clusters))
     waves, pieces = tiles / clusters, np.maximum(at(parts), 1)
     sizes = "tile_m", "tile_n", "stages", "cluster_m", "cluster_n", "cluster_k"
-    traits: tuple[str, ...] = (
-        "pingpong_groups",
-        "swap_ab",
-        "lines",
-        "fetched_lines",
-        "promotions",
-        "promotion_slots",
-    )
-    traits += "scale_copies", "lone_loader", "epi_tiles", "epi_buffers", "stored_lines"
+    traits = (
+        "pingpong_groups", "swap_ab", "lines", "fetched_lines", "promotions", "promotion_slots",
+        "scale_copies", "lone_loader", "epi_tiles", "epi_buffers", "stored_lines",
+    )  # fmt: skip
     counts = {"parts": pieces, "waves": waves, "us": own_us, "HBM us": at(limits[-1])}
     counts |= {name: at(getattr(grid, name)) for name in ("k_tiles", "a_readers", "b_readers")}
     bounds = zip(BOUNDS, limits, strict=True)
