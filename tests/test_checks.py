@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from qgemm.testing.cases import Reach, Subject
 from qgemm.testing.draw import draw_subject
 from qgemm.testing.families import EVERY_PLAN, families, settled
 from qgemm.testing.fuzz import Judged, fuzz_kernel
-from qgemm.testing.judge import Trial, mismatch
+from qgemm.testing.judge import Trial, mismatch, with_exact_weights
 from qgemm.testing.selftest import run_checks
 from qgemm.testing.session import Report
 from qgemm.tuning.replicas import memory_of
@@ -91,6 +92,18 @@ def test_a_wrong_kernel_is_caught(name, launch, complaint):
     trial = Trial(family(name).case(0, SMALL), "cpu")
     trial.launch = lambda: launch(trial)
     assert complaint in trial.fault()
+
+
+def test_w4a8_is_judged_by_weights_that_are_not_rounded():
+    case = family("prologue/int8-by-int4").case(0, SMALL)
+    spec, tensors = replace(case.spec, out_dtype=torch.float32), case.tensors() | {"out": None}
+    # A power of two scales a weight exactly, so the steps may be split into their bits.
+    mantissa, exponent = tensors["step"].float().frexp()
+    bits = [(mantissa * 256).trunc().abs().long() & 1 << i for i in range(8)]
+    steps = [(mantissa.sign() * bit / 256).ldexp(exponent).bfloat16() for bit in bits]
+    exact = sum(qgemm.reference(spec, tensors | {"step": step}) for step in steps)
+    assert mismatch(qgemm.reference(spec, with_exact_weights(tensors)), exact, 2e-5) is None
+    assert mismatch(qgemm.reference(spec, tensors), exact, 2e-5) is not None
 
 
 def test_a_row_of_huge_values_hides_no_wrong_tile():

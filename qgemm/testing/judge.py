@@ -58,7 +58,10 @@ class Trial:
 
     def _mismatches(self, actual: list[Tensor]) -> Iterator[str]:
         program, template = self.plan.problem.program, self.case.subject.template
-        expected = _expected(self.case.spec, program, self.originals)
+        given = self.originals
+        if self.plan.problem.desc.arithmetic.decodes_to_bytes and self.tensors["a"].is_cuda:
+            given = with_exact_weights(given)
+        expected = _expected(self.case.spec, program, given)
         narrow = all(template.element(name).narrow_float for name in "ab")
         narrow |= _has_prologue(self.case.spec)  # whose values may round the other way
         for i, output in enumerate(program.outputs):
@@ -83,6 +86,11 @@ class Trial:
 
 def on_cpu(tensor: Tensor) -> Tensor:
     return bits(tensor).cpu().view(tensor.dtype)
+
+
+def with_exact_weights(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """W4A8 rounds no weight. The reference rounds them to a's type, and fp16 holds each."""
+    return {**tensors, "a": tensors["a"].half()}
 
 
 def _has_prologue(spec: qgemm.Spec) -> bool:
