@@ -22,6 +22,7 @@ EXPERTS = DENSE | {"b": meta(8, SIZE, SIZE).mT, "offs": GROUPS}
 LINEAR = DENSE | {"c": meta(SIZE, SIZE), "bias": meta(SIZE), "alpha": 2.0, "beta": meta(1)}
 ROTARY = DENSE | {"cos": meta(SIZE, 64), "sin": meta(SIZE, 64), "head_dim": 128, "halves": True}
 KEEP = {"keep_preactivation": True}
+WIDE = {"tile": (192, 192), "cluster": (2, 2)}
 
 TMA_STORE = "cp.async.bulk.tensor.2d.global.shared::cta"
 CASES = {
@@ -33,7 +34,8 @@ CASES = {
         {"tile": (128, 208), "schedule": "pingpong"},
         ["m64n208k16", "bar.arrive"],
     ),
-    "three warpgroups": (Spec(), DENSE, {"tile": (192, 192), "cluster": (2, 2)}, ["m64n192k16"]),
+    "three warpgroups": (Spec(), DENSE, WIDE | {"schedule": "cooperative"}, ["m64n192k16"]),
+    "three swapped": (Spec(), DENSE, WIDE | {"swap_ab": True, "split_k": 1}, ["m64n168k16"]),
     "dynamic": (Spec(), DENSE, {"scheduler": "dynamic"}, ["atom."]),
     "one tile": (Spec(), DENSE, {"scheduler": "one_tile", "tile": (64, 16)}, ["m64n16k16"]),
     "transposed": (Spec(out_layout="col"), TRANSPOSED, {}, ["f32.f16.f16", ".x4.trans"]),

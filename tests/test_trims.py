@@ -45,6 +45,11 @@ def test_the_kernel_has_an_instruction_for_each_height():
     assert all(f"m64n{rows}k16" in kernel.ptx for rows in (136, 144, 152, 160))
 
 
+def test_three_warpgroups_that_multicast_and_split_k_hardly_spill():
+    pins = {"tile": (192, 192), "cluster": (2, 1), "swap_ab": True, "split_k": 2}
+    assert qgemm.compile(qgemm.plan(Spec(), TENSORS, "h100", **pins)).resources.spill_bytes <= 8
+
+
 def test_stages_that_fit_only_the_shorter_tile_get_a_kernel_of_its_own():
     assert planned(168).stages == 4
     plan = planned(168, stages=5)
