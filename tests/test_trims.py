@@ -1,5 +1,7 @@
 """One kernel that serves several heights of a swapped tile."""
 
+import re
+
 import pytest
 import torch
 from harness import meta
@@ -48,6 +50,25 @@ def test_the_kernel_has_an_instruction_for_each_height():
 def test_three_warpgroups_that_multicast_and_split_k_hardly_spill():
     pins = {"tile": (192, 192), "cluster": (2, 1), "swap_ab": True, "split_k": 2}
     assert qgemm.compile(qgemm.plan(Spec(), TENSORS, "h100", **pins)).resources.spill_bytes <= 8
+
+
+@pytest.mark.parametrize(
+    ("tile", "pins", "stages"),
+    [
+        ((152, 192), {}, "3, and 2 over the output slots"),
+        ((184, 192), {}, "3, and 1 over the output slots"),
+        ((152, 192), {"split_k": "stream"}, "3"),
+        ((152, 192), {"max_sms": 64}, "3"),
+        ((152, 192), {"stages": 2}, "2"),
+        ((152, 128), {}, "5"),
+    ],
+)
+def test_one_wave_of_a_tile_with_three_stages_gets_more(tile, pins, stages):
+    plan = qgemm.plan(Spec(), TENSORS, "h100", tile=tile, **SWAPPED | pins)
+    assert re.search(f"stages +{stages}\n", plan.explain())
+    config, slots = plan.config, plan.config.region["output slots"]
+    staged = (config.stages + config.extra_stages) * sum(x.stage_bytes for x in config.loads)
+    assert staged <= slots.offset + slots.nbytes
 
 
 def test_stages_that_fit_only_the_shorter_tile_get_a_kernel_of_its_own():

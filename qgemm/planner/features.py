@@ -43,6 +43,7 @@ class CostFeatures(NamedTuple):
     splits: Array
     reduce_groups: Array  # that each add up their own rows of a split tile
     stages: Array
+    extra_stages: Array  # for a single wave
     product_bytes: Array  # a stage's multiply-adds, times the bytes of an element
     smem_bytes: Array  # read and written for one stage
     lines: Array  # that arrive for one stage
@@ -90,6 +91,7 @@ def _loading(candidate: Candidate) -> dict[str, float]:
         **dict(zip(("cluster_m", "cluster_n"), config.cluster, strict=True)),
         "cluster_k": config.cluster_k,
         "stages": config.stages,
+        "extra_stages": config.extra_stages,
         "edge_lines": loads[0].edge_lines,
         "lone_loader": is_alone and all(load.by == "tma" for load in loads),
         "boxes": (sum if is_alone else max)(

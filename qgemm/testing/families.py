@@ -134,6 +134,7 @@ _TILED_PRODUCTS = {
     "trimmed/swiglu-halves": ("epilogue/swiglu-halves", (168, 192), 1),
     "trimmed/cluster-k": ("decode/bf16", (104, 128), 2),
 }
+_EXTRA_STAGES = {"tile": (152, 192), "cluster": (2, 1), "scheduler": "one_tile", "split_k": 1}
 _HEADS = {"cos": Wanted(), "sin": Wanted(), "positions": Wanted("int32"), "head_dim": 32}
 _NORM = {"residual": Wanted(), "norm_weight": Wanted(), "keep_preactivation": True}
 _LAYER_NORM = _of(epilogue=epilogues.layer_norm, varlen="m", arguments=_NORM)
@@ -223,6 +224,7 @@ def _kinds_of_plan(target: str) -> Iterator[Subject]:
     ]
     wishes += [(plain, f"split-k/{name}", {"schedule": name, "split_k": 3}) for name in SCHEDULES]
     wishes += [
+        (plain, "trimmed/extra-stages", _EXTRA_STAGES),
         (plain, "split-k/stream", {"split_k": "stream"}),
         (ragged, "split-k/ragged-k", {"split_k": 3}),
         (ragged, "split-k/ragged-k-stream", {"split_k": "stream"}),

@@ -11,6 +11,7 @@ import qgemm
 import qgemm.torch as qt
 from qgemm import PackedWeight, Spec
 from qgemm.runtime.routing import launch_route
+from qgemm.testing.judge import with_exact_weights
 
 pytestmark = pytest.mark.gpu
 
@@ -20,6 +21,8 @@ N, K = 200, 384
 def check(spec, tensors, b, slack=1.0, **pins):
     """The reference rounds each weight to 16 bits, as most kernels do."""
     on_cpu = {name: x.cpu() for name, x in tensors.items()}
+    if tensors["a"].itemsize == 1:
+        on_cpu = with_exact_weights(on_cpu)
     expected = qgemm.reference(Spec(**vars(spec) | {"out_dtype": torch.float32}), on_cpu | {"b": b})
     assert_close(run(spec, tensors | {"b": b.to(DEVICE)}, **pins).cpu(), expected, slack)
 
@@ -84,7 +87,7 @@ def test_tall_tiles_multiply_eight_bits_in_halves(scale, dtype, pins):
     for m in (70, 650):  # the last tile ends in its first half, or in its second
         a, a_scale = qgemm.quantize(rand(m, K), scale, dtype)
         tensors = {"a": a, "a_scale": a_scale}
-        check(Spec(a_scale=scale), tensors, weight("int4", N, K), slack=2, **pins)
+        check(Spec(a_scale=scale), tensors, weight("int4", N, K), **pins)
 
 
 @pytest.mark.own_backend
@@ -94,7 +97,7 @@ def test_a_tall_tile_of_gathered_fp8_rows_under_a_gate():
     a, a_scale = qgemm.quantize(rand(200, K), "1x128", "e4m3")
     index = torch.randint(200, (700,), device=DEVICE)
     tensors = {"a": a, "a_scale": a_scale, "a_index": index, "cu_seqlens": offsets([410, 0, 290])}
-    check(spec, tensors, weight("int4", 3, 256, K), slack=4, tile=(256, 128))
+    check(spec, tensors, weight("int4", 3, 256, K), tile=(256, 128))
 
 
 @pytest.mark.runtime

@@ -43,6 +43,7 @@ def test_tiles(tile, cluster, a_order, b_order):
         ((96, 192), {"cluster_k": 2, "max_sms": None}),
         ((128, 192), {"split_k": "stream"}),
         ((192, 192), {"cluster": (2, 2)}),
+        ((192, 192), {"cluster": (2, 1), "split_k": 2}),
     ],
     ids=str,
 )
@@ -63,6 +64,31 @@ def test_one_kernel_serves_each_trim(name, tile, pins):
         kernels.add(qgemm.plan(spec, tensors, **trimmed).config)
         check(spec, tensors, **trimmed)
     assert len(kernels) == 1
+
+
+@pytest.mark.parametrize(
+    ("tile", "pins"),
+    [
+        ((152, 192), {"cluster": (1, 1)}),
+        ((160, 192), {"cluster": (1, 2), "split_k": 2}),
+        ((184, 192), {"cluster": (2, 1), "scheduler": "dynamic"}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["plain", "residual", "swiglu"])
+def test_one_wave_has_stages_over_the_output_slots(name, tile, pins):
+    tensors = operands(600, 416, 1480)
+    spec, tensors = {
+        "plain": (Spec(), tensors),
+        "residual": (Spec(), tensors | {"c": rand(600, 416)}),
+        "swiglu": (Spec(epilogue=epilogues.swiglu), tensors | {"halves": True}),
+    }[name]
+    pins = SWAPPED | {"tile": tile, "split_k": 1} | pins
+    one_wave, many = (qgemm.plan(spec, tensors, **pins | {"max_sms": x}) for x in (None, 4))
+    assert one_wave.config == many.config
+    assert many.config.extra_stages and one_wave.sizes.is_one_wave and not many.sizes.is_one_wave
+    for sms in (None, 4):
+        check(spec, tensors, **pins | {"max_sms": sms})
 
 
 @pytest.mark.parametrize(("gather", "rows"), [(False, 32), (True, 16), (True, 96)])

@@ -91,6 +91,13 @@ class Arguments:
         """Of one CTA's tile, in this launch."""
         return self.config.tile[0] - (self.sizes.trim if self.config.trimmed_loads else 0)
 
+    @property
+    def extra_stages(self) -> Any:
+        """In this launch. They cover the output slots, so no load may follow an epilogue."""
+        return self.config.extra_stages and select(
+            self.sizes.is_one_wave, self.config.extra_stages, 0
+        )
+
     @staticmethod
     def samples(config: KernelConfig) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Values and a table of the right types, to compile against."""

@@ -23,7 +23,7 @@ class Context:
         self.warp = uniform(cute.arch.warp_idx())
         self.timeline = Timeline(arguments, self.warp)
         self.memory = SharedMemory(self.config)
-        self.stages = MainloopPipeline(self.config, self.memory, self.timeline)
+        self.stages = MainloopPipeline(arguments, self.memory, self.timeline)
         self.work_tiles = SchedulerPipeline(arguments, self.memory, self.timeline)
         self.pipelines = {
             pipeline.name: Pipeline(pipeline, self.memory, self.timeline)
@@ -50,7 +50,10 @@ class Context:
         return self.warp - self.config.role[role].first_warp
 
     def stage_address(self, load: OperandLoad, stage: Any) -> Any:
-        return self.memory.address(f"{load.name} stages") + stage * load.stage_bytes
+        first, config = self.memory.address(f"{load.name} stages"), self.config
+        if config.extra_stages and load.name == "b":  # they follow A's extra ones
+            first += self.arguments.extra_stages * config.loads[0].stage_bytes
+        return first + stage * load.stage_bytes
 
     def first_line(self, load: OperandLoad) -> Any:
         """Within the tile, of those that this CTA stages: in a pair, each has half of B."""

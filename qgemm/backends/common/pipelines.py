@@ -40,7 +40,7 @@ def _groups(arrivals: Arrivals) -> dict[str, Any]:
 class PipelineState:
     """One role's stage and phase. A producer starts in the other phase: every stage is free."""
 
-    def __init__(self, stages: int, producer: bool) -> None:
+    def __init__(self, stages: Any, producer: bool) -> None:
         self.stages, self.index, self.phase = stages, Cell(Int32(0)), Cell(Int32(int(producer)))
 
     @property
@@ -115,15 +115,21 @@ class MainloopPipeline(Pipeline):
 
     _kind = dsl_pipeline.PipelineTmaAsync
 
-    def __init__(self, config: KernelConfig, memory: SharedMemory, timeline: Timeline) -> None:
+    def __init__(self, arguments: Arguments, memory: SharedMemory, timeline: Timeline) -> None:
+        config = arguments.config
+        self._in_use = config.stages + arguments.extra_stages
         self._multicasts = config.cluster != (1, 1)
         layout = cute.make_layout((1, *config.cluster, config.cluster_k if self._multicasts else 1))
         # Shuffled, or ptxas would read the slow special register for every release.
         lane = cute.arch.shuffle_sync(cute.arch.lane_idx(), cute.arch.lane_idx())
         options = {"tx_count": 0, "cta_layout_vmnk": layout, "tidx": lane}  # `expect` counts bytes
-        super().__init__(config.pipeline["stage"], memory, timeline, **options)
+        pipeline = config.pipeline["stage"]._replace(stages=config.stages + config.extra_stages)
+        super().__init__(pipeline, memory, timeline, **options)
         copied = (load.by == "copy" for load in config.microscale_loads)
         self._every_lane_arrives = bool(config.scale_loads) or any(copied)
+
+    def state(self, producer: bool) -> PipelineState:
+        return PipelineState(self._in_use, producer)
 
     def expect(self, state: PipelineState, nbytes: Any) -> None:
         """The loader's arrival, with the bytes that TMA will bring."""
@@ -131,8 +137,12 @@ class MainloopPipeline(Pipeline):
             cute.arch.mbarrier_arrive_and_expect_tx(self.full_barrier(state), nbytes)
 
     def drain(self, state: PipelineState) -> None:
-        if self._multicasts:
+        if self._multicasts and isinstance(state.stages, int):
             super().drain(state)
+        elif self._multicasts:  # the DSL would also wait for stages that this launch does not use
+            for _ in loop(0, state.stages):
+                self.wait_until_free(state)
+                state.advance()
 
     def release(self, index: Any) -> None:
         if self._every_lane_arrives:

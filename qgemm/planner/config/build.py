@@ -31,7 +31,7 @@ from qgemm.planner.config.kernel import (
 )
 from qgemm.planner.config.loads import StageLoads
 from qgemm.planner.config.roles import COPIERS, launch_registers
-from qgemm.planner.config.smem import MAX_STAGES, divide_smem, lay_out
+from qgemm.planner.config.smem import ENOUGH_STAGES, MAX_STAGES, divide_smem, lay_out
 from qgemm.planner.config.split_k import SUM_BYTES
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div, round_up
@@ -181,6 +181,14 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
     options = stagings(desc, width, stores_by_tma=m % STRIP_ROWS == 0)
     stages, staging = divide_smem(options, stages_beside, tiling, target, arch.useful_stages)
     staged = {name: stages * size for name, size in per_stage.items()}
+    slots, extra_stages = epilogue_sizes(staging), 0
+    # The warps of such a tile all leave the stages before any of them writes an output slot.
+    if arch.trimmed_loads and tiling.cluster_k == 1 and stages == stages_beside(staging):
+        room = free_bytes - sum(staged.values()) - sum(slots.values()) + slots["output slots"]
+        extra_stages = room // stage_bytes if stages < ENOUGH_STAGES else 0
+        extra_bytes = extra_stages * sum(loads.stage_bytes.values())
+        staged["extra stages"] = max(extra_bytes - slots["output slots"], 0)
+        staged["stage barriers"] += extra_stages * per_stage["stage barriers"]
     if tiling.cluster_k > 1:
         if fixed["block maxima"]:
             raise PlanError("quantising down columns needs cluster_k=1")
@@ -203,10 +211,11 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         microscale_loads=loads.microscales,
         pipelines=(mainloop._replace(stages=stages), *pipelines),
         staging=staging,
-        regions=lay_out(fixed | staged | epilogue_sizes(staging)),
+        regions=lay_out(fixed | staged | slots),
         tmem=arch.tmem,
         column_shares=arch.column_shares,
         trimmed_loads=arch.trimmed_loads,
+        extra_stages=extra_stages,
     )
 
 

@@ -291,6 +291,7 @@ class KernelConfig:
     tmem: tuple[Region, ...]  # counted in columns
     column_shares: int = 1  # the warps that divide the columns of a tile that is one strip tall
     trimmed_loads: tuple[OperandLoad, ...] = ()  # of A, for each lesser height that it serves
+    extra_stages: int = 0  # over the output slots, in a launch that gives no CTA a second tile
     profiled: bool = False  # whether it records a timeline
 
     def __hash__(self) -> int:

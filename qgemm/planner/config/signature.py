@@ -37,6 +37,11 @@ class LaunchSizes(NamedTuple):
     def streams(self) -> Any:
         return self.slots > self.shares
 
+    @property
+    def is_one_wave(self) -> Any:
+        """Whether no cluster has a second tile, or part of one."""
+        return (self.whole_tiles + self.shares <= self.clusters) & (self.slots <= self.shares)
+
 
 def partials_name(position: int) -> str:
     return f"partials of {output_name(position)}"

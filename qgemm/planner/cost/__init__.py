@@ -46,6 +46,8 @@ def forecast(
 ) -> Forecast:
     grid, c = Grid(desc, features, work, target, sms, swizzle), constants
     t, rate = grid.at_edge(features), tensor_rate(desc, target)
+    if t.extra_stages.any():
+        t = t._replace(stages=t.stages + t.extra_stages * (grid.tiles <= grid.clusters))
 
     busy_sms = np.where(t.splits, grid.clusters, grid.wave) * grid.cluster
     fetch = fetch_cycles(desc, t, c, work.straddles)

@@ -66,11 +66,12 @@ def _product(plan: Plan) -> list[str]:
 
 def _tiling(plan: Plan) -> list[str]:
     along_k = f" x {plan.cluster_k} along K" * (plan.cluster_k > 1)
+    extra = plan.config.extra_stages * plan.sizes.is_one_wave
     rows = [
         ("tile", "{} x {} x {}".format(*plan.tile) + ", on a pair of CTAs" * plan.config.paired),
         ("cluster", "{} x {}".format(*plan.cluster) + along_k),
         ("schedule", str(plan.tiling.layout)),
-        ("stages", str(plan.stages)),
+        ("stages", str(plan.stages) + f", and {extra} over the output slots" * bool(extra)),
         ("scheduler", f"{plan.scheduler}, {plan.clusters * plan.config.cluster_size} CTAs"),
         ("split K", _split(plan)),
         ("swizzle", f"serpentine bands of {plan.swizzle}"),
