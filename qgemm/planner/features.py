@@ -17,6 +17,7 @@ from qgemm.planner.config.kernel import (
     WARPGROUP_ROWS,
     Candidate,
 )
+from qgemm.planner.config.placement import can_place
 from qgemm.planner.config.roles import COPIERS
 from qgemm.planner.decoding import decoding_slots, fragment_slots
 
@@ -41,6 +42,7 @@ class CostFeatures(NamedTuple):
     swap_ab: Array
     overlaps: Array  # whether the tensor cores go on without the consumers
     splits: Array
+    can_place: Array  # each part's tiles in one GPC
     reduce_groups: Array  # that each add up their own rows of a split tile
     stages: Array
     extra_stages: Array  # for a single wave
@@ -133,6 +135,7 @@ def _multiplying(candidate: Candidate) -> dict[str, float]:
         "swap_ab": config.swap_ab,
         "overlaps": bool(config.tmem) and not (arithmetic.promotes or in_registers),
         "splits": config.splits,
+        "can_place": can_place(config),
         "reduce_groups": config.reduce_groups,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,
         "smem_bytes": reads + sum(load.stage_bytes for load in candidate.loads),

@@ -12,6 +12,7 @@ from qgemm.frontend.ir.program import Program
 from qgemm.lowering.problem import GemmDesc, Problem
 from qgemm.planner.config.kept import check_cluster_holds_row
 from qgemm.planner.config.kernel import GRID_SCHEDULERS, Candidate, KernelConfig, Role, TileConfig
+from qgemm.planner.config.placement import is_placed
 from qgemm.planner.config.signature import LaunchSizes
 from qgemm.planner.config.split_k import AUTO, STREAM, Split, divide, slot_bytes
 from qgemm.planner.cost import copy_us, forecast
@@ -180,8 +181,16 @@ class Plan:
     @property
     def clusters(self) -> int:
         """How many are launched."""
-        everything = self.scheduler in GRID_SCHEDULERS
-        return self.work_ids if everything else min(self.work_ids, self.estimate.clusters)
+        if self.scheduler in GRID_SCHEDULERS:
+            return self.work_ids
+        return (
+            self.estimate.clusters if self.is_placed else min(self.work_ids, self.estimate.clusters)
+        )
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether the tiles of each part of K go to one GPC."""
+        return bool(is_placed(self.config, self._sizes_on(self.estimate.clusters)))
 
     @property
     def _reads_b_once(self) -> bool:
@@ -195,12 +204,15 @@ class Plan:
     @property
     def sizes(self) -> LaunchSizes:
         """As the kernel takes them."""
+        return self._sizes_on(self.clusters)
+
+    def _sizes_on(self, clusters: int) -> LaunchSizes:
         problem = self.problem
         copied = any(copy.name in ("b", "b_scale") for copy in problem.copies)
         lines = min(problem.m, self.config.tile[0]) + self.config.tile[1]
         prefetched = min(_PREFETCHED_LINES // lines & -2, 4)
         loading = int(problem.spec.constant_b and not copied), prefetched, int(self._reads_b_once)
-        launch = self.trim, self.swizzle, self.clusters, self.tile_limit, *loading, *self.split
+        launch = self.trim, self.swizzle, clusters, self.tile_limit, *loading, *self.split
         return LaunchSizes(problem.m, problem.n, problem.k, problem.batches, *launch)
 
     @property

@@ -70,7 +70,8 @@ class PersistentKernel:
 
 def _start(context: Context, scheduler: TileScheduler) -> None:
     """With PDL, all before a role's `griddepcontrol_wait` overlaps the previous kernel."""
-    cute.arch.griddepcontrol_launch_dependents()
+    with when(context.arguments.is_placed ^ True):
+        cute.arch.griddepcontrol_launch_dependents()
     with when(context.warp_within("consumer") == 0):
         for tensor_map in context.maps.values():
             tensor_map.prefetch_descriptor()

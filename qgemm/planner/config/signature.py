@@ -10,7 +10,8 @@ from qgemm.values import ceil_div
 
 COUNTERS, WORKSPACE, TIMELINE = "launch counters", "split sums", "timeline"
 TOP_HEADER_WORDS = 8  # a sector, that holds a `topk`'s state in front of the tile's values
-SCHEDULER_COUNTERS = 2  # these come first, and those of split tiles follow
+SCHEDULER_COUNTERS = 8  # these come first, and those of split tiles follow
+CLAIM_COUNTERS = range(2, SCHEDULER_COUNTERS)  # of a placed launch, after a dynamic scheduler's
 
 
 class LaunchSizes(NamedTuple):

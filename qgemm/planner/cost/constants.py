@@ -80,6 +80,7 @@ class Constants(NamedTuple):
     partial_line_cycles: float = 3.87  # for one SM to write or read a line of sums
     spread_cost: float = 0.444  # of reading them, where each part's SM takes some of the rows
     streaming_cost: float = 0.127  # more, for streamed tiles, which share less in L2
+    claim_us: float = 0.8  # for the CTAs of a placed launch to find their work
     cluster_sum_cycles: float = 67.6  # for a cluster's parts to signal each other
     sent_sum_cycles: float = 0.238  # for each sum that a CTA sends to another
     added_sum_cycles: float = 3.51  # for each that a thread of the host adds

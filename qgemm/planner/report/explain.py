@@ -93,6 +93,7 @@ def _split(plan: Plan) -> str:
         how = f"{plan.tile_limit - split.whole_tiles} tiles streamed in {split.shares} equal shares"
     else:
         how = f"{plan.tile_limit - split.whole_tiles} tiles in {split.pitch} parts each"
+        how += ", placed by GPC" * plan.is_placed
     return f"{how}; summed in a fixed order, through {plan.workspace_bytes:,} bytes"
 
 

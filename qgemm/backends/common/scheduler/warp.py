@@ -8,8 +8,10 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, repeat_while, when
 from qgemm.backends.common.scheduler.mappings import mapping_for
+from qgemm.backends.common.scheduler.placement import claim_work_id, end_claims
 from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.kernel import work_fields
+from qgemm.planner.config.placement import can_place
 from qgemm.planner.config.signature import COUNTERS
 
 
@@ -76,6 +78,9 @@ class TileScheduler:
         """While the barriers are set up. A CTA that starts late delays the whole grid."""
         if not self._reads_memory:
             with when(self._context.warp_within("scheduler") == 0):
+                if can_place(self._context.config):
+                    with when(self._context.arguments.is_placed):
+                        self._id.value = claim_work_id(self._context)
                 self._locate()
 
     def run(self, context: Context, source: type[StaticIds] | None = None) -> None:
@@ -85,6 +90,9 @@ class TileScheduler:
             if source is AtomicIds or self._reads_memory:
                 context.wait_for_previous_kernel()
             self._post_all(source(context))
+            if can_place(context.config):
+                with when(context.arguments.is_placed):
+                    end_claims(context)
 
     def _post_all(self, source: StaticIds) -> None:
         work_tiles, batch = self._context.work_tiles, Cell(Int32(0))

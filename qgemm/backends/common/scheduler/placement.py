@@ -1,0 +1,69 @@
+"""Work ids by GPC: see `planner.config.placement`.
+
+A CTA claims a *place*, which is one bit of the counters. It does so before the previous kernel
+ends, so a launch releases its dependents only once the bits are clear again.
+"""
+
+from typing import Any
+
+from cutlass import Int32, Int64, cute
+
+from qgemm.backends.common.context import Context
+from qgemm.backends.common.dsl import ptx
+from qgemm.backends.common.dsl.flow import Cell, repeat_while, select, when
+from qgemm.backends.common.smem import uniform
+from qgemm.planner.config.placement import GPC_SMS, PLACED_SMS
+from qgemm.planner.config.signature import CLAIM_COUNTERS, COUNTERS
+from qgemm.values import ceil_div
+
+_COUNT, _FIRST_WORD = CLAIM_COUNTERS[:2]  # of the CTAs that have claimed; of the bits
+_WORDS = ceil_div(PLACED_SMS, 32)
+
+
+def own_place(sm: Any) -> Any:
+    """Places count through the GPCs, 16 to each. A wrong guess at an SM's GPC only costs time.
+
+    TPCs are numbered four times round eight GPCs, four times round the last seven, and then once
+    round the last two. The four that are left join no cluster, and here fill up the first GPC.
+    """
+    tpc, later = sm >> 1, (sm >> 1) - 32
+    gpc = select(tpc < 32, tpc & 7, select(tpc < 60, 1 + later % 7, select(tpc < 62, 8, 0)))
+    turn = select(tpc < 32, tpc >> 3, select(tpc < 60, 4 + later // 7, tpc - 60))
+    return (gpc * GPC_SMS + 2 * select(tpc < 62, turn, turn + 2) + (sm & 1)) % PLACED_SMS
+
+
+def _atomically(context: Context, operation: str, counter: Any, operand: Any) -> Any:
+    """One lane does it, and the warp gets the value before."""
+    address = context.arguments.pointers[COUNTERS] + Int64(counter) * 4
+    text = f"mov.b32 $0, 0; @$3 atom.{operation} $0, [$1], $2;"
+    return uniform(ptx.assemble(text, [Int32], address, Int32(operand), ptx.lane_index() == 0)[0])
+
+
+def claim_work_id(context: Context) -> Any:
+    """If a CTA has had this SM before, any free place will do. There is one for each CTA."""
+    place, is_taken = (
+        Cell(own_place(ptx.assemble("mov.u32 $0, %smid;", [Int32])[0])),
+        Cell(Int32(1)),
+    )
+    for _ in repeat_while(lambda: is_taken.value != 0):
+        word, bit = place.value >> 5, Int32(1) << (place.value & 31)
+        before = _atomically(context, "relaxed.gpu.global.or.b32", _FIRST_WORD + word, bit)
+        is_taken.value = before & bit
+        free = (before ^ -1) & select(word == _WORDS - 1, (1 << PLACED_SMS % 32) - 1, -1)
+        highest = ptx.assemble("bfind.u32 $0, $1;", [Int32], free, pure=True)[0]
+        other = select(free != 0, 32 * word + highest, (word + 1) % _WORDS * 32)
+        place.value = select(is_taken.value != 0, other, place.value)
+    sizes, number = context.arguments.sizes, place.value
+    work_id = number % sizes.tile_limit * sizes.pitch + number // sizes.tile_limit
+    return select(number < sizes.shares, work_id, number)
+
+
+def end_claims(context: Context) -> None:
+    """A CTA without work stays until the previous kernel ends, or the next would get its SM."""
+    with when(_atomically(context, "acq_rel.gpu.global.add.s32", _COUNT, 1) == PLACED_SMS - 1):
+        for counter in CLAIM_COUNTERS:
+            _atomically(context, "relaxed.gpu.global.exch.b32", counter, 0)
+        cute.arch.fence_acq_rel_gpu()
+    cute.arch.sync_warp()
+    cute.arch.griddepcontrol_launch_dependents()
+    context.wait_for_previous_kernel()
