@@ -14,11 +14,11 @@ LEAST_STAGES = 40  # of a part, to repay the claim
 
 
 def can_place(config: KernelConfig) -> bool:
-    is_alone = config.cluster_size == 1 and config.scheduler == "static"
-    by_tma = all(load.by == "tma" for load in config.loads) and not config.dequantizes_in_registers
-    return (
-        config.arch == "sm90" and config.splits and is_alone and by_tma and not config.desc.varlen
-    )
+    """Only kernels that L2 can bound: FP8 in blocks lost by it."""
+    desc, is_alone = config.desc, config.cluster_size == 1 and config.scheduler == "static"
+    is_plain = not (desc.varlen or desc.arithmetic.promotes or config.dequantizes_in_registers)
+    is_plain &= all(load.by == "tma" for load in config.loads)
+    return config.arch == "sm90" and config.splits and is_alone and is_plain
 
 
 def is_placed(config: KernelConfig, sizes: Any) -> Any:
