@@ -100,6 +100,12 @@ def test_a_portfolio_counts_kernels_and_not_heights():
     assert len(portfolio.configs) <= MAX_KERNELS < len(portfolio.entries)
 
 
+def test_a_kernel_that_splits_k_is_trimmed_too():
+    plan = qgemm.plan(Spec(), {"a": meta(400, 77056), "b": meta(640, 77056).mT}, "h200")
+    assert plan.split_k > 1 and plan.trim > 0
+    assert qgemm.Plan.from_json(plan.to_json()).sizes == plan.sizes
+
+
 def test_three_warpgroups_refuse_what_they_cannot_take():
     weights = TENSORS | {"b": meta(4096, 4096, dtype=torch.int8).mT}
     with pytest.raises(qgemm.PlanError, match="n = 192 needs"):

@@ -43,6 +43,7 @@ class CostFeatures(NamedTuple):
     overlaps: Array  # whether the tensor cores go on without the consumers
     splits: Array
     can_place: Array  # each part's tiles in one GPC
+    split_sums: Array  # that a part stores, trimmed or not
     reduce_groups: Array  # that each add up their own rows of a split tile
     stages: Array
     extra_stages: Array  # for a single wave
@@ -135,6 +136,7 @@ def _multiplying(candidate: Candidate) -> dict[str, float]:
         "swap_ab": config.swap_ab,
         "overlaps": bool(config.tmem) and not (arithmetic.promotes or in_registers),
         "splits": config.splits,
+        "split_sums": config.tile[0] * n,
         "can_place": can_place(config),
         "reduce_groups": config.reduce_groups,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,

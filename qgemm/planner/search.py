@@ -209,7 +209,11 @@ def legal_candidates(desc: GemmDesc, target: Target, pins: Pins, needs: Needs) -
             check_cluster_holds_row(tiling, needs.row_width)
             first = registry.candidate(desc, tiling, target)
             is_alone = pins.stages or tiling.cluster_k > 1
-            legal += [first] if is_alone else registry.variants(first, target)
+            found = [first] if is_alone else list(registry.variants(first, target))
+            if tiling.splits and needs.splits is None and not pins.tile:
+                # Only the usual heights are tried, and their trims take no further kernel.
+                found = [Candidate(x.config, trim) for x in found for trim in x.config.trims]
+            legal += found
         except PlanError as refusal:
             reasons[str(refusal)] += 1
     if not legal:

@@ -32,7 +32,7 @@ def schedule(
 ) -> Schedule:
     """The fastest way to split K that the pin allows."""
     tiles, clusters, k_tiles = grid.tiles, grid.clusters, grid.k_tiles
-    moving = t.tile_m * t.tile_n * (SUM_BYTES / LINE_BYTES * c.partial_line_cycles)
+    moving = t.split_sums * (SUM_BYTES / LINE_BYTES * c.partial_line_cycles)
     fixup = c.fixup_cycles + moving
     per_part = c.part_cycles + moving * np.where(t.reduce_groups > 1, c.spread_cost, 1)
     waves, ones = np.ceil(tiles / clusters), np.ones_like(tiles)
