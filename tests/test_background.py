@@ -97,6 +97,30 @@ assert own == kernels[-1:] and not cache.is_saved(kernels[-2])
     soon(lambda: not helpers(tmp_path), 3)
 
 
+def test_a_server_that_is_running_also_plans(start):
+    """This process then searches for nothing, and finds the kernel of each token count."""
+    user = start("""
+from qgemm.frontend.call import check_call
+from qgemm.planner import portfolio
+from qgemm.planner.target import TARGETS
+from qgemm.runtime import ahead, portfolios
+
+def call(m):
+    tensors = {"a": x.new_empty(m, 2048), "b": x.new_empty(1024, 2048).mT}
+    return check_call(qgemm.Spec(epilogue=qgemm.epilogues.swiglu), tensors)
+
+gpu, portfolio._search = TARGETS["h100"], None
+background.compile_later(kernels[0])
+for m in (8, 4096):
+    ahead._expect(gpu, background.NEEDED, call(m), None)
+until(lambda: len(list(cache.entries())) == 3)
+problems = [ahead.choose_problem(call(m), gpu, ahead.Pins())[0] for m in (8, 4096)]
+assert all(cache.holds(portfolios.shared_plan(each, gpu).config) for each in problems)
+""")
+    assert user.communicate(timeout=200) == ("", "")
+    assert user.returncode == 0
+
+
 @pytest.mark.parametrize("end", ["kill", "kill at once", "interrupt", "_exit after a fork"])
 @pytest.mark.sampled(2)
 def test_it_ends_with_its_process(start, tmp_path, end):

@@ -69,7 +69,7 @@ def test_a_stored_plan_is_refitted_to_the_device(sms, pins, monkeypatch):
 
 
 def test_the_key_follows_the_cpu_and_the_cuda_build(tmp_path, monkeypatch):
-    config, release = qgemm.plan(qgemm.Spec(), SQUARE).config, cache._release()
+    config, release = qgemm.plan(qgemm.Spec(), SQUARE).config, cache.release()
     monkeypatch.setattr(cache, "_host", cache._host.__wrapped__)
     monkeypatch.setattr(cache, "_CPU_INFO", tmp_path / "cpuinfo")
 
@@ -80,7 +80,7 @@ def test_the_key_follows_the_cpu_and_the_cuda_build(tmp_path, monkeypatch):
 
     assert entry("avx2") == entry("avx2", cores=4)
     assert len({entry("avx2"), entry("avx2 avx512f"), entry("avx2", (12, 9))}) == 3
-    assert cache._release() == release  # `cache clear --stale` spares other hosts' entries
+    assert cache.release() == release  # `cache clear --stale` spares other hosts' entries
 
 
 def test_the_driver_is_checked_against_the_build_in_use(monkeypatch):

@@ -231,7 +231,7 @@ def test_every_token_count_shares_24_kernels(name):
 
 def test_a_plan_does_not_depend_on_which_sizes_came_first():
     def choose(counts):
-        portfolio._portfolio.cache_clear()
+        portfolio.known_portfolios.clear()
         return {m: make_plan(*problem(m)) for m in counts}
 
     def problem(m):

@@ -16,6 +16,7 @@ from qgemm.planner.portfolio import portfolio_for
 from qgemm.planner.token_counts import MOST_TOKENS
 from qgemm.runtime import cache, prebuild, tuned
 from qgemm.runtime.compiler import PassRecipe, Recipe
+from qgemm.runtime.portfolios import remove_portfolios
 from qgemm.runtime.warming import check_tokens, kernels_for
 from qgemm.serialization.plan import plans_in
 
@@ -73,6 +74,7 @@ def _clear(options: argparse.Namespace) -> None:
     entries = [entry for entry in cache.entries() if not (options.stale and entry.usable)]
     for entry in entries:
         cache.remove(entry)
+    remove_portfolios(only_stale=options.stale)
     print(f"Deleted {_megabytes(entries)}, from {cache_directory()}")
 
 

@@ -4,7 +4,7 @@ They follow from the product's other sizes and the target alone, so a size gets 
 the same bits, in every process.
 """
 
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from qgemm.planner.features import Array
 from qgemm.planner.pins import Pins
 from qgemm.planner.search import Candidates, Needs, legal_candidates, needs, usable_sms, workload
 from qgemm.planner.target import Target
-from qgemm.values import ceil_div, round_up
+from qgemm.values import BoundedCache, ceil_div, round_up
 
 MAX_KERNELS = 24
 # The token counts to serve: any at all, but powers of two are the commonest.
@@ -28,6 +28,19 @@ _DEPTHS = np.array([256, 1024, 4096, 16384], float)  # where K is not fixed eith
 _K_BITS = 4  # of a fixed K, that tell portfolios apart
 _WORTH_A_KERNEL = 0.01  # the least that one must lower the summed regret
 _CONFIGS_AT_ONCE = 120  # larger arrays leave the CPU's cache, and malloc maps fresh pages for each
+
+
+class PortfolioKey(NamedTuple):
+    """All that a portfolio follows from."""
+
+    desc: GemmDesc
+    target: Target
+    pins: Pins
+    needs: Needs
+    fixed: Workload  # with None for each size that varies
+
+
+known_portfolios: BoundedCache[Candidates] = BoundedCache()
 
 
 def kernel_budget(desc: GemmDesc) -> int:
@@ -49,6 +62,14 @@ def tokens_along_k(desc: GemmDesc) -> bool:
 
 
 def portfolio_for(problem: Problem, target: Target, pins: Pins) -> Candidates:
+    return portfolio_of(portfolio_key(problem, target, pins))
+
+
+def portfolio_of(key: PortfolioKey) -> Candidates:
+    return known_portfolios.get(key) or known_portfolios.keep(key, _search(*key))
+
+
+def portfolio_key(problem: Problem, target: Target, pins: Pins) -> PortfolioKey:
     desc, k = problem.desc, problem.k
     fixed = workload(problem)._replace(
         m=problem.m if desc.varlen == "k" else None,
@@ -57,7 +78,7 @@ def portfolio_for(problem: Problem, target: Target, pins: Pins) -> Candidates:
         batches=max(problem.batches, 1),
         expected_rows=None,
     )
-    return _portfolio(desc, target, pins, needs(problem, target, pins), fixed)
+    return PortfolioKey(desc, target, pins, needs(problem, target, pins), fixed)
 
 
 def _sizes_to_serve(desc: GemmDesc, fixed: Workload) -> tuple[Workload, Array]:
@@ -77,8 +98,7 @@ def _sizes_to_serve(desc: GemmDesc, fixed: Workload) -> tuple[Workload, Array]:
     return fixed._replace(m=tokens), weights
 
 
-@lru_cache(maxsize=4096)
-def _portfolio(
+def _search(
     desc: GemmDesc, target: Target, pins: Pins, needs: Needs, fixed: Workload
 ) -> Candidates:
     pool, sms = legal_candidates(desc, target, pins, needs), usable_sms(target, pins)

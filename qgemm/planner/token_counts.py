@@ -7,10 +7,17 @@ import numpy as np
 from qgemm.lowering.problem import Problem
 from qgemm.planner.config.kernel import KernelConfig
 from qgemm.planner.cost import forecast
+from qgemm.planner.cost.grid import Workload
 from qgemm.planner.features import Array
 from qgemm.planner.pins import Pins
-from qgemm.planner.portfolio import portfolio_for, tokens_along_k
-from qgemm.planner.search import usable_sms, workload
+from qgemm.planner.portfolio import (
+    PortfolioKey,
+    portfolio_for,
+    portfolio_key,
+    portfolio_of,
+    tokens_along_k,
+)
+from qgemm.planner.search import workload
 from qgemm.planner.target import Target
 
 MOST_TOKENS = 16384
@@ -30,11 +37,17 @@ def choices(
     problem: Problem, target: Target, sizes: tuple[str, ...], counts: Array
 ) -> list[KernelConfig]:
     """What `make_plan` picks for each count, if nothing else about the problem changes."""
-    pool, sms = portfolio_for(problem, target, Pins()), usable_sms(target, Pins())
     row: Any = counts[None].astype(float)
     work = workload(problem)._replace(**dict.fromkeys(sizes, row))
-    us = forecast(problem.desc, pool.features, work, target, sms).us
-    return [pool.entries[row].config for row in np.broadcast_to(us.argmin(axis=0), counts.shape)]
+    found = fastest(portfolio_key(problem, target, Pins()), work)
+    return found * (len(counts) // len(found))
+
+
+def fastest(key: PortfolioKey, work: Workload) -> list[KernelConfig]:
+    """Of a portfolio without pins: one for each alternative size that makes a difference."""
+    pool = portfolio_of(key)
+    us = forecast(key.desc, pool.features, work, key.target, key.target.sms).us
+    return [pool.entries[row].config for row in us.argmin(axis=0)]
 
 
 def distances(problem: Problem, target: Target) -> dict[KernelConfig, float]:

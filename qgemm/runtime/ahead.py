@@ -10,13 +10,16 @@ from qgemm.frontend.call import Call
 from qgemm.lowering.problem import Problem
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
+from qgemm.planner.portfolio import portfolio_key
+from qgemm.planner.search import workload
 from qgemm.planner.target import Target
 from qgemm.planner.token_counts import distances, token_sizes
 from qgemm.runtime import device
-from qgemm.runtime.background import GUESSED, NEEDED, compile_later
+from qgemm.runtime.background import GUESSED, NEEDED, compile_later, is_compiling, plan_later
+from qgemm.runtime.portfolios import recall, shared_plan
 from qgemm.runtime.problems import choose_problem, fit_plan
 from qgemm.runtime.rehearsal import Rehearsal, copying_kernels
-from qgemm.runtime.tuned import choose_plan
+from qgemm.runtime.tuned import is_tuned
 from qgemm.values import BoundedCache
 
 _counts: BoundedCache[set[int]] = BoundedCache()  # the token counts of a layer's first use
@@ -51,11 +54,20 @@ def _expect(target: Target, priority: float, call: Call, plan: Plan | None) -> N
             _counts.keep(layer, {tokens, *_counts.get(layer, ())})
         if plan:
             plan, placed = fit_plan(plan, call, target)
+            compile_later(plan.config, priority)
         else:
-            plan = choose_plan(problem, target, Pins())
-        compile_later(plan.config, priority)
+            _expect_planned(problem, target, priority)
         for recipe in copying_kernels(call, placed, target):
             compile_later(recipe, priority)
+
+
+def _expect_planned(problem: Problem, target: Target, priority: float) -> None:
+    """A search takes a quarter as long as compiling, so a server that is running does both."""
+    key = portfolio_key(problem, target, Pins())
+    if is_compiling() and not (is_tuned(problem, target, Pins()) or recall(key)):
+        plan_later(key, workload(problem), priority)
+    else:
+        compile_later(shared_plan(problem, target).config, priority)
 
 
 def gpu_under(tensor: Tensor) -> Target | None:

@@ -13,13 +13,19 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from qgemm.environment import cache_directory, compile_jobs, log, logs
+from qgemm.planner.cost.grid import Workload
+from qgemm.planner.portfolio import PortfolioKey
+from qgemm.planner.token_counts import fastest
 from qgemm.runtime import cache
 from qgemm.runtime.compile_server import Job, take_slot
 from qgemm.runtime.compiler import Recipe
+from qgemm.runtime.portfolios import portfolio_path, share
 from qgemm.runtime.workers import python_environment
 
 NEEDED, GUESSED = 0.0, 0.5  # priorities; those of a portfolio's kernels start at 1
@@ -37,18 +43,22 @@ class _Client:
     def __init__(self) -> None:
         self._lock, self._serials = threading.Lock(), itertools.count()
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        self._asked: dict[Path, float] = {}
+        self._asked: dict[tuple[Path, Workload | None], float] = {}
         self.running = self._broken = False
 
-    def submit(self, recipe: Recipe, priority: float) -> None:
-        entry, folder = cache.entry_path(recipe).absolute(), cache_directory().absolute()
-        if self._broken or self._asked.get(entry, float("inf")) <= priority:
+    def submit(
+        self, task: Callable[[], None], entry: Path, priority: float, work: Workload | None = None
+    ) -> None:
+        """`task` fills `entry`. If that is a portfolio, it then compiles the kernel for `work`."""
+        entry, folder = entry.absolute(), cache_directory().absolute()
+        if self._broken or self._asked.get((entry, work), float("inf")) <= priority:
             return
-        if os.path.exists(entry):
+        if work is None and os.path.exists(entry):
             return
-        job = Job(priority, next(self._serials), str(entry), str(folder), pickle.dumps(recipe))
+        serial, pickled = next(self._serials), pickle.dumps(task)
+        job = Job(priority, serial, str(entry), str(folder), pickled, work is None)
         with self._lock:
-            self._asked[entry] = priority
+            self._asked[entry, work] = priority
             self._jobs.put(job)
             if not self.running:
                 with contextlib.suppress(RuntimeError):  # Python is exiting, or out of threads
@@ -124,7 +134,18 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 def compile_later(recipe: Recipe, priority: float = NEEDED) -> None:
     if compile_jobs():
-        _client.submit(recipe, priority)
+        _client.submit(partial(cache.compile_if_free, recipe), cache.entry_path(recipe), priority)
+
+
+def plan_later(key: PortfolioKey, work: Workload, priority: float) -> None:
+    """Like `compile_later`, for a kernel that is yet to be chosen."""
+    if compile_jobs():
+        _client.submit(partial(_plan_and_compile, key, work), portfolio_path(key), priority, work)
+
+
+def _plan_and_compile(key: PortfolioKey, work: Workload) -> None:
+    share(key)
+    cache.compile_if_free(*fastest(key, work))
 
 
 def is_compiling() -> bool:

@@ -35,7 +35,8 @@ _unsaved: dict[Path, Binary] = {}  # entries that their folder could not take
 @cache
 def _toolchain() -> bytes:
     digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+    package = Path(__file__).parents[1]
+    for source in sorted([*package.rglob("*.py"), *package.rglob("*.json")]):
         digest.update(source.read_bytes())
     for tool in _TOOLS:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -50,7 +51,7 @@ def _host() -> bytes:
     return repr((os.uname().machine, sorted(set(features)), compiler.cuda_build())).encode()
 
 
-def _release() -> str:
+def release() -> str:
     return _toolchain().hex()[:16]
 
 
@@ -96,7 +97,7 @@ def keep(recipe: Recipe, binary: Binary) -> None:
         ):
             for part, content in binary._asdict().items():
                 entry.writestr(f"{path.stem}/{part}", content)
-            entry.comment = f"{_release()}\n{_describe(recipe)}".encode()
+            entry.comment = f"{release()}\n{_describe(recipe)}".encode()
     except OSError as error:
         _unsaved[path] = binary
         log(f"could not save a kernel in {path.parent}: {error}")
@@ -154,11 +155,11 @@ def entries() -> Iterator[Entry]:
     for path in sorted((cache_directory() / _FOLDER).glob("*.zip")):
         try:
             with zipfile.ZipFile(path) as entry:
-                release, _, description = entry.comment.decode().partition("\n")
+                built_by, _, description = entry.comment.decode().partition("\n")
         except (OSError, ValueError, zipfile.BadZipFile):
-            release, description = "", "damaged"
+            built_by, description = "", "damaged"
         with contextlib.suppress(FileNotFoundError):  # another process is clearing the cache
-            yield Entry(path, path.stat().st_size, description, release == _release())
+            yield Entry(path, path.stat().st_size, description, built_by == release())
 
 
 def remove(entry: Entry) -> None:

@@ -13,7 +13,6 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
 
@@ -28,7 +27,8 @@ class Job(NamedTuple):
     serial: int
     entry: str  # the file that it will fill
     cache_directory: str
-    recipe: bytes  # pickled
+    task: bytes  # a pickled function
+    only_fills_entry: bool  # otherwise it has more to do, even if another process has filled that
 
 
 def take_slot(kind: str, count: int) -> socket.socket | None:
@@ -49,19 +49,19 @@ def _end_with(parent: int, by: signal.Signals) -> None:
         os._exit(0)
 
 
-def _work(job: Job, server: int, compile_if_free: Callable[..., None]) -> NoReturn:
+def _work(job: Job, server: int) -> NoReturn:
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _end_with(server, signal.SIGKILL)
         signal.alarm(_JOB_SECONDS)
         gc.disable()
         os.environ["QGEMM_CACHE_DIR"] = job.cache_directory
-        compile_if_free(pickle.loads(job.recipe))
+        pickle.loads(job.task)()
     finally:  # a call that needs a kernel which failed compiles it again, and sees the error
         os._exit(0)
 
 
-def _serve(client: Connection, slots: int, compile_if_free: Callable[..., None]) -> None:
+def _serve(client: Connection, slots: int) -> None:
     """Whenever it runs out of work, it tells the client how many jobs it has had."""
     waiting: list[Job] = []
     workers: set[int] = set()
@@ -78,8 +78,8 @@ def _serve(client: Connection, slots: int, compile_if_free: Callable[..., None])
             while waiting and (slot := take_slot("worker", slots)):
                 with slot:
                     job = heapq.heappop(waiting)
-                    if not os.path.exists(job.entry):
-                        workers.add(os.fork() or _work(job, server, compile_if_free))
+                    if not (job.only_fills_entry and os.path.exists(job.entry)):
+                        workers.add(os.fork() or _work(job, server))
     finally:
         for pid in workers:
             with contextlib.suppress(OSError):
@@ -104,7 +104,7 @@ def main() -> None:
     # A worker that is killed cannot remove its own files.
     files = tempfile.TemporaryDirectory(prefix="qgemm-")
     with contextlib.suppress(EOFError, OSError, SystemExit), files as tempfile.tempdir:
-        _serve(Connection(descriptor), slots, cache.compile_if_free)
+        _serve(Connection(descriptor), slots)
     os._exit(0)
 
 

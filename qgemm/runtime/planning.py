@@ -10,6 +10,7 @@ from qgemm.planner.target import find_target
 from qgemm.runtime import device
 from qgemm.runtime.ahead import note_token_count
 from qgemm.runtime.launch import Launch
+from qgemm.runtime.portfolios import shared_plan
 from qgemm.runtime.problems import choose_problem, fit_plan
 from qgemm.runtime.row_passes import LaunchWithPasses
 from qgemm.runtime.tuned import choose_plan
@@ -44,7 +45,7 @@ def prepare_launch(call: Call, plan: Plan | None) -> Launch | LaunchWithPasses:
         plan, placed = fit_plan(plan, call, target)
     else:
         problem, placed = choose_problem(call, target, Pins())
-        plan = choose_plan(problem, target, Pins())
+        plan = shared_plan(problem, target)
         note_token_count(problem, target)
     if plan.problem.passes:
         return LaunchWithPasses(_logged(plan), call, placed, prepare_launch)

@@ -12,7 +12,7 @@ from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan, adapt
 from qgemm.planner.search import legal_candidates, needs
 from qgemm.planner.target import Target
-from qgemm.runtime.tuned import choose_plan, product_of, winners
+from qgemm.runtime.tuned import choose_plan, is_tuned
 
 _WIDEST_ROW = WIDEST_TILE * ROW_CLUSTERS[-1][1]
 
@@ -39,7 +39,7 @@ def ways_to_run(call: Call, gpu: Target, pins: Pins) -> list[Way]:
         for names in _scales_to_tile(problem)
     }
     offered = [way for each in ways.values() for way in each]
-    if tuned := [way for way in (*as_pinned, *offered) if _is_tuned(way[0], gpu, pins)]:
+    if tuned := [way for way in (*as_pinned, *offered) if is_tuned(way[0], gpu, pins)]:
         return tuned
     return [way for way in offered if _is_legal(way[0], gpu, pins)] or as_pinned
 
@@ -68,11 +68,6 @@ def _check_tiled(problem: Problem, names: str) -> None:
     for name in names:
         if name not in desc.tiled_scales and not _has_whole_tiles(desc, name):
             raise PlanError(f"{pin} needs scales and indices whose batches have one stride")
-
-
-def _is_tuned(problem: Problem, gpu: Target, pins: Pins) -> bool:
-    known = winners() if pins == Pins() else None
-    return bool(known and product_of(problem, gpu) in known)
 
 
 def _is_legal(problem: Problem, gpu: Target, pins: Pins) -> bool:
@@ -111,7 +106,7 @@ def _choose_copies(call: Call, gpu: Target, pins: Pins, widest_row: int, tiled: 
         larger_first = "ab" if copied.m > copied.n else "ba"
         for names in (*["ab"] * arithmetic.transposes_both, *larger_first):
             problem, in_place = build_problem(call, gpu.arch, names, widest_row, tiled)
-            keeps_copy = _is_tuned(copied, gpu, pins) and not _is_tuned(problem, gpu, pins)
+            keeps_copy = is_tuned(copied, gpu, pins) and not is_tuned(problem, gpu, pins)
             if (
                 problem.desc.transposed_operands
                 and not keeps_copy

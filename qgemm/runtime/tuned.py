@@ -35,6 +35,11 @@ def choose_plan(problem: Problem, target: Target, pins: Pins) -> Plan:
     return _plan(problem, target, pins)
 
 
+def is_tuned(problem: Problem, target: Target, pins: Pins) -> bool:
+    known = winners() if pins == Pins() else None
+    return bool(known and product_of(problem, target) in known)
+
+
 def winners() -> Winners:
     path = tuning_file()
     return _saved(path) | _unsaved[path] if path in _unsaved else _saved(path)

@@ -17,15 +17,16 @@ from qgemm.lowering.flatten import flatten_batches
 from qgemm.lowering.problem import MAX_DIMENSION, Problem, build_problem
 from qgemm.planner.features import Array
 from qgemm.planner.pins import Pins
-from qgemm.planner.portfolio import tokens_along_k
+from qgemm.planner.portfolio import portfolio_key, tokens_along_k
 from qgemm.planner.search import workload
 from qgemm.planner.target import TARGETS, Target, find_target
 from qgemm.planner.token_counts import choices, token_sizes
 from qgemm.runtime import device
 from qgemm.runtime.compiler import Recipe
+from qgemm.runtime.portfolios import share, shared_plan
 from qgemm.runtime.problems import ways_to_run
 from qgemm.runtime.rehearsal import copying_kernels
-from qgemm.runtime.tuned import choose_plan, winners
+from qgemm.runtime.tuned import winners
 
 # Above this count, layouts and alignments repeat with it: it is the longest block of scales.
 _PERIOD = 128
@@ -99,8 +100,10 @@ def _kernels(call: Call, target: Target, sizes: tuple[str, ...], counts: Array) 
         alone |= sizes == ("k",) and not tokens_along_k(problem.desc)  # its portfolio follows K
         for count in alike[alone].tolist():
             sized = replace(problem, **dict.fromkeys(sizes, count))
-            yield choose_plan(sized, target, Pins()).config
+            yield shared_plan(sized, target).config
         together = alike[~alone]
+        if len(together):
+            share(portfolio_key(problem, target, Pins()))
         for start in range(0, len(together), _COUNTS_AT_ONCE):
             chosen = choices(problem, target, sizes, together[start : start + _COUNTS_AT_ONCE])
             yield from {id(config): config for config in chosen}.values()
