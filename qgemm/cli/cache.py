@@ -26,7 +26,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION")
     actions.add_parser("show", help="list the kernels and the tuned products; the default")
 
-    clear = actions.add_parser("clear", help="delete the kernels")
+    clear = actions.add_parser("clear", help="delete the kernels and the portfolios")
     which = clear.add_mutually_exclusive_group().add_argument
     which("--stale", action="store_true", help="only those that this qgemm cannot use")
     which("--tuning", action="store_true", help="the tuning file instead")
