@@ -183,9 +183,8 @@ class Plan:
         """How many are launched."""
         if self.scheduler in GRID_SCHEDULERS:
             return self.work_ids
-        return (
-            self.estimate.clusters if self.is_placed else min(self.work_ids, self.estimate.clusters)
-        )
+        resident = self.estimate.clusters
+        return resident if self.is_placed else min(self.work_ids, resident)
 
     @property
     def is_placed(self) -> bool:

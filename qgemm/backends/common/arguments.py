@@ -99,9 +99,8 @@ class Arguments:
     @property
     def extra_stages(self) -> Any:
         """In this launch. They cover the output slots, so no load may follow an epilogue."""
-        return self.config.extra_stages and select(
-            self.sizes.is_one_wave, self.config.extra_stages, 0
-        )
+        extra = self.config.extra_stages
+        return select(self.sizes.is_one_wave, extra, 0) if extra else 0
 
     @staticmethod
     def samples(config: KernelConfig) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

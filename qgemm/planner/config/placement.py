@@ -14,7 +14,7 @@ LEAST_STAGES = 40  # of a part, to repay the claim
 
 
 def can_place(config: KernelConfig) -> bool:
-    """Only kernels that L2 can bound: FP8 in blocks lost by it."""
+    """Only kernels that L2 can slow. FP8 in blocks took up to 6% longer when it was placed."""
     desc, is_alone = config.desc, config.cluster_size == 1 and config.scheduler == "static"
     is_plain = not (desc.varlen or desc.arithmetic.promotes or config.dequantizes_in_registers)
     is_plain &= all(load.by == "tma" for load in config.loads)

@@ -24,7 +24,7 @@ def own_place(sm: Any) -> Any:
     """Places count through the GPCs, 16 to each. A wrong guess at an SM's GPC only costs time.
 
     TPCs are numbered four times round eight GPCs, four times round the last seven, and then once
-    round the last two. The four that are left join no cluster, and here fill up the first GPC.
+    round the last two. Four are left, whose GPCs are not known. Here they fill up the first.
     """
     tpc, later = sm >> 1, (sm >> 1) - 32
     gpc = select(tpc < 32, tpc & 7, select(tpc < 60, 1 + later % 7, select(tpc < 62, 8, 0)))
@@ -41,10 +41,8 @@ def _atomically(context: Context, operation: str, counter: Any, operand: Any) ->
 
 def claim_work_id(context: Context) -> Any:
     """If a CTA has had this SM before, any free place will do. There is one for each CTA."""
-    place, is_taken = (
-        Cell(own_place(ptx.assemble("mov.u32 $0, %smid;", [Int32])[0])),
-        Cell(Int32(1)),
-    )
+    (sm,) = ptx.assemble("mov.u32 $0, %smid;", [Int32])
+    place, is_taken = Cell(own_place(sm)), Cell(Int32(1))
     for _ in repeat_while(lambda: is_taken.value != 0):
         word, bit = place.value >> 5, Int32(1) << (place.value & 31)
         before = _atomically(context, "relaxed.gpu.global.or.b32", _FIRST_WORD + word, bit)
