@@ -14,7 +14,7 @@ import numpy as np
 
 import qgemm
 from qgemm.planner.arch.registry import candidate
-from qgemm.planner.config.kernel import Candidate, Layout, TileConfig
+from qgemm.planner.config.kernel import Candidate, TileConfig
 from qgemm.planner.cost import forecast
 from qgemm.planner.cost.constants import CONSTANTS, Constants
 from qgemm.planner.cost.grid import Workload
@@ -39,10 +39,7 @@ class Case(NamedTuple):
 def read_case(line: str) -> Case:
     row = json.loads(line)
     plan = qgemm.Plan.from_json(row["plan"])
-    tilings = [
-        TileConfig(tuple(tile), tuple(cluster), Layout(*layout), *rest)
-        for tile, cluster, layout, *rest in row["tilings"]
-    ]
+    tilings = map(TileConfig.from_lists, row["tilings"])
     timed = [candidate(plan.problem.desc, tiling, plan.target) for tiling in tilings]
     return Case(row["case"], plan, timed, np.array(row["us"]))
 

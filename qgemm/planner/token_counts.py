@@ -39,15 +39,14 @@ def choices(
     """What `make_plan` picks for each count, if nothing else about the problem changes."""
     row: Any = counts[None].astype(float)
     work = workload(problem)._replace(**dict.fromkeys(sizes, row))
-    found = fastest(portfolio_key(problem, target, Pins()), work)
-    return found * (len(counts) // len(found))
+    return fastest(portfolio_key(problem, target, Pins()), work, len(counts))
 
 
-def fastest(key: PortfolioKey, work: Workload) -> list[KernelConfig]:
-    """Of a portfolio without pins: one for each alternative size that makes a difference."""
+def fastest(key: PortfolioKey, work: Workload, alternatives: int = 1) -> list[KernelConfig]:
+    """Of a portfolio without pins: one for each of the alternative sizes in `work`."""
     pool = portfolio_of(key)
     us = forecast(key.desc, pool.features, work, key.target, key.target.sms).us
-    return [pool.entries[row].config for row in us.argmin(axis=0)]
+    return [pool.entries[row].config for row in np.broadcast_to(us.argmin(axis=0), alternatives)]
 
 
 def distances(problem: Problem, target: Target) -> dict[KernelConfig, float]:

@@ -22,7 +22,7 @@ from qgemm.environment import cache_directory, log
 from qgemm.planner.config.kernel import KernelConfig
 from qgemm.runtime import compiler, device
 from qgemm.runtime.compiler import Binary, Recipe
-from qgemm.runtime.files import lock_of, replacing, turn
+from qgemm.runtime.files import remove_with_lock, replacing, turn
 
 _FOLDER = "kernels-v1"
 _TOOLS = ("nvidia-cutlass-dsl", "apache-tvm-ffi")
@@ -163,5 +163,4 @@ def entries() -> Iterator[Entry]:
 
 
 def remove(entry: Entry) -> None:
-    for path in (entry.path, lock_of(entry.path)):
-        path.unlink(missing_ok=True)
+    remove_with_lock(entry.path)

@@ -12,6 +12,11 @@ def lock_of(path: Path) -> Path:
     return Path(f"{path}.lock")
 
 
+def remove_with_lock(path: Path) -> None:
+    for each in (path, lock_of(path)):
+        each.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def turn(path: Path, patience: float = _WAIT_FOR_PEER_SECONDS) -> Iterator[bool]:
     """Lets one process work on a file while the others wait. Gives whether it has the lock."""

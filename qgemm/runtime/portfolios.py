@@ -13,14 +13,14 @@ from pathlib import Path
 from qgemm.environment import cache_directory, log
 from qgemm.lowering.problem import Problem
 from qgemm.planner.arch.registry import configure
-from qgemm.planner.config.kernel import Candidate, Layout, TileConfig
+from qgemm.planner.config.kernel import Candidate, TileConfig
 from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
 from qgemm.planner.portfolio import PortfolioKey, known_portfolios, portfolio_key, portfolio_of
 from qgemm.planner.search import Candidates
 from qgemm.planner.target import Target
 from qgemm.runtime.cache import release
-from qgemm.runtime.files import lock_of, replacing, turn
+from qgemm.runtime.files import remove_with_lock, replacing, turn
 from qgemm.runtime.tuned import choose_plan, is_tuned
 
 _FOLDER = "portfolios-v1"
@@ -40,10 +40,11 @@ def _encode(entries: Sequence[Candidate]) -> str:
 
 
 def _decode(text: bytes, key: PortfolioKey) -> list[Candidate] | None:
-    stored, entries = json.loads(text), []
-    for tile, cluster, layout, *rest, trim in stored["decisions"]:
-        tiling = TileConfig(tuple(tile), tuple(cluster), Layout(*layout), *rest)
-        entries.append(Candidate(configure(key.desc, tiling, key.target), trim))
+    stored = json.loads(text)
+    entries = [
+        Candidate(configure(key.desc, TileConfig.from_lists(tiling), key.target), trim)
+        for *tiling, trim in stored["decisions"]
+    ]
     return entries if _digest(entries) == stored["digest"] else None
 
 
@@ -81,5 +82,4 @@ def shared_plan(problem: Problem, target: Target) -> Plan:
 def remove_portfolios(only_stale: bool) -> None:
     for path in (cache_directory() / _FOLDER).glob("*.json"):
         if not (only_stale and path.name.startswith(release())):
-            for each in (path, lock_of(path)):
-                each.unlink(missing_ok=True)
+            remove_with_lock(path)

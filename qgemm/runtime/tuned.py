@@ -26,8 +26,7 @@ def product_of(problem: Problem, target: Target) -> Product:
 
 def choose_plan(problem: Problem, target: Target, pins: Pins) -> Plan:
     """The tuned plan, where there is one and nothing is pinned; otherwise the planner's."""
-    known = winners() if pins == Pins() else None
-    if known and (winner := known.get(product_of(problem, target))):
+    if winner := _winner(problem, target, pins):
         try:
             return _plan(problem, target, winner.pins)
         except PlanError as refusal:  # another release, or another alignment, may rule them out
@@ -36,8 +35,12 @@ def choose_plan(problem: Problem, target: Target, pins: Pins) -> Plan:
 
 
 def is_tuned(problem: Problem, target: Target, pins: Pins) -> bool:
+    return _winner(problem, target, pins) is not None
+
+
+def _winner(problem: Problem, target: Target, pins: Pins) -> Winner | None:
     known = winners() if pins == Pins() else None
-    return bool(known and product_of(problem, target) in known)
+    return known.get(product_of(problem, target)) if known else None
 
 
 def winners() -> Winners:

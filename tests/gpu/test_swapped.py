@@ -16,6 +16,16 @@ BF16 = torch.bfloat16
 SWAPPED = {"schedule": "swapped", "max_sms": 4}
 
 
+def several_tiles(name, k):
+    tensors = operands(600, 416, k)
+    return {
+        "plain": (Spec(), tensors),
+        "residual": (Spec(), tensors | {"c": rand(600, 416)}),
+        "swiglu": (Spec(epilogue=epilogues.swiglu), tensors | {"halves": True}),
+        "normed": (Spec(epilogue=normed_with_its_best), tensors),
+    }[name]
+
+
 @pytest.mark.parametrize(
     ("tile", "cluster", "a_order", "b_order"),
     [
@@ -52,13 +62,7 @@ def test_one_kernel_serves_each_trim(name, tile, pins):
     """A tile that stored all of its last strip would overwrite rows of the next."""
     kernels = set()
     for trim in (0, 8, 16, 24):
-        tensors = operands(600, 416, 456)
-        spec, tensors = {
-            "plain": (Spec(), tensors),
-            "residual": (Spec(), tensors | {"c": rand(600, 416)}),
-            "swiglu": (Spec(epilogue=epilogues.swiglu), tensors | {"halves": True}),
-            "normed": (Spec(epilogue=normed_with_its_best), tensors),
-        }[name]
+        spec, tensors = several_tiles(name, k=456)
         trimmed = SWAPPED | {"tile": (tile[0] - trim, tile[1]), "cluster": (1, 1)}
         trimmed |= {"stages": 3, "split_k": pins.get("cluster_k", 1)} | pins
         kernels.add(qgemm.plan(spec, tensors, **trimmed).config)
@@ -77,12 +81,7 @@ def test_one_kernel_serves_each_trim(name, tile, pins):
 )
 @pytest.mark.parametrize("name", ["plain", "residual", "swiglu"])
 def test_one_wave_has_stages_over_the_output_slots(name, tile, pins):
-    tensors = operands(600, 416, 1480)
-    spec, tensors = {
-        "plain": (Spec(), tensors),
-        "residual": (Spec(), tensors | {"c": rand(600, 416)}),
-        "swiglu": (Spec(epilogue=epilogues.swiglu), tensors | {"halves": True}),
-    }[name]
+    spec, tensors = several_tiles(name, k=1480)
     pins = SWAPPED | {"tile": tile, "split_k": 1} | pins
     one_wave, many = (qgemm.plan(spec, tensors, **pins | {"max_sms": x}) for x in (None, 4))
     assert one_wave.config == many.config

@@ -183,9 +183,10 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
     staged = {name: stages * size for name, size in per_stage.items()}
     slots, extra_stages = epilogue_sizes(staging), 0
     # The warps of such a tile all leave the stages before any of them writes an output slot.
-    if arch.trimmed_loads and tiling.cluster_k == 1 and stages == stages_beside(staging):
+    may_cover_slots = arch.trimmed_loads and tiling.cluster_k == 1
+    if may_cover_slots and ENOUGH_STAGES > stages == stages_beside(staging):
         room = free_bytes - sum(staged.values()) - sum(slots.values()) + slots["output slots"]
-        extra_stages = room // stage_bytes if stages < ENOUGH_STAGES else 0
+        extra_stages = room // stage_bytes
         extra_bytes = extra_stages * sum(loads.stage_bytes.values())
         staged["extra stages"] = max(extra_bytes - slots["output slots"], 0)
         staged["stage barriers"] += extra_stages * per_stage["stage barriers"]

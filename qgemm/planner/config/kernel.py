@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from qgemm.frontend.formats.scales import TILE_COLUMNS, TILE_ROWS
 from qgemm.frontend.ir.program import Columns
@@ -67,6 +67,12 @@ class TileConfig(NamedTuple):
     stages: int | None = None  # None: as many as fit
     splits: bool = False  # whether clusters can share a tile's K, through global memory
     cluster_k: int = 1  # the CTAs of a cluster that share each tile's K
+
+    @staticmethod
+    def from_lists(fields: Sequence[Any]) -> "TileConfig":
+        """As JSON gives one back."""
+        tile, cluster, layout, *rest = fields
+        return TileConfig(tuple(tile), tuple(cluster), Layout(*layout), *rest)
 
     @property
     def cluster_size(self) -> int:
