@@ -138,7 +138,7 @@ def _multiplying(candidate: Candidate) -> dict[str, float]:
         "splits": config.splits,
         "split_sums": config.tile[0] * n,
         "can_place": can_place(config),
-        "reduce_groups": config.reduce_groups,
+        "reduce_groups": config.reduce_groups * config.portions,
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,
         "smem_bytes": reads + sum(load.stage_bytes for load in candidate.loads),
         "fragment_slots": fragment,

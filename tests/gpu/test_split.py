@@ -22,6 +22,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.other_pins]
         ("pingpong", (128, 128), (1, 2), "static"),
         ("pingpong", (64, 32), (1, 1), "one_tile"),
         ("swapped", (16, 128), (1, 1), "static"),
+        ("swapped", (104, 64), (1, 1), "static"),
+        ("swapped", (200, 128), (2, 1), "static"),
+        ("swapped", (152, 192), (1, 1), "dynamic"),
     ],
     ids=str,
 )
@@ -36,9 +39,20 @@ def test_any_split_gives_the_product_and_repeats_its_bits(schedule, tile, cluste
 
 
 @pytest.mark.parametrize("parts", [2, 3, 8, 13])
-def test_parts_that_run_abreast_give_the_bits_of_parts_that_run_in_turn(parts):
-    tensors, spec = operands(250, 264, 2056), Spec(out_dtype=torch.float32)
-    pins = {"schedule": "cooperative", "tile": (128, 128), "cluster": (1, 1), "split_k": parts}
+@pytest.mark.parametrize(
+    ("schedule", "tile", "dtype"),
+    [
+        ("cooperative", (128, 128), torch.float32),
+        ("swapped", (168, 128), torch.float32),
+        ("swapped", (192, 192), torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_parts_that_run_abreast_give_the_bits_of_parts_that_run_in_turn(
+    schedule, tile, dtype, parts
+):
+    tensors, spec = operands(250, 264, 2056), Spec(out_dtype=dtype)
+    pins = {"schedule": schedule, "tile": tile, "cluster": (1, 1), "split_k": parts}
     abreast, in_turn = (check(spec, tensors, max_sms=sms, **pins) for sms in (None, 3))
     assert torch.equal(*abreast, *in_turn)
 

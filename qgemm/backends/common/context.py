@@ -46,6 +46,11 @@ class Context:
             return warp
         return warp // config.tile_warps * config.epilogue_warps + warp % config.tile_warps
 
+    def output_slots(self, mma_group: Any) -> Any:
+        """The address of the output buffers that the warps of a swapped tile share."""
+        each = self.config.epilogue_warps * self.config.output_bytes
+        return self.memory.address("output slots") + mma_group * each
+
     def warp_within(self, role: str) -> Any:
         return self.warp - self.config.role[role].first_warp
 

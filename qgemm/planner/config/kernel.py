@@ -25,6 +25,7 @@ K_BLOCK_BYTES = 32  # of a line, that one tensor-core instruction multiplies
 K_BLOCKS = LINE_BYTES // K_BLOCK_BYTES
 BLOCK_DEPTH = K_BLOCK_BYTES // 2  # the 16-bit elements of such a block
 SCALE_TILE_BYTES = TILE_ROWS * TILE_COLUMNS
+_FEW_SUMS = 32  # of a thread, which can then load those of four parts of K at once
 
 CLUSTER_SUMS, CLUSTER_BARRIERS = "cluster sums", "cluster barriers"  # regions of a cluster's split
 
@@ -455,6 +456,13 @@ class KernelConfig:
     def reduce_groups(self) -> int:
         """How many share one tile."""
         return self.mma_groups * self.mma_group_warps // self.reduce_group_warps
+
+    @property
+    def portions(self) -> int:
+        """Into which a reduce group divides its rows, so that other parts of K add up each."""
+        is_large = self.tile[0] * self.tile[1] > _FEW_SUMS * WARP * self.tile_warps
+        divides = self.swap_ab and is_large and "block maxima" not in self.region
+        return self.epilogue_warps // self.column_shares if divides else 1
 
     @property
     def strips(self) -> int:

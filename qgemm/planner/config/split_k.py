@@ -46,7 +46,7 @@ def slot_bytes(config: KernelConfig) -> int:
 
 
 def counters_per_slot(config: KernelConfig) -> int:
-    return config.cluster_size * config.reduce_groups
+    return config.cluster_size * config.reduce_groups * config.portions
 
 
 def divide(

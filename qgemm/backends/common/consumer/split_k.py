@@ -1,29 +1,46 @@
 """Split-K through global memory: adds up a tile's parts in a fixed order.
 
-Each reduce group of warps has its own rows, its own counter, and one part that *hosts* those rows.
-The parts store their sums and increment the counter; the last one adds them up, the host's first.
+A tile's rows fall into *portions*, each with its own counter and one part that *hosts* it. The
+parts store a portion's sums and increment its counter; the last one adds them up, the host's first.
 A host that finds the others finished need not store. It waits for them only if all have begun, and
 so are resident. The adding is then spread over all the parts' SMs.
+
+A portion is the rows of one reduce group of warps. A swapped tile has only one such group, whose
+warps all hold some of every row. If it is large, a portion is the rows that one warp will finish.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl import ptx
-from qgemm.backends.common.dsl.flow import Cell, loop, repeat_while, select, when
+from qgemm.backends.common.dsl.flow import (
+    Cell,
+    either,
+    loop,
+    repeat_while,
+    select,
+    smaller,
+    switch,
+    when,
+)
 from qgemm.backends.common.smem import uniform
 from qgemm.backends.common.work import WorkTile
-from qgemm.planner.config.kernel import WARP
+from qgemm.planner.config.kernel import STRIP_ROWS, WARP
 from qgemm.planner.config.signature import COUNTERS, SCHEDULER_COUNTERS, WORKSPACE
-from qgemm.planner.config.split_k import MAX_PARTS, SUM_BYTES, counters_per_slot, slot_bytes
+from qgemm.planner.config.split_k import MAX_PARTS, SUM_BYTES, slot_bytes
 
 _VECTOR = 4  # sums that a thread moves at a time
 _BESIDE_SUMS = 40  # registers that it cannot load into
-_BEGUN = 1 << 16  # what a part adds to the counter as it begins; it adds 1 once it has stored
+_PARTS_IN_FLIGHT = 4
+_BEGUN = 1 << 16  # what a part adds to a counter as it begins; it adds 1 once it has stored
+ALL_PORTIONS = -1
+
+Vectors = Sequence[tuple[Any, Any]]  # the first register of each, and whether it is wanted
 
 
 def _parts_run_together(context: Context) -> Any:
@@ -35,91 +52,210 @@ def _parts_run_together(context: Context) -> Any:
     return one_wave & (sizes.streams ^ True)
 
 
+def has_portion(portions: Any, number: Any) -> Any:
+    """A set of a reduce group's portions is a mask of bits."""
+    return (portions >> number) & 1 != 0
+
+
 class SplitKFixup:
-    """One reduce group's share of a tile. Its registers go to the workspace as they lie."""
+    """One reduce group's share of a tile. Its registers go to the workspace as they lie.
+
+    Lane i of its first warp keeps the counter of portion i.
+    """
 
     def __init__(self, context: Context, mma_group: MmaGroup, work: WorkTile) -> None:
         config, pointers = context.config, context.arguments.pointers
-        self._config, self._mma_group, self._work = config, mma_group, work
-        self._warps, self._slot_bytes = config.reduce_group_warps, slot_bytes(config)
-        reduce_group = (
-            mma_group.place * mma_group.warps + mma_group.warp
-            if self._warps == 1
-            else mma_group.place
-        )
+        self._context, self._mma_group, self._work = context, mma_group, work
+        self._warps, self._portions = config.reduce_group_warps, config.portions
+        self._slot_bytes, groups = slot_bytes(config), config.cluster_size * config.reduce_groups
+        self._group = mma_group.place
+        if self._warps == 1:
+            self._group = mma_group.place * mma_group.warps + mma_group.warp
         rank = cute.arch.block_idx_in_cluster() if config.cluster_size > 1 else 0
-        index = work.slot * counters_per_slot(config) + rank * config.reduce_groups + reduce_group
-        thread = (mma_group.warp if self._warps > 1 else 0) * WARP + ptx.lane_index()
-        self._is_leader = thread == 0
-        self._counter = pointers[COUNTERS] + Int64(SCHEDULER_COUNTERS + index) * 4
-        self._first = pointers[WORKSPACE] + Int64(thread * _VECTOR * SUM_BYTES)
-        self._first += Int64(index) * (self._slot_bytes // counters_per_slot(config))
+        index = work.slot * groups + rank * config.reduce_groups + self._group
+        self._lane = ptx.lane_index()
+        self._thread = (mma_group.warp if self._warps > 1 else 0) * WARP + self._lane
+        counter = SCHEDULER_COUNTERS + index * self._portions + self._lane
+        self._counter = pointers[COUNTERS] + Int64(counter) * 4
+        self._first = pointers[WORKSPACE] + Int64(self._thread * _VECTOR * SUM_BYTES)
+        self._first += Int64(index) * (self._slot_bytes // groups)
+        self._concurrent = _parts_run_together(context)
 
-        self.concurrent, self.host = _parts_run_together(context), 0
-        if config.reduce_groups > 1:  # in stream-K the first part is computed last, and hosts all
-            self.host = select(context.arguments.sizes.streams, 0, reduce_group % work.parts)
-        self._all_begun = select(self.concurrent, work.parts * _BEGUN, 0)
-        self._all_but_one = self._all_begun + work.parts - 1
+    def _host(self, portion: Any) -> Any:
+        """In stream-K the first part is computed last, and hosts all."""
+        if self._context.config.reduce_groups * self._portions == 1:
+            return 0
+        in_turn = (self._group * self._portions + portion) % self._work.parts
+        return select(self._context.arguments.sizes.streams, 0, in_turn)
 
-    def _address(self, part: Any, first: int) -> Any:
+    def _with_rows(self) -> Any:
+        """The portions that lie within the trimmed tile, and within the result."""
+        if self._portions == 1:
+            return Int32(1)
+        arguments = self._context.arguments
+        rows = smaller(self._work.rows(arguments) - self._work.row, arguments.tile_rows)
+        return _ballot((self._lane < self._portions) & (self._lane * STRIP_ROWS < rows))
+
+    def _keeps(self, portions: Any) -> Any:
+        """Whether this thread keeps the counter of one of them."""
+        return (self._thread < self._portions) & has_portion(portions, self._lane)
+
+    def _vectors(self, sums: Accumulator) -> list[list[int]]:
+        """For each portion, the first register of each of its vectors."""
+        firsts = range(0, cute.size(sums.registers), _VECTOR)
+        owners = [2 * first % sums.columns // STRIP_ROWS % self._portions for first in firsts]
+        return [
+            [first for first, owner in zip(firsts, owners, strict=True) if owner == portion]
+            for portion in range(self._portions)
+        ]
+
+    def _address(self, part: Any, first: Any) -> Any:
         within = first * self._warps * WARP * SUM_BYTES
-        return self._first + Int64(part) * self._slot_bytes + within
-
-    def _count(self, instruction: str) -> Any:
-        """The group's leader runs it for its warp, and the other warps get -1.
-
-        A branch on a single lane's value would cost the mainloop its uniform registers.
-        """
-        text = f"mov.b32 $0, -1; @$2 {instruction};"
-        return uniform(ptx.assemble(text, [Int32], self._counter, self._is_leader)[0])
-
-    def _any(self, condition: Any) -> Any:
-        cute.arch.sync_warp()
-        return condition if self._warps == 1 else self._mma_group.any(condition)
+        return self._first + Int64(part) * self._slot_bytes + Int64(within)
 
     def begin(self) -> None:
         text = f"@$1 red.relaxed.gpu.global.add.s32 [$0], {_BEGUN};"
-        ptx.assemble(text, [], self._counter, self._is_leader)
+        ptx.assemble(text, [], self._counter, self._keeps(self._with_rows()))
 
-    def others_finish(self) -> Any:
-        look = partial(self._count, "ld.acquire.gpu.global.b32 $0, [$1]")
-        count = Cell(look())
-        with when(self.concurrent & (count.value >= self._all_begun)):
-            for _ in repeat_while(lambda: count.value != self._all_but_one):
-                count.value = look()
-        return self._any(count.value == self._all_but_one)
+    def settle(self, sums: Accumulator) -> Any:
+        """Returns the portions that this part is to add up. It has stored all others."""
+        work, portions = self._work, self._with_rows()
+        may_keep = self._concurrent | (work.parts == 2)
+        hosted = portions & _ballot(may_keep & (work.part == self._host(self._lane)))
+        to_store, to_await, last = Cell(portions ^ hosted), Cell(hosted), Cell(Int32(0))
+        for _ in repeat_while(lambda: to_store.value | to_await.value != 0):
+            self._store(sums, to_store.value)
+            last.value |= self._count(to_store.value, to_await.value)
+            to_store.value, to_await.value = to_await.value & (last.value ^ -1), 0
+        return last.value
 
-    def publish(self, sums: Accumulator) -> Any:
-        """Stores the sums, and says whether they were the last."""
-        for first in range(0, cute.size(sums.registers), _VECTOR):
-            words = [sums.registers[first + i].bitcast(Int32) for i in range(_VECTOR)]
-            ptx.store_global(self._address(self._work.part, first), _VECTOR * SUM_BYTES, words)
+    def _store(self, sums: Accumulator, portions: Any) -> None:
+        for portion, vectors in enumerate(self._vectors(sums)):
+            with when(has_portion(portions, portion)):
+                for first in vectors:
+                    words = [sums.registers[first + i].bitcast(Int32) for i in range(_VECTOR)]
+                    address = self._address(self._work.part, first)
+                    ptx.store_global(address, _VECTOR * SUM_BYTES, words)
+        if self._portions > 1:  # `_tell_group` needs an output buffer
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
         (cute.arch.sync_warp if self._warps == 1 else self._mma_group.sync)()
-        before = self._count("atom.acq_rel.gpu.global.add.s32 $0, [$1], 1")
-        return self._any(before == self._all_but_one)
 
-    def add_up(self, sums: Accumulator) -> None:
-        """From the host's part on, whichever this one is. Minus zero changes no sum."""
-        work, registers, dtype = self._work, sums.registers, sums.dtype
-        count, hosts = cute.size(registers), work.part == self.host
-        ptx.store_global(self._counter, 4, [Int32(0)], self._is_leader)
-        nothing = -(2**31) if dtype is Float32 else 0
+    def _count(self, stored: Any, awaited: Any) -> Any:
+        """Returns those of both sets that every other part has stored."""
+        all_begun = select(self._concurrent, self._work.parts * _BEGUN, 0)
+        all_but_one, step = all_begun + self._work.parts - 1, (stored >> self._lane) & 1
+        count, keeps = Cell(Int32(-1)), self._keeps(stored | awaited)
+
+        def read(instruction: str, wanted: Any) -> None:
+            operands = self._counter, step, wanted
+            text = f"@$3 {instruction};"
+            (count.value,) = ptx.assemble(text, [Int32], *operands, updating=[count.value])
+
+        look = partial(read, "ld.acquire.gpu.global.b32 $0, [$1]")
+        add = partial(read, "atom.acq_rel.gpu.global.add.s32 $0, [$1], $2", keeps)
+        either(stored != 0, add, partial(look, keeps))
+        waits = self._concurrent & (step == 0) & (count.value >= all_begun)
+        for _ in repeat_while(lambda: _ballot(waits & (count.value != all_but_one)) != 0):
+            look(waits)
+        return self._tell_group(_ballot(count.value == all_but_one))
+
+    def _tell_group(self, portions: Any) -> Any:
+        """From its first warp. The barrier also orders the others' loads after that warp's."""
+        context, group = self._context, self._mma_group
+        cute.arch.sync_warp()
+        if self._portions == 1:
+            return portions if self._warps == 1 else select(group.any(portions != 0), 1, 0)
+        word = context.output_slots(group.number)
+        with when(self._thread == 0):
+            ptx.store_shared(word, 4, [portions])
+        group.sync()
+        return uniform(ptx.load_shared(word, 4)[0])
+
+    def add_up(self, sums: Accumulator, portions: Any) -> None:
+        ptx.store_global(self._counter, 4, [Int32(0)], self._keeps(portions))
+        if self._portions == 1:
+            vectors = [(first, True) for first in self._vectors(sums)[0]]
+            return self._add_parts(sums, sums, vectors, self._host(0), 0)
+        ways = (partial(way, sums, portions) for way in (self._add_other_part, self._add_portions))
+        return either(self._work.parts == 2, *ways)
+
+    def _add_other_part(self, sums: Accumulator, portions: Any) -> None:
+        """To all portions at once, since one alone would not hide the loads' latency."""
+        wanted = {
+            first: has_portion(portions, portion)
+            for portion, vectors in enumerate(self._vectors(sums))
+            for first in vectors
+        }
+        self._add(sums, sums, self._address(1 - self._work.part, 0), sorted(wanted.items()))
+
+    def _add_portions(self, sums: Accumulator, portions: Any) -> None:
+        """Each in turn moves to registers where one loop can serve them all."""
+        vectors, left = self._vectors(sums), Cell(portions)
+        moved = Accumulator(len(vectors[0]), 2 * _VECTOR, sums.dtype).filled()
+
+        def move_out(portion: int) -> None:
+            for place, first in enumerate(vectors[portion]):
+                moved.put(place, 0, [sums.registers[first + i] for i in range(_VECTOR)])
+
+        def move_back(portion: int) -> None:
+            for place, first in enumerate(vectors[portion]):
+                for i, value in enumerate(moved.get(place), first):
+                    sums.registers[i] = value
+
+        for _ in repeat_while(lambda: left.value != 0):
+            (portion,) = ptx.assemble("bfind.u32 $0, $1;", [Int32], left.value, pure=True)
+            left.value ^= Int32(1) << portion
+            switch(portion, range(self._portions), move_out)
+            beyond, strip = portion * STRIP_ROWS // 2, sums.columns // 2
+            own = [(first, first % strip + beyond < strip) for first in vectors[0]]
+            self._add_parts(sums, moved, own, self._host(portion), beyond)
+            switch(portion, range(self._portions), move_back)
+
+    def _add_parts(
+        self, sums: Accumulator, totals: Accumulator, vectors: Vectors, host: Any, beyond: Any
+    ) -> None:
+        """From the host's part on, whichever this one is."""
+        work, hosts = self._work, self._work.part == host
         with when(hosts ^ True):
-            sums.filled(Int32(Int32(nothing).ir_value()).bitcast(dtype))
-        free = self._config.role["consumer"].registers - _BESIDE_SUMS - count
-        in_flight = max(free, 32) // 32 * 32
-        together = min(max(in_flight // count, 1), 4)
+            totals.filled(Int32(Int32(_nothing(sums)).ir_value()).bitcast(sums.dtype))
+        room = self._in_flight(sums) - (totals is not sums) * len(vectors)
+        together = min(max(room // len(vectors), 1), _PARTS_IN_FLIGHT)
         for turn in loop(select(hosts, 1, 0), work.parts, together):
             for ahead in range(together):
                 exists = turn + ahead < work.parts if ahead else True
-                part = self.host + turn + ahead
+                part = host + turn + ahead
                 part -= select(part < work.parts, 0, work.parts)
-                load = partial(ptx.load_global, nbytes=16, valid=exists, otherwise=nothing)
-                for first in range(0, count, _VECTOR):
-                    if first and first % in_flight == 0:
-                        cute.arch.sync_warp()  # or ptxas would start every load, and spill
-                    for i, word in enumerate(load(self._address(part, first)), first):
-                        registers[i] = registers[i] + word.bitcast(dtype)
+                self._add(
+                    sums,
+                    totals,
+                    self._address(part, beyond),
+                    [(x, wanted & exists) for x, wanted in vectors],
+                )
+
+    def _in_flight(self, sums: Accumulator) -> int:
+        """The vectors that a thread has registers to load at once."""
+        registers = self._context.config.role["consumer"].registers
+        return max(registers - _BESIDE_SUMS - cute.size(sums.registers), 32) // 32 * 32 // _VECTOR
+
+    def _add(self, sums: Accumulator, totals: Accumulator, start: Any, vectors: Vectors) -> None:
+        for number, (first, wanted) in enumerate(vectors):
+            if number and number % self._in_flight(sums) == 0:
+                cute.arch.sync_warp()  # or ptxas would start every load, and spill
+            words = ptx.load_global(
+                start + first * self._warps * WARP * SUM_BYTES, 16, wanted, _nothing(sums)
+            )
+            for i, word in enumerate(words, number * _VECTOR):
+                totals.registers[i] = totals.registers[i] + word.bitcast(sums.dtype)
+
+
+def _nothing(sums: Accumulator) -> int:
+    """The bits of what changes no sum: for floats, minus zero."""
+    return -(2**31) if sums.dtype is Float32 else 0
+
+
+def _ballot(condition: Any) -> Any:
+    """A branch on a single lane's value would cost the mainloop its uniform registers."""
+    return Int32(cute.arch.vote_ballot_sync(condition))
 
 
 def begin_part(context: Context, mma_group: MmaGroup, work: WorkTile) -> None:
@@ -128,14 +264,11 @@ def begin_part(context: Context, mma_group: MmaGroup, work: WorkTile) -> None:
 
 
 def reduce_parts(context: Context, mma_group: MmaGroup, work: WorkTile, sums: Accumulator) -> Any:
-    """Whether this reduce group now holds the whole of its rows' sums."""
-    whole = Cell(Boolean(work.parts == 1))
+    """Returns the portions of which this reduce group now holds the whole sums."""
+    whole = Cell(Int32(ALL_PORTIONS))
     with when(work.parts > 1):
         fixup = SplitKFixup(context, mma_group, work)
-        with when((work.part == fixup.host) & (fixup.concurrent | (work.parts == 2))):
-            whole.value = fixup.others_finish()
-        with when(whole.value ^ True):
-            whole.value = fixup.publish(sums)
-        with when(whole.value):
-            fixup.add_up(sums)
+        whole.value = fixup.settle(sums)
+        with when(whole.value != 0):
+            fixup.add_up(sums, whole.value)
     return whole.value

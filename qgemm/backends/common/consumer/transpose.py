@@ -33,7 +33,7 @@ def transposed(
         return _shares(context, group, sums, first_column)
     strips, takers = Accumulator(config.strips, config.tile[1], sums.dtype), config.epilogue_warps
     pitch, each = strips.columns * SUM_BYTES, config.output_bytes
-    buffer = context.memory.address("output slots") + group.number * takers * each
+    buffer = context.output_slots(group.number)
     column = first_column + (lane >> 2)
     giving = buffer + _offset(2 * (lane & 3), column, pitch)
     taking = buffer + group.warp * each + _offset(lane >> 2, 2 * (lane & 3), pitch)
@@ -60,8 +60,7 @@ def _shares(context: Context, group: MmaGroup, sums: Accumulator, first_column: 
     """The same for a single strip, of which each warp takes its stretch of every segment."""
     config, lane, columns = context.config, ptx.lane_index(), context.desc.program.accumulator
     share, pitch = Accumulator(1, config.epilogue_width, sums.dtype), config.tile[1] * SUM_BYTES
-    buffer = context.memory.address("output slots")
-    buffer += group.number * config.column_shares * config.output_bytes
+    buffer = context.output_slots(group.number)
     giving = buffer + _offset(2 * (lane & 3), first_column + (lane >> 2), pitch)
     run, takes = columns.per_segment(share.columns), group.warp < config.column_shares
     cute.arch.cp_async_bulk_wait_group(0, read=True)
@@ -86,12 +85,13 @@ def store_transposed(
     sums: Accumulator,
     first_column: Any,
     subs: Sequence[SubTile],
+    sends: Any,
 ) -> None:
     """Each round fills every warp's buffers with one strip, by `stmatrix.trans`, and sends them."""
     config, lane = context.config, ptx.lane_index()
     (transfer,), each = subs[0].epi_tile.stores, config.output_bytes
     box, dtype = transfer.box, context.desc.storage[transfer.name].dtype
-    buffers = context.memory.address("output slots") + group.number * config.epilogue_warps * each
+    buffers = context.output_slots(group.number)
     column, line = first_column + (lane & 8), (lane & 7) + (lane >> 4 << 3)
     giving = buffers + column // box.columns * box.nbytes
     giving += element_offset(box, line, column % box.columns)
@@ -112,7 +112,7 @@ def store_transposed(
         group.sync()
         for number, sub in enumerate(sub for sub in subs if sub.strip == strip):
             buffer = buffers + group.warp * each + number * box.nbytes
-            with when(sub.is_needed()):
+            with when(sends & sub.is_needed()):
                 send(context, sub, transfer, buffer, None)
         cute.arch.cp_async_bulk_commit_group()
 

@@ -6,7 +6,12 @@ from typing import Any
 
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.consumer.cluster_split import ClusterFixup
-from qgemm.backends.common.consumer.split_k import begin_part, reduce_parts
+from qgemm.backends.common.consumer.split_k import (
+    ALL_PORTIONS,
+    begin_part,
+    has_portion,
+    reduce_parts,
+)
 from qgemm.backends.common.consumer.transpose import store_transposed, transposed
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl.flow import Cell, either, when
@@ -106,9 +111,9 @@ class _Consumer:
         if self._cluster:
             self._cluster.leave_stages()
         with self._span(SPLIT_K):
-            has_whole_k = not splits or reduce_parts(context, group, work, sums)
-        with when(has_whole_k):
-            self._finish(work, sums)
+            whole = reduce_parts(context, group, work, sums) if splits else ALL_PORTIONS
+        with when(whole != 0):
+            self._finish(work, sums, self._config.portions == 1 or has_portion(whole, group.warp))
 
     def _share_of(self, work: WorkTile) -> tuple[WorkTile, Any]:
         """The tile as this warp's epilogue sees it, and whether that lies within the result."""
@@ -117,12 +122,13 @@ class _Consumer:
         column = work.column + self._group.warp * self._config.epilogue_width
         return work._replace(column=column), column < self._context.arguments.sizes.n
 
-    def _finish(self, work: WorkTile, sums: Accumulator) -> None:
+    def _finish(self, work: WorkTile, sums: Accumulator, has_whole_k: Any) -> None:
+        """A warp whose own rows lack some of K still helps to transpose those of the others."""
         context, mainloop, strips = self._context, self._mainloop, sums
         if self._config.stores_transposed:
             with self._span(EPILOGUE):
-                subs = self._epilogue.sub_tiles(work)
-                return store_transposed(context, self._group, sums, mainloop.first_column, subs)
+                subs, column = self._epilogue.sub_tiles(work), mainloop.first_column
+                return store_transposed(context, self._group, sums, column, subs, has_whole_k)
         if self._config.swap_ab:
             with self._span(TRANSPOSE):
                 strips = transposed(context, self._group, sums, mainloop.first_column)
@@ -133,7 +139,7 @@ class _Consumer:
                 row = work.row + mainloop.strips[0]
                 with when(self._has_strip & exists & (row < work.rows(context.arguments))):
                     self._cluster.reduce(strips)
-        with when(self._finishes & exists), self._span(EPILOGUE):
+        with when(self._finishes & exists & has_whole_k), self._span(EPILOGUE):
             if self._config.splits:  # only now is it known which part will need the inputs
                 with when(work.parts > 1):
                     self._epilogue.prepare(work)

@@ -53,12 +53,13 @@ def either(condition: Any, then: Callable[[], None], otherwise: Callable[[], Non
 
 
 def switch(value: Any, cases: Iterable[int], body: Callable[[int], None]) -> None:
-    """The last case also takes any other value."""
-    first, *others = cases
-    if others:
-        either(value == first, partial(body, first), partial(switch, value, others, body))
+    """`value` must be one of the cases, among which it searches by halves."""
+    ordered = sorted(cases)
+    if half := len(ordered) // 2:
+        lower, upper = (partial(switch, value, x, body) for x in (ordered[:half], ordered[half:]))
+        either(value < ordered[half], lower, upper)
     else:
-        body(first)
+        body(ordered[0])
 
 
 def loop(start: Any, stop: Any, step: Any = 1, unroll: int = 1) -> Iterator[Any]:
