@@ -42,3 +42,9 @@ def overwritten_fragments(sass):
         if not always_leaves:
             paths.append((at + 1, groups))
     return found
+
+
+def is_serialized(sass):
+    """Whether ptxas has made every WGMMA a group of its own, which costs up to an eighth."""
+    wgmmas = [operands for _, _, name, operands in _INSTRUCTION.findall(sass) if "GMMA" in name]
+    return bool(wgmmas) and all("gsb0" in operands for operands in wgmmas)

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from harness import meta
+from sass import is_serialized
 
 import qgemm
 import qgemm.language as ql
@@ -47,9 +48,15 @@ def test_the_kernel_has_an_instruction_for_each_height():
     assert all(f"m64n{rows}k16" in kernel.ptx for rows in (136, 144, 152, 160))
 
 
-def test_three_warpgroups_that_multicast_and_split_k_hardly_spill():
-    pins = {"tile": (192, 192), "cluster": (2, 1), "swap_ab": True, "split_k": 2}
-    assert qgemm.compile(qgemm.plan(Spec(), TENSORS, "h100", **pins)).resources.spill_bytes <= 8
+@pytest.mark.parametrize("split", [{"split_k": 2}, {"split_k": 1}, {"cluster_k": 2}], ids=str)
+@pytest.mark.parametrize("cluster", [(2, 1), (1, 1), (1, 2)], ids=str)
+@pytest.mark.parametrize("tile", [(192, 192), (160, 128), (256, 128)], ids=str)
+@pytest.mark.sampled(3)
+def test_ptxas_neither_spills_nor_serializes_four_mainloops(tile, cluster, split):
+    pins = {"tile": tile, "cluster": cluster, "swap_ab": True} | split
+    kernel = qgemm.compile(qgemm.plan(Spec(), TENSORS, "h100", **pins))
+    assert kernel.resources.spill_bytes == 0 and not is_serialized(kernel.sass)
+    assert kernel.sass.count("R2UR") < 100, "the descriptors have left the uniform registers"
 
 
 @pytest.mark.parametrize(

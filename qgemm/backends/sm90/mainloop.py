@@ -1,6 +1,6 @@
 """Hopper's mainloops. Rows and columns here are the instruction's: swapped, its rows are B's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.convert.affine import SHRINKAGE
 from qgemm.backends.common.convert.code_fragments import fragments_of_b
-from qgemm.backends.common.dsl.flow import Cell, loop, switch
+from qgemm.backends.common.dsl.flow import Cell, loop, repeat_while, switch
 from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.dequant_mma import multiply_stage
@@ -63,7 +63,7 @@ class AccumulatingMainloop(_WgmmaMainloop):
         wgmma.issue(sums, state.index.value, overwrite=True)
         in_flight = Cell(state.index.value)
         state.advance()
-        for _ in loop(1, work.k_tiles(self.context.arguments)):
+        for _ in self._repeat(work.k_tiles(self.context.arguments) - 1):
             stages.wait_until_full(state)
             wgmma.issue(sums, state.index.value, overwrite=False)
             warpgroup.wait_group(1)
@@ -74,6 +74,9 @@ class AccumulatingMainloop(_WgmmaMainloop):
         warpgroup.wait_group(0)
         stages.release(in_flight.value)
         return sums
+
+    def _repeat(self, count: Any) -> Iterator[Any]:
+        return loop(0, count)
 
 
 class TrimmingMainloop(AccumulatingMainloop):
@@ -90,6 +93,14 @@ class TrimmingMainloop(AccumulatingMainloop):
 
         switch(context.arguments.sizes.trim, context.config.trims, without)
         return sums
+
+    def _repeat(self, count: Any) -> Iterator[Any]:
+        """The vote keeps LLVM from adding a branch round each loop. With four of those, ptxas
+        gives up its uniform registers, and kernels that split K spill."""
+        left = Cell(count)
+        for _ in repeat_while(lambda: cute.arch.vote_any_sync(left.value > 0)):
+            left.value -= 1
+            yield
 
 
 class DequantMainloop(_WgmmaMainloop):
