@@ -106,8 +106,10 @@ class Pipeline:
 
     def drain(self, state: PipelineState) -> None:
         """A CTA must outlive the releases that its cluster still sends to it."""
-        with self._timeline.span(waiting_for("free", self._name)):
-            self._pipeline.producer_tail(state.for_dsl)
+        # The DSL's `producer_tail` would also wait for extra stages that are not in use.
+        for _ in loop(0, state.stages):
+            self.wait_until_free(state)
+            state.advance()
 
 
 class MainloopPipeline(Pipeline):
@@ -137,12 +139,8 @@ class MainloopPipeline(Pipeline):
             cute.arch.mbarrier_arrive_and_expect_tx(self.full_barrier(state), nbytes)
 
     def drain(self, state: PipelineState) -> None:
-        if self._multicasts and isinstance(state.stages, int):
+        if self._multicasts:
             super().drain(state)
-        elif self._multicasts:  # the DSL would also wait for stages that this launch does not use
-            for _ in loop(0, state.stages):
-                self.wait_until_free(state)
-                state.advance()
 
     def release(self, index: Any) -> None:
         if self._every_lane_arrives:

@@ -6,14 +6,14 @@ ends, so a launch releases its dependents only once the bits are clear again.
 
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, repeat_while, select, when
-from qgemm.backends.common.smem import uniform
+from qgemm.backends.common.scheduler.counters import update_counter
 from qgemm.planner.config.placement import GPC_SMS, PLACED_SMS
-from qgemm.planner.config.signature import CLAIM_COUNTERS, COUNTERS
+from qgemm.planner.config.signature import CLAIM_COUNTERS
 from qgemm.values import ceil_div
 
 _COUNT, _FIRST_WORD = CLAIM_COUNTERS[:2]  # of the CTAs that have claimed; of the bits
@@ -32,20 +32,13 @@ def own_place(sm: Any) -> Any:
     return (gpc * GPC_SMS + 2 * select(tpc < 62, turn, turn + 2) + (sm & 1)) % PLACED_SMS
 
 
-def _atomically(context: Context, operation: str, counter: Any, operand: Any) -> Any:
-    """One lane does it, and the warp gets the value before."""
-    address = context.arguments.pointers[COUNTERS] + Int64(counter) * 4
-    text = f"mov.b32 $0, 0; @$3 atom.{operation} $0, [$1], $2;"
-    return uniform(ptx.assemble(text, [Int32], address, Int32(operand), ptx.lane_index() == 0)[0])
-
-
 def claim_work_id(context: Context) -> Any:
     """If a CTA has had this SM before, any free place will do. There is one for each CTA."""
     (sm,) = ptx.assemble("mov.u32 $0, %smid;", [Int32])
     place, is_taken = Cell(own_place(sm)), Cell(Int32(1))
     for _ in repeat_while(lambda: is_taken.value != 0):
         word, bit = place.value >> 5, Int32(1) << (place.value & 31)
-        before = _atomically(context, "relaxed.gpu.global.or.b32", _FIRST_WORD + word, bit)
+        before = update_counter(context, "relaxed.gpu.global.or.b32", _FIRST_WORD + word, bit)
         is_taken.value = before & bit
         free = (before ^ -1) & select(word == _WORDS - 1, (1 << PLACED_SMS % 32) - 1, -1)
         highest = ptx.assemble("bfind.u32 $0, $1;", [Int32], free, pure=True)[0]
@@ -58,9 +51,9 @@ def claim_work_id(context: Context) -> Any:
 
 def end_claims(context: Context) -> None:
     """A CTA without work stays until the previous kernel ends, or the next would get its SM."""
-    with when(_atomically(context, "acq_rel.gpu.global.add.s32", _COUNT, 1) == PLACED_SMS - 1):
+    with when(update_counter(context, "acq_rel.gpu.global.add.s32", _COUNT, 1) == PLACED_SMS - 1):
         for counter in CLAIM_COUNTERS:
-            _atomically(context, "relaxed.gpu.global.exch.b32", counter, 0)
+            update_counter(context, "relaxed.gpu.global.exch.b32", counter, 0)
         cute.arch.fence_acq_rel_gpu()
     cute.arch.sync_warp()
     cute.arch.griddepcontrol_launch_dependents()

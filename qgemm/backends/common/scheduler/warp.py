@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from cutlass import AddressSpace, Int32, cute
+from cutlass import Int32, cute
 
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, repeat_while, when
+from qgemm.backends.common.scheduler.counters import update_counter
 from qgemm.backends.common.scheduler.mappings import mapping_for
 from qgemm.backends.common.scheduler.placement import claim_work_id, end_claims
 from qgemm.backends.common.work import WorkTile
@@ -36,23 +37,17 @@ class AtomicIds(StaticIds):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.counters = context.arguments.pointers[COUNTERS]
+        self._context = context
 
     def _increment(self, counter: int) -> Any:
-        pointer = cute.make_ptr(Int32, self.counters, AddressSpace.gmem, assumed_align=8)
-        before = Cell(Int32(0))
-        with when(cute.arch.lane_idx() == 0):
-            before.value = cute.arch.atomic_add(
-                pointer + counter, Int32(1), sem="relaxed", scope="gpu"
-            )
-        return cute.arch.shuffle_sync(before.value, 0)
+        return update_counter(self._context, "relaxed.gpu.global.add.s32", counter, 1)
 
     def after(self, work_id: Any) -> Any:
         return self.clusters + self._increment(0)
 
     def finish(self) -> None:
         last = self._increment(1) == self.clusters - 1
-        ptx.store_global(self.counters, 8, [Int32(0), Int32(0)], last)
+        ptx.store_global(self._context.arguments.pointers[COUNTERS], 8, [Int32(0), Int32(0)], last)
 
 
 _SOURCES = {"static": StaticIds, "one_tile": StaticIds, "dynamic": AtomicIds}
