@@ -114,7 +114,7 @@ background.compile_later(kernels[0])
 for m in (8, 4096):
     ahead._expect(gpu, background.NEEDED, call(m), None)
 until(lambda: len(list(cache.entries())) == 3)
-problems = [ahead.choose_problem(call(m), gpu, ahead.Pins())[0] for m in (8, 4096)]
+problems = [portfolios.shared_problem(call(m), gpu)[0] for m in (8, 4096)]
 assert all(cache.holds(portfolios.shared_plan(each, gpu).config) for each in problems)
 """)
     assert user.communicate(timeout=200) == ("", "")

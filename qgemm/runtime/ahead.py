@@ -14,10 +14,10 @@ from qgemm.planner.portfolio import portfolio_key
 from qgemm.planner.search import workload
 from qgemm.planner.target import Target
 from qgemm.planner.token_counts import distances, token_sizes
-from qgemm.runtime import device
+from qgemm.runtime import cache, device
 from qgemm.runtime.background import GUESSED, NEEDED, compile_later, is_compiling, plan_later
-from qgemm.runtime.portfolios import recall, shared_plan
-from qgemm.runtime.problems import choose_problem, fit_plan
+from qgemm.runtime.portfolios import recall, shared_plan, shared_problem
+from qgemm.runtime.problems import fit_plan
 from qgemm.runtime.rehearsal import Rehearsal, copying_kernels
 from qgemm.runtime.tuned import is_tuned
 from qgemm.values import BoundedCache
@@ -47,7 +47,7 @@ def note_token_count(problem: Problem, target: Target) -> None:
 
 
 def _expect(target: Target, priority: float, call: Call, plan: Plan | None) -> None:
-    problem, placed = choose_problem(call, target, Pins())
+    problem, placed = shared_problem(call, target)
     if problem.m and problem.n and problem.batches:
         if priority == NEEDED:  # the sizes of one use, such as a last, short chunk, count as one
             layer, tokens = _layer_and_tokens(problem, target)
@@ -62,9 +62,10 @@ def _expect(target: Target, priority: float, call: Call, plan: Plan | None) -> N
 
 
 def _expect_planned(problem: Problem, target: Target, priority: float) -> None:
-    """A search takes a quarter as long as compiling, so a server that is running does both."""
+    """A search takes a quarter as long as compiling, so a server does both if it must run."""
     key = portfolio_key(problem, target, Pins())
-    if is_compiling() and not (is_tuned(problem, target, Pins()) or recall(key)):
+    is_known = is_tuned(problem, target, Pins()) or recall(key)
+    if not is_known and (is_compiling() or cache.is_empty()):
         plan_later(key, workload(problem), priority)
     else:
         compile_later(shared_plan(problem, target).config, priority)

@@ -88,6 +88,10 @@ def is_saved(recipe: Recipe) -> bool:
     return entry_path(recipe).is_file()
 
 
+def is_empty() -> bool:
+    return not any((cache_directory() / _FOLDER).glob("*.zip"))
+
+
 def keep(recipe: Recipe, binary: Binary) -> None:
     path = entry_path(recipe)
     try:

@@ -10,7 +10,7 @@ from qgemm.planner.target import find_target
 from qgemm.runtime import device
 from qgemm.runtime.ahead import note_token_count
 from qgemm.runtime.launch import Launch
-from qgemm.runtime.portfolios import shared_plan
+from qgemm.runtime.portfolios import shared_plan, shared_problem
 from qgemm.runtime.problems import choose_problem, fit_plan
 from qgemm.runtime.row_passes import LaunchWithPasses
 from qgemm.runtime.tuned import choose_plan
@@ -44,7 +44,7 @@ def prepare_launch(call: Call, plan: Plan | None) -> Launch | LaunchWithPasses:
     if plan:
         plan, placed = fit_plan(plan, call, target)
     else:
-        problem, placed = choose_problem(call, target, Pins())
+        problem, placed = shared_problem(call, target)
         plan = shared_plan(problem, target)
         note_token_count(problem, target)
     if plan.problem.passes:

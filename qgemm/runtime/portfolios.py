@@ -8,9 +8,11 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from qgemm.environment import cache_directory, log
+from qgemm.frontend.call import Call
 from qgemm.lowering.problem import Problem
 from qgemm.planner.arch.registry import configure
 from qgemm.planner.config.kernel import Candidate, TileConfig
@@ -21,6 +23,7 @@ from qgemm.planner.search import Candidates
 from qgemm.planner.target import Target
 from qgemm.runtime.cache import release
 from qgemm.runtime.files import remove_with_lock, replacing, turn
+from qgemm.runtime.problems import Way, fastest_way, ways_to_run
 from qgemm.runtime.tuned import choose_plan, is_tuned
 
 _FOLDER = "portfolios-v1"
@@ -77,6 +80,11 @@ def shared_plan(problem: Problem, target: Target) -> Plan:
     if not is_tuned(problem, target, Pins()):
         share(portfolio_key(problem, target, Pins()))
     return choose_plan(problem, target, Pins())
+
+
+def shared_problem(call: Call, target: Target) -> Way:
+    """That of `choose_problem`, with no pins."""
+    return fastest_way(ways_to_run(call, target, Pins()), partial(shared_plan, target=target))
 
 
 def remove_portfolios(only_stale: bool) -> None:

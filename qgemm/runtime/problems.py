@@ -1,5 +1,8 @@
 """Decides what a product's kernel does itself, and what it leaves to a copy or a further pass."""
 
+from collections.abc import Callable
+from functools import partial
+
 from qgemm.errors import PlanError
 from qgemm.frontend.call import Call
 from qgemm.frontend.formats.scales import TILE_ROWS
@@ -20,10 +23,12 @@ Way = tuple[Problem, list[Placed]]
 
 
 def choose_problem(call: Call, gpu: Target, pins: Pins) -> Way:
-    first, *others = ways_to_run(call, gpu, pins)
-    if not others:
-        return first
-    return min(first, *others, key=lambda way: choose_plan(way[0], gpu, pins).predicted_us)
+    return fastest_way(ways_to_run(call, gpu, pins), partial(choose_plan, target=gpu, pins=pins))
+
+
+def fastest_way(ways: list[Way], plan_of: Callable[[Problem], Plan]) -> Way:
+    """A single way needs no plan."""
+    return min(ways, key=lambda way: plan_of(way[0]).predicted_us) if ways[1:] else ways[0]
 
 
 def ways_to_run(call: Call, gpu: Target, pins: Pins) -> list[Way]:

@@ -50,15 +50,16 @@ class _WeightedLoss(torch.autograd.Function):
         objective: Any,
     ) -> Any:
         needs = list(ctx.needs_input_grad[:3])
+        ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
+
+        def rehearse_backward() -> None:
+            losses, *gradients = allocate(x, weight, bias, target, stand_in(share), needs)
+            _scaled(ctx, gradients, losses.new_empty(()))
+
+        if not is_traced((x, weight)):  # first, so that they compile beside the sweep's kernels
+            compile_ahead((_scaled, weight.shape, x.dtype, *needs), x, rehearse_backward)
         losses, *gradients = _sweep(x, weight, bias, target, share, needs, *objective)
         ctx.save_for_backward(*gradients)
-        ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
-        if not is_traced(gradients):
-            compile_ahead(
-                (_scaled, weight.shape, x.dtype, *needs),
-                x,
-                lambda: _scaled(ctx, map(stand_in, gradients), stand_in(losses.new_empty(()))),
-            )
         return torch.where(share == 0, 0, losses * share).sum()
 
     @staticmethod

@@ -10,11 +10,9 @@ from torch.fx import Node
 from qgemm.frontend.call import Call, check_call
 from qgemm.frontend.spec import Spec
 from qgemm.frontend.storage import STRICTEST_ALIGNMENT
-from qgemm.planner.pins import Pins
 from qgemm.planner.plan import Plan
 from qgemm.planner.target import Target
-from qgemm.runtime.portfolios import shared_plan
-from qgemm.runtime.problems import choose_problem
+from qgemm.runtime.portfolios import shared_plan, shared_problem
 from qgemm.torch.backend.nodes import hint_of, is_tensor, value_of
 
 # torch's products beside qgemm's, at the cautious end of docs/performance.md.
@@ -40,7 +38,7 @@ def check(spec: Spec, arguments: Mapping[str, Node]) -> Call:
 
 
 def plan_of(call: Call, target: Target) -> Plan:
-    return shared_plan(choose_problem(call, target, Pins())[0], target)
+    return shared_plan(shared_problem(call, target)[0], target)
 
 
 def own_us(plan: Plan) -> float:
