@@ -278,7 +278,9 @@ def test_only_a_b_that_is_read_once_leaves_l2_first():
     def is_read_once(tensors):
         return qgemm.plan(Spec(), tensors, tile=(128, 128), cluster=(1, 1)).sizes.b_is_read_once
 
-    assert is_read_once(dense(128, 512, 512)) and not is_read_once(dense(129, 512, 512))
+    assert is_read_once(dense(128, 64, 512)) and not is_read_once(dense(129, 64, 512))
+    assert is_read_once(dense(500, 4096, 4096)) and not is_read_once(dense(600, 4096, 4096))
+    assert not is_read_once(dense(500, 4096, 32768))
     assert is_read_once({"a": meta(4, 16, 512), "b": meta(4, 512, 512)})
     assert not is_read_once({"a": meta(4, 24, 512)[:, :16], "b": meta(512, 512)})
 

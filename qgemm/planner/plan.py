@@ -193,12 +193,16 @@ class Plan:
 
     @property
     def _reads_b_once(self) -> bool:
+        """Or at one time, in a single wave. Beside a large A, its lines would leave too soon."""
         problem = self.problem
         rows = min(problem.m, problem.expected_rows or problem.m)
         if problem.desc.varlen == "m":  # most groups must fit, though some are twice the mean
             rows = min(rows, 2 * rows // max(problem.batches, 1))
         is_own = problem.batches == 1 or problem.desc.storage["b"].batching == "own"
-        return is_own and rows <= self.span[0]
+        a_bytes = problem.m * problem.k * problem.desc.arithmetic.a.bits // 8
+        at_once = self.work_ids <= self.estimate.clusters and not self.split.streams
+        at_once &= problem.batches == 1 and problem.m < problem.n
+        return is_own and (rows <= self.span[0] or (at_once and a_bytes < self.target.l2_bytes / 2))
 
     @property
     def sizes(self) -> LaunchSizes:
