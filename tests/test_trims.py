@@ -28,7 +28,7 @@ def quantized_down_columns(acc):
 
 
 def planned(rows, spec=None, tensors=TENSORS, **pins):
-    return qgemm.plan(spec or Spec(), tensors, "h100", tile=(rows, 128), **SWAPPED, **pins)
+    return qgemm.plan(spec or Spec(), tensors, "h100", tile=(rows, 128), **SWAPPED | pins)
 
 
 def test_four_heights_share_a_kernel_and_keep_their_own_tiles():
@@ -67,15 +67,31 @@ def test_ptxas_neither_spills_nor_serializes_four_mainloops(tile, cluster, split
         ((152, 192), {"split_k": "stream"}, "3"),
         ((152, 192), {"max_sms": 64}, "3"),
         ((152, 192), {"stages": 2}, "2"),
+        ((184, 128), {}, "4, and 1 over the output slots"),
         ((152, 128), {}, "5"),
     ],
 )
-def test_one_wave_of_a_tile_with_three_stages_gets_more(tile, pins, stages):
+def test_one_wave_of_a_tile_with_few_stages_gets_more(tile, pins, stages):
     plan = qgemm.plan(Spec(), TENSORS, "h100", tile=tile, **SWAPPED | pins)
     assert re.search(f"stages +{stages}\n", plan.explain())
     config, slots = plan.config, plan.config.region["output slots"]
     staged = (config.stages + config.extra_stages) * sum(x.stage_bytes for x in config.loads)
     assert staged <= slots.offset + slots.nbytes
+
+
+def test_only_a_bare_product_takes_a_tile_too_large_for_strips():
+    pins = {"tile": (144, 256), "swap_ab": True}
+    assert qgemm.plan(Spec(), TENSORS, "h100", **pins).config.stores_transposed
+    with pytest.raises(qgemm.PlanError, match="accumulator registers"):
+        qgemm.plan(Spec(out_dtype=torch.float32), TENSORS, "h100", **pins)
+
+
+@pytest.mark.parametrize(
+    ("rows", "spec", "portions"),
+    [(64, None, 1), (72, None, 5), (256, None, 8), (128, Spec(epilogue=quantized_down_columns), 1)],
+)
+def test_a_large_split_tile_has_a_portion_for_each_warp_that_finishes_it(rows, spec, portions):
+    assert planned(rows, spec, split_k=4).config.portions == portions
 
 
 def test_stages_that_fit_only_the_shorter_tile_get_a_kernel_of_its_own():

@@ -19,6 +19,7 @@ from qgemm.planner.config.kept import ROW_CLUSTERS, check_cluster_holds_row
 from qgemm.planner.config.kernel import (
     GRID_SCHEDULERS,
     LINE_BYTES,
+    WARPGROUP_ROWS,
     Candidate,
     KernelConfig,
     Layout,
@@ -163,9 +164,14 @@ def _clusters(
 
 
 def _is_worth_trying(desc: GemmDesc, tile: tuple[int, int], layout: Layout) -> bool:
-    """The widest swapped tiles pay only where B passes through registers."""
-    is_plain = not desc.arithmetic.dequantizes("b") and desc.storage["b"].element_bytes < 4
-    return not (layout.swap_ab and tile[1] == WIDEST_TILE and is_plain)
+    """The widest swapped tiles pay where B passes through registers, or for tall, bare products."""
+    if not (layout.swap_ab and tile[1] == WIDEST_TILE):
+        return True
+    arithmetic, is_dense = desc.arithmetic, not (desc.varlen or desc.gather)
+    if arithmetic.dequantizes("b") or desc.storage["b"].element_bytes == 4:
+        return True
+    is_bare = arithmetic.arch == "sm90" and desc.only_rounds and not arithmetic.promotes
+    return is_bare and is_dense and desc.storage["a"].order == "row" and tile[0] > WARPGROUP_ROWS
 
 
 def _suits_multicast(tile: tuple[int, int], cluster: tuple[int, int], is_pinned: bool) -> bool:

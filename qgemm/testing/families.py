@@ -225,6 +225,8 @@ def _kinds_of_plan(target: str) -> Iterator[Subject]:
     wishes += [(plain, f"split-k/{name}", {"schedule": name, "split_k": 3}) for name in SCHEDULES]
     wishes += [
         (plain, "trimmed/extra-stages", _EXTRA_STAGES),
+        (plain, "trimmed/widest", {"tile": (144, 256), "swap_ab": True, "split_k": 1}),
+        (plain, "split-k/portions", {"tile": (184, 128), "swap_ab": True, "split_k": 3}),
         (plain, "split-k/stream", {"split_k": "stream"}),
         (ragged, "split-k/ragged-k", {"split_k": 3}),
         (ragged, "split-k/ragged-k-stream", {"split_k": "stream"}),

@@ -21,6 +21,7 @@ from qgemm.planner.config.kernel import (
     WARP,
     Role,
     TileConfig,
+    stores_transposed,
 )
 from qgemm.planner.config.loads import line_depth, plan_loads
 from qgemm.planner.config.roles import BESIDE_ACCUMULATOR, launch_registers, register_roles
@@ -52,6 +53,7 @@ _SCHEDULERS = ("static", "dynamic", "one_tile")
 _FRAGMENT_ADDRESSES = 8  # registers, with those that put a fragment's words in order
 _TALLEST_ALONE = 128  # rows of a swapped tile that one warpgroup transposes and multiplies
 _LEAST_TRIMMED = 128 * 128  # elements of a tile
+_LARGEST_BARE = 160 * 256  # that has three stages beside its output slots
 _TALLEST_WHOLE = 160  # rows of 8-bit A by 4-bit weights whose sums and totals fit in registers
 
 
@@ -141,9 +143,9 @@ def _swapped(desc: GemmDesc, tiling: TileConfig) -> ArchConfig:
     held = (parts * m + arithmetic.promotes * mma_columns) // 2 + fragments
     duty = "dequantises B, then " * narrow + "WGMMA on B by A; transposes, then the epilogue"
     roles = register_roles(desc, loads, warpgroups, held, duty)
-    _check_registers(
-        tiling, roles, max(held, ceil_div(m, warps * STRIP_ROWS) * n // 2), mma_columns
-    )
+    in_strips = ceil_div(m, warps * STRIP_ROWS) * n // 2
+    skips_strips = stores_transposed(desc, tiling) and _is_plain(desc) and m * n <= _LARGEST_BARE
+    _check_registers(tiling, roles, held if skips_strips else max(held, in_strips), mma_columns)
     reads = n // WGMMA_ROWS * (WGMMA_ROWS + m) * LINE_BYTES * layers
     releases, shares = stage_releases(tiling, loads, warps), column_shares(desc, tiling, warps)
     trimmed = [plan_loads(desc, (m - x, n, depth), tiling.cluster) for x in _trims(desc, tiling)]

@@ -27,6 +27,7 @@ from qgemm.planner.config.kernel import (
     Region,
     Role,
     TileConfig,
+    stores_transposed,
     work_fields,
 )
 from qgemm.planner.config.loads import StageLoads
@@ -144,6 +145,8 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
     epilogue_warps = min(consumers // groups, ceil_div(m, STRIP_ROWS)) * arch.column_shares
     width = n // arch.column_shares
     totals = ceil_div(group_rows, STRIP_ROWS * arch.mma_group_warps) * width // 2  # of a thread
+    if stores_transposed(desc, tiling):
+        totals = min(totals, arch.held_registers)
     hosted = ceil_div(epilogue_warps, tiling.cluster_k)
     sum_bytes = hosted * (tiling.cluster_k - 1) * WARP * totals * SUM_BYTES // (1 + (m == 8))
     mainloop, mailbox = _shared_pipelines(tiling, arch)
@@ -184,7 +187,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
     slots, extra_stages = epilogue_sizes(staging), 0
     # The warps of such a tile all leave the stages before any of them writes an output slot.
     may_cover_slots = arch.trimmed_loads and tiling.cluster_k == 1
-    if may_cover_slots and ENOUGH_STAGES > stages == stages_beside(staging):
+    if may_cover_slots and ENOUGH_STAGES >= stages == stages_beside(staging):
         room = free_bytes - sum(staged.values()) - sum(slots.values()) + slots["output slots"]
         extra_stages = room // stage_bytes
         extra_bytes = extra_stages * sum(loads.stage_bytes.values())

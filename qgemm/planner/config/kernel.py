@@ -276,6 +276,12 @@ def needs_no_strips(desc: GemmDesc, tiling: TileConfig) -> bool:
     return desc.only_rounds and tiling.cluster_k == 1
 
 
+def stores_transposed(desc: GemmDesc, tiling: TileConfig) -> bool:
+    """Whether a swapped tile's sums go to the output buffers without becoming strips."""
+    is_on_hopper = desc.arithmetic.arch == "sm90"
+    return is_on_hopper and tiling.layout.swap_ab and needs_no_strips(desc, tiling)
+
+
 @dataclass(frozen=True)
 class KernelConfig:
     arch: str
@@ -384,8 +390,7 @@ class KernelConfig:
 
     @property
     def stores_transposed(self) -> bool:
-        """Whether a swapped tile's sums go to the output buffers without becoming strips."""
-        return self.arch == "sm90" and self.swap_ab and needs_no_strips(self.desc, self.tiling)
+        return stores_transposed(self.desc, self.tiling)
 
     @property
     def paired(self) -> bool:
