@@ -97,23 +97,25 @@ assert own == kernels[-1:] and not cache.is_saved(kernels[-2])
     soon(lambda: not helpers(tmp_path), 3)
 
 
-def test_a_server_that_is_running_also_plans(start):
+@pytest.mark.parametrize("is_running", [True, False], ids=["running", "empty cache"])
+def test_a_server_that_has_to_run_also_plans(start, is_running):
     """This process then searches for nothing, and finds the kernel of each token count."""
-    user = start("""
+    user = start(f"""
 from qgemm.frontend.call import check_call
 from qgemm.planner import portfolio
 from qgemm.planner.target import TARGETS
 from qgemm.runtime import ahead, portfolios
 
 def call(m):
-    tensors = {"a": x.new_empty(m, 2048), "b": x.new_empty(1024, 2048).mT}
+    tensors = dict(a=x.new_empty(m, 2048), b=x.new_empty(1024, 2048).mT)
     return check_call(qgemm.Spec(epilogue=qgemm.epilogues.swiglu), tensors)
 
 gpu, portfolio._search = TARGETS["h100"], None
-background.compile_later(kernels[0])
+if {is_running}:
+    cache.binary_for(kernels[0]), background.compile_later(kernels[1])
 for m in (8, 4096):
     ahead._expect(gpu, background.NEEDED, call(m), None)
-until(lambda: len(list(cache.entries())) == 3)
+until(lambda: len(list(cache.entries())) == {2 + 2 * is_running})
 problems = [portfolios.shared_problem(call(m), gpu)[0] for m in (8, 4096)]
 assert all(cache.holds(portfolios.shared_plan(each, gpu).config) for each in problems)
 """)

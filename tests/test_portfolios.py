@@ -8,10 +8,13 @@ from harness import meta
 import qgemm
 from qgemm import Spec
 from qgemm.cli import main
+from qgemm.frontend.call import check_call
 from qgemm.planner import portfolio
 from qgemm.planner.pins import Pins
 from qgemm.planner.portfolio import known_portfolios, portfolio_key
-from qgemm.runtime.portfolios import portfolio_path, recall, share, shared_plan
+from qgemm.planner.target import TARGETS
+from qgemm.runtime.portfolios import portfolio_path, recall, share, shared_plan, shared_problem
+from qgemm.runtime.problems import choose_problem, ways_to_run
 from qgemm.testing.families import families
 
 TENSORS = {"a": meta(300, 1024), "b": meta(768, 1024).mT}
@@ -43,6 +46,15 @@ def test_a_recalled_portfolio_is_the_same_and_takes_no_search(name, target, monk
     monkeypatch.setattr(portfolio, "_search", lambda *_: pytest.fail("it searched"))
     assert shared_plan(plan.problem, plan.target) == plan
     assert known_portfolios[key].entries == entries
+
+
+def test_every_way_to_run_a_product_shares_its_portfolio():
+    call, gpu = check_call(Spec(epilogue=qgemm.epilogues.softmax), TENSORS), TARGETS["h100"]
+    ways = ways_to_run(call, gpu, Pins())
+    known_portfolios.clear()
+    chosen = shared_problem(call, gpu)
+    assert len(ways) == 2 and chosen == choose_problem(call, gpu, Pins())
+    assert all(portfolio_path(portfolio_key(x, gpu, Pins())).exists() for x, _ in ways)
 
 
 def without_a_kernel(text):
