@@ -24,7 +24,7 @@ from qgemm.planner.pins import Pins
 from qgemm.planner.search import legal_candidates, needs, workload
 
 TEACHERS, TEACHER_WIDTHS = 12, (96, 48)
-STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (80, 32), 80_000, 512
+STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (160, 64), 100_000, 512
 INPUT_NOISE, OUTLIER = 0.04, 0.015
 
 
@@ -110,7 +110,8 @@ def fit(cases: list[Case]) -> Network:
         name: (min(float(x[name].min()) for x in inputs), max(float(x[name].max()) for x in inputs))
         for name in inputs[0]
     }
-    network = Network({name: (round(a, 3), round(b, 3)) for name, (a, b) in ranges.items()}, [])
+    varied = {name: (round(a, 3), round(b, 3)) for name, (a, b) in ranges.items() if a < b}
+    network = Network(varied, [])
     columns = (
         [encoded(network, x) for x in inputs],
         [torch.from_numpy(np.log(x.us / us)) for x, us in zip(cases, times, strict=True)],

@@ -16,8 +16,16 @@ from qgemm.values import round_up
 
 COUNTS = {
     "random": {"bf16": 520, "fp8": 300, "swiglu": 90, "residual": 90, "int4": 70, "mxfp4": 60}
-    | {"dgrad": 12, "wgrad": 12},
+    | {"dgrad": 12, "wgrad": 12, "symmetric": 50, "long_k": 40}
+    | {"prefill_bf16": 420, "prefill_fp8": 110},
     "unseen": {"bf16": 40, "fp8": 40, "swiglu": 20, "residual": 20},
+}
+# The least, the greatest and the commonest power of two, for each of m, n and k.
+_ANY_LAYER = (0, 14, 9), (7, 15, 12), (7, 15, 12)
+_POWERS = {
+    "prefill": ((7, 12, 9.5), (9, 15, 12), (10, 15, 12.5)),
+    "long": ((7, 11, 9), (7, 11, 10), (14, 17, 15)),
+    "symmetric": ((0, 0, 0), (9, 14, 13), (9, 15, 13)),
 }
 _SHORT_US, _LONGEST_US = 60, 700
 _POOL_ELEMENTS, _ALIGNMENT = 2**30, 1024
@@ -34,7 +42,7 @@ def _pool(dtype: torch.dtype, holds_scales: bool) -> Tensor:
     return cases.random_narrow(dtype, count) if dtype.itemsize == 1 else cases.randn(count)
 
 
-def _views(like: Tensors, turns: Iterator[int]) -> Tensors:
+def _views(like: Tensors, turns: Iterator[int], is_symmetric: bool = False) -> Tensors:
     """Each turn takes the next stretch of the pools, and the operands start half a pool apart."""
     turn, found = next(turns), {}
     for name, x in like.items():
@@ -43,7 +51,7 @@ def _views(like: Tensors, turns: Iterator[int]) -> Tensors:
         places = len(pool) // step
         start = (turn + (name == "b") * places // 2) % places * step
         found[name] = pool.as_strided(x.shape, x.stride(), start)
-    return found
+    return found | {"b": found["a"].mT} if is_symmetric else found
 
 
 def _meta(rows: int, columns: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -55,13 +63,15 @@ def _product(kind: str, m: int, n: int, k: int) -> tuple[Spec, Tensors]:
         weight = PackedWeight.quantize(_meta(n, k), kind)
         spec, tensors = unpacked(Spec(), {"a": _meta(m, k), "b": weight})
         return spec, dict(tensors)
-    if kind == "fp8":
+    if kind.endswith("fp8"):
         a, b = (_meta(rows, k, torch.float8_e4m3fn) for rows in (m, n))
         scales = {
             "a_scale": _meta(k // 128, m, torch.float32).mT,
             "b_scale": _meta(n // 128, k // 128, torch.float32).mT,
         }
         return Spec(a_scale="1x128", b_scale="128x128"), {"a": a, "b": b.mT} | scales
+    if kind == "symmetric":
+        return Spec(symmetric=True), {"a": _meta(m, k), "b": _meta(m, k).mT}
     if kind == "wgrad":
         return Spec(), {"a": _meta(m, k).mT, "b": _meta(m, n)}
     tensors = {"a": _meta(m, k), "b": _meta(k, n) if kind == "dgrad" else _meta(n, k).mT}
@@ -73,24 +83,28 @@ def _product(kind: str, m: int, n: int, k: int) -> tuple[Spec, Tensors]:
 def _sizes(rng: random.Random, kind: str, is_short: bool) -> tuple[int, int, int]:
     """Short products take an H100 less than about 60 us."""
     steps = (8, 64, 64, 128, 128, 256, 512, 512) if kind == "bf16" else (128, 256, 512)
+    of_m, *of_n_and_k = _POWERS.get(kind.split("_")[0], _ANY_LAYER)
     while True:
-        m = round(2 ** rng.triangular(0, 14, 9))
+        m = round(2 ** rng.triangular(*of_m))
         n, k = (
-            x * max(round(2 ** rng.triangular(7, 15, 12) / x), 1) for x in rng.choices(steps, k=2)
+            step * max(round(2 ** rng.triangular(*powers) / step), 1)
+            for step, powers in zip(rng.choices(steps, k=2), of_n_and_k, strict=True)
         )
-        us = max(2 * m * n * k / 6e8, 2 * k * (m + n) / 2.5e6)
+        m = n if kind == "symmetric" else m
+        us = max(2 * m * n * k / 6e8 / (1 + (kind == "symmetric")), 2 * k * (m + n) / 2.5e6)
         if (us < _SHORT_US) == is_short and us < _LONGEST_US and (m > 500 or "grad" not in kind):
             return m, n, k
 
 
 def random_cases(family: str) -> Iterator[BenchCase]:
-    """`random` is for the fit, and two thirds short. `unseen` is to judge it, and half short."""
+    """`random` is for the fit, and `unseen` to judge it. Half or two thirds of each are short."""
     for kind, count in COUNTS[family].items():
         rng = random.Random(f"{family} {kind}")
+        fits_mostly_short = family == "random" and kind.split("_")[0] not in _POWERS
         for number in range(count):
-            m, n, k = _sizes(rng, kind, is_short=number % (2 if family == "unseen" else 3) > 0)
+            m, n, k = _sizes(rng, kind, is_short=number % (3 if fits_mostly_short else 2) > 0)
             spec, like = _product(kind, m, n, k)
-            make = partial(_views, like, itertools.count())
+            make = partial(_views, like, itertools.count(), spec.symmetric)
             is_plain = len(like) == 2 and spec == Spec()
             peers: dict[str, Contender] = {"torch": cases.by_matmul} if is_plain else {}
             name = f"{family}.{kind}.{m}x{n}x{k}"

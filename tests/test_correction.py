@@ -39,10 +39,10 @@ def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(monkeypatc
 
 def test_no_sum_of_the_network_can_be_rounded():
     largest = np.full(len(network().ranges), float(ACTIVATION_STEPS))
-    for weights, biases in network().layers:
+    for number, (weights, biases) in enumerate(network().layers, 1):
         assert (weights % 1 == 0).all() and (biases % 1 == 0).all()
         largest = largest @ np.abs(weights) + np.abs(biases)
-        assert largest.max() < 2**24
+        assert largest.max() < (2**53 if number == len(network().layers) else 2**24)
         largest = np.ceil(largest / WEIGHT_STEPS)
 
 

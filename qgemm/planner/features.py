@@ -20,6 +20,7 @@ from qgemm.planner.config.kernel import (
 from qgemm.planner.config.placement import can_place
 from qgemm.planner.config.roles import COPIERS
 from qgemm.planner.decoding import decoding_slots, fragment_slots
+from qgemm.values import round_up
 
 Array = NDArray[Any]
 
@@ -43,8 +44,9 @@ class CostFeatures(NamedTuple):
     overlaps: Array  # whether the tensor cores go on without the consumers
     splits: Array
     can_place: Array  # each part's tiles in one GPC
-    split_sums: Array  # that a part stores, trimmed or not
+    split_sums: Array  # that a part stores
     reduce_groups: Array  # that each add up their own rows of a split tile
+    portions: Array  # of such a group's rows, that different parts add up
     stages: Array
     extra_stages: Array  # for a single wave
     product_bytes: Array  # a stage's multiply-adds, times the bytes of an element
@@ -136,9 +138,10 @@ def _multiplying(candidate: Candidate) -> dict[str, float]:
         "swap_ab": config.swap_ab,
         "overlaps": bool(config.tmem) and not (arithmetic.promotes or in_registers),
         "splits": config.splits,
-        "split_sums": config.tile[0] * n,
+        "split_sums": (round_up(m, STRIP_ROWS) if config.portions > 1 else config.tile[0]) * n,
         "can_place": can_place(config),
-        "reduce_groups": config.reduce_groups * config.portions,
+        "reduce_groups": config.reduce_groups,
+        "portions": min(config.portions, math.ceil(m / STRIP_ROWS)),
         "product_bytes": m * n * k * arithmetic.staged_bits / 8,
         "smem_bytes": reads + sum(load.stage_bytes for load in candidate.loads),
         "fragment_slots": fragment,

@@ -73,7 +73,7 @@ def forecast(
     cycles, adding, waves, parts = schedule(desc, t, c, times, grid, split_k)
 
     pieces = np.where(parts == STREAMS, grid.clusters, grid.tiles * parts)
-    ctas, hbm_bytes = np.minimum(pieces, grid.clusters) * grid.cluster, grid.hbm_bytes(target)
+    ctas, hbm_bytes = np.minimum(pieces, grid.clusters) * grid.cluster, grid.hbm_bytes()
     drawn = ctas * c.sm_hbm_bytes_per_cycle * target.cycles_per_us
     drawn /= 1 + c.hbm_crowding_cost * crowded
     waste = c.rereading_cost * (by_halves / distinct - 1) + c.straddling_hbm_cost * work.straddles

@@ -79,7 +79,8 @@ class Constants(NamedTuple):
     part_cycles: float = 14.3  # more, for each part that the last one adds
     partial_line_cycles: float = 3.87  # for one SM to write or read a line of sums
     spread_cost: float = 0.444  # of reading them, where each part's SM takes some of the rows
-    streaming_cost: float = 0.127  # more, for streamed tiles, which share less in L2
+    portions_cost: float = 0.8  # of reading one part's, where all the parts' warps share that
+    streaming_cost: float = 0.25  # more, for streamed tiles, which share less in L2
     claim_us: float = 0.8  # for the CTAs of a placed launch to find their work
     cluster_sum_cycles: float = 67.6  # for a cluster's parts to signal each other
     sent_sum_cycles: float = 0.238  # for each sum that a CTA sends to another

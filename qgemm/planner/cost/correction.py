@@ -38,7 +38,7 @@ def is_corrected(desc: GemmDesc, work: Workload, target: Target, sms: int) -> bo
     in_16_bits = arithmetic.staged_bits == 16 and not arithmetic.promotes
     in_blocks = a.staged.narrow_float and a.scale.along_k and b.scale.height > 1
     is_plain = (in_16_bits or in_blocks) and not any(map(arithmetic.dequantizes, "ab"))
-    is_dense = work.batches == 1 and not (desc.varlen or desc.gather or desc.symmetric)
+    is_dense = work.batches == 1 and not (desc.varlen or desc.gather)
     is_linear = (desc.storage["a"].order, desc.storage["b"].order) == ("row", "col")
     is_light = footprint(desc.program).cycles <= _LIGHT_CYCLES and len(desc.program.outputs) == 1
     is_sxm = target.arch == FITTED.arch and sms == target.sms == FITTED.sms
@@ -68,6 +68,7 @@ def inputs(
     traits = (
         "pingpong_groups", "swap_ab", "lines", "fetched_lines", "promotions", "promotion_slots",
         "scale_copies", "lone_loader", "epi_tiles", "epi_buffers", "stored_lines",
+        "portions", "extra_stages",
     )  # fmt: skip
     counts = {"parts": pieces, "waves": waves, "us": own_us, "HBM us": at(limits[-1])}
     counts |= {name: at(getattr(grid, name)) for name in ("k_tiles", "a_readers", "b_readers")}
@@ -79,12 +80,15 @@ def inputs(
         **{name: at(x) / own_us for name, x in bounds if name != "widening"},
         "splits": at(parts) != 1,  # a kernel that could, and does not, is like one that cannot
         "streams": at(parts) == STREAMS,
+        "placed": at(grid.placed_parts(t, None) > 1),
         "busy SMs": np.minimum(tiles * pieces, clusters) * at(grid.cluster),
         "fill of the waves": _fill(waves),
         "fill of the rows": _fill(m / at(grid.span_m)),
         "fill of the columns": _fill(n / at(grid.span_n)),
         "empty share of the last tile": np.ceil(down := m / at(t.tile_m)) - down,
         "the epilogue's slots": at(np.log2(t.epilogue_cycles / t.tile_m / t.tile_n)),
+        "HBM speed": at(grid.target.hbm_bytes_per_us / FITTED.hbm_bytes_per_us),
+        "symmetric": at(grid.desc.symmetric),
         "straddles": at(work.straddles),
         "the result straddles": at(2 * work.n % LINE_BYTES != 0),
     }
@@ -118,7 +122,7 @@ class Network(NamedTuple):
             x += biases / WEIGHT_STEPS
             np.rint(np.maximum(x, 0, out=x), out=x)
         weights, biases = self.layers[-1]
-        tenths = (x @ weights + biases).ravel()[:count].astype(float) / _OUTPUT_STEPS
+        tenths = (x.astype(float) @ weights + biases).ravel()[:count] / _OUTPUT_STEPS
         return np.asarray(np.exp(tenths / 10).clip(*_FACTORS))
 
 

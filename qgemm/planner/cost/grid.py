@@ -40,7 +40,7 @@ class Grid:
         sms: int,
         swizzle: int | None,
     ) -> None:
-        self._desc, self._n = desc, work.n
+        self.desc, self.target, self._n = desc, target, work.n
         self.cluster = t.cluster_m * t.cluster_n * t.cluster_k
         self.span_m, self.span_n = span_m, span_n = t.tile_m * t.cluster_m, t.tile_n * t.cluster_n
         usable = target.sms * _SMS_IN_CLUSTERS[self.cluster.astype(int)] // FITTED.sms
@@ -68,7 +68,7 @@ class Grid:
 
     def at_edge(self, t: CostFeatures) -> CostFeatures:
         """Rows past the edge are not loaded. In one wave, only a grid without whole tiles gains."""
-        desc, covered = self._desc, self._down * self.span_m
+        desc, covered = self.desc, self._down * self.span_m
         last = np.clip(self.rows - covered + t.tile_m, 0, t.tile_m)
         gains = (
             t.tile_m / np.where(covered, covered, np.inf)
@@ -103,12 +103,12 @@ class Grid:
         )
         return a * t.a_bytes / t.cluster_n + b * t.b_bytes / t.cluster_m
 
-    def hbm_bytes(self, target: Target) -> Array:
+    def hbm_bytes(self) -> Array:
         """Each band reads B and each wave reads its band of A, unless L2 still has them."""
-        desc, rows, n = self._desc, self.rows, self._n
+        desc, rows, n = self.desc, self.rows, self._n
         band_rows, wave_columns = self.band * self.span_m, self.clusters * self.span_n / self.band
         a_line, b_line = (self.depth * operand.bits / 8 for operand in desc.arithmetic.operands)
-        kept = target.l2_bytes / 2  # each of L2's two halves holds its own copy
+        kept = self.target.l2_bytes / 2  # each of L2's two halves holds its own copy
         share = 0.5 if desc.symmetric else 1.0
         a_passes = np.where(band_rows * a_line <= kept, 1, np.maximum(share * n / wave_columns, 1))
         b_passes = np.where(n * b_line <= kept, 1, np.maximum(share * np.ceil(rows / band_rows), 1))

@@ -34,14 +34,15 @@ def schedule(
     tiles, clusters, k_tiles = grid.tiles, grid.clusters, grid.k_tiles
     moving = t.split_sums * (SUM_BYTES / LINE_BYTES * c.partial_line_cycles)
     fixup = c.fixup_cycles + moving
-    per_part = c.part_cycles + moving * np.where(t.reduce_groups > 1, c.spread_cost, 1)
+    sharing = fixup + (t.portions > 1) * moving * c.portions_cost
+    per_part = c.part_cycles + moving * np.where(t.reduce_groups > 1, c.spread_cost, 1 / t.portions)
     waves, ones = np.ceil(tiles / clusters), np.ones_like(tiles)
     whole = Schedule(times.mainloop + (waves - 1) * times.period, 0 * ones, waves, ones)
     if not t.splits.any():
         return whole
     if isinstance(split_k, int):
         parts = np.minimum(split_k, k_tiles) * ones
-        rounds, adding = np.ceil(tiles * parts / clusters), fixup + parts * per_part
+        rounds, adding = np.ceil(tiles * parts / clusters), sharing + parts * per_part
         period = times.period - (1 - 1 / parts) * times.stages + adding
         return Schedule(rounds * period - adding, adding, rounds / parts, parts)
 
@@ -60,7 +61,7 @@ def schedule(
     parts = np.maximum(np.minimum(np.rint(np.sqrt(times.stages / per_part)), most), 1)
     saved = 1 - 1 / parts
     split = Schedule(
-        whole.cycles - saved * times.stages, fixup + parts * per_part, waves - saved, parts
+        whole.cycles - saved * times.stages, sharing + parts * per_part, waves - saved, parts
     )
 
     def better(best: Schedule, other: Schedule, allowed: Array) -> Schedule:
