@@ -9,38 +9,24 @@ A portion is the rows of one reduce group of warps. A swapped tile has only one 
 warps all hold some of every row. If it is large, a portion is the rows that one warp will finish.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common.accumulator import Accumulator
+from qgemm.backends.common.consumer.partial_sums import VECTOR_BYTES, PartialSums, has_portion
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl import ptx
-from qgemm.backends.common.dsl.flow import (
-    Cell,
-    either,
-    loop,
-    repeat_while,
-    select,
-    smaller,
-    switch,
-    when,
-)
+from qgemm.backends.common.dsl.flow import Cell, either, repeat_while, select, smaller, when
 from qgemm.backends.common.smem import uniform
 from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.kernel import STRIP_ROWS, WARP
 from qgemm.planner.config.signature import COUNTERS, SCHEDULER_COUNTERS, WORKSPACE
-from qgemm.planner.config.split_k import MAX_PARTS, SUM_BYTES, slot_bytes
+from qgemm.planner.config.split_k import MAX_PARTS, slot_bytes
 
-_VECTOR = 4  # sums that a thread moves at a time
-_BESIDE_SUMS = 40  # registers that it cannot load into
-_PARTS_IN_FLIGHT = 4
 _BEGUN = 1 << 16  # what a part adds to a counter as it begins; it adds 1 once it has stored
 ALL_PORTIONS = -1
-
-Vectors = Sequence[tuple[Any, Any]]  # the first register of each, and whether it is wanted
 
 
 def _parts_run_together(context: Context) -> Any:
@@ -52,22 +38,14 @@ def _parts_run_together(context: Context) -> Any:
     return one_wave & (sizes.streams ^ True)
 
 
-def has_portion(portions: Any, number: Any) -> Any:
-    """A set of a reduce group's portions is a mask of bits."""
-    return (portions >> number) & 1 != 0
-
-
 class SplitKFixup:
-    """One reduce group's share of a tile. Its registers go to the workspace as they lie.
-
-    Lane i of its first warp keeps the counter of portion i.
-    """
+    """One reduce group's share of a tile. Lane i of its first warp keeps portion i's counter."""
 
     def __init__(self, context: Context, mma_group: MmaGroup, work: WorkTile) -> None:
         config, pointers = context.config, context.arguments.pointers
         self._context, self._mma_group, self._work = context, mma_group, work
         self._warps, self._portions = config.reduce_group_warps, config.portions
-        self._slot_bytes, groups = slot_bytes(config), config.cluster_size * config.reduce_groups
+        groups = config.cluster_size * config.reduce_groups
         self._group = mma_group.place
         if self._warps == 1:
             self._group = mma_group.place * mma_group.warps + mma_group.warp
@@ -77,8 +55,8 @@ class SplitKFixup:
         self._thread = (mma_group.warp if self._warps > 1 else 0) * WARP + self._lane
         counter = SCHEDULER_COUNTERS + index * self._portions + self._lane
         self._counter = pointers[COUNTERS] + Int64(counter) * 4
-        self._first = pointers[WORKSPACE] + Int64(self._thread * _VECTOR * SUM_BYTES)
-        self._first += Int64(index) * (self._slot_bytes // groups)
+        self._first = pointers[WORKSPACE] + Int64(self._thread * VECTOR_BYTES)
+        self._first += Int64(index) * (slot_bytes(config) // groups)
         self._concurrent = _parts_run_together(context)
 
     def _host(self, portion: Any) -> Any:
@@ -100,19 +78,6 @@ class SplitKFixup:
         """Whether this thread keeps the counter of one of them."""
         return (self._thread < self._portions) & has_portion(portions, self._lane)
 
-    def _vectors(self, sums: Accumulator) -> list[list[int]]:
-        """For each portion, the first register of each of its vectors."""
-        firsts = range(0, cute.size(sums.registers), _VECTOR)
-        owners = [2 * first % sums.columns // STRIP_ROWS % self._portions for first in firsts]
-        return [
-            [first for first, owner in zip(firsts, owners, strict=True) if owner == portion]
-            for portion in range(self._portions)
-        ]
-
-    def _address(self, part: Any, first: Any) -> Any:
-        within = first * self._warps * WARP * SUM_BYTES
-        return self._first + Int64(part) * self._slot_bytes + Int64(within)
-
     def begin(self) -> None:
         text = f"@$1 red.relaxed.gpu.global.add.s32 [$0], {_BEGUN};"
         ptx.assemble(text, [], self._counter, self._keeps(self._with_rows()))
@@ -130,12 +95,7 @@ class SplitKFixup:
         return last.value
 
     def _store(self, sums: Accumulator, portions: Any) -> None:
-        for portion, vectors in enumerate(self._vectors(sums)):
-            with when(has_portion(portions, portion)):
-                for first in vectors:
-                    words = [sums.registers[first + i].bitcast(Int32) for i in range(_VECTOR)]
-                    address = self._address(self._work.part, first)
-                    ptx.store_global(address, _VECTOR * SUM_BYTES, words)
+        PartialSums(self._context, self._work, sums, self._first).store(portions)
         if self._portions > 1:  # `_tell_group` needs an output buffer
             cute.arch.cp_async_bulk_wait_group(0, read=True)
         (cute.arch.sync_warp if self._warps == 1 else self._mma_group.sync)()
@@ -173,84 +133,7 @@ class SplitKFixup:
 
     def add_up(self, sums: Accumulator, portions: Any) -> None:
         ptx.store_global(self._counter, 4, [Int32(0)], self._keeps(portions))
-        if self._portions == 1:
-            vectors = [(first, True) for first in self._vectors(sums)[0]]
-            return self._add_parts(sums, sums, vectors, self._host(0), 0)
-        ways = (partial(way, sums, portions) for way in (self._add_other_part, self._add_portions))
-        return either(self._work.parts == 2, *ways)
-
-    def _add_other_part(self, sums: Accumulator, portions: Any) -> None:
-        """To all portions at once, since one alone would not hide the loads' latency."""
-        wanted = {
-            first: has_portion(portions, portion)
-            for portion, vectors in enumerate(self._vectors(sums))
-            for first in vectors
-        }
-        self._add(sums, sums, self._address(1 - self._work.part, 0), sorted(wanted.items()))
-
-    def _add_portions(self, sums: Accumulator, portions: Any) -> None:
-        """Each in turn moves to registers where one loop can serve them all."""
-        vectors, left = self._vectors(sums), Cell(portions)
-        moved = Accumulator(len(vectors[0]), 2 * _VECTOR, sums.dtype).filled()
-
-        def move_out(portion: int) -> None:
-            for place, first in enumerate(vectors[portion]):
-                moved.put(place, 0, [sums.registers[first + i] for i in range(_VECTOR)])
-
-        def move_back(portion: int) -> None:
-            for place, first in enumerate(vectors[portion]):
-                for i, value in enumerate(moved.get(place), first):
-                    sums.registers[i] = value
-
-        for _ in repeat_while(lambda: left.value != 0):
-            (portion,) = ptx.assemble("bfind.u32 $0, $1;", [Int32], left.value, pure=True)
-            left.value ^= Int32(1) << portion
-            switch(portion, range(self._portions), move_out)
-            beyond, strip = portion * STRIP_ROWS // 2, sums.columns // 2
-            own = [(first, first % strip + beyond < strip) for first in vectors[0]]
-            self._add_parts(sums, moved, own, self._host(portion), beyond)
-            switch(portion, range(self._portions), move_back)
-
-    def _add_parts(
-        self, sums: Accumulator, totals: Accumulator, vectors: Vectors, host: Any, beyond: Any
-    ) -> None:
-        """From the host's part on, whichever this one is."""
-        work, hosts = self._work, self._work.part == host
-        with when(hosts ^ True):
-            totals.filled(Int32(Int32(_nothing(sums)).ir_value()).bitcast(sums.dtype))
-        room = self._in_flight(sums) - (totals is not sums) * len(vectors)
-        together = min(max(room // len(vectors), 1), _PARTS_IN_FLIGHT)
-        for turn in loop(select(hosts, 1, 0), work.parts, together):
-            for ahead in range(together):
-                exists = turn + ahead < work.parts if ahead else True
-                part = host + turn + ahead
-                part -= select(part < work.parts, 0, work.parts)
-                self._add(
-                    sums,
-                    totals,
-                    self._address(part, beyond),
-                    [(x, wanted & exists) for x, wanted in vectors],
-                )
-
-    def _in_flight(self, sums: Accumulator) -> int:
-        """The vectors that a thread has registers to load at once."""
-        registers = self._context.config.role["consumer"].registers
-        return max(registers - _BESIDE_SUMS - cute.size(sums.registers), 32) // 32 * 32 // _VECTOR
-
-    def _add(self, sums: Accumulator, totals: Accumulator, start: Any, vectors: Vectors) -> None:
-        for number, (first, wanted) in enumerate(vectors):
-            if number and number % self._in_flight(sums) == 0:
-                cute.arch.sync_warp()  # or ptxas would start every load, and spill
-            words = ptx.load_global(
-                start + first * self._warps * WARP * SUM_BYTES, 16, wanted, _nothing(sums)
-            )
-            for i, word in enumerate(words, number * _VECTOR):
-                totals.registers[i] = totals.registers[i] + word.bitcast(sums.dtype)
-
-
-def _nothing(sums: Accumulator) -> int:
-    """The bits of what changes no sum: for floats, minus zero."""
-    return -(2**31) if sums.dtype is Float32 else 0
+        PartialSums(self._context, self._work, sums, self._first).add(portions, self._host)
 
 
 def _ballot(condition: Any) -> Any:

@@ -6,12 +6,8 @@ from typing import Any
 
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.consumer.cluster_split import ClusterFixup
-from qgemm.backends.common.consumer.split_k import (
-    ALL_PORTIONS,
-    begin_part,
-    has_portion,
-    reduce_parts,
-)
+from qgemm.backends.common.consumer.partial_sums import has_portion
+from qgemm.backends.common.consumer.split_k import ALL_PORTIONS, begin_part, reduce_parts
 from qgemm.backends.common.consumer.transpose import store_transposed, transposed
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl.flow import Cell, either, when
