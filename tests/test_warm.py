@@ -164,7 +164,7 @@ def asked(monkeypatch):
     monkeypatch.setenv("QGEMM_COMPILE_JOBS", "1")
     monkeypatch.setattr(ahead, "gpu_under", lambda tensor: H100)
     monkeypatch.setattr(ahead, "compile_later", lambda x, priority=0: found.setdefault(x, priority))
-    monkeypatch.setattr(ahead, "is_compiling", lambda: False)
+    monkeypatch.setattr(ahead, "needs_server", lambda: False)
     for name in ("_counts", "_varying", "_rehearsed"):
         monkeypatch.setattr(ahead, name, BoundedCache())
     return found

@@ -14,8 +14,8 @@ from qgemm.planner.portfolio import portfolio_key
 from qgemm.planner.search import workload
 from qgemm.planner.target import Target
 from qgemm.planner.token_counts import distances, token_sizes
-from qgemm.runtime import cache, device
-from qgemm.runtime.background import GUESSED, NEEDED, compile_later, is_compiling, plan_later
+from qgemm.runtime import device
+from qgemm.runtime.background import GUESSED, NEEDED, compile_later, needs_server, plan_later
 from qgemm.runtime.portfolios import recall, shared_plan, shared_problem
 from qgemm.runtime.problems import fit_plan
 from qgemm.runtime.rehearsal import Rehearsal, copying_kernels
@@ -65,7 +65,7 @@ def _expect_planned(problem: Problem, target: Target, priority: float) -> None:
     """A search takes a quarter as long as compiling, so a server does both if it must run."""
     key = portfolio_key(problem, target, Pins())
     is_known = is_tuned(problem, target, Pins()) or recall(key)
-    if not is_known and (is_compiling() or cache.is_empty()):
+    if not is_known and needs_server():
         plan_later(key, workload(problem), priority)
     else:
         compile_later(shared_plan(problem, target).config, priority)

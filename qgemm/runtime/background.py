@@ -153,6 +153,11 @@ def is_compiling() -> bool:
     return _client.running
 
 
+def needs_server() -> bool:
+    """Whether one is running, or soon will be because the cache is empty."""
+    return is_compiling() or cache.is_empty()
+
+
 def compile_now(recipes: list[Recipe]) -> None:
     """This thread works beside the server, and from the other end."""
     for recipe in recipes[:-1]:

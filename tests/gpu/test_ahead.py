@@ -67,8 +67,8 @@ def test_a_backward_pass_was_foreseen(monkeypatch, launched):
     asked = []
     monkeypatch.setenv("QGEMM_COMPILE_JOBS", "1")
     monkeypatch.setattr(ahead, "compile_later", lambda recipe, priority=0: asked.append(recipe))
-    for module in (ahead, siblings):
-        monkeypatch.setattr(module, "is_compiling", lambda: False)
+    monkeypatch.setattr(ahead, "needs_server", lambda: False)
+    monkeypatch.setattr(siblings, "is_compiling", lambda: False)
     for name in ("_counts", "_varying", "_rehearsed"):
         monkeypatch.setattr(ahead, name, BoundedCache())
     layer = qt.Linear(448, 576, False, "cuda", torch.bfloat16)
