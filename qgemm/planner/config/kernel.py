@@ -467,7 +467,7 @@ class KernelConfig:
         """Into which a reduce group divides its rows, so that other parts of K add up each."""
         is_large = self.tile[0] * self.tile[1] > _FEW_SUMS * WARP * self.tile_warps
         divides = self.swap_ab and is_large and "block maxima" not in self.region
-        return self.epilogue_warps // self.column_shares if divides else 1
+        return self.epilogue_warps if divides else 1
 
     @property
     def strips(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context
@@ -87,7 +87,7 @@ class PartialSums:
                     sums.registers[i] = value
 
         for _ in repeat_while(lambda: left.value != 0):
-            (portion,) = ptx.assemble("bfind.u32 $0, $1;", [Int32], left.value, pure=True)
+            portion = Int32(cute.arch.bfind(Uint32(left.value)))
             left.value ^= Int32(1) << portion
             switch(portion, range(len(vectors)), move_out)
             beyond, strip = portion * STRIP_ROWS // 2, sums.columns // 2

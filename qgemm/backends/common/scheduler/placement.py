@@ -6,7 +6,7 @@ ends, so a launch releases its dependents only once the bits are clear again.
 
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Int32, Uint32, cute
 
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
@@ -41,7 +41,7 @@ def claim_work_id(context: Context) -> Any:
         before = update_counter(context, "relaxed.gpu.global.or.b32", _FIRST_WORD + word, bit)
         is_taken.value = before & bit
         free = (before ^ -1) & select(word == _WORDS - 1, (1 << PLACED_SMS % 32) - 1, -1)
-        highest = ptx.assemble("bfind.u32 $0, $1;", [Int32], free, pure=True)[0]
+        highest = Int32(cute.arch.bfind(Uint32(free)))
         other = select(free != 0, 32 * word + highest, (word + 1) % _WORDS * 32)
         place.value = select(is_taken.value != 0, other, place.value)
     sizes, number = context.arguments.sizes, place.value
