@@ -11,7 +11,7 @@ import matplotlib.pyplot as plt
 
 from qgemm.serialization.bench import decode
 
-FAMILIES = ("dense", "skinny", "swiglu", "symmetric", "moe", "fp8")
+FAMILIES = ("dense", "skinny", "swiglu", "fused", "symmetric", "moe", "fp8")
 MARKERS = {
     "torch": ("s", "#888888"),
     "quack": ("^", "#e69f00"),
