@@ -215,7 +215,8 @@ class Plan:
         prefetched = min(_PREFETCHED_LINES // lines & -2, 4)
         loading = int(problem.spec.constant_b and not copied), prefetched, int(self._reads_b_once)
         order = self.swizzle, self.clusters, self.tile_limit, int(self.is_placed)
-        launch = self.trim, *order, *loading, *self.split
+        together = int(self.split.fits_one_wave(self.clusters))
+        launch = self.trim, *order, *loading, together, *self.split
         return LaunchSizes(problem.m, problem.n, problem.k, problem.batches, *launch)
 
     @property

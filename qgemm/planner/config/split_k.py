@@ -39,6 +39,10 @@ class Split(NamedTuple):
         """The most that a tile has."""
         return ceil_div(self.pitch - 1, self.share) + 1 if self.streams else self.pitch
 
+    def fits_one_wave(self, clusters: int) -> bool:
+        """Whether each part has a cluster to itself."""
+        return self.shares <= clusters and self.pitch <= MAX_PARTS and not self.streams
+
 
 def slot_bytes(config: KernelConfig) -> int:
     """The sums of one cluster's tile."""

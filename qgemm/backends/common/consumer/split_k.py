@@ -23,19 +23,17 @@ from qgemm.backends.common.smem import uniform
 from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.kernel import STRIP_ROWS, WARP
 from qgemm.planner.config.signature import COUNTERS, SCHEDULER_COUNTERS, WORKSPACE
-from qgemm.planner.config.split_k import MAX_PARTS, slot_bytes
+from qgemm.planner.config.split_k import slot_bytes
 
 _BEGUN = 1 << 16  # what a part adds to a counter as it begins; it adds 1 once it has stored
 ALL_PORTIONS = -1
 
 
 def _parts_run_together(context: Context) -> Any:
-    """Whether each part has a cluster to itself, so that a host may wait for the others."""
-    sizes = context.arguments.sizes
+    """Whether a host may wait for the other parts."""
     if context.config.scheduler != "static" or context.desc.varlen == "k":
         return False
-    one_wave = (sizes.shares <= sizes.clusters) & (sizes.pitch <= MAX_PARTS)
-    return one_wave & (sizes.streams ^ True)
+    return context.arguments.sizes.parts_run_together != 0
 
 
 class SplitKFixup:

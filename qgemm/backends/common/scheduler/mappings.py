@@ -129,8 +129,7 @@ class SplitKTiles(TileMapping):
         sizes = self.sizes
         if self.arguments.desc.ragged_rows:  # its groups must be visited in order
             return False
-        is_share = (number >= 0) & (number < sizes.shares)
-        return is_share & (sizes.shares <= sizes.clusters) & (sizes.streams ^ True)
+        return (number >= 0) & (number < sizes.shares) & (sizes.parts_run_together != 0)
 
     def has_finished_id(self) -> Any:
         return self.done.value == 0
