@@ -8,6 +8,8 @@ from harness import meta
 import qgemm
 from qgemm import Spec
 from qgemm.backends.common.scheduler.placement import number_by_gpc
+from qgemm.planner.cost.grid import Grid
+from qgemm.planner.plan import make_plan
 
 PINS = {"tile": (128, 128), "cluster": (1, 1), "schedule": "cooperative", "split_k": 1}
 
@@ -63,6 +65,23 @@ def test_nor_is_one_that_decodes_packed_weights():
     weight = qgemm.PackedWeight.quantize(meta(14336, 4096), "int4")
     plan = qgemm.plan(Spec(), {"a": meta(256, 4096), "b": weight}, "h100")
     assert plan.estimate.l2_bytes > 4 * plan.estimate.hbm_bytes > 1e8 and not plan.is_placed
+
+
+@pytest.mark.parametrize(("parts", "together"), [(8, True), (9, False), ("stream", False)])
+def test_parts_run_together_only_if_each_has_a_cluster(parts, together):
+    assert planned(512, 512, 65536, split_k=parts).sizes.parts_run_together == together
+
+
+@pytest.mark.parametrize(("cluster", "merges"), [((1, 1), True), ((2, 1), False)])
+def test_the_model_counts_that_the_tiles_of_one_part_share_a_gpc(cluster, merges, monkeypatch):
+    plan = planned(512, 512, 65536, "h200", split_k=8, cluster=cluster)
+
+    def modelled_us():
+        return make_plan(plan.problem, plan.target, plan.pins, plan.candidate).estimate.modelled_us
+
+    counted = modelled_us()
+    monkeypatch.setattr(Grid, "separate_parts", lambda *_: 1)
+    assert counted < modelled_us() if merges else counted == modelled_us()
 
 
 def test_only_clusters_that_multicast_b_walk_in_stripes():

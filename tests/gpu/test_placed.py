@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import pytest
+import torch
 from harness import assert_close, check, operands
 
 import qgemm
@@ -30,6 +31,17 @@ def test_any_number_of_clusters_covers_the_result(pins):
         tensors = operands(m, n, k)
         assert qgemm.plan(Spec(), tensors, **pins).is_placed
         check(Spec(), tensors, **pins)
+
+
+@pytest.mark.runtime
+@pytest.mark.parametrize(
+    "pins", [{"cluster": (1, 1), "split_k": 2}, {"cluster": (2, 1), "split_k": 1}], ids=str
+)
+def test_placing_changes_no_bit(pins):
+    tensors, pins = operands(500, 1400, 16000), {"tile": (128, 128)} | pins
+    placed, other = (qgemm.plan(Spec(), tensors, max_sms=sms, **pins) for sms in (None, 131))
+    assert placed.is_placed and not other.is_placed and placed.config == other.config
+    assert torch.equal(*(qgemm.matmul(Spec(), tensors, plan=plan) for plan in (placed, other)))
 
 
 @pytest.mark.runtime
