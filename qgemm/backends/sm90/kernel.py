@@ -14,6 +14,7 @@ from qgemm.backends.sm90.mainloop import (
 )
 from qgemm.backends.sm90.promoting import (
     ByteMainloop,
+    DoubleBufferedMainloop,
     PromotingMainloop,
     ScaleLoadingMainloop,
     TallByteMainloop,
@@ -27,7 +28,7 @@ def _mainloop(config: KernelConfig) -> MainloopType:
     if config.scale_loads != config.copied_scales:
         return ScaleLoadingMainloop
     if config.desc.arithmetic.promotes:
-        return PromotingMainloop
+        return DoubleBufferedMainloop if config.double_buffers_sums else PromotingMainloop
     if config.desc.transposed_operand:
         return TransposingMainloop
     if config.trimmed_loads:

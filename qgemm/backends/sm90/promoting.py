@@ -7,7 +7,7 @@ from cutlass import Float32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from qgemm.backends.common.accumulator import Accumulator, sum_type
-from qgemm.backends.common.dsl.flow import loop
+from qgemm.backends.common.dsl.flow import loop, when
 from qgemm.backends.common.producer.block_scales import StageScales
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.dequant_wgmma import (
@@ -39,33 +39,95 @@ class PromotingMainloop(WgmmaMainloop):
         return [(strip, part, self.wgmma(work, part)) for strip, part in mma_tiles]
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
-        context, whole, width = self.context, self.whole, self.context.config.mma_columns
-        parts = self._parts(work)
+        context, whole, state = self.context, self.whole, self.state
+        parts, waits_ahead = self._parts(work), context.config.waits_a_stage_ahead
         totals = Accumulator(whole.strips, whole.columns, Float32).filled()
-        sums = Accumulator(1, width, sum_type(context.desc))
-        for _ in loop(0, work.k_tiles(context.arguments)):
+        sums, count = self._new_sums(), work.k_tiles(context.arguments)
+        if waits_ahead:
+            context.stages.wait_until_full(state)
+        for k_tile in loop(0, count):
             for *_, wgmma in parts:
                 if isinstance(wgmma, DequantWgmma):
                     wgmma.look_ahead()
-            context.stages.wait_until_full(self.state)
-            stage = self.state.index.value
+            if not waits_ahead:
+                context.stages.wait_until_full(state)
+            stage = state.index.value
             for number, (strip, part, wgmma) in enumerate(parts, 1):
                 wgmma.issue(sums, stage, overwrite=True)
-                row = part.first_row + (context.warp & 3) * STRIP_ROWS
-                factors = StageScales(context, stage, row)
+                factors = self._stage_scales(stage, part)
+                if number == len(parts) and waits_ahead:
+                    self._advance_and_wait(k_tile, count)
                 warpgroup.wait_group(0)
                 if number == len(parts) and factors.all_read:
                     self._release(stage)
                 totals.promote(strip, part.first_column, sums.get(0), factors.at)
             if not factors.all_read:
                 self._release(stage)
-            self.state.advance()
+            if not waits_ahead:
+                state.advance()
         issued()
         return totals
+
+    def _new_sums(self) -> Accumulator:
+        return Accumulator(1, self.context.config.mma_columns, sum_type(self.context.desc))
+
+    def _stage_scales(self, stage: Any, part: MmaTile) -> StageScales:
+        row = part.first_row + (self.context.warp & 3) * STRIP_ROWS
+        return StageScales(self.context, stage, row)
+
+    def _advance_and_wait(self, k_tile: Any, end: Any) -> None:
+        """Even a barrier that is complete takes time to test, so a running WGMMA hides that."""
+        self.state.advance()
+        with when(k_tile + 1 < end):
+            self.context.stages.wait_until_full(self.state)
 
     def _release(self, stage: Any) -> None:
         cute.arch.sync_warp()  # every lane has read its scales
         self.context.stages.release(stage)
+
+
+class DoubleBufferedMainloop(PromotingMainloop):
+    """The same for a small tile: a stage is promoted while the next is summed in other registers.
+
+    Each WGMMA ends before the next is issued. With two in flight across the loop's back edge,
+    ptxas would serialise them all.
+    """
+
+    def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
+        stages, state, ((_, part, wgmma),) = self.context.stages, self.state, self._parts(work)
+        totals = Accumulator(1, part.columns, Float32).filled()
+        first, second = self._new_sums(), self._new_sums()
+        count = work.k_tiles(self.context.arguments)
+
+        def begin(sums: Accumulator) -> None:
+            stages.wait_until_full(state)
+            wgmma.issue(sums, state.index.value, overwrite=True)
+
+        def promote(sums: Accumulator, following: Accumulator | None = None) -> None:
+            stage = state.index.value
+            factors = self._stage_scales(stage, part)
+            state.advance()
+            if following:
+                stages.wait_until_full(state)
+            warpgroup.wait_group(0)
+            if following:
+                wgmma.issue(following, state.index.value, overwrite=True)
+            if factors.all_read:
+                self._release(stage)
+            totals.promote(0, 0, sums.get(0), factors.at)
+            if not factors.all_read:
+                self._release(stage)
+
+        with when(count & 1 == 0):  # the rest takes an odd number of stages
+            begin(second)
+            promote(second)
+        begin(first)
+        for _ in loop(0, (count - 1) >> 1):
+            promote(first, second)
+            promote(second, first)
+        promote(first)
+        issued()
+        return totals
 
 
 class ScaleLoadingMainloop(PromotingMainloop):
@@ -74,22 +136,23 @@ class ScaleLoadingMainloop(PromotingMainloop):
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
         context, whole, parts = self.context, self.whole, self._parts(work)
         totals = Accumulator(whole.strips, whole.columns, Float32).filled()
-        sums = Accumulator(1, context.config.mma_columns, sum_type(context.desc))
-        scales = LoadedScales(context, work, self.strips[0])
+        sums, scales = self._new_sums(), LoadedScales(context, work, self.strips[0])
         scales.load(work.first_k_tile)
-        for k_tile in loop(*work.k_range(context.arguments)):
-            factors = scales.factors()
-            context.stages.wait_until_full(self.state)
+        first, end = work.k_range(context.arguments)
+        context.stages.wait_until_full(self.state)
+        for k_tile in loop(first, end):
             stage = self.state.index.value
             for number, (strip, part, wgmma) in enumerate(parts, 1):
                 wgmma.issue(sums, stage, overwrite=True)
                 if number == 1:
+                    factors = scales.factors()
                     scales.load(k_tile + 1)
+                if number == len(parts):
+                    self._advance_and_wait(k_tile, end)
                 warpgroup.wait_group(0)
                 if number == len(parts):
                     context.stages.release(stage)
                 totals.promote(strip, part.first_column, sums.get(0), factors)
-            self.state.advance()
         issued()
         return totals
 
@@ -101,7 +164,7 @@ class TallByteMainloop(PromotingMainloop):
         context, whole, state = self.context, self.whole, self.state
         wgmma, half = ByteWgmma(context, whole, work), context.config.mma_columns
         totals = Accumulator(1, whole.columns, Float32).filled()
-        sums = Accumulator(1, half, sum_type(context.desc))
+        sums = self._new_sums()
         for _ in loop(0, work.k_tiles(context.arguments)):
             context.stages.wait_until_full(state)
             stage = state.index.value

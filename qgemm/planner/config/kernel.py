@@ -26,6 +26,7 @@ K_BLOCKS = LINE_BYTES // K_BLOCK_BYTES
 BLOCK_DEPTH = K_BLOCK_BYTES // 2  # the 16-bit elements of such a block
 SCALE_TILE_BYTES = TILE_ROWS * TILE_COLUMNS
 _FEW_SUMS = 32  # of a thread, which can then load those of four parts of K at once
+_BESIDE_PROMOTED_SUMS = 40  # registers, for the scales and the loop
 
 CLUSTER_SUMS, CLUSTER_BARRIERS = "cluster sums", "cluster barriers"  # regions of a cluster's split
 
@@ -388,6 +389,19 @@ class KernelConfig:
     def decodes_across_stages(self) -> bool:
         """Whether a stage is decoded while the last one is multiplied, which holds both."""
         return self.decodes_repacked and self.tile[0] > 128 and self.stages > 2
+
+    @property
+    def waits_a_stage_ahead(self) -> bool:
+        """When it promotes on Hopper. A third warpgroup fills the gaps, and would lose 2% by it."""
+        promotes = self.arch == "sm90" and self.desc.arithmetic.promotes
+        return promotes and not self.dequantizes_in_registers and self.role["consumer"].warps == 8
+
+    @property
+    def double_buffers_sums(self) -> bool:
+        """Whether one instruction covers a warpgroup's tile, whose sums fit in registers thrice."""
+        sums = self.tile[0] * self.tile[1] // (WARP * self.tile_warps)
+        fits = 3 * sums + _BESIDE_PROMOTED_SUMS <= self.role["consumer"].registers
+        return self.waits_a_stage_ahead and 2 * sums == self.mma_columns and fits
 
     @property
     def copied_scales(self) -> tuple[ScaleLoad, ...]:
