@@ -30,7 +30,7 @@ class Constants(NamedTuple):
     cold_readers: float = 3.38  # about this many of a line's readers find it so
     crowding_cost: float = 1.3  # more for each line, when both SMs of a TPC are fetching
     clustered_crowding: float = 0.354  # how far a cluster's CTAs share TPCs in a half-empty GPU
-    gather_line_cycles: float = 1.5  # to fetch a line with cp.async
+    gather_line_cycles: float = 1.2  # to fetch a line with cp.async
     arrival_line_cycles: float = 1.26  # for a line to land in shared memory, multicast or not
 
     # L2 and HBM.
