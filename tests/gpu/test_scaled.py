@@ -76,6 +76,24 @@ def test_other_tiles(formats, tile, cluster, schedule):
 
 
 @pytest.mark.own_backend
+@pytest.mark.parametrize(
+    ("formats", "tile", "schedule", "stages"),
+    [
+        ("fp8 blocks", (64, 64), "pingpong", None),
+        ("fp8 rows", (128, 128), "cooperative", 2),
+        ("int8 blocks", (32, 64), "swapped", 3),
+        ("fp8 blocks", (128, 64), "pingpong", 2),
+        ("fp8 blocks", (128, 256), "cooperative", 2),
+    ],
+    ids=str,
+)
+def test_a_loop_that_looks_ahead_ends_after_any_count_of_stages(formats, tile, schedule, stages):
+    pins = {"tile": tile, "schedule": schedule, "stages": stages, "cluster": (2, 1), "split_k": 1}
+    for k in (48, 256, 300, 512, 640):
+        check_scaled(formats, "dense", pins=pins | {"max_sms": 4}, m=600, n=776, k=k)
+
+
+@pytest.mark.own_backend
 @pytest.mark.parametrize("split_k", [1, 3])
 @pytest.mark.parametrize("mode", ["dense", "batched", "m", "masked", "k"])
 def test_consumers_load_the_scales_of_the_widest_tile(mode, split_k):
