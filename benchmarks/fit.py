@@ -27,6 +27,7 @@ REGRET_WEIGHT, NEAR_TIE = 6, 0.01  # of how slow the first choice is, with near 
 PRIORS = np.array([2 if name == "issue_cycles" else 0.1 for name in Constants._fields])
 OUTLIER = 0.03
 NUDGE, ROUNDS = 1e-3, 20
+HEAVY_ROWS, HEAVY_US = 128, 10
 
 
 class Case(NamedTuple):
@@ -35,6 +36,20 @@ class Case(NamedTuple):
     candidates: list[Candidate]
     us: Array
     placed: Array  # whether each was, when it was timed
+    throttled_us: Array | None = None  # at the power limit, where `us` is of a rested GPU
+
+    @property
+    def typical_us(self) -> Array:
+        """The geometric mean of the two, at the level of the rested times."""
+        if self.throttled_us is None:
+            return self.us
+        slowing = np.log(self.throttled_us / self.us)
+        return self.us * np.exp((slowing - slowing.mean()) / 2)
+
+
+def is_heavy(plan: qgemm.Plan) -> bool:
+    """Whether such products, one after another, hold a GPU at its power limit."""
+    return plan.problem.m >= HEAVY_ROWS and plan.estimate.modelled_us >= HEAVY_US
 
 
 def read_case(line: str) -> Case:
@@ -43,7 +58,8 @@ def read_case(line: str) -> Case:
     tilings = map(TileConfig.from_lists, row["tilings"])
     timed = [candidate(plan.problem.desc, tiling, plan.target) for tiling in tilings]
     placed = row.get("placed", [False] * len(timed))  # older sweeps do not say
-    return Case(row["case"], plan, timed, np.array(row["us"]), np.array(placed))
+    throttled = np.array(row["throttled_us"]) if row.get("throttled_us") else None
+    return Case(row["case"], plan, timed, np.array(row["us"]), np.array(placed), throttled)
 
 
 def read_cases(paths: list[str]) -> list[Case]:

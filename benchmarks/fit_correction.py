@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from fit import ABSOLUTE_WEIGHT, Case, read_cases
+from fit import ABSOLUTE_WEIGHT, Case, is_heavy, read_cases
 from torch import Tensor, nn
 
 from qgemm.planner.config.placement import is_placed
@@ -45,6 +45,11 @@ def described(case: Case, pool: CostFeatures | None = None) -> tuple[Array, dict
 
 def encoded(network: Network, inputs: dict[str, Array]) -> Tensor:
     return torch.from_numpy(network.encoded(inputs) / ACTIVATION_STEPS)
+
+
+def flagged(x: Tensor, is_typical: bool) -> Tensor:
+    """A teacher is also told which of a case's times it gives, since many have only rested ones."""
+    return nn.functional.pad(x, (0, 1), value=is_typical)
 
 
 def trained(
@@ -82,10 +87,10 @@ def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.
 
     It meets a plan the more often, the nearer they put it to the best of its pool.
     """
-    x = torch.cat([inputs for _, inputs in pools])
+    asked = torch.cat([inputs for _, inputs in pools])
     with torch.no_grad():
-        spread, mean = torch.std_mean(torch.stack([model(x) for model in teachers]), 0)
-    target = mean + spread
+        spread, mean = torch.std_mean(torch.stack([model(asked) for model in teachers]), 0)
+    x, target = asked[:, :-1], mean + spread
     factors = (target[:, 0] / 10).exp().split([len(us) for us, _ in pools])
     times = [factor * torch.from_numpy(us) for factor, (us, _) in zip(factors, pools, strict=True)]
     odds = torch.cat([(us.min() / us) ** 8 for us in times])
@@ -99,11 +104,11 @@ def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.
 
 
 def untimed(network: Network, case: Case) -> tuple[Array, Tensor]:
-    """The model's times and the network's inputs, for all plans that the planner would correct."""
+    """The model's times and a teacher's inputs, for all plans that the planner would correct."""
     problem, target = case.plan.problem, case.plan.target
     pool = legal_candidates(problem.desc, target, Pins(), needs(problem, target, Pins()))
     us, inputs = described(case, pool.features)
-    return us, encoded(network, inputs)
+    return us, flagged(encoded(network, inputs), is_heavy(case.plan))
 
 
 def fit(cases: list[Case]) -> Network:
@@ -115,11 +120,13 @@ def fit(cases: list[Case]) -> Network:
     }
     varied = {name: (round(a, 3), round(b, 3)) for name, (a, b) in ranges.items() if a < b}
     network = Network(varied, [])
-    columns = (
-        [encoded(network, x) for x in inputs],
-        [torch.from_numpy(np.log(x.us / us)) for x, us in zip(cases, times, strict=True)],
-        [torch.from_numpy((x.us.min() / x.us) ** 4) for x in cases],
-    )
+    rows = []
+    for case, modelled, given in zip(cases, times, inputs, strict=True):
+        for is_typical in {False, case.throttled_us is not None}:
+            us = torch.from_numpy(case.typical_us if is_typical else case.us)
+            x = flagged(encoded(network, given), is_typical)
+            rows.append((x, (us / torch.from_numpy(modelled)).log(), (us.min() / us) ** 4))
+    columns = map(list, zip(*rows, strict=True))
     padded = [nn.utils.rnn.pad_sequence(column, batch_first=True).float() for column in columns]
     teachers = [teacher(*padded) for _ in range(TEACHERS)]
     model = student([untimed(network, case) for case in cases], teachers)
@@ -135,7 +142,7 @@ def judge(network: Network, label: str, cases: list[Case]) -> None:
     for case in cases:
         us, inputs = described(case)
         choices = us.argmin(), (us * network.factor(inputs)).argmin()
-        regrets.append(case.us[list(choices)] / case.us.min() - 1)
+        regrets.append(case.typical_us[list(choices)] / case.typical_us.min() - 1)
     (before, after), (worst_before, worst) = np.mean(regrets, 0), np.max(regrets, 0)
     print(
         f"{len(cases)} {label}: the fastest plan by the model is {after:.1%} off the best, at "

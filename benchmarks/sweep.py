@@ -12,11 +12,16 @@ import random
 import statistics
 import time
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from fit import is_heavy
 from random_cases import COUNTS, random_cases
 
 import qgemm
@@ -28,6 +33,14 @@ from qgemm.runtime.cache import binary_for
 from qgemm.tuning.timing import capture, replay_us
 
 GRAPH_US, NEAR = 700, 1.3
+BATCH, HEATING_SECONDS = 16, 0.2
+
+
+class Captured(NamedTuple):
+    case: BenchCase
+    plans: list[qgemm.Plan]
+    graphs: list[torch.cuda.CUDAGraph]  # of each plan, and then torch's if it has the product
+    calls: list[Tensors]
 
 
 def plans_of(case: BenchCase, best: int) -> list[qgemm.Plan]:
@@ -47,22 +60,7 @@ def plans_of(case: BenchCase, best: int) -> list[qgemm.Plan]:
     return list(dict.fromkeys([chosen, *ranked[:best], *sorted(near, key=lateness)[: 2 * best]]))
 
 
-def time_rested(
-    contenders: dict[str, Contender], calls: list[Tensors], rounds: int
-) -> dict[str, float]:
-    """The GPU rests for as long as it works. At its power limit, all plans would share one low
-    clock, which hides how hard each leans on L2."""
-    graphs = capture(contenders, calls)
-    times: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(rounds + 1):
-        for name in random.sample(list(graphs), len(graphs)):
-            times[name].append(replay_us(graphs[name]))
-            time.sleep(times[name][-1] / 1e6)
-    return {name: statistics.median(us[1:]) / len(calls) for name, us in times.items()}
-
-
-def time_plans(case: BenchCase, plans: list[qgemm.Plan], rounds: int) -> dict[str, float]:
-    """Each plan's microseconds, and torch's if it has the product."""
+def captured(case: BenchCase, plans: list[qgemm.Plan]) -> Captured:
     calls = input_sets(case)[: max(round(GRAPH_US / plans[0].predicted_us), 2)]
     expected = case.run(calls[0]).clone()
     contenders: dict[str, Contender] = {
@@ -74,34 +72,64 @@ def time_plans(case: BenchCase, plans: list[qgemm.Plan], rounds: int) -> dict[st
     if peer := case.peers.get("torch"):
         peer(calls[0])
         contenders["torch"] = peer
-    return time_rested(contenders, calls, rounds)
+    return Captured(case, plans, list(capture(contenders, calls).values()), calls)
+
+
+def call_us(item: Captured, rounds: int, rests: bool) -> list[float]:
+    """Each graph's time against the others of its round, since the clock drifts between rounds."""
+    times = np.empty((rounds + 1, len(item.graphs)))
+    for row in times:
+        for i in random.sample(range(len(row)), len(row)):
+            row[i] = replay_us(item.graphs[i])
+            if rests:
+                time.sleep(row[i] / 1e6)
+    levels = times[1:].mean(1, keepdims=True)
+    return list(np.median(times[1:] / levels, 0) * np.median(levels) / len(item.calls))
+
+
+def timed(batch: list[Captured], rounds: int) -> Iterator[dict[str, Any]]:
+    """Each case is timed with rests as long as its work, and a heavy one also at the power limit.
+
+    There all plans share one low clock, which favours those that lean on L2, and slows a split.
+    """
+    rested = [call_us(item, rounds, rests=True) for item in batch]
+    heavy, start = [x for x in batch if is_heavy(x.plans[0])], time.monotonic()
+    while heavy and time.monotonic() < start + HEATING_SECONDS:
+        replay_us(random.choice(heavy).graphs[0])
+    throttled = [call_us(x, rounds, rests=False) if is_heavy(x.plans[0]) else [] for x in batch]
+    for (case, plans, *_), us, hot in zip(batch, rested, throttled, strict=True):
+        row = {"case": case.name, "plan": plans[0].to_json(), "tilings": [x.tiling for x in plans]}
+        row["placed"] = [x.is_placed for x in plans]
+        for prefix, times in ("", us), ("throttled_", hot):
+            row[f"{prefix}us"] = times[: len(plans)]
+            row[f"{prefix}torch"] = times[-1] if len(times) > len(plans) else None
+        yield row
 
 
 def sweep(cases: list[BenchCase], output: Path, best: int, rounds: int) -> None:
     regrets, errors = [], []
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        build, plans = cache(partial(pool.submit, binary_for)), []
-        for case in cases:
-            plans.append([(plan, build(plan.config)) for plan in plans_of(case, best)])
-        for case, building in zip(cases, plans, strict=True):
-            group = [plan for plan, binary in building if binary.result()]
-            timed = time_plans(case, group, rounds)
-            by_torch, times = timed.pop("torch", None), list(timed.values())
-            torch.cuda.empty_cache()
-            tilings, placed = [x.tiling for x in group], [x.is_placed for x in group]
-            row = {"case": case.name, "plan": group[0].to_json(), "tilings": tilings}
-            with output.open("a") as file:
+        build = cache(partial(pool.submit, binary_for))
+        builds = [[(x, build(x.config)) for x in plans_of(case, best)] for case in cases]
+        ready = (
+            captured(case, [plan for plan, binary in building if binary.result()])
+            for case, building in zip(cases, builds, strict=True)
+        )
+        while batch := list(islice(ready, BATCH)):
+            for (case, plans, *_), row in zip(batch, timed(batch, rounds), strict=True):
+                with output.open("a") as file:
+                    print(json.dumps(row), file=file)
+                times, by_torch = row["us"], row["torch"]
                 print(
-                    json.dumps(row | {"placed": placed, "us": times, "torch": by_torch}), file=file
+                    f"{case.name}: {plans[0].tiling} takes {times[0]:.1f} us (predicted "
+                    f"{plans[0].predicted_us:.1f}); {plans[np.argmin(times)].tiling} takes "
+                    f"{min(times):.1f}" + (f", and torch {by_torch:.1f}" if by_torch else ""),
+                    flush=True,
                 )
-            print(
-                f"{case.name}: {tilings[0]} takes {times[0]:.1f} us (predicted "
-                f"{group[0].predicted_us:.1f}); {tilings[times.index(min(times))]} takes "
-                f"{min(times):.1f}" + (f", and torch {by_torch:.1f}" if by_torch else ""),
-                flush=True,
-            )
-            regrets.append(times[0] / min(times) - 1)
-            errors.append(abs(group[0].predicted_us / times[0] - 1))
+                regrets.append(times[0] / min(times) - 1)
+                errors.append(abs(plans[0].predicted_us / times[0] - 1))
+            batch.clear()
+            torch.cuda.empty_cache()
     print(
         f"On average the first choice is {statistics.fmean(regrets):.1%} slower than the best, at "
         f"worst {max(regrets):.1%}, and its prediction is {statistics.fmean(errors):.1%} off"

@@ -1,5 +1,6 @@
 """The cost model's learned correction."""
 
+import bz2
 import json
 from dataclasses import replace
 from importlib import import_module
@@ -27,10 +28,17 @@ def times(plan, candidates, corrected, target=None):
     return (made.us if corrected else made.modelled_us)[:, 0]
 
 
-def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    cases = import_module("fit").read_cases(sorted(BENCHMARKS.glob("sweeps/*")))
-    unseen = [case for case in cases if not case.name.startswith("random.")]
+@pytest.fixture(scope="module")
+def unseen():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(BENCHMARKS)
+        read_case = import_module("fit").read_case
+    texts = (bz2.decompress(path.read_bytes()) for path in sorted(BENCHMARKS.glob("sweeps/*")))
+    lines = b"".join(texts).splitlines()
+    return [read_case(line) for line in lines if not json.loads(line)["case"].startswith("random.")]
+
+
+def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(unseen):
     before, after = (
         np.mean([x.us[times(x.plan, x.candidates, on).argmin()] / x.us.min() for x in unseen]) - 1
         for on in (False, True)
@@ -113,11 +121,8 @@ def test_a_kernel_gains_nothing_from_a_split_that_it_does_not_make(m, tile):
     assert idle.predicted_us > plain.predicted_us
 
 
-@pytest.mark.parametrize(
-    ("m", "split_k", "charged"), [(320, 2, True), (320, 1, False), (160, 2, False)]
-)
-def test_a_split_of_many_rows_is_charged_for_the_power_limit(m, split_k, charged, monkeypatch):
-    tensors = {"a": meta(m, 8192), "b": meta(4096, 8192).mT}
-    plan = qgemm.plan(Spec(), tensors, tile=(160, 128), split_k=split_k, cluster_k=split_k)
-    monkeypatch.setattr("qgemm.planner.cost._THROTTLED_SPLIT_COST", 0)
-    assert (plan.estimate.us > times(plan, [plan.candidate], True)) == charged
+def test_it_allows_for_the_power_limit(unseen):
+    heavy = [case for case in unseen if case.throttled_us is not None]
+    picks = [times(x.plan, x.candidates, corrected=True).argmin() for x in heavy]
+    regrets = [x.throttled_us[i] / x.throttled_us.min() for x, i in zip(heavy, picks, strict=True)]
+    assert len(heavy) > 100 and np.mean(regrets) < 1.012

@@ -68,6 +68,8 @@ class CostFeatures(NamedTuple):
     promotion_slots: Array  # that one thread issues for them all
     promoted_slots: Array  # that all threads do
     waited_share: Array  # of the tensor cores' time, that a promoting warp waits out
+    waits_a_stage_ahead: Array
+    double_buffers_sums: Array
     transposed_sums: Array
     transposing_rounds: Array
     held_sums: Array  # of one thread, in the epilogue
@@ -148,6 +150,8 @@ def _multiplying(candidate: Candidate) -> dict[str, float]:
         "promotion_slots": slots,
         "promoted_slots": sums * warps * WARP * (1 + len(config.scale_loads)),
         "waited_share": 1 if in_bytes else waits * 4 / warps,
+        "waits_a_stage_ahead": config.waits_a_stage_ahead,
+        "double_buffers_sums": config.double_buffers_sums,
         "transposed_sums": transposes * m * n,
         "transposing_rounds": min(2 * config.strips, m // 8) * transposes
         + config.strips * config.stores_transposed,

@@ -19,10 +19,6 @@ from qgemm.planner.target import Target
 
 _COPY_LAUNCH_US = 2.0
 _L2_HALVES = 2
-# The correction was trained on a rested GPU. At the power limit a split product slows more than a
-# whole one. It is charged about half of that, as a share of the tensor cores' time.
-_THROTTLED_SPLIT_COST = 0.03
-_THROTTLED_ROWS = 256  # fewer wait for HBM, and do not reach that limit
 
 
 class Forecast(NamedTuple):
@@ -107,8 +103,6 @@ def forecast(
         us, near = us.copy(), us < NEAR * us.min(axis=0)
         placed = is_placed(target, sms, grid.cluster, l2_bytes, hbm_bytes)
         us[near] *= network().factor(inputs(features, grid, work, us, parts, limits, placed, near))
-        is_split = (parts != 1) | (t.cluster_k > 1)
-        us += (is_split & (grid.rows >= _THROTTLED_ROWS)) * _THROTTLED_SPLIT_COST * limits[0]
     return Forecast(
         us, modelled_us, grid.tiles, grid.clusters, grid.band, parts, l2_bytes, hbm_bytes, limits
     )

@@ -54,6 +54,8 @@ class Constants(NamedTuple):
     smem_bytes_per_cycle: float = 215.0  # operand reads and TMA writes together
     promotion_cycles: float = 20.5  # from a WGMMA's end to the next one's start, beside the adding
     promotion_slot_cycles: float = 2.99
+    stage_wait_cycles: float = 60.0  # fewer, where a WGMMA hides the wait for the next stage
+    double_buffered_share: float = 0.8  # of the rest, that the next stage's WGMMAs do not hide
     promoting_multicast_cost: float = 0.045  # more, when promoting warps also wait for a peer
     dequant_cycles: float = 683.0  # to wait for a stage's loads, and fence its stores
     dequant_slot_cycles: float = 1.63

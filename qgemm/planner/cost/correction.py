@@ -21,7 +21,7 @@ from qgemm.planner.cost.cycles import BOUNDS
 from qgemm.planner.cost.grid import Grid, Workload
 from qgemm.planner.cost.schedule import STREAMS
 from qgemm.planner.features import Array, CostFeatures
-from qgemm.planner.target import Target
+from qgemm.planner.target import TARGETS, Target
 from qgemm.values import ceil_div
 
 ACTIVATION_STEPS, WEIGHT_STEPS = 64, 128  # in one unit
@@ -74,6 +74,8 @@ def inputs(
     counts = {"parts": pieces, "waves": waves, "us": own_us, "HBM us": at(limits[-1])}
     counts |= {name: at(getattr(grid, name)) for name in ("k_tiles", "a_readers", "b_readers")}
     bounds = zip(BOUNDS, limits, strict=True)
+    # FP8 was timed on one card. What the network learned of the other misleads it there.
+    timed = TARGETS["h100"] if grid.desc.arithmetic.promotes else grid.target
     return {
         **{f"log {name}": at(np.log2(getattr(t, name))) for name in sizes},
         **{f"log {name}": np.log2(x) for name, x in counts.items()},
@@ -88,7 +90,7 @@ def inputs(
         "fill of the columns": _fill(n / at(grid.span_n)),
         "empty share of the last tile": np.ceil(down := m / at(t.tile_m)) - down,
         "the epilogue's slots": at(np.log2(t.epilogue_cycles / t.tile_m / t.tile_n)),
-        "HBM speed": at(grid.target.hbm_bytes_per_us / FITTED.hbm_bytes_per_us),
+        "HBM speed": at(timed.hbm_bytes_per_us / FITTED.hbm_bytes_per_us),
         "symmetric": at(grid.desc.symmetric),
         "straddles": at(work.straddles),
         "the result straddles": at(2 * work.n % LINE_BYTES != 0),

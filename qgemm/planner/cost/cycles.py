@@ -38,6 +38,8 @@ def stage_cycles(t: CostFeatures, c: Constants, rate: int, fetch: Array) -> tupl
     """What each of the first of BOUNDS would allow."""
     tensor_cores = t.product_bytes / rate + t.copying_slots
     promoting = t.promotions * c.promotion_cycles + t.promotion_slots * c.promotion_slot_cycles
+    promoting = np.maximum(promoting - t.waits_a_stage_ahead * c.stage_wait_cycles, 0)
+    promoting *= np.where(t.double_buffers_sums, c.double_buffered_share, 1)
     by_warps = c.dequant_cycles + t.dequant_slots * c.dequant_slot_cycles
     in_registers = t.fragment_slots * c.fragment_slot_cycles
     in_registers += np.where(t.uses_warp_mma, c.warp_mma_cycles, c.fragment_cycles)
