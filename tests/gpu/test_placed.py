@@ -38,7 +38,8 @@ def test_any_number_of_clusters_covers_the_result(pins):
     "pins", [{"cluster": (1, 1), "split_k": 2}, {"cluster": (2, 1), "split_k": 1}], ids=str
 )
 def test_placing_changes_no_bit(pins):
-    tensors, pins = operands(500, 1400, 16000), {"tile": (128, 128)} | pins
+    tensors = operands(500, 1400, 16000)
+    pins = {"tile": (128, 128), "schedule": "cooperative"} | pins
     placed, other = (qgemm.plan(Spec(), tensors, max_sms=sms, **pins) for sms in (None, 131))
     assert placed.is_placed and not other.is_placed and placed.config == other.config
     assert torch.equal(*(qgemm.matmul(Spec(), tensors, plan=plan) for plan in (placed, other)))
