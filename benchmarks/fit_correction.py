@@ -122,7 +122,7 @@ def fit(cases: list[Case]) -> Network:
     network = Network(varied, [])
     rows = []
     for case, modelled, given in zip(cases, times, inputs, strict=True):
-        for is_typical in {False, case.throttled_us is not None}:
+        for is_typical in (False,) if case.throttled_us is None else (False, True):
             us = torch.from_numpy(case.typical_us if is_typical else case.us)
             x = flagged(encoded(network, given), is_typical)
             rows.append((x, (us / torch.from_numpy(modelled)).log(), (us.min() / us) ** 4))

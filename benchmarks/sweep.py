@@ -106,6 +106,18 @@ def timed(batch: list[Captured], rounds: int) -> Iterator[dict[str, Any]]:
         yield row
 
 
+def record(row: dict[str, Any], plans: list[qgemm.Plan], output: Path) -> None:
+    with output.open("a") as file:
+        print(json.dumps(row), file=file)
+    times, by_torch = row["us"], row["torch"]
+    print(
+        f"{row['case']}: {plans[0].tiling} takes {times[0]:.1f} us (predicted "
+        f"{plans[0].predicted_us:.1f}); {plans[np.argmin(times)].tiling} takes "
+        f"{min(times):.1f}" + (f", and torch {by_torch:.1f}" if by_torch else ""),
+        flush=True,
+    )
+
+
 def sweep(cases: list[BenchCase], output: Path, best: int, rounds: int) -> None:
     regrets, errors = [], []
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
@@ -116,19 +128,11 @@ def sweep(cases: list[BenchCase], output: Path, best: int, rounds: int) -> None:
             for case, building in zip(cases, builds, strict=True)
         )
         while batch := list(islice(ready, BATCH)):
-            for (case, plans, *_), row in zip(batch, timed(batch, rounds), strict=True):
-                with output.open("a") as file:
-                    print(json.dumps(row), file=file)
-                times, by_torch = row["us"], row["torch"]
-                print(
-                    f"{case.name}: {plans[0].tiling} takes {times[0]:.1f} us (predicted "
-                    f"{plans[0].predicted_us:.1f}); {plans[np.argmin(times)].tiling} takes "
-                    f"{min(times):.1f}" + (f", and torch {by_torch:.1f}" if by_torch else ""),
-                    flush=True,
-                )
-                regrets.append(times[0] / min(times) - 1)
-                errors.append(abs(plans[0].predicted_us / times[0] - 1))
-            batch.clear()
+            for (_, plans, *_), row in zip(batch, timed(batch, rounds), strict=True):
+                record(row, plans, output)
+                regrets.append(row["us"][0] / min(row["us"]) - 1)
+                errors.append(abs(plans[0].predicted_us / row["us"][0] - 1))
+            batch.clear()  # or its graphs would stay while the next is captured
             torch.cuda.empty_cache()
     print(
         f"On average the first choice is {statistics.fmean(regrets):.1%} slower than the best, at "

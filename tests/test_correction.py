@@ -1,6 +1,5 @@
 """The cost model's learned correction."""
 
-import bz2
 import json
 from dataclasses import replace
 from importlib import import_module
@@ -32,10 +31,8 @@ def times(plan, candidates, corrected, target=None):
 def unseen():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(BENCHMARKS)
-        read_case = import_module("fit").read_case
-    texts = (bz2.decompress(path.read_bytes()) for path in sorted(BENCHMARKS.glob("sweeps/*")))
-    lines = b"".join(texts).splitlines()
-    return [read_case(line) for line in lines if not json.loads(line)["case"].startswith("random.")]
+        cases = import_module("fit").read_cases(sorted(BENCHMARKS.glob("sweeps/*")))
+    return [case for case in cases if not case.name.startswith("random.")]
 
 
 def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(unseen):

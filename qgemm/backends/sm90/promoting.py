@@ -191,7 +191,7 @@ class ByteMainloop(PromotingMainloop):
         rows = (whole.first_row + strip * WGMMA_ROWS for strip in range(whole.strips))
         parts = [ByteWgmma(context, MmaTile(x, WGMMA_ROWS, 0, whole.columns), work) for x in rows]
         totals = Accumulator(whole.strips, whole.columns, Float32).filled()
-        sums, held = Accumulator(1, whole.columns, sum_type(context.desc)), HeldFragments(context)
+        sums, held = self._new_sums(), HeldFragments(context)
 
         def multiply_stage(is_last: bool) -> None:
             stage = state.index.value
