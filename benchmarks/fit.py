@@ -28,6 +28,7 @@ PRIORS = np.array([2 if name == "issue_cycles" else 0.1 for name in Constants._f
 OUTLIER = 0.03
 NUDGE, ROUNDS = 1e-3, 20
 HEAVY_ROWS, HEAVY_US = 128, 10
+REVISION = 1  # of the kernels. Raise it after a change that moves many times by a few percent.
 
 
 class Case(NamedTuple):
@@ -37,6 +38,7 @@ class Case(NamedTuple):
     us: Array
     placed: Array  # whether each was, when it was timed
     throttled_us: Array | None = None  # at the power limit, where `us` is of a rested GPU
+    is_current: bool = True  # or of an earlier revision
 
     @property
     def typical_us(self) -> Array:
@@ -59,7 +61,8 @@ def read_case(line: str) -> Case:
     timed = [candidate(plan.problem.desc, tiling, plan.target) for tiling in tilings]
     placed = row.get("placed", [False] * len(timed))  # older sweeps do not say
     throttled = np.array(row["throttled_us"]) if row.get("throttled_us") else None
-    return Case(row["case"], plan, timed, np.array(row["us"]), np.array(placed), throttled)
+    us, is_current = np.array(row["us"]), row.get("revision", 0) == REVISION
+    return Case(row["case"], plan, timed, us, np.array(placed), throttled, is_current)
 
 
 def read_cases(paths: list[str]) -> list[Case]:

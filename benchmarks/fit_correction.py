@@ -37,7 +37,7 @@ def described(case: Case, pool: CostFeatures | None = None) -> tuple[Array, dict
     grid = Grid(desc, t, work, target, target.sms, None)
     us, placed, within = made.modelled_us, case.placed[:, None], np.inf
     if pool is not None:
-        placed = is_placed(target, target.sms, grid.cluster, made.l2_bytes, made.hbm_bytes)
+        placed = is_placed(target, target.sms, t.least_placed_bytes, made.l2_bytes, made.hbm_bytes)
         within = 1.15 * NEAR
     near = us < within * us.min()
     return us[near], correction.inputs(t, grid, work, us, made.parts, made.limits, placed, near)
@@ -47,9 +47,9 @@ def encoded(network: Network, inputs: dict[str, Array]) -> Tensor:
     return torch.from_numpy(network.encoded(inputs) / ACTIVATION_STEPS)
 
 
-def flagged(x: Tensor, is_typical: bool) -> Tensor:
-    """A teacher is also told which of a case's times it gives, since many have only rested ones."""
-    return nn.functional.pad(x, (0, 1), value=is_typical)
+def flagged(x: Tensor, is_typical: bool, is_current: bool) -> Tensor:
+    """A teacher is also told which times it gives: many cases have only rested or old ones."""
+    return torch.cat([x, x.new_tensor([is_typical, is_current]).expand(len(x), -1)], 1)
 
 
 def trained(
@@ -90,7 +90,7 @@ def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.
     asked = torch.cat([inputs for _, inputs in pools])
     with torch.no_grad():
         spread, mean = torch.std_mean(torch.stack([model(asked) for model in teachers]), 0)
-    x, target = asked[:, :-1], mean + spread
+    x, target = asked[:, :-2], mean + spread
     factors = (target[:, 0] / 10).exp().split([len(us) for us, _ in pools])
     times = [factor * torch.from_numpy(us) for factor, (us, _) in zip(factors, pools, strict=True)]
     odds = torch.cat([(us.min() / us) ** 8 for us in times])
@@ -108,7 +108,7 @@ def untimed(network: Network, case: Case) -> tuple[Array, Tensor]:
     problem, target = case.plan.problem, case.plan.target
     pool = legal_candidates(problem.desc, target, Pins(), needs(problem, target, Pins()))
     us, inputs = described(case, pool.features)
-    return us, flagged(encoded(network, inputs), is_heavy(case.plan))
+    return us, flagged(encoded(network, inputs), is_heavy(case.plan), is_current=True)
 
 
 def fit(cases: list[Case]) -> Network:
@@ -124,7 +124,7 @@ def fit(cases: list[Case]) -> Network:
     for case, modelled, given in zip(cases, times, inputs, strict=True):
         for is_typical in (False,) if case.throttled_us is None else (False, True):
             us = torch.from_numpy(case.typical_us if is_typical else case.us)
-            x = flagged(encoded(network, given), is_typical)
+            x = flagged(encoded(network, given), is_typical, case.is_current)
             rows.append((x, (us / torch.from_numpy(modelled)).log(), (us.min() / us) ** 4))
     columns = map(list, zip(*rows, strict=True))
     padded = [nn.utils.rnn.pad_sequence(column, batch_first=True).float() for column in columns]

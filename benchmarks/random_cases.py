@@ -18,9 +18,10 @@ COUNTS = {
     "random": {"bf16": 520, "fp8": 300, "swiglu": 90, "residual": 90, "int4": 70, "mxfp4": 60}
     | {"dgrad": 12, "wgrad": 12, "symmetric": 60, "long_k": 60}
     | {"prefill_bf16": 860, "prefill_fp8": 160, "prefill_swiglu": 60, "prefill_residual": 80}
+    | {"prefill_straddling": 140}
     | {"training_bf16": 160, "training_fp8": 45, "training_swiglu": 40, "training_residual": 30},
     "unseen": {"bf16": 40, "fp8": 40, "swiglu": 20, "residual": 20}
-    | {"prefill_bf16": 40, "training_bf16": 20},
+    | {"prefill_bf16": 40, "prefill_straddling": 20, "training_bf16": 20},
 }
 # The least, the greatest and the commonest power of two, for each of m, n and k.
 _ANY_LAYER = (0, 14, 9), (7, 15, 12), (7, 15, 12)
@@ -93,6 +94,7 @@ def _sizes(rng: random.Random, kind: str, is_short: bool) -> tuple[int, int, int
             step * max(round(2 ** rng.triangular(*powers) / step), 1)
             for step, powers in zip(rng.choices(steps, k=2), of_n_and_k, strict=True)
         )
+        k += 8 * rng.randrange(1, 8) if kind.endswith("straddling") else 0
         m = n if kind == "symmetric" else m
         us = max(2 * m * n * k / 6e8 / (1 + (kind == "symmetric")), 2 * k * (m + n) / 2.5e6)
         fits = (us < _SHORT_US) == is_short and us < _LONGEST_US

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from fit import is_heavy
+from fit import REVISION, is_heavy
 from random_cases import COUNTS, random_cases
 
 import qgemm
@@ -99,7 +99,7 @@ def timed(batch: list[Captured], rounds: int) -> Iterator[dict[str, Any]]:
     throttled = [call_us(x, rounds, rests=False) if is_heavy(x.plans[0]) else [] for x in batch]
     for (case, plans, *_), us, hot in zip(batch, rested, throttled, strict=True):
         row = {"case": case.name, "plan": plans[0].to_json(), "tilings": [x.tiling for x in plans]}
-        row["placed"] = [x.is_placed for x in plans]
+        row |= {"revision": REVISION, "placed": [x.is_placed for x in plans]}
         for prefix, times in ("", us), ("throttled_", hot):
             row[f"{prefix}us"] = times[: len(plans)]
             row[f"{prefix}torch"] = times[-1] if len(times) > len(plans) else None

@@ -61,7 +61,14 @@ def test_short_ones_those_that_stream_b_and_other_gpus_are_not(sizes, pins):
     assert plan.sizes.placed == 0 and "placed" not in plan.explain()
 
 
-def test_nor_is_one_that_decodes_packed_weights():
+def test_small_tiles_that_multicast_a_are_placed_sooner_and_prefetch_nothing():
+    pins = {"tile": (104, 64), "schedule": "swapped"}
+    placed, other = (planned(400, 2048, 2048, cluster=x, **pins) for x in ((1, 2), (2, 1)))
+    assert placed.is_placed and not other.is_placed
+    assert placed.sizes.prefetched_stages == 0 < other.sizes.prefetched_stages
+
+
+def test_one_that_decodes_packed_weights_is_not_placed():
     weight = qgemm.PackedWeight.quantize(meta(14336, 4096), "int4")
     plan = qgemm.plan(Spec(), {"a": meta(256, 4096), "b": weight}, "h100")
     assert plan.estimate.l2_bytes > 4 * plan.estimate.hbm_bytes > 1e8 and not plan.is_placed

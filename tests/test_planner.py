@@ -171,7 +171,7 @@ def test_pins_are_honoured():
         ({"tile": (100, 128)}, "m among"),
         ({"tile": (128, 100)}, "multiple of 16"),
         ({"tile": (256, 256), "schedule": "cooperative"}, "256 accumulator registers"),
-        ({"tile": (192, 256)}, "128 accumulator registers"),
+        ({"tile": (192, 256), "swap_ab": False}, "128 accumulator registers"),
         ({"tile": (256, 128), "schedule": "pingpong"}, "m among"),
         ({"tile": (128, 256), "stages": 5}, "shared memory; at most 4 stages"),
         ({"stages": 1}, "at least 2 stages"),
@@ -279,10 +279,19 @@ def test_only_a_b_that_is_read_once_leaves_l2_first():
         return qgemm.plan(Spec(), tensors, tile=(128, 128), cluster=(1, 1)).sizes.b_is_read_once
 
     assert is_read_once(dense(128, 64, 512)) and not is_read_once(dense(129, 64, 512))
-    assert is_read_once(dense(500, 4096, 4096)) and not is_read_once(dense(600, 4096, 4096))
-    assert not is_read_once(dense(500, 4096, 32768))
+    assert is_read_once(dense(500, 4096, 16384)) and not is_read_once(dense(500, 4096, 32768))
+    assert is_read_once(dense(600, 4096, 4096)) and not is_read_once(dense(600, 4096, 16384))
+    assert not is_read_once(dense(2000, 4096, 1024))  # its two bands each read B
     assert is_read_once({"a": meta(4, 16, 512), "b": meta(4, 512, 512)})
     assert not is_read_once({"a": meta(4, 24, 512)[:, :16], "b": meta(512, 512)})
+
+
+def test_large_tiles_multicast_among_four_only_where_rows_straddle_lines():
+    def clusters(k):
+        plan = qgemm.plan(Spec(), dense(800, 2944, k), tile=(160, 128), split_k=1)
+        return {x.cluster for x in candidates(plan, 100)}
+
+    assert clusters(7208) - clusters(7168) == {(1, 4), (4, 1), (2, 2)}
 
 
 def test_sharers_overlap_their_boxes_where_a_tile_does_not_divide():

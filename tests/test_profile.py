@@ -135,7 +135,7 @@ def test_the_page_stands_alone_and_users_text_stays_text():
     plan = plan_of(Spec(epilogue=qgemm.epilogue(function)))
     page = Page(profile_of(plan, consumers(BUSY))._repr_html_())
     assert not page.tags & {"script", "link", "img"} and function.__name__ in page.text
-    assert all(f"{role}, warp {w}" in page.text for w, role in [(0, "loader"), (8, "consumer")])
+    assert all(f"{role}, warp {w}" in page.text for w, role in [(1, "loader"), (8, "consumer")])
     # 1,150 ns are drawn on 720 pixels, so the epilogue's 100 are the last 63.
     assert ("d", "M657 0h63") in page.attributes
 

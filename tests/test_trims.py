@@ -42,10 +42,11 @@ def test_four_heights_share_a_kernel_and_keep_their_own_tiles():
         assert qgemm.plan(Spec(), TENSORS, "h100", **plan.decisions).candidate == plan.candidate
 
 
-def test_the_kernel_has_an_instruction_for_each_height():
-    kernel = qgemm.compile(planned(152))
+@pytest.mark.parametrize("tile", [(160, 128), (192, 256)], ids=str)
+def test_the_kernel_has_an_instruction_for_each_height(tile):
+    kernel = qgemm.compile(qgemm.plan(Spec(), TENSORS, "h100", tile=tile, **SWAPPED))
     assert kernel.resources.spill_bytes == 0
-    assert all(f"m64n{rows}k16" in kernel.ptx for rows in (136, 144, 152, 160))
+    assert all(f"m64n{tile[0] - trim}k16" in kernel.ptx for trim in (0, 8, 16, 24))
 
 
 @pytest.mark.parametrize("split", [{"split_k": 2}, {"split_k": 1}, {"cluster_k": 2}], ids=str)
@@ -72,11 +73,34 @@ def test_ptxas_neither_spills_nor_serializes_four_mainloops(tile, cluster, split
     ],
 )
 def test_one_wave_of_a_tile_with_few_stages_gets_more(tile, pins, stages):
-    plan = qgemm.plan(Spec(), TENSORS, "h100", tile=tile, **SWAPPED | pins)
+    plan = qgemm.plan(Spec(out_dtype=torch.float32), TENSORS, "h100", tile=tile, **SWAPPED | pins)
     assert re.search(f"stages +{stages}\n", plan.explain())
     config, slots = plan.config, plan.config.region["output slots"]
     staged = (config.stages + config.extra_stages) * sum(x.stage_bytes for x in config.loads)
     assert staged <= slots.offset + slots.nbytes
+
+
+@pytest.mark.parametrize(
+    ("tile", "pins", "stages", "slots"),
+    [
+        ((184, 128), {}, 5, 6),
+        ((184, 128), {"stages": 4}, 4, 8),
+        ((184, 192), {}, 4, 5),
+        ((152, 256), {}, 4, 2),
+        ((216, 128), {}, 4, 8),  # a fifth stage would leave one slot
+        ((152, 128), {}, 5, 8),  # a sixth gains nothing
+    ],
+)
+def test_a_bare_product_trades_output_slots_for_a_stage(tile, pins, stages, slots):
+    plan = qgemm.plan(Spec(), TENSORS, "h100", tile=tile, **SWAPPED | pins)
+    assert (plan.stages, plan.config.output_slots) == (stages, slots)
+    assert plan.config.output_bytes == 16 * tile[1] * 2 and plan.smem_bytes <= 232_448
+
+
+@pytest.mark.parametrize("rows", [72, 152])
+def test_tma_stores_half_a_strip(rows):
+    plan = planned(rows)
+    assert plan.config.has_half_strips and "st.global" not in qgemm.compile(plan).ptx
 
 
 def test_only_a_bare_product_takes_a_tile_too_large_for_strips():
@@ -95,8 +119,9 @@ def test_a_large_split_tile_has_a_portion_for_each_warp_that_finishes_it(rows, s
 
 
 def test_stages_that_fit_only_the_shorter_tile_get_a_kernel_of_its_own():
-    assert planned(168).stages == 4
-    plan = planned(168, stages=5)
+    spec = Spec(out_dtype=torch.float32)
+    assert planned(168, spec).stages == 4
+    plan = planned(168, spec, stages=5)
     assert (plan.stages, plan.trim, plan.config.tile[0]) == (5, 0, 168)
 
 

@@ -17,6 +17,7 @@ from qgemm.planner.config.kernel import (
     WARPGROUP_ROWS,
     Candidate,
 )
+from qgemm.planner.config.placement import least_placed_bytes
 from qgemm.planner.config.roles import COPIERS
 from qgemm.planner.decoding import decoding_slots, fragment_slots
 from qgemm.values import round_up
@@ -52,6 +53,7 @@ class CostFeatures(NamedTuple):
     lines: Array  # that arrive for one stage
     copying_slots: Array  # that copying a stage's block scales takes from the warps that multiply
     fetched_lines: Array  # those of them that this CTA fetches by TMA
+    least_placed_bytes: Array
     edge_lines: Array  # of the small boxes that load A at the edge, or 0
     boxes: Array  # that the busier loader warp issues for one stage
     lone_loader: Array  # whether one warp loads both operands by TMA
@@ -97,6 +99,7 @@ def _loading(candidate: Candidate) -> dict[str, float]:
         "cluster_k": config.cluster_k,
         "stages": config.stages,
         "extra_stages": config.extra_stages,
+        "least_placed_bytes": least_placed_bytes(config),
         "edge_lines": loads[0].edge_lines,
         "lone_loader": is_alone and all(load.by == "tma" for load in loads),
         "boxes": (sum if is_alone else max)(
@@ -154,7 +157,7 @@ def _multiplying(candidate: Candidate) -> dict[str, float]:
         "double_buffers_sums": config.double_buffers_sums,
         "transposed_sums": transposes * m * n,
         "transposing_rounds": min(2 * config.strips, m // 8) * transposes
-        + config.strips * config.stores_transposed,
+        + math.ceil(m / STRIP_ROWS / config.output_slots) * config.stores_transposed,
         "held_sums": config.strips * config.epilogue_width / (4 if m == 8 else 2),
     }
 

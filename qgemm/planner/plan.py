@@ -12,7 +12,7 @@ from qgemm.frontend.ir.program import Program
 from qgemm.lowering.problem import GemmDesc, Problem
 from qgemm.planner.config.kept import check_cluster_holds_row
 from qgemm.planner.config.kernel import GRID_SCHEDULERS, Candidate, KernelConfig, Role, TileConfig
-from qgemm.planner.config.placement import is_placed
+from qgemm.planner.config.placement import is_placed, least_placed_bytes
 from qgemm.planner.config.signature import LaunchSizes
 from qgemm.planner.config.split_k import AUTO, STREAM, Split, divide, slot_bytes
 from qgemm.planner.cost import copy_us, forecast
@@ -191,20 +191,22 @@ class Plan:
         if self.config.dequantizes_in_registers:
             return False
         loaded = self.estimate.l2_bytes, self.estimate.hbm_bytes
-        return bool(is_placed(self.target, self.max_sms, self.config.cluster_size, *loaded))
+        return bool(is_placed(self.target, self.max_sms, least_placed_bytes(self.config), *loaded))
 
     @property
     def _reads_b_once(self) -> bool:
-        """Or at one time, in a single wave. Beside a large A, its lines would leave too soon."""
+        """Or at one time, in one wave or band. Beside a large A, its lines would leave too soon."""
         problem = self.problem
         rows = min(problem.m, problem.expected_rows or problem.m)
         if problem.desc.varlen == "m":  # most groups must fit, though some are twice the mean
             rows = min(rows, 2 * rows // max(problem.batches, 1))
         is_own = problem.batches == 1 or problem.desc.storage["b"].batching == "own"
         a_bytes = problem.m * problem.k * problem.desc.arithmetic.a.bits // 8
-        at_once = self.work_ids <= self.estimate.clusters and not self.split.streams
+        in_a_wave = self.work_ids <= self.estimate.clusters and a_bytes < self.target.l2_bytes / 2
+        in_a_band = problem.m <= self.swizzle * self.span[0] and a_bytes < self.target.l2_bytes / 4
+        at_once = (in_a_wave or in_a_band) and not self.split.streams
         at_once &= problem.batches == 1 and problem.m < problem.n
-        return is_own and (rows <= self.span[0] or (at_once and a_bytes < self.target.l2_bytes / 2))
+        return is_own and (rows <= self.span[0] or at_once)
 
     @property
     def sizes(self) -> LaunchSizes:
@@ -212,7 +214,8 @@ class Plan:
         problem = self.problem
         copied = any(copy.name in ("b", "b_scale") for copy in problem.copies)
         lines = min(problem.m, self.config.tile[0]) + self.config.tile[1]
-        prefetched = min(_PREFETCHED_LINES // lines & -2, 4)
+        # A placed launch starts too late for a prefetch to be early.
+        prefetched = 0 if self.is_placed else min(_PREFETCHED_LINES // lines & -2, 4)
         loading = int(problem.spec.constant_b and not copied), prefetched, int(self._reads_b_once)
         order = self.swizzle, self.clusters, self.tile_limit, int(self.is_placed)
         together = int(self.split.fits_one_wave(self.clusters))

@@ -32,7 +32,7 @@ from qgemm.planner.target import Target
 from qgemm.values import on_new_stack_chunk, round_up
 
 _MULTICAST_SIDE = 48  # a narrower tile gains nothing from multicast
-_WIDE_MULTICAST_TILE = 128 * 80  # only up to this size does L2 cost more than four CTAs' idle SMs
+_WIDE_MULTICAST_TILE = 128 * 96  # only up to this size does L2 cost more than four CTAs' idle SMs
 _USUAL_SIDE = 128
 _SECTOR_BYTES = 32
 _MAX_UNROLLED_OPERATIONS = 2**14  # about five seconds of compiling
@@ -79,6 +79,7 @@ class Needs(NamedTuple):
     splits: bool | None  # None: either will do
     row_width: int = 0  # that a cluster must span, where the epilogue needs whole rows
     is_pass: bool = False  # K is empty, so there is only the epilogue
+    straddles: bool = False  # then L2 serves two lines for each that is loaded
 
 
 def _suits_splitting(tile: tuple[int, int], target: Target) -> bool:
@@ -94,7 +95,8 @@ def needs(problem: Problem, target: Target, pins: Pins) -> Needs:
             splits = problem.m * problem.n < _FEW_TILES * SPLIT_TILE * usable_sms(target, pins)
             splits &= pins.tile is None or _suits_splitting(pins.tile, target)
             splits &= not row_width or (row_width <= WIDEST_TILE and not pins.cluster)
-        return Needs(False, splits, row_width, problem.k == 0 and problem.desc.varlen != "k")
+        is_pass = problem.k == 0 and problem.desc.varlen != "k"
+        return Needs(False, splits, row_width, is_pass, _straddles(problem) > 0)
     if splits or (pins.cluster_k or 1) > 1:
         pin = f"split_k={pins.split_k!r}" if splits else f"cluster_k={pins.cluster_k}"
         raise PlanError(
@@ -160,7 +162,7 @@ def _clusters(
     if needs.row_width > WIDEST_TILE:
         return [x for x in ROW_CLUSTERS if (x[1] - 1) * tile[1] < needs.row_width]
     offered = (x for x in registry.clusters(target) if x[1] == 1 or not needs.row_width)
-    return [x for x in offered if _suits_multicast(tile, x, bool(pins.tile))]
+    return [x for x in offered if _suits_multicast(tile, x, bool(pins.tile), needs)]
 
 
 def _is_worth_trying(desc: GemmDesc, tile: tuple[int, int], layout: Layout) -> bool:
@@ -174,11 +176,11 @@ def _is_worth_trying(desc: GemmDesc, tile: tuple[int, int], layout: Layout) -> b
     return is_bare and is_dense and desc.storage["a"].order == "row" and tile[0] > WARPGROUP_ROWS
 
 
-def _suits_multicast(tile: tuple[int, int], cluster: tuple[int, int], is_pinned: bool) -> bool:
+def _suits_multicast(
+    tile: tuple[int, int], cluster: tuple[int, int], is_pinned: bool, needs: Needs
+) -> bool:
     size = math.prod(cluster)
-    if size > 2 and math.prod(tile) > _WIDE_MULTICAST_TILE:
-        return False
-    if size > 2 and not (is_pinned or max(tile) <= _USUAL_SIDE):
+    if size > 2 and math.prod(tile) > _WIDE_MULTICAST_TILE and not needs.straddles:
         return False
     return size == 1 or is_pinned or min(tile) >= _MULTICAST_SIDE
 

@@ -72,7 +72,7 @@ def test_one_kernel_serves_each_trim(name, tile, pins):
 
 @pytest.mark.own_backend
 @pytest.mark.parametrize(
-    ("tile", "cluster"), [((160, 256), (2, 1)), ((96, 256), (1, 1)), ((200, 192), (1, 2))], ids=str
+    ("tile", "cluster"), [((160, 256), (2, 1)), ((192, 256), (1, 1)), ((200, 192), (1, 2))], ids=str
 )
 def test_a_bare_product_takes_tiles_too_large_to_turn_into_strips(tile, cluster):
     for trim, sms in [(0, None), (8, 4), (16, None), (24, 4)]:
@@ -92,12 +92,45 @@ def test_a_bare_product_takes_tiles_too_large_to_turn_into_strips(tile, cluster)
 @pytest.mark.parametrize("name", ["plain", "residual", "swiglu"])
 def test_one_wave_has_stages_over_the_output_slots(name, tile, pins):
     spec, tensors = several_tiles(name, k=1480)
-    pins = SWAPPED | {"tile": tile, "split_k": 1} | pins
+    pins = SWAPPED | {"tile": tile, "split_k": 1, "stages": 3} | pins
     one_wave, many = (qgemm.plan(spec, tensors, **pins | {"max_sms": x}) for x in (None, 4))
     assert one_wave.config == many.config
     assert many.config.extra_stages and one_wave.sizes.is_one_wave and not many.sizes.is_one_wave
     for sms in (None, 4):
         check(spec, tensors, **pins | {"max_sms": sms})
+
+
+@pytest.mark.parametrize(
+    ("tile", "pins"),
+    [
+        ((192, 128), {"cluster": (1, 4)}),
+        ((128, 192), {"split_k": "stream"}),
+        ((160, 192), {"cluster": (2, 1), "split_k": 2}),
+        ((192, 192), {"split_k": 3}),
+        ((128, 256), {"cluster": (1, 2)}),
+    ],
+    ids=str,
+)
+def test_few_output_slots_store_a_tile_in_more_rounds(tile, pins):
+    for trim, sms in [(0, 4), (8, None), (24, 4)]:
+        trimmed = {"tile": (tile[0] - trim, tile[1]), "cluster": (1, 1), "split_k": 1} | pins
+        trimmed = SWAPPED | trimmed | {"max_sms": sms}
+        spec, tensors = several_tiles("plain", k=456)
+        assert qgemm.plan(spec, tensors, **trimmed).config.spared_slots
+        check(spec, tensors, **trimmed)
+
+
+@pytest.mark.parametrize("tile", [(24, 128), (72, 64), (200, 64)], ids=str)
+@pytest.mark.parametrize("name", ["plain", "residual", "swiglu"])
+def test_a_tile_ends_halfway_down_a_strip(name, tile):
+    for sms in (None, 4):
+        pins = {"tile": tile, "cluster": (1, 1), "split_k": 1, "max_sms": sms}
+        check(*several_tiles(name, k=200), **SWAPPED | pins)
+
+
+def test_a_tile_of_ragged_rows_ends_halfway_down_a_strip():
+    tensors = ragged_m(GROUPINGS[1], n=256, before=9, after=39)
+    check(Spec(varlen="m"), tensors, tile=(40, 128), **SWAPPED)
 
 
 @pytest.mark.parametrize(("gather", "rows"), [(False, 32), (True, 16), (True, 96)])

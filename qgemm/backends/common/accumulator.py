@@ -5,9 +5,11 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
+from qgemm.backends.common.dsl import codec
 from qgemm.backends.common.dsl.ptx import assemble
 from qgemm.backends.common.epilogue.fragments import NATIVE_SPREAD, Pair, held_columns
 from qgemm.lowering.problem import GemmDesc
+from qgemm.values import round_up
 
 
 def sum_type(desc: GemmDesc) -> Any:
@@ -50,6 +52,13 @@ class Accumulator:
         for i, value in enumerate(values, first // 2):
             self.registers[i, strip, 0] = value
 
+    def rounded(self, dtype: str) -> "Accumulator":
+        """In a type of 16 bits, two to a register, and so with half the columns."""
+        words = RoundedSums(self.strips, self.columns)
+        for strip in range(self.strips):
+            words.put(strip, 0, codec.pack(self.get(strip), dtype))
+        return words
+
     def promote(
         self, strip: int, first: int, sums: list[Any], factors: Callable[[int], Pair]
     ) -> None:
@@ -58,6 +67,15 @@ class Accumulator:
             for row, factor in zip((0, 2), factors(first + column), strict=True):
                 at, term = (_top(first + column) + row, strip, 0), Float32(sums[_top(column) + row])
                 self.registers[at] = _add_in_order(self.registers[at], term, factor)
+
+
+class RoundedSums(Accumulator):
+    def __init__(self, strips: int, columns: int) -> None:
+        super().__init__(strips, round_up(columns // 2, 8), Int32)
+        self.filled()
+
+    def rounded(self, dtype: str) -> Accumulator:
+        return self
 
 
 def _add_in_order(total: Any, term: Any, factor: Any) -> Any:

@@ -48,11 +48,15 @@ class Context:
 
     def output_slots(self, mma_group: Any) -> Any:
         """The address of the output buffers that the warps of a swapped tile share."""
-        each = self.config.epilogue_warps * self.config.output_bytes
+        each = self.config.output_slots * self.config.output_bytes
         return self.memory.address("output slots") + mma_group * each
 
     def warp_within(self, role: str) -> Any:
         return self.warp - self.config.role[role].first_warp
+
+    def has_role(self, role: str) -> Any:
+        within = self.warp_within(role)
+        return (within >= 0) & (within < self.config.role[role].warps)
 
     def stage_address(self, load: OperandLoad, stage: Any) -> Any:
         first, config = self.memory.address(f"{load.name} stages"), self.config

@@ -29,6 +29,8 @@ from qgemm.planner.config.kernel import (
 from qgemm.planner.config.timeline import waiting_for
 from qgemm.values import ceil_div
 
+Message = dict[str, Cell]  # the fields of a work tile, in the first lane at least
+
 
 def _groups(arrivals: Arrivals) -> dict[str, Any]:
     full, empty = (
@@ -124,6 +126,7 @@ class MainloopPipeline(Pipeline):
         layout = cute.make_layout((1, *config.cluster, config.cluster_k if self._multicasts else 1))
         # Shuffled, or ptxas would read the slow special register for every release.
         lane = cute.arch.shuffle_sync(cute.arch.lane_idx(), cute.arch.lane_idx())
+        lane &= WARP - 1  # which shortens the DSL's signed divisions of it
         options = {"tx_count": 0, "cta_layout_vmnk": layout, "tidx": lane}  # `expect` counts bytes
         pipeline = config.pipeline["stage"]._replace(stages=config.stages + config.extra_stages)
         super().__init__(pipeline, memory, timeline, **options)
@@ -190,27 +193,43 @@ class SchedulerPipeline(Pipeline):
                     cute.arch.store_async_dsmem(pointer, part, barrier, rank)
         state.advance()
 
-    def tiles(self) -> Iterator[WorkTile]:
-        """Loops over this CTA's tiles."""
+    def blank_message(self) -> Message:
+        return {name: Cell(Int32(0)) for name in self._fields}
+
+    def tiles(self, first: Message | None = None) -> Iterator[WorkTile]:
+        """Loops over this CTA's tiles. A warp that knows the first does not wait for its post."""
         state, batch = self.state(producer=False), Cell(Int32(0))
+        message = first or self.blank_message()
+        if first:
+            self._free(state)
         for _ in repeat_while(lambda: batch.value >= 0):
-            work = self._receive(state)
-            batch.value = work.batch
+            if not first:
+                self._receive(state, message)
+            work = WorkTile(**{name: uniform(word.value) for name, word in message.items()})
+            work, batch.value = self._own_part(work), work.batch
             with when(work.batch >= 0):
                 yield work
+                if first:
+                    self._receive(state, message)
 
-    def _receive(self, state: PipelineState) -> WorkTile:
+    def _receive(self, state: PipelineState, message: Message) -> None:
         self.wait_until_full(state)
         # One lane both reads the slot and frees it, which racecheck can follow.
         reads = cute.arch.lane_idx() == 0
         words = [word for at in self._slot(state) for word in ptx.load_shared(at, 16, reads)]
-        pairs = zip(self._fields, words, strict=False)
-        work = WorkTile(**{name: uniform(word) for name, word in pairs})
+        for cell, word in zip(message.values(), words, strict=False):
+            cell.value = word
         if self._ctas > 1:  # the next message comes through the async proxy
             cute.arch.fence_proxy("async.shared", space="cta")
-        with when(reads):
+        self._free(state)
+
+    def _free(self, state: PipelineState) -> None:
+        with when(cute.arch.lane_idx() == 0):
             self._pipeline.consumer_release(state.for_dsl)
         state.advance()
+
+    def _own_part(self, work: WorkTile) -> WorkTile:
+        """Of a cluster's tile."""
         if self.config.cluster_k > 1:
             work = work.part_of(self._arguments, k_rank(self.config), self.config.cluster_k)
         down, across = cluster_coordinates(self.config)

@@ -75,12 +75,12 @@ def _start(context: Context, scheduler: TileScheduler) -> None:
     with when(context.warp_within("consumer") == 0):
         for tensor_map in context.maps.values():
             tensor_map.prefetch_descriptor()
-    scheduler.locate_first_tile()
     initialise_input_barriers(context)
     initialise_cluster_barriers(context)
     initialise_row_barriers(context)
     cluster = (context.config.cluster_size, 1)
     dsl_pipeline.pipeline_init_arrive(cluster, is_relaxed=True)
+    scheduler.locate_first_tile()
     dsl_pipeline.pipeline_init_wait(cluster)
     context.timeline.end_setup()
 
@@ -91,7 +91,7 @@ def run_roles(
     roles = context.config.role
     helpers = [roles[name] for name in (*COPIERS, "spare") if name in roles]
     duties: dict[str, Duty] = {
-        "loader": load_by_tma,
+        "loader": partial(load_by_tma, first_tile=tile_scheduler.first_tile),
         "scheduler": tile_scheduler.run,
         **{helper.name: partial(_help, role=helper) for helper in helpers[:1]},
         "widener": load_and_dequantize,
@@ -121,8 +121,7 @@ def _run_warpgroups(context: Context, roles: list[Role], duties: Mapping[str, Du
         cute.arch.setmaxregister_decrease(roles[0].registers)
     for role in roles:
         if role.name in duties:
-            within = context.warp_within(role.name)
-            with when(len(roles) == 1 or (within >= 0) & (within < role.warps)):
+            with when(len(roles) == 1 or context.has_role(role.name)):
                 duties[role.name](context)
 
 

@@ -71,15 +71,14 @@ def tensor_map_configs(config: KernelConfig) -> list[TensorMapConfig]:
     transfers = [
         TensorMapConfig(
             TensorMap,
-            transfer.key,
-            transfer.name,
-            transfer.box,
-            desc.ragged_rows,
+            *(moved.key, moved.name, moved.box, desc.ragged_rows),
             store=transfer in epi_tile.stores,
         )
         for epi_tile in staging.epi_tiles
         for transfer in (*epi_tile.loads, *epi_tile.stores)
+        for moved in (transfer, transfer.top_half)
         if transfer.transport == "tma"
+        and (moved is transfer or (config.has_half_strips and transfer in epi_tile.stores))
     ]
     return list(dict.fromkeys(operands + transfers))
 

@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple
 
 from qgemm.backends.common.arguments import Arguments
-from qgemm.backends.common.dsl.flow import larger, select
+from qgemm.backends.common.dsl.flow import larger, quotient, quotient_up, select
 from qgemm.lowering.arithmetic import GROUP_ALIGNMENT
-from qgemm.values import ceil_div
 
 
 class WorkTile(NamedTuple):
@@ -34,7 +33,7 @@ class WorkTile(NamedTuple):
 
     def all_k_tiles(self, arguments: Arguments) -> Any:
         """At least one: an empty K multiplies a stage of zeros."""
-        return larger(ceil_div(self.depth(arguments), arguments.config.tile[2]), 1)
+        return larger(quotient_up(self.depth(arguments), arguments.config.tile[2]), 1)
 
     def k_tiles(self, arguments: Arguments) -> Any:
         """The stages that this work takes."""
@@ -44,7 +43,7 @@ class WorkTile(NamedTuple):
     def part_of(self, arguments: Arguments, part: Any, parts: int) -> "WorkTile":
         """One of equal parts along K. Where K is too short, the last ones multiply zeros."""
         k_tiles = larger(self.all_k_tiles(arguments), parts)
-        first, end = (k_tiles * index // parts for index in (part, part + 1))
+        first, end = (quotient(k_tiles * index, parts) for index in (part, part + 1))
         return self._replace(first_k_tile=first, part_k_tiles=end - first)
 
     def k_range(self, arguments: Arguments) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from cutlass import Float32, cute
 from cutlass.cute.nvgpu import warpgroup
 
-from qgemm.backends.common.accumulator import Accumulator, sum_type
+from qgemm.backends.common.accumulator import Accumulator, RoundedSums, sum_type
 from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.convert.affine import SHRINKAGE
@@ -22,6 +22,7 @@ from qgemm.backends.sm90.dequant_wgmma import (
 )
 from qgemm.backends.sm90.transposing_wgmma import TransposingWgmma
 from qgemm.backends.sm90.wgmma import DSL_TYPES, InlineWgmma, MmaTile, Wgmma
+from qgemm.frontend.ir.program import output_name
 from qgemm.planner.config.kernel import STRIP_ROWS
 
 
@@ -80,12 +81,18 @@ class TrimmingMainloop(AccumulatingMainloop):
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
         context, whole = self.context, self.whole
-        sums = Accumulator(whole.strips, whole.columns, sum_type(context.desc))
+        config = context.config
+        # Each loop has its later strips in other registers. Moving them all unrounded would spill.
+        rounds = whole.strips > 1 and config.stores_transposed and not config.splits
+        shape = whole.strips, whole.columns
+        sums = RoundedSums(*shape) if rounds else Accumulator(*shape, sum_type(context.desc))
 
         def without(trim: int) -> None:
             part = self._multiply(work, issued, whole._replace(columns=whole.columns - trim))
+            part = part.rounded(context.desc.storage[output_name(0)].dtype) if rounds else part
+            missing = [sums.dtype(0)] * ((sums.columns - part.columns) // 2)
             for strip in range(sums.strips):
-                sums.put(strip, 0, part.get(strip) + [sums.dtype(0)] * (trim // 2))
+                sums.put(strip, 0, part.get(strip) + missing)
 
         switch(context.arguments.sizes.trim, context.config.trims, without)
         return sums

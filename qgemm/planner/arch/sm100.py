@@ -163,8 +163,8 @@ def _roles(desc: GemmDesc, loads: StageLoads, paired: bool, swap_ab: bool) -> tu
         draining = f"{decoding}{draining}, transposes"
     return in_order(
         [
-            *leading_roles(routes, leader, loaders),
             ("issuer", 1, leader, f"{issuing}; owns tensor memory"),
+            *leading_roles(routes, leader, loaders),
             *helpers,
             *dequant_role(routes, dequant),
             ("consumer", _CONSUMER_WARPS, consumer, f"{draining}, then the epilogue"),

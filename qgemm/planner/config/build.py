@@ -16,10 +16,8 @@ from qgemm.planner.config.kernel import (
     CLUSTER_SUMS,
     SCALE_BYTES,
     STRIP_ROWS,
-    SWIZZLE_PERIOD,
     WARP,
     Arrivals,
-    EpiStaging,
     KernelConfig,
     Layout,
     OperandLoad,
@@ -32,7 +30,7 @@ from qgemm.planner.config.kernel import (
 )
 from qgemm.planner.config.loads import StageLoads
 from qgemm.planner.config.roles import COPIERS, launch_registers
-from qgemm.planner.config.smem import ENOUGH_STAGES, MAX_STAGES, divide_smem, lay_out
+from qgemm.planner.config.smem import MAX_STAGES, Budget, lay_out
 from qgemm.planner.config.split_k import SUM_BYTES
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div, round_up
@@ -162,37 +160,18 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         CLUSTER_BARRIERS: (1 + hosted) * BARRIER_BYTES * (tiling.cluster_k > 1),
         **{f"{each.name} barriers": 2 * each.stages * BARRIER_BYTES for each in pipelines},
     }
-    per_stage = loads.stage_bytes | {"stage barriers": 2 * BARRIER_BYTES}
-    free_bytes, stage_bytes = target.smem_bytes - sum(fixed.values()), sum(per_stage.values())
-
-    def epilogue_sizes(staging: EpiStaging) -> dict[str, int]:
-        warps, loaded = groups * epilogue_warps, staging.buffers * staging.load_buffer_bytes
-        stored = staging.buffers * staging.store_buffer_bytes
-        if arch.transposing_bytes:  # through the same memory, before the epilogue
-            own = arch.transposing_bytes // arch.column_shares
-            stored = round_up(max(stored, own), SWIZZLE_PERIOD)
-        return {
-            "output slots": warps * stored,
-            "input slots": warps * loaded,
-            "input barriers": warps * staging.buffers * BARRIER_BYTES * bool(loaded),
-        }
-
-    def stages_beside(staging: EpiStaging) -> int:
-        return (free_bytes - sum(epilogue_sizes(staging).values())) // stage_bytes
-
-    # TMA stores whole strips, and half of one may belong to the next tile.
-    options = stagings(desc, width, stores_by_tma=m % STRIP_ROWS == 0)
-    stages, staging = divide_smem(options, stages_beside, tiling, target, arch.useful_stages)
-    staged = {name: stages * size for name, size in per_stage.items()}
-    slots, extra_stages = epilogue_sizes(staging), 0
-    # The warps of such a tile all leave the stages before any of them writes an output slot.
-    may_cover_slots = arch.trimmed_loads and tiling.cluster_k == 1
-    if may_cover_slots and ENOUGH_STAGES >= stages == stages_beside(staging):
-        room = free_bytes - sum(staged.values()) - sum(slots.values()) + slots["output slots"]
-        extra_stages = room // stage_bytes
-        extra_bytes = extra_stages * sum(loads.stage_bytes.values())
-        staged["extra stages"] = max(extra_bytes - slots["output slots"], 0)
-        staged["stage barriers"] += extra_stages * per_stage["stage barriers"]
+    # The warps of a tile with trims all leave the stages before any of them writes an output slot.
+    shares_memory = bool(arch.trimmed_loads) and tiling.cluster_k == 1
+    budget = Budget(
+        free_bytes=target.smem_bytes - sum(fixed.values()),
+        stage=loads.stage_bytes,
+        warps=groups * epilogue_warps,
+        transposing_bytes=arch.transposing_bytes // arch.column_shares,
+        may_cover_slots=shares_memory,
+        may_spare_slots=shares_memory and stores_transposed(desc, tiling),
+    )
+    division = budget.divide(stagings(desc, m, width), tiling, target, arch.useful_stages)
+    stages = division.stages
     if tiling.cluster_k > 1:
         if fixed["block maxima"]:
             raise PlanError("quantising down columns needs cluster_k=1")
@@ -214,12 +193,13 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         scale_loads=loads.scales,
         microscale_loads=loads.microscales,
         pipelines=(mainloop._replace(stages=stages), *pipelines),
-        staging=staging,
-        regions=lay_out(fixed | staged | slots),
+        staging=division.staging,
+        regions=lay_out(fixed | division.sizes),
         tmem=arch.tmem,
         column_shares=arch.column_shares,
         trimmed_loads=arch.trimmed_loads,
-        extra_stages=extra_stages,
+        extra_stages=division.extra_stages,
+        spared_slots=division.spared_slots,
     )
 
 

@@ -18,6 +18,8 @@ _MAX_PITCH = 128
 _MAX_BOX_LINES = 256
 _BUFFER_ALIGNMENT = 256  # so that a warpgroup's buffers end on the longest swizzle period
 
+Orders = tuple[Order, ...]  # of the matrices that TMA may store
+
 
 def column_run(columns: Columns, desc: GemmDesc, span: int) -> int:
     """How many columns of a segment stay side by side in memory, of those that go with `span`."""
@@ -67,9 +69,15 @@ def quantizing_step(desc: GemmDesc, output: Output) -> int:
     return step
 
 
-@lru_cache(maxsize=4096)
-def stagings(desc: GemmDesc, tile_n: int, stores_by_tma: bool) -> list[EpiStaging]:
+def stagings(desc: GemmDesc, tile_m: int, tile_n: int) -> list[EpiStaging]:
     """The stagings for a tile, the roomiest first."""
+    # Half of a strip may belong to the next tile. TMA can leave that out only of a row-major box.
+    orders: Orders = ("row", "col") if tile_m % STRIP_ROWS == 0 else ("row",)
+    return _every_staging(desc, tile_n, orders * (tile_m >= STRIP_ROWS))
+
+
+@lru_cache(maxsize=4096)
+def _every_staging(desc: GemmDesc, tile_n: int, by_tma: Orders) -> list[EpiStaging]:
     legal = legal_steps(desc)
     multiple = max(
         [legal[-1], *(quantizing_step(desc, o) for o in desc.program.outputs if o.quantized)]
@@ -85,17 +93,15 @@ def stagings(desc: GemmDesc, tile_n: int, stores_by_tma: bool) -> list[EpiStagin
     # Past a full line of 16-bit values, a wider sub-tile only costs registers.
     narrowest = min(desc.program.widths, key=lambda columns: columns.per_segment(_STEPS[0]))
     widths = [width for width in widths if narrowest.per_segment(width) <= 64] or widths[-1:]
-    return [
-        staging for widest in widths for staging in _stagings(desc, tile_n, widest, stores_by_tma)
-    ]
+    return [staging for widest in widths for staging in _stagings(desc, tile_n, widest, by_tma)]
 
 
-def _stagings(desc: GemmDesc, tile_n: int, widest: int, stores_by_tma: bool) -> list[EpiStaging]:
+def _stagings(desc: GemmDesc, tile_n: int, widest: int, by_tma: Orders) -> list[EpiStaging]:
     """Narrower sub-tiles finish a tile that the widest does not divide."""
     steps, offset = [], 0
     for width in (width for width in _STEPS if width <= widest):
         while offset + width <= tile_n:
-            steps.append(EpiTile(offset, width, *_transfers(desc, width, stores_by_tma)))
+            steps.append(EpiTile(offset, width, *_transfers(desc, width, by_tma)))
             offset += width
     sizes = _buffer_bytes(steps[0].loads), _buffer_bytes(steps[0].stores)
     return [EpiStaging(tuple(steps), buffers, *sizes) for buffers in (2, 1)]
@@ -103,7 +109,7 @@ def _stagings(desc: GemmDesc, tile_n: int, widest: int, stores_by_tma: bool) -> 
 
 @lru_cache(maxsize=1024)
 def _transfers(
-    desc: GemmDesc, step: int, stores_by_tma: bool
+    desc: GemmDesc, step: int, by_tma: Orders
 ) -> tuple[tuple[EpiTransfer, ...], tuple[EpiTransfer, ...]]:
     loads = [
         _transfer(desc, desc.storage[name], node.columns, step)
@@ -116,9 +122,11 @@ def _transfers(
         if output.is_matrix
         for mirrored in ((False, True) if desc.symmetric else (False,))
     ]
-    if desc.scatter or not stores_by_tma:
-        stores = [transfer._replace(transport="threads") for transfer in stores]
-    if not stores_by_tma:  # a strip can start on any eighth row, and TMA needs 16 bytes
+    stores = [
+        x if x.box.order in by_tma and not desc.scatter else x._replace(transport="threads")
+        for x in stores
+    ]
+    if "col" not in by_tma:  # a strip can start on any eighth row, and TMA needs 16 bytes
         loads = [x for x in loads if x.box.order == "row" or x.box.element_bytes > 1]
     # An input that TMA cannot load is read straight into registers.
     loads = [transfer for transfer in loads if transfer.transport == "tma"]

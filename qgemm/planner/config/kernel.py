@@ -228,7 +228,12 @@ class EpiTransfer(NamedTuple):
     @property
     def key(self) -> str:
         """The name of its tensor map."""
-        return f"{self.name} {self.box.order} {self.box.columns}"
+        return f"{self.name} {self.box.order} {self.box.length}x{self.box.lines}"
+
+    @property
+    def top_half(self) -> "EpiTransfer":
+        """Of a row-major one: its first eight rows."""
+        return self._replace(box=self.box._replace(lines=STRIP_ROWS // 2))
 
 
 class EpiTile(NamedTuple):
@@ -307,6 +312,7 @@ class KernelConfig:
     column_shares: int = 1  # the warps that divide the columns of a tile that is one strip tall
     trimmed_loads: tuple[OperandLoad, ...] = ()  # of A, for each lesser height that it serves
     extra_stages: int = 0  # over the output slots, in a launch that gives no CTA a second tile
+    spared_slots: int = 0  # output slots that a stage displaced, so the rest take more rounds
     profiled: bool = False  # whether it records a timeline
 
     def __hash__(self) -> int:
@@ -331,8 +337,18 @@ class KernelConfig:
         return {full.extent - load.extent: load for load in (full, *self.trimmed_loads)}
 
     @property
+    def has_half_strips(self) -> bool:
+        """Whether a tile may end halfway down a strip."""
+        return any((self.tile[0] - trim) % STRIP_ROWS for trim in self.trims)
+
+    @property
     def burst(self) -> int:
-        """Stages of B that load together: HBM is faster if a row's lines are asked for at once."""
+        """Stages of B that load together: HBM is faster if a row's lines are asked for at once.
+
+        That idles some stages, which a placed launch or a multicast B cannot spare.
+        """
+        if self.loads[1].sharers > 1:
+            return 1
         return 4 if self.stages >= 12 else 2 if self.stages >= 8 else 1
 
     @property
@@ -459,9 +475,14 @@ class KernelConfig:
         return self.tile[1] // self.column_shares
 
     @property
+    def output_slots(self) -> int:
+        """Of one tile. Each holds a warp's output buffers, or a swapped tile's transposed strip."""
+        return self.epilogue_warps - self.spared_slots
+
+    @property
     def output_bytes(self) -> int:
-        """Of one epilogue warp's output buffers, through which a swapped tile also transposes."""
-        return self.region["output slots"].nbytes // (self.pingpong_groups * self.epilogue_warps)
+        """Of one slot."""
+        return self.region["output slots"].nbytes // (self.pingpong_groups * self.output_slots)
 
     @property
     def mma_groups(self) -> int:

@@ -14,17 +14,23 @@ from qgemm.planner.config.kernel import KernelConfig
 from qgemm.planner.target import Target
 
 _KNOWN_GPU = "sm90", 132  # the architecture and the SMs of those whose order was probed
-# A shorter launch gains more by an early release. These take about 10 and 20 us.
-_LEAST_L2_BYTES, _LEAST_CLUSTERED_L2_BYTES = 1e8, 1.6e8
+_SHORT_EPILOGUE_TILE = 128 * 80  # elements that are stored before the next grid can start
 _LEAST_READERS = 2  # of an average line
 _STRIPE = 4
 
 
-def is_placed(target: Target, sms: int, cluster_size: Any, l2_bytes: Any, hbm_bytes: Any) -> Any:
+def least_placed_bytes(config: KernelConfig) -> float:
+    """From L2. A shorter launch gains more by an early release. 1e8 takes about 10 us."""
+    down, across = config.cluster
+    if down == 1 < across and config.cluster_k == 1 and releases_before_epilogue(config):
+        return 5e7  # all of its B merges, but only if it is placed
+    return 1.6e8 if config.cluster_size > 1 else 1e8
+
+
+def is_placed(target: Target, sms: int, least_bytes: Any, l2_bytes: Any, hbm_bytes: Any) -> Any:
     """For numbers or arrays of them."""
     is_known = (target.arch, target.sms) == _KNOWN_GPU and sms == target.sms
-    least = np.where(cluster_size > 1, _LEAST_CLUSTERED_L2_BYTES, _LEAST_L2_BYTES)
-    return is_known & (l2_bytes >= np.maximum(least, _LEAST_READERS * hbm_bytes))
+    return is_known & (l2_bytes >= np.maximum(least_bytes, _LEAST_READERS * hbm_bytes))
 
 
 def releases_before_epilogue(config: KernelConfig) -> bool:
@@ -32,7 +38,8 @@ def releases_before_epilogue(config: KernelConfig) -> bool:
 
     That disorders all later clusters, which costs most where B or both operands must merge.
     """
-    return config.arch == "sm90" and config.cluster_size == config.cluster[0]
+    is_short = config.desc.only_rounds and config.tile[0] * config.tile[1] <= _SHORT_EPILOGUE_TILE
+    return config.arch == "sm90" and (config.cluster_size == config.cluster[0] or is_short)
 
 
 def stripe_width(config: KernelConfig) -> int:

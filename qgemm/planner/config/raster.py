@@ -9,13 +9,16 @@ def triangular(rows: Any) -> Any:
 
 
 class Raster:
-    """On Python integers. Kernels replace the first three methods, to walk on traced ones."""
+    """On Python integers. Kernels replace the first four methods, to walk on traced ones."""
 
     def select(self, condition: Any, if_true: Any, if_false: Any) -> Any:
         return if_true if condition else if_false
 
     def smaller(self, x: Any, y: Any) -> Any:
         return min(x, y)
+
+    def quotient(self, x: Any, y: Any) -> Any:
+        return x // y
 
     def root_of_twice(self, index: Any) -> Any:
         return int(math.sqrt(2 * index))
@@ -30,10 +33,10 @@ class Raster:
         that many columns at a time, so that the tiles of a GPC share them too.
         """
         band_height = self.smaller(band_height, down)
-        band = index // (band_height * across)
+        band = self.quotient(index, band_height * across)
         first = band * band_height
         within, height = index - first * across, self.smaller(band_height, down - first)
-        column = within // height
+        column = self.quotient(within, height)
         row = first + within - column * height
         if stripe > 1:
             left, is_whole = column & -stripe, (column | (stripe - 1)) < across
@@ -48,11 +51,11 @@ class Raster:
 
     def lower_triangle(self, index: Any, side: Any, band_height: Any) -> tuple[Any, Any]:
         """Walks each band's rectangle column by column, then its corner on the diagonal by rows."""
-        band = self._triangle_row(index) // band_height
+        band = self.quotient(self._triangle_row(index), band_height)
         first = band * band_height
         within, height = index - triangular(first), self.smaller(band_height, side - first)
         in_corner = within - first * height
         corner_row = self._triangle_row(self.select(in_corner < 0, 0, in_corner))
-        column = within // height
+        column = self.quotient(within, height)
         row = first + self.select(in_corner < 0, within - column * height, corner_row)
         return row, self.select(in_corner < 0, column, first + in_corner - triangular(corner_row))

@@ -29,6 +29,7 @@ def launch_registers(roles: Iterable[Role]) -> int:
 
 
 def leading_roles(routes: Routes, registers: int, loaders: int = 1) -> list[Draft]:
+    """None of them may be warp 0, which the DSL has set up the barriers while they find a tile."""
     loaded = routes.tma
     return [
         ("loader", loaders, registers, f"loads {loaded} by TMA" if loaded else "opens each stage"),
@@ -75,8 +76,8 @@ def _roles(
     producer, dequant, consumer = registers
     return in_order(
         [
-            *leading_roles(routes, producer, loaders),
             helper_role(desc, routes, 3 - loaders, producer),
+            *leading_roles(routes, producer, loaders),
             *dequant_role(routes, dequant),
             ("consumer", 4 * warpgroups, consumer, duty),
         ]

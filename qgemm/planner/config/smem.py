@@ -1,13 +1,23 @@
 """Divides an SM's shared memory between the stages and the epilogue."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 from qgemm.errors import PlanError
-from qgemm.planner.config.kernel import EpiStaging, Region, TileConfig
+from qgemm.planner.config.kernel import (
+    BARRIER_BYTES,
+    SWIZZLE_PERIOD,
+    EpiStaging,
+    Region,
+    TileConfig,
+)
 from qgemm.planner.target import Target
+from qgemm.values import round_up
 
 _MIN_STAGES, ENOUGH_STAGES, MAX_STAGES = 2, 4, 16
+_STAGES_WORTH_SLOTS, _FEWEST_SLOTS = 5, 2
+_STAGE_BARRIER_BYTES = 2 * BARRIER_BYTES
 _FAIR_PITCH = 64  # bytes; a stored line is one L2 request, however short
 
 
@@ -34,7 +44,65 @@ def _without_loads(staging: EpiStaging) -> EpiStaging:
     return staging._replace(epi_tiles=epi_tiles, load_buffer_bytes=0)
 
 
-def divide_smem(
+class Division(NamedTuple):
+    stages: int
+    staging: EpiStaging
+    sizes: dict[str, int]  # of the regions of both
+    extra_stages: int  # from here on, as in a `KernelConfig`
+    spared_slots: int
+
+
+class Budget(NamedTuple):
+    """What is left for the stages and the epilogue, and what each takes."""
+
+    free_bytes: int
+    stage: Mapping[str, int]  # its bytes in each region, but for the barriers
+    warps: int  # that have an epilogue
+    transposing_bytes: int  # that each needs of its output slot, before the epilogue
+    may_cover_slots: bool  # with extra stages, in a single wave
+    may_spare_slots: bool
+
+    def divide(
+        self, options: list[EpiStaging], tiling: TileConfig, target: Target, useful: int
+    ) -> Division:
+        sparable = self.may_spare_slots * (self.warps - _FEWEST_SLOTS)
+        if sparable:
+            useful = max(self._stages_beside(options[0]), _STAGES_WORTH_SLOTS)
+        most = partial(self._stages_beside, spared=sparable)
+        stages, staging = _choose(options, most, tiling, target, useful)
+        spared = next(x for x in range(sparable + 1) if self._stages_beside(staging, x) >= stages)
+        sizes = self._epilogue_sizes(staging, spared)
+        sizes = {name: stages * size for name, size in self.stage.items()} | sizes
+        extra = 0
+        if self.may_cover_slots and ENOUGH_STAGES >= stages >= self._stages_beside(staging):
+            others = sum(sizes.values()) - sizes["output slots"] + stages * _STAGE_BARRIER_BYTES
+            extra = (self.free_bytes - others) // self._stage_bytes
+        uncovered = max(extra * sum(self.stage.values()) - sizes["output slots"], 0)
+        sizes["extra stages"] = uncovered
+        sizes = {"stage barriers": (stages + extra) * _STAGE_BARRIER_BYTES} | sizes
+        return Division(stages, staging, sizes, extra, spared)
+
+    @property
+    def _stage_bytes(self) -> int:
+        return sum(self.stage.values()) + _STAGE_BARRIER_BYTES
+
+    def _epilogue_sizes(self, staging: EpiStaging, spared: int) -> dict[str, int]:
+        loaded = staging.buffers * staging.load_buffer_bytes
+        stored = staging.buffers * staging.store_buffer_bytes
+        if self.transposing_bytes:
+            stored = round_up(max(stored, self.transposing_bytes), SWIZZLE_PERIOD)
+        return {
+            "output slots": (self.warps - spared) * stored,
+            "input slots": self.warps * loaded,
+            "input barriers": self.warps * staging.buffers * BARRIER_BYTES * bool(loaded),
+        }
+
+    def _stages_beside(self, staging: EpiStaging, spared: int = 0) -> int:
+        taken = sum(self._epilogue_sizes(staging, spared).values())
+        return (self.free_bytes - taken) // self._stage_bytes
+
+
+def _choose(
     options: list[EpiStaging],
     stages_beside: Callable[[EpiStaging], int],
     tiling: TileConfig,

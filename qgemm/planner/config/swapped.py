@@ -73,7 +73,7 @@ def column_shares(desc: GemmDesc, tiling: TileConfig, warps: int) -> int:
     for shares in (8, 4, 2):
         if shares <= warps and n // shares >= least:
             with suppress(PlanError):
-                if stagings(desc, n // shares, stores_by_tma=m == STRIP_ROWS):
+                if stagings(desc, m, n // shares):
                     return shares
     return 1
 

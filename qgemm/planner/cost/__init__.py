@@ -101,7 +101,7 @@ def forecast(
     modelled_us = us
     if is_corrected(desc, work, target, sms):
         us, near = us.copy(), us < NEAR * us.min(axis=0)
-        placed = is_placed(target, sms, grid.cluster, l2_bytes, hbm_bytes)
+        placed = is_placed(target, sms, t.least_placed_bytes, l2_bytes, hbm_bytes)
         us[near] *= network().factor(inputs(features, grid, work, us, parts, limits, placed, near))
     return Forecast(
         us, modelled_us, grid.tiles, grid.clusters, grid.band, parts, l2_bytes, hbm_bytes, limits

@@ -1,19 +1,12 @@
-"""Turns the sums of a swapped tile into strips, so that every epilogue runs on them unchanged.
+"""Turns the sums of a swapped tile into strips, so that every epilogue runs on them unchanged."""
 
-Sums that only need rounding skip that, and go straight to the output buffers.
-"""
-
-from collections.abc import Sequence
 from typing import Any
 
 from cutlass import Int32, cute
 
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context, MmaGroup
-from qgemm.backends.common.dsl import codec, ptx
-from qgemm.backends.common.dsl.flow import when
-from qgemm.backends.common.epilogue.stores import send
-from qgemm.backends.common.epilogue.subtile import SubTile, element_offset
+from qgemm.backends.common.dsl import ptx
 from qgemm.planner.config.kernel import STRIP_ROWS, WARPGROUP_ROWS
 from qgemm.planner.config.split_k import SUM_BYTES
 
@@ -77,44 +70,6 @@ def _shares(context: Context, group: MmaGroup, sums: Accumulator, first_column: 
                 share.registers[i, 0, 0] = Int32(word.ir_value()).bitcast(sums.dtype)
         group.sync()  # before the next round, or an epilogue, overwrites them
     return share
-
-
-def store_transposed(
-    context: Context,
-    group: MmaGroup,
-    sums: Accumulator,
-    first_column: Any,
-    subs: Sequence[SubTile],
-    sends: Any,
-) -> None:
-    """Each round fills every warp's buffers with one strip, by `stmatrix.trans`, and sends them."""
-    config, lane = context.config, ptx.lane_index()
-    (transfer,), each = subs[0].epi_tile.stores, config.output_bytes
-    box, dtype = transfer.box, context.desc.storage[transfer.name].dtype
-    buffers = context.output_slots(group.number)
-    column, line = first_column + (lane & 8), (lane & 7) + (lane >> 4 << 3)
-    giving = buffers + column // box.columns * box.nbytes
-    giving += element_offset(box, line, column % box.columns)
-    for strip in range(config.strips):
-        rows = range(strip * group.warps * STRIP_ROWS, config.tile[0], STRIP_ROWS)[: group.warps]
-        rounded = {
-            taker * each + part * WARPGROUP_ROWS // box.columns * box.nbytes: codec.pack(
-                sums.get(part, row, min(STRIP_ROWS, config.tile[0] - row)), dtype
-            )
-            for taker, row in enumerate(rows)
-            for part in range(sums.strips)
-        }
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
-        group.sync()  # the last round has left the buffers
-        for offset, words in rounded.items():
-            ptx.store_matrices(giving + offset, words, transposed=True)
-        cute.arch.fence_proxy("async.shared", space="cta")
-        group.sync()
-        for number, sub in enumerate(sub for sub in subs if sub.strip == strip):
-            buffer = buffers + group.warp * each + number * box.nbytes
-            with when(sends & sub.is_needed()):
-                send(context, sub, transfer, buffer, None)
-        cute.arch.cp_async_bulk_commit_group()
 
 
 def _offset(row: Any, column: Any, pitch: int) -> Any:

@@ -10,7 +10,8 @@ from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.consumer.cluster_split import ClusterFixup
 from qgemm.backends.common.consumer.partial_sums import has_portion
 from qgemm.backends.common.consumer.split_k import ALL_PORTIONS, begin_part, reduce_parts
-from qgemm.backends.common.consumer.transpose import store_transposed, transposed
+from qgemm.backends.common.consumer.transpose import transposed
+from qgemm.backends.common.consumer.transposed_store import TransposedStore
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl.flow import Cell, either, when
 from qgemm.backends.common.epilogue.driver import WarpEpilogue
@@ -117,7 +118,7 @@ class _Consumer:
             with when(context.arguments.sizes.is_one_wave):
                 cute.arch.griddepcontrol_launch_dependents()
         with when(whole != 0):
-            self._finish(work, sums, self._config.portions == 1 or has_portion(whole, group.warp))
+            self._finish(work, sums, whole)
 
     def _share_of(self, work: WorkTile) -> tuple[WorkTile, Any]:
         """The tile as this warp's epilogue sees it, and whether that lies within the result."""
@@ -126,13 +127,13 @@ class _Consumer:
         column = work.column + self._group.warp * self._config.epilogue_width
         return work._replace(column=column), column < self._context.arguments.sizes.n
 
-    def _finish(self, work: WorkTile, sums: Accumulator, has_whole_k: Any) -> None:
+    def _finish(self, work: WorkTile, sums: Accumulator, portions: Any) -> None:
         """A warp whose own rows lack some of K still helps to transpose those of the others."""
         context, mainloop, strips = self._context, self._mainloop, sums
         if self._config.stores_transposed:
             with self._span(EPILOGUE):
                 subs, column = self._epilogue.sub_tiles(work), mainloop.first_column
-                return store_transposed(context, self._group, sums, column, subs, has_whole_k)
+                return TransposedStore(context, self._group, column, subs).run(sums, portions)
         if self._config.swap_ab:
             with self._span(TRANSPOSE):
                 strips = transposed(context, self._group, sums, mainloop.first_column)
@@ -143,6 +144,7 @@ class _Consumer:
                 row = work.row + mainloop.strips[0]
                 with when(self._has_strip & exists & (row < work.rows(context.arguments))):
                     self._cluster.reduce(strips)
+        has_whole_k = self._config.portions == 1 or has_portion(portions, self._group.warp)
         with when(self._finishes & exists & has_whole_k), self._span(EPILOGUE):
             if self._config.splits:  # only now is it known which part will need the inputs
                 with when(work.parts > 1):

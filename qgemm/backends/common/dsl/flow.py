@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32, Uint32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import scf
 from cutlass.cutlass_dsl import LoopUnroll, for_generate, select_, while_generate, yield_out
@@ -82,6 +82,17 @@ def select(condition: Any, x: Any, y: Any) -> Any:
     traced = [type(value) for value in (x, y) if not isinstance(value, int | float)]
     kind = max(traced, key=lambda candidate: candidate.width, default=Int32)
     return kind(select_(Boolean(condition.ir_value()), kind(x).ir_value(), kind(y).ir_value()))
+
+
+def quotient(x: Any, y: Any) -> Any:
+    """`x // y`, where neither is negative. A traced floor with signs takes twice as long."""
+    if isinstance(x, int) and isinstance(y, int):
+        return x // y
+    return Int32(Uint32(x) // Uint32(y))
+
+
+def quotient_up(x: Any, y: Any) -> Any:
+    return quotient(x + y - 1, y)
 
 
 def smaller(x: Any, y: Any) -> Any:

@@ -29,23 +29,26 @@ def send(
     context: Context, sub: SubTile, transfer: EpiTransfer, buffer: Any, destinations: Any
 ) -> None:
     by_threads = partial(_send_by_threads, sub, transfer, buffer, destinations)
-    by_tma = partial(_send_by_tma, context, sub, transfer, buffer)
+    by_tma = partial(_send_by_tma, context, sub, transfer, buffer, transfer)
     if transfer.transport == "threads":
         by_threads()
     elif transfer.transport != "tma":
         raise KeyError(transfer.transport)
     elif context.desc.symmetric:  # on the diagonal, threads pick out the lower elements
         either(sub.position + sub.epi_tile.width <= sub.row, by_tma, by_threads)
-    elif any(trim % STRIP_ROWS for trim in context.config.trims):  # half may be the next tile's
-        either(sub.rows_left() >= STRIP_ROWS, by_tma, by_threads)
+    elif context.config.has_half_strips:  # the other half may be the next tile's
+        only_top = partial(_send_by_tma, context, sub, transfer, buffer, transfer.top_half)
+        either(sub.rows_left() > STRIP_ROWS // 2, by_tma, only_top)
     else:
         by_tma()
 
 
-def _send_by_tma(context: Context, sub: SubTile, transfer: EpiTransfer, buffer: Any) -> None:
+def _send_by_tma(
+    context: Context, sub: SubTile, transfer: EpiTransfer, buffer: Any, sent: EpiTransfer
+) -> None:
     for offset, column in sub.boxes(transfer):
         at = (column, sub.row) if transfer.mirrored else (sub.row, column)
-        context.maps[transfer.key].store(sub.work, *at, buffer + offset)
+        context.maps[sent.key].store(sub.work, *at, buffer + offset)
 
 
 def _send_by_threads(sub: SubTile, transfer: EpiTransfer, buffer: Any, destinations: Any) -> None:

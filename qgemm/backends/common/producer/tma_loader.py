@@ -18,17 +18,18 @@ from qgemm.backends.common.dsl.flow import (
     either,
     larger,
     loop,
+    quotient_up,
     select,
     smaller,
     switch,
     when,
 )
+from qgemm.backends.common.pipelines import Message
 from qgemm.backends.common.producer.microscales import MicroscaleTiles
 from qgemm.backends.common.smem import cluster_coordinates, multicast_mask, uniform
 from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.kernel import OperandLoad
 from qgemm.planner.config.timeline import LOAD
-from qgemm.values import ceil_div
 
 _SWIZZLE_LINES = 8  # a box starts on a multiple of these
 # L2's cache policies, as CUTLASS encodes them.
@@ -110,7 +111,7 @@ class _OperandTile:
         own = self._context.first_line(load)
         firsts = range(0, load.extent, load.extent // load.segments)
         self._starts = [self._start(own + first) for first in firsts]
-        self.nbytes = select(self.is_whole, self.nbytes, ceil_div(needed, edge) * box_bytes)
+        self.nbytes = select(self.is_whole, self.nbytes, quotient_up(needed, edge) * box_bytes)
 
     def _at(self, start: Any, k_tile: Any, deeper: Any) -> tuple[Any, Any]:
         k = self._first_k + k_tile * self._load.depth + deeper
@@ -157,8 +158,8 @@ class _Loader:
         self._scales = [x for x in config.microscale_loads if x.by == "tma" and x.name in names]
         self._state, self._is_first_tile = self._stages.state(producer=True), Cell(Int32(1))
 
-    def run(self) -> None:
-        for work in self._context.work_tiles.tiles():
+    def run(self, first_tile: Message | None) -> None:
+        for work in self._context.work_tiles.tiles(first_tile):
             tiles = [_OperandTile(self._context, load, work) for load in self._loads]
             nbytes = sum(x.nbytes for x in tiles) + sum(x.stage_bytes for x in self._scales)
             scales = [MicroscaleTiles(self._context, x, work).load for x in self._scales]
@@ -203,6 +204,7 @@ class _Loader:
     ) -> None:
         context, stages, state = self._context, self._stages, self._state
         burst = context.config.burst if any(load.name == "b" for load in self._loads) else 1
+        burst_start = select(context.arguments.sizes.placed != 0, -1, 0)
         decodes = context.config.dequantizes_in_registers and context.desc.arithmetic.b.program
         blocks = BlockPrefetcher(context, work) if decodes and "b" in self._names else None
         with when(self._is_first_tile.value != 0):  # here, the wait also hides fetching the loop
@@ -211,7 +213,7 @@ class _Loader:
         with context.timeline.span(LOAD):
             for k_tile in loop(*work.k_range(context.arguments)):
                 if burst > 1:
-                    with when(k_tile & (burst - 1) == 0):
+                    with when(k_tile & (burst - 1) == burst_start):
                         stages.wait_until_free(state.ahead(burst - 1))
                 stages.wait_until_free(state)
                 stages.expect(state, nbytes)
@@ -223,8 +225,8 @@ class _Loader:
                 state.advance()
 
 
-def load_by_tma(context: Context) -> None:
+def load_by_tma(context: Context, first_tile: Message | None) -> None:
     if context.config.role["loader"].warps == 1:
-        return _Loader(context, "ab").run()
-    of_a, of_b = (lambda name=name: _Loader(context, name).run() for name in "ab")
+        return _Loader(context, "ab").run(first_tile)
+    of_a, of_b = (lambda name=name: _Loader(context, name).run(first_tile) for name in "ab")
     return either(context.warp_within("loader") == 0, of_b, of_a)

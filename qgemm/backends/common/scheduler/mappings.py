@@ -5,20 +5,27 @@ from typing import Any
 from cutlass import Int32
 
 from qgemm.backends.common.arguments import Arguments
-from qgemm.backends.common.dsl.flow import Cell, clamp, larger, select, smaller
+from qgemm.backends.common.dsl.flow import (
+    Cell,
+    clamp,
+    larger,
+    quotient,
+    quotient_up,
+    select,
+    smaller,
+)
 from qgemm.backends.common.ragged import GroupWindow, group_span, visited_group
 from qgemm.backends.common.scheduler.raster import lower_triangle, serpentine, triangular
 from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.placement import stripe_width
-from qgemm.values import ceil_div
 
 
 class TileMapping:
     def __init__(self, arguments: Arguments) -> None:
         self.arguments, self.sizes = arguments, arguments.sizes
         self.span = arguments.tile_rows * arguments.config.cluster[0], arguments.config.span_n
-        self.down = ceil_div(self.sizes.m, self.span[0])
-        self.across = ceil_div(self.sizes.n, self.span[1])
+        self.down = quotient_up(self.sizes.m, self.span[0])
+        self.across = quotient_up(self.sizes.n, self.span[1])
 
     def locate(self, work_id: Any) -> WorkTile:
         raise NotImplementedError
@@ -45,7 +52,7 @@ class DenseTiles(TileMapping):
 
     def locate(self, work_id: Any) -> WorkTile:
         valid, tiles = work_id < self.sizes.tile_limit, self.tiles_per_batch()
-        turn = work_id // tiles
+        turn = quotient(work_id, tiles)
         batch = visited_group(self.arguments, turn, valid)
         span = group_span(self.arguments, batch, valid) if self.arguments.desc.varlen else ()
         return WorkTile(select(valid, batch, -1), *self.place(work_id - turn * tiles), *span)
@@ -58,7 +65,7 @@ class TriangularTiles(DenseTiles):
         super().__init__(arguments)
         self.side = max(self.span)
         self.parts = self.side // min(self.span)
-        self.squares = ceil_div(self.sizes.m, self.side)
+        self.squares = quotient_up(self.sizes.m, self.side)
 
     def tiles_per_batch(self) -> Any:
         return triangular(self.squares) * self.parts
@@ -75,11 +82,11 @@ class RaggedRowTiles(TileMapping):
 
     def __init__(self, arguments: Arguments) -> None:
         super().__init__(arguments)
-        self.groups = GroupWindow(arguments, lambda length, _: ceil_div(length, self.span[0]))
+        self.groups = GroupWindow(arguments, lambda length, _: quotient_up(length, self.span[0]))
 
     def locate(self, work_id: Any) -> WorkTile:
         # Overlapping groups could list far more tiles than valid ones; the limit bounds the time.
-        found = self.groups.find(work_id // self.across, work_id < self.sizes.tile_limit)
+        found = self.groups.find(quotient(work_id, self.across), work_id < self.sizes.tile_limit)
         index = select(found.group >= 0, work_id - found.before * self.across, 0)
         return WorkTile(found.group, *self.corner(index, found.items), found.start, found.length)
 
@@ -90,7 +97,7 @@ def _units(work: WorkTile, k_tiles: Any, pitch: Any, low: Any, high: Any) -> Wor
     A share then starts at the front of K and ends at the back, as whole tiles do, so that at any
     moment the clusters read much the same range of K, and share it in L2.
     """
-    each = k_tiles // pitch
+    each = quotient(k_tiles, pitch)
     end, first = (
         k_tiles - unit * each - smaller(unit, k_tiles - each * pitch) for unit in (low, high)
     )
@@ -110,16 +117,16 @@ class SplitKTiles(TileMapping):
         by_parts, number = self._goes_by_parts(number), larger(number, 0)
         position = number * share + self.done.value
         divisor = select(by_parts, sizes.tile_limit - sizes.whole_tiles, pitch)
-        quotient = position // divisor
-        remainder = position - quotient * divisor
-        tile, low = select(by_parts, remainder, quotient), select(by_parts, quotient, remainder)
+        laps = quotient(position, divisor)
+        remainder = position - laps * divisor
+        tile, low = select(by_parts, remainder, laps), select(by_parts, laps, remainder)
         number = select(by_parts, tile * pitch + low, number)
         end = (number + 1) * share
         high = smaller(end - tile * pitch, pitch)
         self.done.value = select(tile * pitch + high < end, self.done.value + high - low, 0)
 
         work = self.tiles.locate(smaller(work_id, sizes.whole_tiles) + tile)
-        first, last = tile * pitch // share, (tile * pitch + pitch - 1) // share
+        first, last = (quotient(tile * pitch + unit, share) for unit in (0, pitch - 1))
         slot = first + select(sizes.streams, tile, 0)
         work = work._replace(slot=slot, part=number - first, parts=last - first + 1)
         return _units(work, work.all_k_tiles(self.arguments), pitch, low, high)
@@ -143,13 +150,13 @@ class RaggedKTiles(TileMapping):
         self.tiles, self.groups = tiles, GroupWindow(tiles.arguments, self._parts_in_lap, laps=2)
 
     def _parts_in_lap(self, length: Any, lap: Any) -> Any:
-        k_tiles = ceil_div(length, self.arguments.config.tile[2])
-        parts = clamp(k_tiles // self.sizes.share, 1, self.sizes.pitch)
+        k_tiles = quotient_up(length, self.arguments.config.tile[2])
+        parts = clamp(quotient(k_tiles, self.sizes.share), 1, self.sizes.pitch)
         return select((parts > 1) == (lap == 0), parts, 0)
 
     def locate(self, work_id: Any) -> WorkTile:
         sizes, tiles = self.sizes, self.tiles.tiles_per_batch()
-        layer = work_id // tiles
+        layer = quotient(work_id, tiles)
         found = self.groups.find(layer, work_id < sizes.whole_tiles + sizes.shares)
         tile, part, parts = work_id - layer * tiles, layer - found.before, found.items
         # Only overlapping groups can outgrow the workspace. Dropping them whole keeps counts right.

@@ -7,7 +7,7 @@ those TPCs, then go round all eight GPCs until the small one is full, and then r
 
 from typing import Any
 
-from qgemm.backends.common.dsl.flow import clamp, select, smaller
+from qgemm.backends.common.dsl.flow import clamp, quotient, select, smaller
 
 _GPCS, _SMALL_GPC_SMS, _GPC_SMS, _SPARE_TPCS = 8, 8, 16, 4
 
@@ -26,7 +26,7 @@ def number_by_gpc(cluster: Any, clusters: Any, size: int) -> Any:
 
     early, late = cluster - spare, cluster - spare - among_eight
     is_early = early < among_eight
-    turn = select(is_early, early // _GPCS, late // (_GPCS - 1))
+    turn = select(is_early, quotient(early, _GPCS), quotient(late, _GPCS - 1))
     place = select(is_early, early - turn * _GPCS, late - turn * (_GPCS - 1))
     in_a_run = turn + _dealt(among_eight, _GPCS, select(is_early, place, place + 1))
     in_a_run += _dealt(among_seven, _GPCS - 1, place)
@@ -36,5 +36,5 @@ def number_by_gpc(cluster: Any, clusters: Any, size: int) -> Any:
 
 def _dealt(count: Any, places: int, first: Any) -> Any:
     """How many the `first` places get, when `count` are dealt out to all in turn."""
-    each = count // places
+    each = quotient(count, places)
     return first * each + smaller(first, count - each * places)

@@ -17,6 +17,9 @@ class _TracedRaster(Raster):
     def smaller(self, x: Any, y: Any) -> Any:
         return flow.smaller(x, y)
 
+    def quotient(self, x: Any, y: Any) -> Any:
+        return flow.quotient(x, y)
+
     def root_of_twice(self, index: Any) -> Any:
         if isinstance(index, int):
             return super().root_of_twice(index)

@@ -6,12 +6,13 @@ from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
-from qgemm.backends.common.dsl.flow import Cell, repeat_while, when
+from qgemm.backends.common.dsl.flow import Cell, quotient, repeat_while, when
+from qgemm.backends.common.pipelines import Message
 from qgemm.backends.common.scheduler.mappings import mapping_for
 from qgemm.backends.common.scheduler.placement import number_by_gpc
 from qgemm.backends.common.smem import uniform
 from qgemm.backends.common.work import WorkTile
-from qgemm.planner.config.kernel import work_fields
+from qgemm.planner.config.kernel import CLAIMING_SCHEDULERS
 from qgemm.planner.config.signature import COUNTERS
 
 
@@ -22,7 +23,7 @@ class StaticIds:
         self.clusters, self.size = context.arguments.sizes.clusters, context.config.cluster_size
 
     def first(self) -> Any:
-        return Int32(cute.arch.block_idx()[0]) // self.size
+        return quotient(cute.arch.block_idx()[0], self.size)
 
     def after(self, work_id: Any) -> Any:
         return work_id + self.clusters
@@ -61,9 +62,7 @@ class TileScheduler:
     def __init__(self, context: Context) -> None:
         self._context, arguments = context, context.arguments
         self._mapping, self._id = mapping_for(arguments), Cell(StaticIds(context).first())
-        self._tile = {
-            name: Cell(Int32(0)) for name in work_fields(context.desc, context.config.splits)
-        }
+        self._tile = context.work_tiles.blank_message()
         self._reads_memory = bool(context.desc.varlen) or "batch_order" in arguments.tensors
 
     def _locate(self) -> None:
@@ -71,10 +70,16 @@ class TileScheduler:
         for name, cell in self._tile.items():
             cell.value = getattr(work, name)
 
+    @property
+    def first_tile(self) -> Message | None:
+        """For the loaders, if they need not wait for its post."""
+        claims = self._context.config.scheduler in CLAIMING_SCHEDULERS
+        return None if self._reads_memory or claims else self._tile
+
     def locate_first_tile(self) -> None:
         """While the barriers are set up. A CTA that starts late delays the whole grid."""
-        config, sizes = self._context.config, self._context.arguments.sizes
-        with when(self._context.warp_within("scheduler") == 0):
+        context, config, sizes = self._context, self._context.config, self._context.arguments.sizes
+        with when(context.has_role("loader") | context.has_role("scheduler")):
             if config.arch == "sm90" and config.cluster_size > 1:
                 with when(sizes.placed != 0):
                     size = config.cluster_size
