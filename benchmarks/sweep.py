@@ -30,7 +30,7 @@ from qgemm.bench.families import FAMILIES, select_cases
 from qgemm.bench.timing import input_sets, relative_error
 from qgemm.planner.plan import candidates
 from qgemm.runtime.cache import binary_for
-from qgemm.tuning.timing import capture, replay_us
+from qgemm.tuning.timing import capture, levelled_medians, replay_us
 
 GRAPH_US, NEAR = 700, 1.3
 BATCH, HEATING_SECONDS = 16, 0.2
@@ -76,15 +76,13 @@ def captured(case: BenchCase, plans: list[qgemm.Plan]) -> Captured:
 
 
 def call_us(item: Captured, rounds: int, rests: bool) -> list[float]:
-    """Each graph's time against the others of its round, since the clock drifts between rounds."""
     times = np.empty((rounds + 1, len(item.graphs)))
     for row in times:
         for i in random.sample(range(len(row)), len(row)):
             row[i] = replay_us(item.graphs[i])
             if rests:
                 time.sleep(row[i] / 1e6)
-    levels = times[1:].mean(1, keepdims=True)
-    return list(np.median(times[1:] / levels, 0) * np.median(levels) / len(item.calls))
+    return [us / len(item.calls) for us in levelled_medians(times[1:])]
 
 
 def timed(batch: list[Captured], rounds: int) -> Iterator[dict[str, Any]]:

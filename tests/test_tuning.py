@@ -17,6 +17,7 @@ from qgemm.planner.pins import Pins
 from qgemm.runtime import tuned
 from qgemm.tuning import autotuner as tuning
 from qgemm.tuning.replicas import replicate
+from qgemm.tuning.timing import take_turns
 
 SQUARE = {"a": meta(512, 512), "b": meta(512, 512)}
 ODD_PINS = Pins(tile=(64, 48), stages=2)
@@ -170,3 +171,11 @@ def test_replicas_keep_strides_alignment_and_overlaps_and_copy_no_more():
     assert copies["a"].untyped_storage().nbytes() < 400
     copies["out"][0].fill_(-1)
     assert copies["c"][-1] == -1 and memory[69] == 69
+
+
+def test_contenders_are_compared_within_a_round_while_the_clock_drifts():
+    clocks = [1, 1.0, 1.0, 1.0, 1.0, 1.0, 1.2, 1.2, 1.2, 1.2]
+    ours, theirs = [100 * x for x in clocks], [110 * x for x in clocks]
+    ours[5] = 120  # the clock fell between its turn and the other's
+    times = take_turns({"ours": iter(ours).__next__, "theirs": iter(theirs).__next__})
+    assert times["theirs"] / times["ours"] == pytest.approx(1.1)

@@ -1,11 +1,12 @@
 """Times contenders side by side, as CUDA graphs replayed in a rotating order."""
 
-import statistics
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 Contender = Callable[[Any], object]
 MAX_CALLS = 48
@@ -44,7 +45,7 @@ def replay_us(graph: torch.cuda.CUDAGraph) -> float:
 
 
 def take_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    """What each timer returns: the median of nine rounds, after one to warm up."""
+    """What each timer returns: its median over nine rounds, after one to warm up."""
     times: dict[str, list[float]] = {name: [] for name in timers}
     order = list(timers)
     for turn in range(_ROUNDS + 1):
@@ -52,7 +53,13 @@ def take_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
         order.append(order.pop(0))
         for name in order[:: -1 if turn % 2 and len(order) > 2 else 1]:
             times[name].append(timers[name]())
-    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+    return dict(zip(times, levelled_medians(np.array(list(times.values())).T[1:]), strict=True))
+
+
+def levelled_medians(times: NDArray[np.float64]) -> list[float]:
+    """Of each column, against the rest of its row: a GPU's clock drifts between rounds."""
+    levels = times.mean(1, keepdims=True)
+    return list(map(float, np.median(times / levels, 0) * np.median(levels)))
 
 
 def race(contenders: Mapping[str, Contender], calls: list[Any]) -> dict[str, float]:
