@@ -18,6 +18,7 @@ from qgemm.planner.config.kernel import (
     STRIP_ROWS,
     WARP,
     Arrivals,
+    EpiStaging,
     KernelConfig,
     Layout,
     OperandLoad,
@@ -41,7 +42,9 @@ TRIMMED_ROWS = 32  # a kernel with trims has a multiple of these, and serves dow
 FEWEST_STAGES = 3  # two hide too little latency
 _OWN_SUM_BYTES = 16 << 10  # a cluster's sums up to this size get room beside the stages
 _MAX_CLUSTER = 8
+_FEWEST_ROLLED = 3  # sub-tiles of a warp
 _STATE_REGISTERS = 20  # the kernel's own, which the epilogue cannot borrow
+_OVERESTIMATE = 4  # registers, that ptxas can be relied on to save
 _SPLIT_REGISTERS = 40  # to add partial sums as they load
 _SPLIT_MIRROR_REGISTERS = 72  # the addresses that ptxas then hoists, for both triangles
 
@@ -177,6 +180,8 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
             raise PlanError("quantising down columns needs cluster_k=1")
         if sum_bytes > max(stages * sum(x.stage_bytes for x in loads.operands), _OWN_SUM_BYTES):
             raise PlanError(f"the sums of {tiling.cluster_k} parts do not fit in the stages")
+    registers = _registers_needed(desc, tiling, arch, totals)
+    free_registers = arch.roles[-1].registers - registers
     return KernelConfig(
         arch=target.arch,
         chip=target.chip,
@@ -186,7 +191,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         roles=arch.roles,
         mma_group_warps=arch.mma_group_warps,
         launch_registers=launch_registers(arch.roles),
-        registers_needed=_registers_needed(desc, tiling, arch, totals),
+        registers_needed=registers,
         mma_columns=arch.mma_columns,
         smem_reads=arch.smem_reads,
         loads=loads.operands,
@@ -200,6 +205,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         trimmed_loads=arch.trimmed_loads,
         extra_stages=division.extra_stages,
         spared_slots=division.spared_slots,
+        rolls_epilogue=_rolls_epilogue(desc, division.staging, totals, free_registers),
     )
 
 
@@ -236,6 +242,16 @@ def _registers_needed(desc: GemmDesc, tiling: TileConfig, arch: ArchConfig, tota
     return _STATE_REGISTERS + max(
         in_mainloop, in_epilogue, totals + _SPLIT_REGISTERS * tiling.splits
     )
+
+
+def _rolls_epilogue(desc: GemmDesc, staging: EpiStaging, totals: int, free_registers: int) -> bool:
+    """That costs a move for each sum, which only a long epilogue hides."""
+    program, first, last = desc.program, staging.epi_tiles[0], staging.epi_tiles[-1]
+    sweeps_once = not (program.kept or any(output.quantized for output in program.outputs))
+    moved = first.width // 2
+    suits = first.width == last.width and totals >= _FEWEST_ROLLED * moved
+    fits = moved <= free_registers + _OVERESTIMATE
+    return sweeps_once and suits and fits and not footprint(program).is_light
 
 
 def _maxima_bytes(desc: GemmDesc, group_rows: int, group_warps: int) -> int:

@@ -15,7 +15,7 @@ _COSTS |= dict.fromkeys(("accumulator", "constant", "group_index", *RESHAPES, *K
 _COSTS |= {"scalar": (0, 1), "per_row": (0, 3), "per_column": (3, 2), "tile": (2, 2)}
 _COSTS |= {"table": (10, 8), "row_index": (0, 2), "column_index": (1, 0), "cast": (2, 0)}
 _COSTS["blocks"] = _COSTS["table"]
-_STORE_CYCLES = 2
+_STORE_CYCLES, _LIGHT_CYCLES = 2, 12
 _QUANTIZING_CYCLES, _QUANTIZING_REGISTERS = 8, 8  # for each of its two results
 
 SECOND_PRODUCT_COLUMNS = 64  # of b2, whose fragments a thread loads together
@@ -26,6 +26,11 @@ class Footprint(NamedTuple):
     registers: int  # beyond the accumulator and the kernel's own state
     cycles: float  # for each accumulator element of a thread
     operations: float  # that are traced and compiled for each
+
+    @property
+    def is_light(self) -> bool:
+        """No longer than a gate."""
+        return self.cycles <= _LIGHT_CYCLES
 
 
 @lru_cache(maxsize=256)

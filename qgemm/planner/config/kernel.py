@@ -313,6 +313,7 @@ class KernelConfig:
     trimmed_loads: tuple[OperandLoad, ...] = ()  # of A, for each lesser height that it serves
     extra_stages: int = 0  # over the output slots, in a launch that gives no CTA a second tile
     spared_slots: int = 0  # output slots that a stage displaced, so the rest take more rounds
+    rolls_epilogue: bool = False  # into one loop over a warp's sub-tiles
     profiled: bool = False  # whether it records a timeline
 
     def __hash__(self) -> int:

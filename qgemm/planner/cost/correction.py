@@ -27,7 +27,6 @@ from qgemm.values import ceil_div
 ACTIVATION_STEPS, WEIGHT_STEPS = 64, 128  # in one unit
 _OUTPUT_STEPS = ACTIVATION_STEPS * WEIGHT_STEPS
 _BLOCK = 64  # rows of one product: for more, a BLAS wakes threads, which stall beside the compilers
-_LIGHT_CYCLES = 12  # for each element of an epilogue, such as a gate; no longer one was timed
 NEAR = 1.35  # times the fastest by the model: a slower config is not worth correcting
 _FACTORS = 0.8, 1.5  # the least and the greatest
 
@@ -40,7 +39,7 @@ def is_corrected(desc: GemmDesc, work: Workload, target: Target, sms: int) -> bo
     is_plain = (in_16_bits or in_blocks) and not any(map(arithmetic.dequantizes, "ab"))
     is_dense = work.batches == 1 and not (desc.varlen or desc.gather)
     is_linear = (desc.storage["a"].order, desc.storage["b"].order) == ("row", "col")
-    is_light = footprint(desc.program).cycles <= _LIGHT_CYCLES and len(desc.program.outputs) == 1
+    is_light = footprint(desc.program).is_light and len(desc.program.outputs) == 1
     is_sxm = target.arch == FITTED.arch and sms == target.sms == FITTED.sms
     has_work = all(np.all(x) for x in (work.m, work.n, work.k))
     return is_plain and is_dense and is_linear and is_light and is_sxm and has_work

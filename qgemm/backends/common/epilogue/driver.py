@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from cutlass import cute
@@ -9,13 +10,14 @@ from cutlass import cute
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
-from qgemm.backends.common.dsl.flow import when
+from qgemm.backends.common.dsl.flow import loop, when
 from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
 from qgemm.backends.common.epilogue.inputs import TileInputs, prefetch_column_vectors
 from qgemm.backends.common.epilogue.kept import KeptReductions
 from qgemm.backends.common.epilogue.packing import write_output
 from qgemm.backends.common.epilogue.quantized import quantized_pairs
 from qgemm.backends.common.epilogue.reductions import StripReduction
+from qgemm.backends.common.epilogue.rolled import RolledSubTiles
 from qgemm.backends.common.epilogue.second_product import (
     add_second_product,
     prefetch_second_product,
@@ -60,34 +62,42 @@ class WarpEpilogue:
         earlier, subs = self._kept.visits(subs), self._kept.run(subs, accumulator)
         for pair in quantized_pairs(context):  # first, since the stores may overwrite a `Tile`
             pair.run(subs[:: self._epi_tiles], accumulator)
-        for first in range(0, len(subs), self._epi_tiles):
-            uniform = uniform_values(subs[first])
+        rolled = RolledSubTiles(subs) if context.config.rolls_epilogue else None
+        times = partial(loop, 0) if rolled else range
+        for strip in times(len(self._strips)):
+            first = rolled.at(strip, 0) if rolled else subs[strip * self._epi_tiles]
+            uniform = uniform_values(first)
             reductions = [StripReduction(context.arguments, i) for i in self._reduced]
-            destinations = destination_rows(subs[first]) if context.desc.scatter else None
-            for index in range(first, first + self._epi_tiles):
+            destinations = destination_rows(first) if context.desc.scatter else None
+            for number in times(self._epi_tiles):
+                index = strip * self._epi_tiles + number
+                sub = rolled.at(strip, number) if rolled else subs[index]
                 inputs = self._inputs.wait(len(earlier) + index)
                 # The branch also keeps ptxas from interleaving sub-tiles, which would spill.
-                with self._output_buffer(index) as buffer, when(subs[index].is_needed()):
-                    values = Evaluator(subs[index], accumulator, inputs, uniform)
+                with self._output_buffer(index) as buffer, when(sub.is_needed()):
+                    sums = rolled.sums(accumulator, index) if rolled else accumulator
+                    values = Evaluator(sub, sums, inputs, uniform)
                     for reduction in reductions:
                         reduction.take(values)
                     self._store(values, buffer, destinations)
-                self._inputs.refill(len(earlier) + index, [*earlier, *subs])
+                self._inputs.refill(len(earlier) + index, rolled or [*earlier, *subs])
             for reduction in reductions:
-                reduction.finish(subs[first])
+                reduction.finish(first)
 
     @contextmanager
-    def _output_buffer(self, index: int) -> Iterator[Any]:
+    def _output_buffer(self, index: Any) -> Iterator[Any]:
         """A buffer that TMA has finished reading. What is sent from it forms one bulk group."""
         staging, context = self._staging, self._context
         if not staging.store_buffer_bytes:
             yield None
             return
-        if index == 0 or index >= staging.buffers:
-            cute.arch.cp_async_bulk_wait_group(staging.buffers - 1 if index else 0, read=True)
+        for needed, pending in (index == 0, 0), (index >= staging.buffers, staging.buffers - 1):
+            if needed is not False:
+                with when(needed):
+                    cute.arch.cp_async_bulk_wait_group(pending, read=True)
         cute.arch.sync_warp()
         own = context.epilogue_warp() * context.config.output_bytes
-        within = index % staging.buffers * staging.store_buffer_bytes
+        within = (index & (staging.buffers - 1)) * staging.store_buffer_bytes
         yield context.memory.address("output slots") + own + within
         cute.arch.cp_async_bulk_commit_group()
 

@@ -194,7 +194,8 @@ class Evaluator:
         if node.op != "accumulator":
             return self._read(node, spread, segment, column)
         sub, by_column = self.sub, column_scale(self.sub.arguments.desc)
-        offset = segment * sub.arguments.config.epilogue_width + sub.epi_tile.offset
+        width = self._accumulator.columns
+        offset = segment * width + (sub.epi_tile.offset if sub.epi_tile.width < width else 0)
         sums = self._accumulator.read(sub.strip, node.columns.per_segment(offset) + column)
         top, bottom = (codec.convert(x, node.kind) for x in sums)
         if self._accumulator.scaled:
