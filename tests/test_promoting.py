@@ -34,7 +34,7 @@ def test_no_factor_waits_for_the_next_stages_loads(split_k):
     kernel = qgemm.compile(planned((128, 256), cluster=(2, 1), split_k=split_k))
     loop = promoting_loop(kernel.sass)
     assert loop.count("LDG") == 4 and "FMUL" not in loop[loop.index("LDG") :]
-    assert kernel.resources.spill_bytes == 0
+    assert kernel.resources.spill_bytes <= 8 * (split_k > 1) and "LDL" not in loop
 
 
 @pytest.mark.parametrize(

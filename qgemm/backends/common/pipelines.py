@@ -29,7 +29,7 @@ from qgemm.planner.config.kernel import (
 from qgemm.planner.config.timeline import waiting_for
 from qgemm.values import ceil_div
 
-Message = dict[str, Cell]  # the fields of a work tile, in the first lane at least
+Message = dict[str, Cell]  # the fields of a work tile
 
 
 def _groups(arrivals: Arrivals) -> dict[str, Any]:
@@ -201,11 +201,12 @@ class SchedulerPipeline(Pipeline):
         state, batch = self.state(producer=False), Cell(Int32(0))
         message = first or self.blank_message()
         if first:
+            self._take(message, [cell.value for cell in first.values()])
             self._free(state)
         for _ in repeat_while(lambda: batch.value >= 0):
             if not first:
                 self._receive(state, message)
-            work = WorkTile(**{name: uniform(word.value) for name, word in message.items()})
+            work = WorkTile(**{name: word.value for name, word in message.items()})
             work, batch.value = self._own_part(work), work.batch
             with when(work.batch >= 0):
                 yield work
@@ -217,11 +218,15 @@ class SchedulerPipeline(Pipeline):
         # One lane both reads the slot and frees it, which racecheck can follow.
         reads = cute.arch.lane_idx() == 0
         words = [word for at in self._slot(state) for word in ptx.load_shared(at, 16, reads)]
-        for cell, word in zip(message.values(), words, strict=False):
-            cell.value = word
+        self._take(message, words)
         if self._ctas > 1:  # the next message comes through the async proxy
             cute.arch.fence_proxy("async.shared", space="cta")
         self._free(state)
+
+    def _take(self, message: Message, words: list[Any]) -> None:
+        """The shuffles also keep the slot from being freed while a lane still waits for it."""
+        for cell, word in zip(message.values(), words, strict=False):
+            cell.value = uniform(word)
 
     def _free(self, state: PipelineState) -> None:
         with when(cute.arch.lane_idx() == 0):

@@ -6,12 +6,11 @@ from typing import Any
 from cutlass import Float32, Int64, cute
 
 from qgemm.backends.common.context import Context
-from qgemm.backends.common.dsl.flow import Cell, larger, when
+from qgemm.backends.common.dsl.flow import Cell, larger, quotient_up, when
 from qgemm.backends.common.dsl.ptx import assemble, load_global
 from qgemm.backends.common.epilogue.fragments import Pair
 from qgemm.backends.common.producer.block_scales import first_scale, scale_step
 from qgemm.backends.common.work import WorkTile
-from qgemm.values import ceil_div
 
 
 class _OperandScales:
@@ -39,7 +38,7 @@ class LoadedScales:
         self._run, top = context.config.scale_loads[1].run, first_row + (cute.arch.lane_idx() >> 2)
         self._a = _OperandScales(context, work, "a", (top, top + 8))
         self._b = _OperandScales(context, work, "b", range(0, context.config.tile[1], self._run))
-        self._end = ceil_div(work.depth(context.arguments), context.config.tile[2])
+        self._end = quotient_up(work.depth(context.arguments), context.config.tile[2])
 
     def load(self, k_tile: Any) -> None:
         """Behind a branch, so that ptxas cannot move the last `factors` below these loads. They
