@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from groups import GROUPINGS, everything, everything_for, ragged_m
+from groups import GROUPINGS, ragged_m
 from harness import check, operands, rand
 
 import qgemm
@@ -22,8 +22,8 @@ PINS = [
 
 
 @qgemm.epilogue
-def activated(acc, bias: ql.PerColumn, residual: ql.Tile):
-    return ql.gelu(acc + bias) + residual + ql.column_index() * 0.01
+def activated(acc, bias: ql.PerColumn, weight: ql.PerRow):
+    return ql.gelu(acc + bias) * weight + ql.column_index() * 0.01
 
 
 @qgemm.epilogue
@@ -31,16 +31,23 @@ def with_its_best(acc):
     return ql.tanh(acc), ql.logsumexp(acc, axis=1), ql.max(acc, axis=1)
 
 
+@qgemm.epilogue
+def gated_and_summed(acc):
+    gate, up = ql.split_halves(acc)
+    y = ql.gelu(gate) * up
+    return y, ql.sum(y, axis=0)
+
+
 def product(name):
     tensors = operands(600, 680, 200)
     if name == "activated":
-        return Spec(epilogue=activated), tensors | {"bias": rand(680), "residual": rand(600, 680)}
+        return Spec(epilogue=activated), tensors | {"bias": rand(680), "weight": rand(600)}
     return Spec(epilogue=with_its_best), tensors
 
 
 @pytest.mark.parametrize("pins", PINS, ids=str)
 @pytest.mark.parametrize("name", ["activated", "reduced"])
-def test_each_turn_takes_its_own_sums_and_inputs(name, pins):
+def test_each_turn_takes_its_own_sums(name, pins):
     spec, tensors = product(name)
     pins = pins | {"cluster": (1, 1), "split_k": 1, "max_sms": 4}
     assert qgemm.plan(spec, tensors, **pins).config.rolls_epilogue
@@ -48,8 +55,11 @@ def test_each_turn_takes_its_own_sums_and_inputs(name, pins):
 
 
 def test_halves_and_reductions_of_ragged_rows():
-    tensors = everything_for(ragged_m(GROUPINGS[1], n=256), (sum(GROUPINGS[1]),), 4)
-    spec, pins = Spec(varlen="m", epilogue=everything), {"tile": (128, 256), "swap_ab": False}
+    tensors = ragged_m(GROUPINGS[1], n=512)
+    spec, pins = (
+        Spec(varlen="m", epilogue=gated_and_summed),
+        {"tile": (128, 192), "schedule": "cooperative"},
+    )
     assert qgemm.plan(spec, tensors, **pins).config.rolls_epilogue
     check(spec, tensors, **pins)
 

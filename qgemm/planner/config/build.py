@@ -18,7 +18,6 @@ from qgemm.planner.config.kernel import (
     STRIP_ROWS,
     WARP,
     Arrivals,
-    EpiStaging,
     KernelConfig,
     Layout,
     OperandLoad,
@@ -31,6 +30,7 @@ from qgemm.planner.config.kernel import (
 )
 from qgemm.planner.config.loads import StageLoads
 from qgemm.planner.config.roles import COPIERS, launch_registers
+from qgemm.planner.config.rolling import rolls
 from qgemm.planner.config.smem import MAX_STAGES, Budget, lay_out
 from qgemm.planner.config.split_k import SUM_BYTES
 from qgemm.planner.target import Target
@@ -42,9 +42,7 @@ TRIMMED_ROWS = 32  # a kernel with trims has a multiple of these, and serves dow
 FEWEST_STAGES = 3  # two hide too little latency
 _OWN_SUM_BYTES = 16 << 10  # a cluster's sums up to this size get room beside the stages
 _MAX_CLUSTER = 8
-_FEWEST_ROLLED = 3  # sub-tiles of a warp
 _STATE_REGISTERS = 20  # the kernel's own, which the epilogue cannot borrow
-_OVERESTIMATE = 4  # registers, that ptxas can be relied on to save
 _SPLIT_REGISTERS = 40  # to add partial sums as they load
 _SPLIT_MIRROR_REGISTERS = 72  # the addresses that ptxas then hoists, for both triangles
 
@@ -205,7 +203,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
         trimmed_loads=arch.trimmed_loads,
         extra_stages=division.extra_stages,
         spared_slots=division.spared_slots,
-        rolls_epilogue=_rolls_epilogue(desc, division.staging, totals, free_registers),
+        rolls_epilogue=rolls(desc, division.staging, totals, free_registers),
     )
 
 
@@ -242,16 +240,6 @@ def _registers_needed(desc: GemmDesc, tiling: TileConfig, arch: ArchConfig, tota
     return _STATE_REGISTERS + max(
         in_mainloop, in_epilogue, totals + _SPLIT_REGISTERS * tiling.splits
     )
-
-
-def _rolls_epilogue(desc: GemmDesc, staging: EpiStaging, totals: int, free_registers: int) -> bool:
-    """That costs a move for each sum, which only a long epilogue hides."""
-    program, first, last = desc.program, staging.epi_tiles[0], staging.epi_tiles[-1]
-    sweeps_once = not (program.kept or any(output.quantized for output in program.outputs))
-    moved = first.width // 2
-    suits = first.width == last.width and totals >= _FEWEST_ROLLED * moved
-    fits = moved <= free_registers + _OVERESTIMATE
-    return sweeps_once and suits and fits and not footprint(program).is_light
 
 
 def _maxima_bytes(desc: GemmDesc, group_rows: int, group_warps: int) -> int:

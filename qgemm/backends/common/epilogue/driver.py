@@ -80,7 +80,8 @@ class WarpEpilogue:
                     for reduction in reductions:
                         reduction.take(values)
                     self._store(values, buffer, destinations)
-                self._inputs.refill(len(earlier) + index, rolled or [*earlier, *subs])
+                if not rolled:  # which has no such inputs
+                    self._inputs.refill(len(earlier) + index, [*earlier, *subs])
             for reduction in reductions:
                 reduction.finish(first)
 

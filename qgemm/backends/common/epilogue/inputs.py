@@ -9,7 +9,6 @@ from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import Cell, when
 from qgemm.backends.common.epilogue.outer_scales import column_scale
-from qgemm.backends.common.epilogue.rolled import RolledSubTiles
 from qgemm.backends.common.epilogue.subtile import SubTile
 from qgemm.planner.config.kernel import BARRIER_BYTES, WARP
 
@@ -34,7 +33,7 @@ class TileInputs:
             first = context.epilogue_warp() * self._buffers
             self._base = context.memory.address("input slots") + first * self._nbytes
             self._barriers = context.memory.barriers("input barriers") + first
-            self._phases = Cell(Int32(0))  # a bit for each buffer
+            self._phases = [Cell(Int32(0)) for _ in range(self._buffers)]
 
     def start(self, subs: Sequence[SubTile]) -> None:
         """Fills the buffers, and prefetches the rest of the tile to L2."""
@@ -48,25 +47,23 @@ class TileInputs:
                 for _, column in sub.boxes(transfer):
                     self._context.maps[transfer.key].prefetch(sub.work, sub.row, column)
 
-    def wait(self, index: Any) -> Any:
+    def wait(self, index: int) -> Any:
         """The buffer's address, once the sub-tile has arrived."""
         if not self._nbytes:
             return None
-        buffer = index & (self._buffers - 1)
-        cute.arch.mbarrier_wait(self._barriers + buffer, (self._phases.value >> buffer) & 1)
-        self._phases.value ^= 1 << buffer
+        buffer = index % self._buffers
+        cute.arch.mbarrier_wait(self._barriers + buffer, self._phases[buffer].value)
+        self._phases[buffer].value ^= 1
         return self._base + buffer * self._nbytes
 
-    def refill(self, index: Any, subs: Sequence[SubTile] | RolledSubTiles) -> None:
-        exists = index + self._buffers < len(subs)
-        if self._nbytes and exists is not False:
-            with when(exists):
-                self._request(index, subs[index + self._buffers])
+    def refill(self, index: int, subs: Sequence[SubTile]) -> None:
+        if index + self._buffers < len(subs):
+            self._request(index, subs[index + self._buffers])
 
-    def _request(self, index: Any, sub: SubTile) -> None:
+    def _request(self, index: int, sub: SubTile) -> None:
         if not self._nbytes:
             return
-        buffer = index & (self._buffers - 1)
+        buffer = index % self._buffers
         barrier, base = self._barriers + buffer, self._base + buffer * self._nbytes
         expected = sum(transfer.nbytes for transfer in sub.epi_tile.loads)
         with cute.arch.elect_one():

@@ -8,22 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from qgemm.backends.common.accumulator import Accumulator
-from qgemm.backends.common.dsl.flow import quotient, select, switch
+from qgemm.backends.common.dsl.flow import select, switch
 from qgemm.backends.common.epilogue.subtile import SubTile
 
 
 class RolledSubTiles:
-    """Stands for a list of equally wide ones, and takes a traced index."""
+    """Equally wide ones, by traced numbers."""
 
     def __init__(self, subs: Sequence[SubTile]) -> None:
         self._subs, self._each_strip = subs, len(subs) // (subs[-1].strip + 1)
-
-    def __len__(self) -> int:
-        return len(self._subs)
-
-    def __getitem__(self, index: Any) -> SubTile:
-        strip = quotient(index, self._each_strip)
-        return self.at(strip, index - strip * self._each_strip)
 
     def at(self, strip: Any, number: Any) -> SubTile:
         first = self._subs[0]
@@ -45,5 +38,5 @@ class RolledSubTiles:
                 start = columns.per_segment(segment * accumulator.columns + sub.epi_tile.offset)
                 moved.put(0, segment * run, accumulator.get(sub.strip, start, run))
 
-        switch(index, range(len(self)), move)
+        switch(index, range(len(self._subs)), move)
         return moved
