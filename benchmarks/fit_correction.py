@@ -7,7 +7,8 @@ Run it again after any change to the model.
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -111,6 +112,14 @@ def untimed(network: Network, case: Case) -> tuple[Array, Tensor]:
     return us, flagged(encoded(network, inputs), is_heavy(case.plan), is_current=True)
 
 
+def on_each_card(cases: list[Case]) -> Iterator[Case]:
+    """The newest may have been timed on only one. The student is asked about them on all."""
+    cards = dict.fromkeys(case.plan.target for case in cases)
+    for case in cases:
+        for card in cards if case.is_current else [case.plan.target]:
+            yield case._replace(plan=replace(case.plan, target=card))
+
+
 def fit(cases: list[Case]) -> Network:
     torch.manual_seed(0)
     times, inputs = zip(*map(described, cases), strict=True)
@@ -129,7 +138,7 @@ def fit(cases: list[Case]) -> Network:
     columns = map(list, zip(*rows, strict=True))
     padded = [nn.utils.rnn.pad_sequence(column, batch_first=True).float() for column in columns]
     teachers = [teacher(*padded) for _ in range(TEACHERS)]
-    model = student([untimed(network, case) for case in cases], teachers)
+    model = student([untimed(network, case) for case in on_each_card(cases)], teachers)
     for layer in model[::2]:
         weights = layer.weight.T * WEIGHT_STEPS
         biases = layer.bias * WEIGHT_STEPS * ACTIVATION_STEPS

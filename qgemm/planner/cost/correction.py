@@ -68,7 +68,7 @@ def inputs(
     traits = (
         "pingpong_groups", "swap_ab", "lines", "fetched_lines", "promotions", "promotion_slots",
         "scale_copies", "lone_loader", "epi_tiles", "epi_buffers", "stored_lines",
-        "portions", "extra_stages",
+        "portions", "extra_stages", "transposing_rounds",
     )  # fmt: skip
     counts = {"parts": pieces, "waves": waves, "us": own_us, "HBM us": at(limits[-1])}
     counts |= {name: at(getattr(grid, name)) for name in ("k_tiles", "a_readers", "b_readers")}
