@@ -28,6 +28,7 @@ from qgemm.planner.search import legal_candidates, needs, workload
 TEACHERS, TEACHER_WIDTHS = 12, (96, 48)
 STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (160, 64), 100_000, 512
 INPUT_NOISE, OUTLIER = 0.04, 0.015
+REVISION_INPUT = 0.3  # small, so that old times still count where there are no new ones
 
 
 def described(case: Case, pool: CostFeatures | None = None) -> tuple[Array, dict[str, Array]]:
@@ -50,7 +51,8 @@ def encoded(network: Network, inputs: dict[str, Array]) -> Tensor:
 
 def flagged(x: Tensor, is_typical: bool, is_current: bool) -> Tensor:
     """A teacher is also told which times it gives: many cases have only rested or old ones."""
-    return torch.cat([x, x.new_tensor([is_typical, is_current]).expand(len(x), -1)], 1)
+    flags = x.new_tensor([is_typical, is_current * REVISION_INPUT])
+    return torch.cat([x, flags.expand(len(x), -1)], 1)
 
 
 def trained(

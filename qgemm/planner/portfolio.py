@@ -19,8 +19,11 @@ from qgemm.planner.target import Target
 from qgemm.values import BoundedCache, ceil_div, round_up
 
 MAX_KERNELS = 24
-# The token counts to serve: any at all, but powers of two are the commonest.
-_TOKENS = np.array([1, *[8 << i for i in range(12)], *np.geomspace(20, 16384, 115).round()])
+# The token counts to serve: any at all, but powers of two are the commonest. The best kernel
+# changes most often between 128 and 4,096.
+_RANGES = (20, 128, 16), (128, 4096, 84), (4096, 16384, 15)
+_ANY = np.concatenate([np.geomspace(*x, endpoint=False).round() for x in _RANGES])
+_TOKENS = np.array([1, *[8 << i for i in range(12)], *_ANY])
 _WEIGHTS = np.array([2] * 13 + [1] * 115)
 # A symmetric result, or a weight's gradient, has as many rows as a layer is wide.
 _WIDTHS = np.array([factor << power for power in range(7, 13) for factor in (2, 3)], float)
