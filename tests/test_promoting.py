@@ -34,7 +34,15 @@ def test_no_factor_waits_for_the_next_stages_loads(split_k):
     kernel = qgemm.compile(planned((128, 256), cluster=(2, 1), split_k=split_k))
     loop = promoting_loop(kernel.sass)
     assert loop.count("LDG") == 4 and "FMUL" not in loop[loop.index("LDG") :]
+    assert "R2UR" not in loop, "moving a scale to a uniform register waits for its load"
     assert kernel.resources.spill_bytes <= 8 * (split_k > 1) and "LDL" not in loop
+
+
+@pytest.mark.parametrize("cluster", [(1, 1), (1, 2)], ids=str)
+def test_three_warpgroups_issue_a_stage_before_they_load_its_scales(cluster):
+    plan = planned((192, 128), schedule="cooperative", cluster=cluster, split_k=1)
+    order = [x for x in promoting_loop(qgemm.compile(plan).sass) if x in ("QGMMA", "LDS")]
+    assert order[:5] == [*["QGMMA"] * 4, "LDS"]
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,11 @@ class _OperandScales:
         arguments = context.arguments
         sources = (larger(work.source_line(arguments, name, line), 0) for line in lines)
         starts = (first_scale(arguments, work, name, source) for source in sources)
-        # Shuffled, or ptxas would compute them again for every stage.
-        self._starts = [cute.arch.shuffle_sync(x, cute.arch.lane_idx()) for x in starts]
+        # Shuffled, or ptxas would compute them again for every stage. The zero hides that all lanes
+        # load one scale of B, which ptxas would wait for at once, to put it in a uniform register.
+        lane = cute.arch.lane_idx()
+        zero = Int64(cute.arch.shuffle_sync(lane, lane) >> 5)
+        self._starts = [cute.arch.shuffle_sync(x + zero, lane) for x in starts]
         self._step = scale_step(arguments, name)
         self.values = [Cell(Float32(0)) for _ in lines]
 

@@ -54,6 +54,8 @@ class PromotingMainloop(WgmmaMainloop):
             stage = state.index.value
             for number, (strip, part, wgmma) in enumerate(parts, 1):
                 wgmma.issue(sums, stage, overwrite=True)
+                if context.config.tile_warps > 8:
+                    cute.arch.sync_warp()  # or ptxas may wait for the scales before the last WGMMA
                 factors = self._stage_scales(stage, part)
                 if number == len(parts) and waits_ahead:
                     self._advance_and_wait(k_tile, count)
