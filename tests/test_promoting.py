@@ -35,7 +35,7 @@ def test_no_factor_waits_for_the_next_stages_loads(split_k):
     loop = promoting_loop(kernel.sass)
     assert loop.count("LDG") == 4 and "FMUL" not in loop[loop.index("LDG") :]
     assert "R2UR" not in loop, "moving a scale to a uniform register waits for its load"
-    assert kernel.resources.spill_bytes <= 8 * (split_k > 1) and "LDL" not in loop
+    assert kernel.resources.spill_bytes == 0
 
 
 @pytest.mark.parametrize("cluster", [(1, 1), (1, 2)], ids=str)
