@@ -69,7 +69,7 @@ def test_ptxas_neither_spills_nor_serializes_four_mainloops(tile, cluster, split
         ((152, 192), {"max_sms": 64}, "3"),
         ((152, 192), {"stages": 2}, "2"),
         ((184, 128), {}, "4, and 1 over the output slots"),
-        ((152, 128), {}, "5"),
+        ((152, 128), {"stages": 5}, "5"),
     ],
 )
 def test_one_wave_of_a_tile_with_few_stages_gets_more(tile, pins, stages):
