@@ -24,7 +24,7 @@ MAX_KERNELS = 24
 _RANGES = (20, 128, 16), (128, 4096, 84), (4096, 16384, 15)
 _ANY = np.concatenate([np.geomspace(*x, endpoint=False).round() for x in _RANGES])
 _TOKENS = np.array([1, *[8 << i for i in range(12)], *_ANY])
-_WEIGHTS = np.array([2] * 13 + [1] * 115)
+_WEIGHTS = np.array([2] * 13 + [1] * _ANY.size)
 # A symmetric result, or a weight's gradient, has as many rows as a layer is wide.
 _WIDTHS = np.array([factor << power for power in range(7, 13) for factor in (2, 3)], float)
 _DEPTHS = np.array([256, 1024, 4096, 16384], float)  # where K is not fixed either

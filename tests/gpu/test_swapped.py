@@ -72,7 +72,9 @@ def test_one_kernel_serves_each_trim(name, tile, pins):
 
 @pytest.mark.own_backend
 @pytest.mark.parametrize(
-    ("tile", "cluster"), [((160, 256), (2, 1)), ((192, 256), (1, 1)), ((200, 192), (1, 2))], ids=str
+    ("tile", "cluster"),
+    [((160, 256), (2, 1)), ((96, 256), (1, 1)), ((192, 256), (1, 1)), ((200, 192), (1, 2))],
+    ids=str,
 )
 def test_a_bare_product_takes_tiles_too_large_to_turn_into_strips(tile, cluster):
     for trim, sms in [(0, None), (8, 4), (16, None), (24, 4)]:

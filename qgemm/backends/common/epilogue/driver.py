@@ -80,8 +80,7 @@ class WarpEpilogue:
                     for reduction in reductions:
                         reduction.take(values)
                     self._store(values, buffer, destinations)
-                if not rolled:  # which has no such inputs
-                    self._inputs.refill(len(earlier) + index, [*earlier, *subs])
+                self._inputs.refill(len(earlier) + index, [*earlier, *subs])
             for reduction in reductions:
                 reduction.finish(first)
 

@@ -57,7 +57,7 @@ class TileInputs:
         return self._base + buffer * self._nbytes
 
     def refill(self, index: int, subs: Sequence[SubTile]) -> None:
-        if index + self._buffers < len(subs):
+        if self._nbytes and index + self._buffers < len(subs):
             self._request(index, subs[index + self._buffers])
 
     def _request(self, index: int, sub: SubTile) -> None:

@@ -29,7 +29,7 @@ def send(
     context: Context, sub: SubTile, transfer: EpiTransfer, buffer: Any, destinations: Any
 ) -> None:
     by_threads = partial(_send_by_threads, sub, transfer, buffer, destinations)
-    by_tma = partial(_send_by_tma, context, sub, transfer, buffer, transfer)
+    by_tma = partial(_send_by_tma, context, sub, transfer, buffer, transfer.key)
     if transfer.transport == "threads":
         by_threads()
     elif transfer.transport != "tma":
@@ -37,18 +37,18 @@ def send(
     elif context.desc.symmetric:  # on the diagonal, threads pick out the lower elements
         either(sub.position + sub.epi_tile.width <= sub.row, by_tma, by_threads)
     elif context.config.has_half_strips:  # the other half may be the next tile's
-        only_top = partial(_send_by_tma, context, sub, transfer, buffer, transfer.top_half)
+        only_top = partial(_send_by_tma, context, sub, transfer, buffer, transfer.top_half.key)
         either(sub.rows_left() > STRIP_ROWS // 2, by_tma, only_top)
     else:
         by_tma()
 
 
 def _send_by_tma(
-    context: Context, sub: SubTile, transfer: EpiTransfer, buffer: Any, sent: EpiTransfer
+    context: Context, sub: SubTile, transfer: EpiTransfer, buffer: Any, map_key: str
 ) -> None:
     for offset, column in sub.boxes(transfer):
         at = (column, sub.row) if transfer.mirrored else (sub.row, column)
-        context.maps[sent.key].store(sub.work, *at, buffer + offset)
+        context.maps[map_key].store(sub.work, *at, buffer + offset)
 
 
 def _send_by_threads(sub: SubTile, transfer: EpiTransfer, buffer: Any, destinations: Any) -> None:
