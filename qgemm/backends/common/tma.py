@@ -9,7 +9,7 @@ Each dimension is as short as it can be, so that the map spans exactly the tenso
 span, Blackwell's TMA may read up to 128 KiB past a small tensor's start.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -22,7 +22,13 @@ from qgemm.backends.common.work import WorkTile
 from qgemm.frontend.formats.elements import ELEMENTS
 from qgemm.frontend.formats.scales import TILE_ROWS
 from qgemm.lowering.problem import MAX_DIMENSION
-from qgemm.planner.config.kernel import SCALE_TILE_BYTES, Box, KernelConfig, MicroscaleLoad
+from qgemm.planner.config.kernel import (
+    SCALE_TILE_BYTES,
+    Box,
+    EpiTransfer,
+    KernelConfig,
+    MicroscaleLoad,
+)
 
 _WINDOW = MAX_DIMENSION
 _BITS = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32, 8: cutlass.Uint64}
@@ -42,7 +48,7 @@ class TensorMapConfig(NamedTuple):
 
 
 def tensor_map_configs(config: KernelConfig) -> list[TensorMapConfig]:
-    desc, staging = config.desc, config.staging
+    desc = config.desc
     along_k = desc.varlen == "k" and not desc.spreads_groups
     ragged = {"a": desc.ragged_rows or along_k, "b": along_k}
     operands = [
@@ -69,18 +75,22 @@ def tensor_map_configs(config: KernelConfig) -> list[TensorMapConfig]:
         if load.by == "tma"
     ]
     transfers = [
-        TensorMapConfig(
-            TensorMap,
-            *(moved.key, moved.name, moved.box, desc.ragged_rows),
-            store=transfer in epi_tile.stores,
-        )
-        for epi_tile in staging.epi_tiles
-        for transfer in (*epi_tile.loads, *epi_tile.stores)
-        for moved in (transfer, transfer.top_half)
-        if transfer.transport == "tma"
-        and (moved is transfer or (config.has_half_strips and transfer in epi_tile.stores))
+        TensorMapConfig(TensorMap, x.key, x.name, x.box, desc.ragged_rows, store=is_store)
+        for x, is_store in _epilogue_transfers(config)
+        if x.transport == "tma"
     ]
     return list(dict.fromkeys(operands + transfers))
+
+
+def _epilogue_transfers(config: KernelConfig) -> Iterator[tuple[EpiTransfer, bool]]:
+    """Each with whether it is a store."""
+    for epi_tile in config.staging.epi_tiles:
+        for load in epi_tile.loads:
+            yield load, False
+        for store in epi_tile.stores:
+            yield store, True
+            if config.has_half_strips:
+                yield store.top_half, True
 
 
 def _scale_box(load: MicroscaleLoad) -> Box:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from cutlass import cute
@@ -10,20 +9,20 @@ from cutlass import cute
 from qgemm.backends.common.accumulator import Accumulator
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.dsl import ptx
-from qgemm.backends.common.dsl.flow import loop, when
+from qgemm.backends.common.dsl.flow import when
 from qgemm.backends.common.epilogue.evaluator import Evaluator, uniform_values
 from qgemm.backends.common.epilogue.inputs import TileInputs, prefetch_column_vectors
 from qgemm.backends.common.epilogue.kept import KeptReductions
 from qgemm.backends.common.epilogue.packing import write_output
 from qgemm.backends.common.epilogue.quantized import quantized_pairs
 from qgemm.backends.common.epilogue.reductions import StripReduction
-from qgemm.backends.common.epilogue.rolled import RolledSubTiles
 from qgemm.backends.common.epilogue.second_product import (
     add_second_product,
     prefetch_second_product,
 )
 from qgemm.backends.common.epilogue.stores import destination_rows, send
 from qgemm.backends.common.epilogue.subtile import SubTile
+from qgemm.backends.common.epilogue.walks import RolledWalk, UnrolledWalk
 from qgemm.backends.common.work import WorkTile
 from qgemm.frontend.ir.program import output_name
 
@@ -62,21 +61,19 @@ class WarpEpilogue:
         earlier, subs = self._kept.visits(subs), self._kept.run(subs, accumulator)
         for pair in quantized_pairs(context):  # first, since the stores may overwrite a `Tile`
             pair.run(subs[:: self._epi_tiles], accumulator)
-        rolled = RolledSubTiles(subs) if context.config.rolls_epilogue else None
-        times = partial(loop, 0) if rolled else range
-        for strip in times(len(self._strips)):
-            first = rolled.at(strip, 0) if rolled else subs[strip * self._epi_tiles]
+        walk = (RolledWalk if context.config.rolls_epilogue else UnrolledWalk)(subs)
+        for strip in walk.count(len(self._strips)):
+            first = walk.at(strip, 0)
             uniform = uniform_values(first)
             reductions = [StripReduction(context.arguments, i) for i in self._reduced]
             destinations = destination_rows(first) if context.desc.scatter else None
-            for number in times(self._epi_tiles):
+            for number in walk.count(self._epi_tiles):
                 index = strip * self._epi_tiles + number
-                sub = rolled.at(strip, number) if rolled else subs[index]
+                sub = walk.at(strip, number)
                 inputs = self._inputs.wait(len(earlier) + index)
                 # The branch also keeps ptxas from interleaving sub-tiles, which would spill.
                 with self._output_buffer(index) as buffer, when(sub.is_needed()):
-                    sums = rolled.sums(accumulator, index) if rolled else accumulator
-                    values = Evaluator(sub, sums, inputs, uniform)
+                    values = Evaluator(sub, walk.sums(accumulator, index), inputs, uniform)
                     for reduction in reductions:
                         reduction.take(values)
                     self._store(values, buffer, destinations)

@@ -79,7 +79,8 @@ class TileScheduler:
     def locate_first_tile(self) -> None:
         """While the barriers are set up. A CTA that starts late delays the whole grid."""
         context, config, sizes = self._context, self._context.config, self._context.arguments.sizes
-        with when(context.has_role("loader") | context.has_role("scheduler")):
+        loads_it = self.first_tile is not None and context.has_role("loader")
+        with when(loads_it | context.has_role("scheduler")):
             if config.arch == "sm90" and config.cluster_size > 1:
                 with when(sizes.placed != 0):
                     size = config.cluster_size

@@ -1,22 +1,34 @@
-"""Lets one loop serve all of a warp's sub-tiles, so that a long epilogue is compiled only once.
+"""The two ways to go through a warp's sub-tiles: with code for each, or in one loop."""
 
-Registers have no index at run time, so each turn first moves its sums to the same few.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from qgemm.backends.common.accumulator import Accumulator
-from qgemm.backends.common.dsl.flow import select, switch
+from qgemm.backends.common.dsl.flow import loop, select, switch
 from qgemm.backends.common.epilogue.subtile import SubTile
 
 
-class RolledSubTiles:
-    """Equally wide ones, by traced numbers."""
-
+class UnrolledWalk:
     def __init__(self, subs: Sequence[SubTile]) -> None:
         self._subs, self._each_strip = subs, len(subs) // (subs[-1].strip + 1)
+
+    def count(self, end: int) -> Iterable[Any]:
+        return range(end)
+
+    def at(self, strip: Any, number: Any) -> SubTile:
+        return self._subs[strip * self._each_strip + number]
+
+    def sums(self, accumulator: Accumulator, index: Any) -> Accumulator:
+        """Where the sub-tile that `at` gave finds its own."""
+        return accumulator
+
+
+class RolledWalk(UnrolledWalk):
+    """Compiles a long epilogue only once. The sub-tiles are equally wide."""
+
+    def count(self, end: int) -> Iterable[Any]:
+        return loop(0, end)
 
     def at(self, strip: Any, number: Any) -> SubTile:
         first = self._subs[0]
@@ -26,7 +38,7 @@ class RolledSubTiles:
         return replace(first, row=row, epi_tile=epi_tile._replace(offset=number * epi_tile.width))
 
     def sums(self, accumulator: Accumulator, index: Any) -> Accumulator:
-        """Those of one sub-tile, as if it were the whole tile."""
+        """Registers have no index at run time, so each turn moves its sums to the same few."""
         first = self._subs[0]
         columns, width = first.arguments.desc.program.accumulator, first.epi_tile.width
         moved = Accumulator(1, width, accumulator.dtype, accumulator.scaled)
