@@ -141,6 +141,23 @@ assert cache.is_saved(plan.config)
     assert user.returncode == 0
 
 
+def test_a_server_searches_while_it_imports_the_dsl(start, tmp_path):
+    (tmp_path / "cutlass.py").write_text("import time; time.sleep(600)")
+    user = start(f"""
+from qgemm.planner import portfolio, search
+from qgemm.runtime import portfolios
+
+sys.path.insert(0, {str(tmp_path)!r})
+plan = qgemm.plan(qgemm.Spec(), dict(a=x, b=x))
+key = portfolio.portfolio_key(plan.problem, plan.target, plan.pins)
+background.plan_later(key, search.workload(plan.problem), background.NEEDED)
+until(portfolios.portfolio_path(key).exists)
+""")
+    assert user.communicate(timeout=100) == ("", "")
+    assert user.returncode == 0
+    soon(lambda: not helpers(tmp_path), 3)
+
+
 @pytest.mark.parametrize("end", ["kill", "kill at once", "interrupt", "_exit after a fork"])
 @pytest.mark.sampled(2)
 def test_it_ends_with_its_process(start, tmp_path, end):

@@ -47,16 +47,21 @@ class _Client:
         self.running = self._broken = False
 
     def submit(
-        self, task: Callable[[], None], entry: Path, priority: float, work: Workload | None = None
+        self,
+        task: Callable[[], None],
+        entry: Path,
+        priority: float,
+        work: Workload | None = None,
+        search: Callable[[], None] | None = None,
     ) -> None:
-        """`task` fills `entry`. If that is a portfolio, it then compiles the kernel for `work`."""
+        """`task` fills `entry`. If it does so by a `search`, it then compiles for `work`."""
         entry, folder = entry.absolute(), cache_directory().absolute()
         if self._broken or self._asked.get((entry, work), float("inf")) <= priority:
             return
         if work is None and os.path.exists(entry):
             return
-        serial, pickled = next(self._serials), pickle.dumps(task)
-        job = Job(priority, serial, str(entry), str(folder), pickled, work is None)
+        pickled = pickle.dumps(task), pickle.dumps(search) if search else None
+        job = Job(priority, next(self._serials), str(entry), str(folder), *pickled)
         with self._lock:
             self._asked[entry, work] = priority
             self._jobs.put(job)
@@ -140,7 +145,8 @@ def compile_later(recipe: Recipe, priority: float = NEEDED) -> None:
 def plan_later(key: PortfolioKey, work: Workload, priority: float) -> None:
     """Like `compile_later`, for a kernel that is yet to be chosen."""
     if compile_jobs():
-        _client.submit(partial(_plan_and_compile, key, work), portfolio_path(key), priority, work)
+        task = partial(_plan_and_compile, key, work)
+        _client.submit(task, portfolio_path(key), priority, work, partial(share, key))
 
 
 def _plan_and_compile(key: PortfolioKey, work: Workload) -> None:

@@ -28,11 +28,11 @@ class Job(NamedTuple):
     entry: str  # the file that it will fill
     cache_directory: str
     task: bytes  # a pickled function
-    only_fills_entry: bool  # otherwise it has more to do, even if another process has filled that
+    search: bytes | None  # the part of it that fills the entry, where that is a portfolio
 
     @property
     def is_done(self) -> bool:
-        return self.only_fills_entry and os.path.exists(self.entry)
+        return self.search is None and os.path.exists(self.entry)
 
 
 def take_slot(kind: str, count: int) -> socket.socket | None:
@@ -53,42 +53,61 @@ def _end_with(parent: int, by: signal.Signals) -> None:
         os._exit(0)
 
 
-def _work(job: Job, server: int) -> NoReturn:
+def _work(task: bytes, cache_directory: str, server: int) -> NoReturn:
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _end_with(server, signal.SIGKILL)
         signal.alarm(_JOB_SECONDS)
         gc.disable()
-        os.environ["QGEMM_CACHE_DIR"] = job.cache_directory
-        pickle.loads(job.task)()
+        os.environ["QGEMM_CACHE_DIR"] = cache_directory
+        pickle.loads(task)()
     finally:  # a call that needs a kernel which failed compiles it again, and sees the error
         os._exit(0)
 
 
-def _serve(client: Connection, slots: int) -> None:
-    """Whenever it runs out of work, it tells the client how many jobs it has had."""
-    waiting: list[Job] = []
-    workers: set[int] = set()
-    received, server = 0, os.getpid()
-    try:
-        while True:
-            if not (waiting or workers):
-                client.send(received)
-            client.poll(_POLL_SECONDS if waiting or workers else None)
-            while client.poll():
-                heapq.heappush(waiting, Job(*client.recv()))
-                received += 1
-            workers = {pid for pid in workers if not os.waitpid(pid, os.WNOHANG)[0]}
-            while waiting and (slot := take_slot("worker", slots)):
+class _Server:
+    def __init__(self, client: Connection, slots: int) -> None:
+        self._client, self._slots, self._pid = client, slots, os.getpid()
+        self._waiting: list[Job] = []
+        self._workers: set[int] = set()
+        self._received = 0
+
+    def start_searches(self) -> None:
+        """Those of the first jobs. They need no DSL, and take about as long as its import."""
+        self._receive()
+        for job in heapq.nsmallest(self._slots, self._waiting):
+            if job.search and (slot := take_slot("worker", self._slots)):
                 with slot:
-                    job = heapq.heappop(waiting)
+                    self._fork(job.search, job)
+
+    def serve(self) -> None:
+        """Whenever it runs out of work, it tells the client how many jobs it has had."""
+        while True:
+            is_busy = self._waiting or self._workers
+            if not is_busy:
+                self._client.send(self._received)
+            self._client.poll(_POLL_SECONDS if is_busy else None)
+            self._receive()
+            self._workers = {pid for pid in self._workers if not os.waitpid(pid, os.WNOHANG)[0]}
+            while self._waiting and (slot := take_slot("worker", self._slots)):
+                with slot:
+                    job = heapq.heappop(self._waiting)
                     if not job.is_done:
-                        workers.add(os.fork() or _work(job, server))
-    finally:
-        for pid in workers:
+                        self._fork(job.task, job)
+
+    def close(self) -> None:
+        for pid in self._workers:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
+
+    def _receive(self) -> None:
+        while self._client.poll():
+            heapq.heappush(self._waiting, Job(*self._client.recv()))
+            self._received += 1
+
+    def _fork(self, task: bytes, job: Job) -> None:
+        self._workers.add(os.fork() or _work(task, job.cache_directory, self._pid))
 
 
 def main() -> None:
@@ -101,14 +120,18 @@ def main() -> None:
     gc.disable()
     from qgemm.runtime import cache
 
+    server = _Server(Connection(descriptor), slots)
+    with contextlib.suppress(EOFError, OSError):  # `serve` will find that the client has gone
+        server.start_searches()
     cache.prepare_to_compile()
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     # A worker that is killed cannot remove its own files.
     files = tempfile.TemporaryDirectory(prefix="qgemm-")
-    with contextlib.suppress(EOFError, OSError, SystemExit), files as tempfile.tempdir:
-        _serve(Connection(descriptor), slots)
+    ended = contextlib.suppress(EOFError, OSError, SystemExit)
+    with ended, files as tempfile.tempdir, contextlib.closing(server):
+        server.serve()
     os._exit(0)
 
 
