@@ -179,3 +179,10 @@ def test_contenders_are_compared_within_a_round_while_the_clock_drifts():
     ours[5] = 120  # the clock fell between its turn and the other's
     times = take_turns({"ours": iter(ours).__next__, "theirs": iter(theirs).__next__})
     assert times["theirs"] / times["ours"] == pytest.approx(1.1)
+
+
+def test_a_stall_in_one_turn_moves_no_contender():
+    """Each of six stalls once, so that most rounds have a stall."""
+    turns = {str(i): [100 + i + 5000 * (turn == i + 1) for turn in range(10)] for i in range(6)}
+    times = take_turns({name: iter(us).__next__ for name, us in turns.items()})
+    assert list(times.values()) == pytest.approx([100, 101, 102, 103, 104, 105])

@@ -58,7 +58,7 @@ def take_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
 
 def levelled_medians(times: NDArray[np.float64]) -> list[float]:
     """Of each column, against the rest of its row: a GPU's clock drifts between rounds."""
-    levels = times.mean(1, keepdims=True)
+    levels = np.median(times / np.median(times, 0), 1, keepdims=True)  # not moved by one's stall
     return list(map(float, np.median(times / levels, 0) * np.median(levels)))
 
 
