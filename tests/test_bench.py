@@ -139,8 +139,21 @@ def test_both_decoders_have_the_same_gradients():
 
 
 def test_a_first_step_runs_in_a_fresh_process(capsys):
-    assert main(["bench", "first_step.qgemm", "--tiny"]) == 0
+    assert main(["bench", "first_step.qgemm", "--tiny", "--runs", "1"]) == 0
     assert "first_step.qgemm: " in capsys.readouterr().out
+
+
+def test_first_steps_take_turns_and_a_cold_one_does_not_count(monkeypatch, capsys):
+    turns = [("qgemm", 30), ("torch", 13), ("qgemm", 10), ("torch", 12), ("qgemm", 9), ("torch", 8)]
+
+    def step(_, name, size):
+        expected, seconds = turns.pop(0)
+        assert name == expected
+        return {"first": seconds, "later": 1, "gradients": [1.0]}
+
+    monkeypatch.setattr(first_step, "in_fresh_process", step)
+    assert main(["bench", "first_step", "--tiny"]) == 0
+    assert capsys.readouterr().out.endswith("torch's time over qgemm's is 1.20\n")
 
 
 def test_a_layer_runs_on_the_cpu(capsys):

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -64,18 +65,19 @@ def in_fresh_process(module: str, *arguments: str) -> Any:
         return json.loads(result.read_text())
 
 
-def run_first_step(contenders: Sequence[str], tiny: bool) -> None:
-    """One after the other, since each may compile on all the cores."""
-    results = {}
-    for name in contenders:
-        results[name] = in_fresh_process(__name__, name, "tiny" if tiny else "full")
-        first, later = results[name]["first"], results[name]["later"]
+def run_first_step(contenders: Sequence[str], runs: int, tiny: bool) -> None:
+    """In turn, since each may compile on all the cores. The first run also reads libraries that
+    are not yet in the page cache, so the median of three is fairer."""
+    results: dict[str, list[Any]] = {name: [] for name in contenders}
+    for name in [*contenders] * runs:
+        results[name].append(result := in_fresh_process(__name__, name, "tiny" if tiny else "full"))
+        first, later = result["first"], result["later"]
         print(
             f"first_step.{name}: {first:.1f} s; a later step takes {later * 1e3:.1f} ms", flush=True
         )
     if len(results) == len(CONTENDERS):
-        ours, theirs = (results[name] for name in CONTENDERS)
-        pairs = zip(ours["gradients"], theirs["gradients"], strict=True)
-        if not all(abs(x - y) < _TOLERANCE * y for x, y in pairs):
-            raise Error(f"the gradients' norms differ: {ours['gradients']}, {theirs['gradients']}")
-        print(f"first_step: torch's time over qgemm's is {theirs['first'] / ours['first']:.2f}")
+        ours, theirs = (results[name][0]["gradients"] for name in CONTENDERS)
+        if not all(abs(x - y) < _TOLERANCE * y for x, y in zip(ours, theirs, strict=True)):
+            raise Error(f"the gradients' norms differ: {ours}, {theirs}")
+        ours, theirs = (median(x["first"] for x in results[name]) for name in CONTENDERS)
+        print(f"first_step: torch's time over qgemm's is {theirs / ours:.2f}")

@@ -70,5 +70,5 @@ def _bench(options: argparse.Namespace) -> bool:
     if cases := chosen("models"):  # a model's kernels compile in the background, as a user's do
         flags = options.tune_peers, options.warm, options.profile, options.tiny
         passed &= model_report.run_models(cases, *flags)
-    first_step.run_first_step(chosen("first_step"), options.tiny)
+    first_step.run_first_step(chosen("first_step"), options.runs, options.tiny)
     return passed
