@@ -236,6 +236,22 @@ def test_a_first_layer_that_misses_the_cache_guesses_the_others(asked, monkeypat
     assert set(launched(lambda: backward(layers[2](layers[1](x))))) <= known
 
 
+def test_a_fused_residual_is_guessed_and_forward_passes_come_first(asked, monkeypatch):
+    monkeypatch.setattr(siblings, "is_compiling", lambda: True)
+    monkeypatch.setattr(siblings, "_unguessed", {})
+    like = {"bias": False, "device": "meta", "dtype": torch.bfloat16}
+    up, down, x = qt.Linear(384, 832, **like), qt.Linear(832, 384, **like), meta(700, 384)
+
+    def block():
+        return qgemm.matmul(Spec(), a=up(x), b=down.weight.mT, c=x)
+
+    up(x)
+    priorities, forward = dict(asked), launched(block)
+    backward_only = set(launched(lambda: backward(block()))) - set(forward)
+    assert backward_only
+    assert max(priorities[x] for x in forward) < min(priorities[x] for x in backward_only)
+
+
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("fp8", [False, True])
 def test_an_mlp_asks_for_all_its_kernels_at_once(asked, training, fp8):

@@ -1,6 +1,8 @@
 """Decides what to compile in the background. Plans never depend on it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 
 from torch import Tensor
@@ -15,7 +17,15 @@ from qgemm.planner.search import workload
 from qgemm.planner.target import Target
 from qgemm.planner.token_counts import distances, token_sizes
 from qgemm.runtime import device
-from qgemm.runtime.background import GUESSED, NEEDED, compile_later, needs_server, plan_later
+from qgemm.runtime.background import (
+    BACKWARD,
+    GUESSED,
+    NEEDED,
+    compile_later,
+    needs_server,
+    plan_later,
+)
+from qgemm.runtime.compiler import PassRecipe
 from qgemm.runtime.portfolios import recall, shared_plan, shared_problem
 from qgemm.runtime.problems import fit_plan
 from qgemm.runtime.rehearsal import Rehearsal, copying_kernels
@@ -25,6 +35,7 @@ from qgemm.values import BoundedCache
 _counts: BoundedCache[set[int]] = BoundedCache()  # the token counts of a layer's first use
 _varying: BoundedCache[bool] = BoundedCache()  # the layers that have had others since
 _rehearsed: BoundedCache[bool] = BoundedCache()
+_lateness = ContextVar("lateness", default=0.0)
 
 
 def _layer_and_tokens(problem: Problem, target: Target) -> tuple[Hashable, int]:
@@ -46,12 +57,27 @@ def note_token_count(problem: Problem, target: Target) -> None:
         compile_later(config, distance)
 
 
+@contextmanager
+def backward_pass() -> Iterator[None]:
+    """Within a rehearsal. Its kernels can wait until every layer has those of its forward pass."""
+    token = _lateness.set(BACKWARD)
+    try:
+        yield
+    finally:
+        _lateness.reset(token)
+
+
+def _expect_pass(priority: float, recipe: PassRecipe) -> None:
+    compile_later(recipe, priority + _lateness.get())
+
+
 def _expect(target: Target, priority: float, call: Call, plan: Plan | None) -> None:
     problem, placed = shared_problem(call, target)
     if problem.m and problem.n and problem.batches:
         if priority == NEEDED:  # the sizes of one use, such as a last, short chunk, count as one
             layer, tokens = _layer_and_tokens(problem, target)
             _counts.keep(layer, {tokens, *_counts.get(layer, ())})
+        priority += _lateness.get()
         if plan:
             plan, placed = fit_plan(plan, call, target)
             compile_later(plan.config, priority)
@@ -83,7 +109,7 @@ def compile_ahead(
         return
     _rehearsed.keep(layer, True)
     priority = GUESSED if guess else NEEDED
-    on_pass = partial(compile_later, priority=priority)
+    on_pass = partial(_expect_pass, priority)
     try:
         with Rehearsal(target, partial(_expect, target, priority), on_pass).running():
             rehearse()

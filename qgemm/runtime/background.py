@@ -28,7 +28,8 @@ from qgemm.runtime.compiler import Recipe
 from qgemm.runtime.portfolios import portfolio_path, share
 from qgemm.runtime.workers import python_environment
 
-NEEDED, GUESSED = 0.0, 0.5  # priorities; those of a portfolio's kernels start at 1
+# Priorities, and what a backward pass adds to them. Those of a portfolio's kernels start at 1.
+NEEDED, GUESSED, BACKWARD = 0.0, 0.25, 0.5
 IDLE_SECONDS = 20.0
 _SERVERS = 2  # on a host; ranks mostly need the same kernels, and share them through the cache
 _POLL_SECONDS = 0.5

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-_WAIT_FOR_PEER_SECONDS = 60
+_WAIT_FOR_PEER_SECONDS, _POLL_SECONDS = 60, 0.01
 
 
 def lock_of(path: Path) -> Path:
@@ -26,7 +26,7 @@ def turn(path: Path, patience: float = _WAIT_FOR_PEER_SECONDS) -> Iterator[bool]
         locked = False
         with contextlib.suppress(OSError, NotImplementedError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(lock_of(path), patience))
+            stack.enter_context(FileLock(lock_of(path)).acquire(patience, _POLL_SECONDS))
             locked = True
         yield locked
 

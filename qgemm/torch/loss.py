@@ -15,7 +15,7 @@ from torch import Tensor
 from qgemm import epilogues
 from qgemm.errors import SpecError
 from qgemm.frontend.spec import Spec
-from qgemm.runtime.ahead import compile_ahead
+from qgemm.runtime.ahead import backward_pass, compile_ahead
 from qgemm.runtime.modes import is_traced
 from qgemm.runtime.rehearsal import stand_in
 from qgemm.torch.heads import (
@@ -54,7 +54,8 @@ class _WeightedLoss(torch.autograd.Function):
 
         def rehearse_backward() -> None:
             losses, *gradients = allocate(x, weight, bias, target, stand_in(share), needs)
-            _scaled(ctx, gradients, losses.new_empty(()))
+            with backward_pass():
+                _scaled(ctx, gradients, losses.new_empty(()))
 
         if not is_traced((x, weight)):  # first, so that they compile beside the sweep's kernels
             compile_ahead((_scaled, weight.shape, x.dtype, *needs), x, rehearse_backward)

@@ -101,10 +101,14 @@ class Linear(Fp8Weights, nn.Linear):
         tensors |= weight_operand(self, "weight", weight, x, bias)
         return with_rows_of(x, product(_DENSE, tensors, fp8=self.fp8))
 
-    def _rehearse(self, tokens: int, dtype: torch.dtype) -> None:
-        tensors = siblings.operands_of(self, dtype)
-        tensors["a"] = siblings.activations(tokens, self.in_features, dtype)
-        rehearse(product_backward_plan(_DENSE, tensors, None, product, self.fp8), tensors)
+    def _rehearse(self, stream: Tensor) -> None:
+        """Where its result could be added to the stream, a model may fuse that by `matmul`."""
+        tensors = siblings.operands_of(self, stream.dtype)
+        uses = [tensors | {"a": siblings.activations(stream, self.in_features)}]
+        if self.out_features == stream.shape[1]:
+            uses.append(uses[0] | {"c": siblings.activations(stream, self.out_features)})
+        for given in uses:
+            rehearse(product_backward_plan(_DENSE, given, None, product, self.fp8), given)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, fp8={self.fp8}"
@@ -154,9 +158,10 @@ class GatedMLP(nn.Module):
         late = weight_operand(down, "weight", w_down, x, *inputs) | {"bias": b_down}
         return with_rows_of(x, chain(first, early, _DENSE, late, fp8=self._fp8))
 
-    def _rehearse(self, tokens: int, dtype: torch.dtype) -> None:
-        up, late = (siblings.operands_of(x, dtype) for x in (self.gate_up_proj, self.down_proj))
-        x = siblings.activations(tokens, len(up["b"]), dtype)
+    def _rehearse(self, stream: Tensor) -> None:
+        children = self.gate_up_proj, self.down_proj
+        up, late = (siblings.operands_of(child, stream.dtype) for child in children)
+        x = siblings.activations(stream, len(up["b"]))
         first, early = gated(self._spec, x, up["b"], bias=up["bias"])
         if bwd := chain_backward_plan(first, early, _DENSE, late, False, product, self._fp8):
             rehearse(bwd, early, late)

@@ -18,7 +18,7 @@ from qgemm.runtime.rehearsal import stand_in
 
 class _Layer(Protocol):
     def children(self) -> Iterator[nn.Module]: ...
-    def _rehearse(self, tokens: int, dtype: torch.dtype) -> None: ...
+    def _rehearse(self, stream: Tensor) -> None: ...
 
 
 # Layers by id, since a subclass may not be hashable.
@@ -33,20 +33,23 @@ def register(module: _Layer) -> None:
 
 
 def compile_siblings(a: Tensor) -> None:
-    """`a` is the input of a product. Where the cache had that one's kernels, this does nothing."""
+    """`a` is the input of a product, and is taken to be like the model's residual stream.
+
+    Where the cache had that product's kernels, this does nothing.
+    """
     if not is_compiling():
         return
+    stream = torch.empty(a.shape[:-1].numel(), a.shape[-1], dtype=a.dtype, device="meta")
     for key, module in list(_unguessed.items()):
         parameters = list(module.parameters())
         if parameters and all(type(x) is nn.Parameter and x.device == a.device for x in parameters):
             _unguessed.pop(key, None)
             layer: Any = type(module), module.fp8, *((x.shape, x.requires_grad) for x in parameters)
-            rehearse = partial(module._rehearse, a.shape[:-1].numel(), a.dtype)
-            compile_ahead(layer, a, rehearse, guess=True)
+            compile_ahead(layer, a, partial(module._rehearse, stream), guess=True)
 
 
-def activations(tokens: int, width: int, dtype: torch.dtype) -> Tensor:
-    return torch.empty(tokens, width, dtype=dtype, device="meta", requires_grad=True)
+def activations(stream: Tensor, width: int) -> Tensor:
+    return stream.new_empty(len(stream), width).requires_grad_()
 
 
 def operands_of(linear: Any, dtype: torch.dtype) -> dict[str, Any]:

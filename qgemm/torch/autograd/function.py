@@ -11,7 +11,7 @@ from qgemm import compat
 from qgemm.frontend.call import check_call
 from qgemm.frontend.ir.gradient import ACCUMULATOR, REBUILT
 from qgemm.frontend.spec import Spec
-from qgemm.runtime.ahead import compile_ahead
+from qgemm.runtime.ahead import backward_pass, compile_ahead
 from qgemm.runtime.modes import is_traced
 from qgemm.runtime.rehearsal import stand_in
 from qgemm.torch.autograd.backward_plan import POSITIONS, BackwardPlan, Key, requiring_gradients
@@ -77,7 +77,8 @@ def _rehearse(bwd: BackwardPlan, numbers: Numbers, tensors: Sequence[Tensor]) ->
             for i, (x, output) in enumerate(zip(results, product.program.outputs, strict=True))
         ])  # fmt: skip
     asked = {(i, name) for i, product in enumerate(bwd.products) for name in product.wanted}
-    _gradients(bwd, _by_product(numbers, tuple(saved), saved.values()), arriving, asked)
+    with backward_pass():
+        _gradients(bwd, _by_product(numbers, tuple(saved), saved.values()), arriving, asked)
 
 
 def _by_product(numbers: Numbers, keys: Sequence[Key], tensors: Any) -> list[dict[str, Any]]:
