@@ -72,7 +72,6 @@ class Accumulator:
 class RoundedSums(Accumulator):
     def __init__(self, strips: int, columns: int) -> None:
         super().__init__(strips, round_up(columns // 2, 8), Int32)
-        self.filled()
 
     def rounded(self, dtype: str) -> Accumulator:
         return self

@@ -12,6 +12,7 @@ from qgemm.backends.common.consumer.warps import Mainloop
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.convert.affine import SHRINKAGE
 from qgemm.backends.common.convert.code_fragments import fragments_of_b
+from qgemm.backends.common.dsl import codec
 from qgemm.backends.common.dsl.flow import Cell, loop, repeat_while, switch
 from qgemm.backends.common.work import WorkTile
 from qgemm.backends.sm90.dequant_mma import multiply_stage
@@ -81,7 +82,7 @@ class TrimmingMainloop(AccumulatingMainloop):
 
     def multiply(self, work: WorkTile, issued: Callable[[], None]) -> Accumulator:
         context, whole = self.context, self.whole
-        config = context.config
+        config, result = context.config, context.desc.storage[output_name(0)].dtype
         # Each loop has its later strips in other registers. Moving them all unrounded would spill.
         rounds = whole.strips > 1 and config.stores_transposed and not config.splits
         shape = whole.strips, whole.columns
@@ -89,10 +90,9 @@ class TrimmingMainloop(AccumulatingMainloop):
 
         def without(trim: int) -> None:
             part = self._multiply(work, issued, whole._replace(columns=whole.columns - trim))
-            part = part.rounded(context.desc.storage[output_name(0)].dtype) if rounds else part
-            missing = [sums.dtype(0)] * ((sums.columns - part.columns) // 2)
             for strip in range(sums.strips):
-                sums.put(strip, 0, part.get(strip) + missing)
+                held = codec.pack(part.get(strip), result) if rounds else part.get(strip)
+                sums.put(strip, 0, held + [sums.dtype(0)] * (sums.columns // 2 - len(held)))
 
         switch(context.arguments.sizes.trim, context.config.trims, without)
         return sums
