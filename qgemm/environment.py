@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qgemm.errors import Error
 
-_MOST_JOBS = 8
+_MOST_JOBS = 12
 
 
 def _enabled(name: str) -> bool:
@@ -33,7 +33,8 @@ def compile_jobs() -> int:
     chosen = os.environ.get("QGEMM_COMPILE_JOBS", "").strip()
     if chosen and not chosen.isdecimal():
         raise Error(f"QGEMM_COMPILE_JOBS is {chosen!r}; it needs to be a whole number, 0 or more")
-    return int(chosen) if chosen else min((len(os.sched_getaffinity(0)) + 1) // 2, _MOST_JOBS)
+    cores = len(os.sched_getaffinity(0))
+    return int(chosen) if chosen else min(max(cores * 3 // 4, 1), _MOST_JOBS)
 
 
 @contextmanager

@@ -81,6 +81,13 @@ def compilations(log):
     return [line.rpartition(":")[0] for line in log.splitlines() if "qgemm: compile " in line]
 
 
+@pytest.mark.parametrize(("cores", "jobs"), [(1, 1), (2, 1), (8, 6), (192, 12)])
+def test_it_leaves_some_cores_to_the_user(monkeypatch, cores, jobs):
+    monkeypatch.delenv("QGEMM_COMPILE_JOBS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    assert environment.compile_jobs() == jobs
+
+
 def test_a_call_waits_for_its_kernel_and_not_for_the_queue(start, tmp_path):
     user = start("""
 own, real = [], cache.compiler.compile_recipe
