@@ -25,9 +25,9 @@ from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.search import legal_candidates, needs, workload
 
-TEACHERS, TEACHER_WIDTHS = 12, (96, 48)
-STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (160, 64), 100_000, 512
-INPUT_NOISE, OUTLIER = 0.04, 0.015
+TEACHERS, TEACHER_WIDTHS, TEACHER_STEPS = 8, (160, 80), 12_000
+STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (160, 64), 140_000, 512
+INPUT_NOISE, OUTLIER = 0.02, 0.015
 REVISION_INPUT = 0.3  # small, so that old times still count where there are no new ones
 
 
@@ -76,13 +76,14 @@ def teacher(x: Tensor, misses: Tensor, nearness: Tensor) -> nn.Module:
 
     def loss(model: nn.Module) -> Tensor:
         rows = torch.randint(len(x), (128,))
-        noisy, near = x[rows] + INPUT_NOISE * torch.randn_like(x[rows]), nearness[rows]
-        error = model(noisy)[..., 0] / 10 - misses[rows]
+        near, error = nearness[rows], -misses[rows]
+        timed = x[rows][near > 0]  # the rest is padding
+        error[near > 0] += model(timed + INPUT_NOISE * torch.randn_like(timed))[:, 0] / 10
         common = (error * near).sum(1, True) / near.sum(1, True)
         error = error - (1 - ABSOLUTE_WEIGHT) * common
         return (torch.hypot(error, torch.tensor(OUTLIER)) * near).sum() / near.sum()
 
-    return trained([x.shape[-1], *TEACHER_WIDTHS], loss, 8000, 0.15)
+    return trained([x.shape[-1], *TEACHER_WIDTHS], loss, TEACHER_STEPS, 0.06)
 
 
 def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.Sequential:

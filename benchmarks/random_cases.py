@@ -15,7 +15,7 @@ from qgemm.frontend.packed.product import unpacked
 from qgemm.values import round_up
 
 COUNTS = {
-    "random": {"bf16": 520, "fp8": 300, "swiglu": 90, "residual": 90, "int4": 70, "mxfp4": 60}
+    "random": {"bf16": 1200, "fp8": 300, "swiglu": 90, "residual": 160, "int4": 70, "mxfp4": 60}
     | {"dgrad": 12, "wgrad": 12, "symmetric": 60, "long_k": 60}
     | {"prefill_bf16": 860, "prefill_fp8": 160, "prefill_swiglu": 60, "prefill_residual": 80}
     | {"prefill_straddling": 140}
