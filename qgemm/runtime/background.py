@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -38,6 +39,21 @@ _WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_ARCH": "sm_90a"}
 _SCRIPT = Path(__file__).with_name("compile_server.py")
 
 
+@dataclass(frozen=True)
+class _Planning:
+    """A task: the search for a portfolio, and then its kernel for one size."""
+
+    key: PortfolioKey
+    work: Workload
+
+    def __call__(self) -> None:
+        self.search()
+        cache.compile_if_free(*fastest(self.key, self.work))
+
+    def search(self) -> None:
+        share(self.key)
+
+
 class _Client:
     """Its thread starts the server and outlasts it, since the server dies with that thread."""
 
@@ -47,15 +63,9 @@ class _Client:
         self._asked: dict[tuple[Path, Workload | None], float] = {}
         self.running = self._broken = False
 
-    def submit(
-        self,
-        task: Callable[[], None],
-        entry: Path,
-        priority: float,
-        work: Workload | None = None,
-        search: Callable[[], None] | None = None,
-    ) -> None:
-        """`task` fills `entry`. If it does so by a `search`, it then compiles for `work`."""
+    def submit(self, task: Callable[[], None], entry: Path, priority: float) -> None:
+        """`task` fills `entry`."""
+        work, search = (task.work, task.search) if isinstance(task, _Planning) else (None, None)
         entry, folder = entry.absolute(), cache_directory().absolute()
         if self._broken or self._asked.get((entry, work), float("inf")) <= priority:
             return
@@ -146,13 +156,7 @@ def compile_later(recipe: Recipe, priority: float = NEEDED) -> None:
 def plan_later(key: PortfolioKey, work: Workload, priority: float) -> None:
     """Like `compile_later`, for a kernel that is yet to be chosen."""
     if compile_jobs():
-        task = partial(_plan_and_compile, key, work)
-        _client.submit(task, portfolio_path(key), priority, work, partial(share, key))
-
-
-def _plan_and_compile(key: PortfolioKey, work: Workload) -> None:
-    share(key)
-    cache.compile_if_free(*fastest(key, work))
+        _client.submit(_Planning(key, work), portfolio_path(key), priority)
 
 
 def is_compiling() -> bool:

@@ -76,7 +76,8 @@ class _Server:
         """Those of the first jobs. They need no DSL, and take about as long as its import."""
         self._receive()
         for job in heapq.nsmallest(self._slots, self._waiting):
-            if job.search and (slot := take_slot("worker", self._slots)):
+            is_saved = os.path.exists(job.entry)
+            if job.search and not is_saved and (slot := take_slot("worker", self._slots)):
                 with slot:
                     self._fork(job.search, job)
 
