@@ -41,7 +41,7 @@ def forecast(
     work: Workload,
     target: Target,
     sms: int,
-    swizzle: int | None = None,
+    swizzle: Array | int | None = None,
     split_k: int | str | None = None,
     constants: Constants = CONSTANTS,
 ) -> Forecast:

@@ -8,6 +8,7 @@ from qgemm.frontend.ir.program import output_name
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.kernel import LINE_BYTES
 from qgemm.planner.config.split_k import MAX_PARTS, STREAM
+from qgemm.planner.cost.bands import band_height
 from qgemm.planner.cost.constants import FITTED
 from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.target import Target
@@ -37,7 +38,7 @@ class Grid:
         work: Workload,
         target: Target,
         sms: int,
-        swizzle: int | None,
+        swizzle: Array | int | None,
     ) -> None:
         self.desc, self.target, self._n = desc, target, work.n
         self.cluster = t.cluster_m * t.cluster_n * t.cluster_k
@@ -46,8 +47,9 @@ class Grid:
         self.clusters = np.maximum(np.minimum(sms, usable) // self.cluster, 1)  # that run at once
 
         self.groups, self.rows, self.depth = _group_sizes(desc, work)
-        self._down, across = _tiles_down(desc, work, self.rows, span_m), np.ceil(work.n / span_n)
-        tiles = self._down * across
+        self.down = down = _tiles_down(desc, work, self.rows, span_m)
+        self.across = across = np.ceil(work.n / span_n)
+        tiles = down * across
         if desc.symmetric:
             side = np.maximum(span_m, span_n)
             squares = np.ceil(work.m / side)
@@ -57,17 +59,17 @@ class Grid:
         stages = stages + 0.5 if desc.varlen == "k" else np.ceil(np.ceil(stages) / t.cluster_k)
         self.k_tiles = np.maximum(stages, 1)
 
-        # Bands of this height make the tiles of a wave cover a square, which reads the least.
-        band = np.rint(np.sqrt(self.clusters * span_n / span_m)) if swizzle is None else swizzle
-        self.band = np.maximum(np.minimum(band, np.ceil(self._down)), 1)
+        if swizzle is None:
+            swizzle = band_height(desc, t, target, down, across, self.clusters)
+        self.band = np.maximum(np.minimum(swizzle, np.ceil(down)), 1)
         self.wave = np.minimum(self.tiles, self.clusters)
         self.a_readers = np.clip(self.wave / self.band, 1, np.maximum(across, 1))
-        self.b_readers = np.clip(self.wave / self.a_readers, 1, np.maximum(self._down, 1))
+        self.b_readers = np.clip(self.wave / self.a_readers, 1, np.maximum(down, 1))
         self.most_readers = np.maximum(self.a_readers, self.b_readers)  # of one line, at one time
 
     def at_edge(self, t: CostFeatures) -> CostFeatures:
         """Rows past the edge are not loaded. In one wave, only a grid without whole tiles gains."""
-        desc, covered = self.desc, self._down * self.span_m
+        desc, covered = self.desc, self.down * self.span_m
         last = np.clip(self.rows - covered + t.tile_m, 0, t.tile_m)
         gains = (
             t.tile_m / np.where(covered, covered, np.inf)
@@ -110,7 +112,8 @@ class Grid:
         kept = self.target.l2_bytes / 2  # each of L2's two halves holds its own copy
         share = 0.5 if desc.symmetric else 1.0
         a_passes = np.where(band_rows * a_line <= kept, 1, np.maximum(share * n / wave_columns, 1))
-        b_passes = np.where(n * b_line <= kept, 1, np.maximum(share * np.ceil(rows / band_rows), 1))
+        reads_b_once = (n * b_line <= kept) | (self.tiles <= self.clusters)
+        b_passes = np.where(reads_b_once, 1, np.maximum(share * np.ceil(rows / band_rows), 1))
         operands = rows * a_line * a_passes + n * b_line * b_passes
         return self.groups * (operands + rows * n * _epilogue_bytes(desc))
 
