@@ -28,6 +28,7 @@ PRIORS = np.array([2 if name == "issue_cycles" else 0.1 for name in Constants._f
 OUTLIER = 0.03
 NUDGE, ROUNDS = 1e-3, 20
 HEAVY_ROWS, HEAVY_US = 128, 10
+THROTTLED_WEIGHT = 0.75  # heavy products seldom come alone, so the GPU is mostly at its power limit
 REVISION = 1  # of the kernels. Raise it after a change that moves many times by a few percent.
 
 
@@ -39,14 +40,15 @@ class Case(NamedTuple):
     placed: Array  # whether each was, when it was timed
     throttled_us: Array | None = None  # at the power limit, where `us` is of a rested GPU
     is_current: bool = True  # or of an earlier revision
+    swizzles: Array | None = None  # a column of those that they had, if the sweep says
 
     @property
     def typical_us(self) -> Array:
-        """The geometric mean of the two, at the level of the rested times."""
+        """A weighted geometric mean of the two, at the level of the rested times."""
         if self.throttled_us is None:
             return self.us
         slowing = np.log(self.throttled_us / self.us)
-        return self.us * np.exp((slowing - slowing.mean()) / 2)
+        return self.us * np.exp((slowing - slowing.mean()) * THROTTLED_WEIGHT)
 
 
 def is_heavy(plan: qgemm.Plan) -> bool:
@@ -62,7 +64,8 @@ def read_case(line: str) -> Case:
     placed = row.get("placed", [False] * len(timed))  # older sweeps do not say
     throttled = np.array(row["throttled_us"]) if row.get("throttled_us") else None
     us, is_current = np.array(row["us"]), row.get("revision", 0) == REVISION
-    return Case(row["case"], plan, timed, us, np.array(placed), throttled, is_current)
+    swizzles = np.array(row["swizzles"])[:, None] if "swizzles" in row else None
+    return Case(row["case"], plan, timed, us, np.array(placed), throttled, is_current, swizzles)
 
 
 def read_cases(paths: list[str]) -> list[Case]:

@@ -25,8 +25,8 @@ from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.search import legal_candidates, needs, workload
 
-TEACHERS, TEACHER_WIDTHS, TEACHER_STEPS = 8, (160, 80), 12_000
-STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (160, 64), 140_000, 512
+TEACHERS, TEACHER_WIDTHS, TEACHER_STEPS = 12, (160, 80), 12_000
+STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (192, 80), 200_000, 512
 INPUT_NOISE, OUTLIER = 0.02, 0.015
 REVISION_INPUT = 0.3  # small, so that old times still count where there are no new ones
 
@@ -34,9 +34,10 @@ REVISION_INPUT = 0.3  # small, so that old times still count where there are no 
 def described(case: Case, pool: CostFeatures | None = None) -> tuple[Array, dict[str, Array]]:
     """The model's own times and the network's inputs: of the timed plans, or a pool's best."""
     t = CostFeatures.of(case.candidates) if pool is None else pool
+    swizzles = case.swizzles if pool is None else None
     desc, work, target = case.plan.problem.desc, workload(case.plan.problem), case.plan.target
-    made = forecast(desc, t, work, target, target.sms)
-    grid = Grid(desc, t, work, target, target.sms, None)
+    made = forecast(desc, t, work, target, target.sms, swizzles)
+    grid = Grid(desc, t, work, target, target.sms, swizzles)
     us, placed, within = made.modelled_us, case.placed[:, None], np.inf
     if pool is not None:
         placed = is_placed(target, target.sms, t.least_placed_bytes, made.l2_bytes, made.hbm_bytes)
@@ -46,7 +47,7 @@ def described(case: Case, pool: CostFeatures | None = None) -> tuple[Array, dict
 
 
 def encoded(network: Network, inputs: dict[str, Array]) -> Tensor:
-    return torch.from_numpy(network.encoded(inputs) / ACTIVATION_STEPS)
+    return torch.from_numpy(network.encoded(inputs) / ACTIVATION_STEPS).float()
 
 
 def flagged(x: Tensor, is_typical: bool, is_current: bool) -> Tensor:
@@ -71,8 +72,9 @@ def trained(
     return model
 
 
-def teacher(x: Tensor, misses: Tensor, nearness: Tensor) -> nn.Module:
+def teacher(seed: int, x: Tensor, misses: Tensor, nearness: Tensor) -> nn.Module:
     """Each has a row for every case. Plans count by how near the best they are."""
+    torch.manual_seed(seed)
 
     def loss(model: nn.Module) -> Tensor:
         rows = torch.randint(len(x), (128,))
@@ -91,13 +93,14 @@ def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.
 
     It meets a plan the more often, the nearer they put it to the best of its pool.
     """
+    torch.manual_seed(0)
     asked = torch.cat([inputs for _, inputs in pools])
     with torch.no_grad():
         spread, mean = torch.std_mean(torch.stack([model(asked) for model in teachers]), 0)
     x, target = asked[:, :-2], mean + spread
     factors = (target[:, 0] / 10).exp().split([len(us) for us, _ in pools])
     times = [factor * torch.from_numpy(us) for factor, (us, _) in zip(factors, pools, strict=True)]
-    odds = torch.cat([(us.min() / us) ** 8 for us in times])
+    odds = torch.cat([(us.min() / us) ** 16 for us in times])
     batches = iter(torch.multinomial(odds, STUDENT_STEPS * BATCH, True).split(BATCH))
 
     def loss(model: nn.Module) -> Tensor:
@@ -124,7 +127,6 @@ def on_each_card(cases: list[Case]) -> Iterator[Case]:
 
 
 def fit(cases: list[Case]) -> Network:
-    torch.manual_seed(0)
     times, inputs = zip(*map(described, cases), strict=True)
     ranges = {
         name: (min(float(x[name].min()) for x in inputs), max(float(x[name].max()) for x in inputs))
@@ -140,7 +142,7 @@ def fit(cases: list[Case]) -> Network:
             rows.append((x, (us / torch.from_numpy(modelled)).log(), (us.min() / us) ** 4))
     columns = map(list, zip(*rows, strict=True))
     padded = [nn.utils.rnn.pad_sequence(column, batch_first=True).float() for column in columns]
-    teachers = [teacher(*padded) for _ in range(TEACHERS)]
+    teachers = [teacher(seed, *padded) for seed in range(TEACHERS)]
     model = student([untimed(network, case) for case in on_each_card(cases)], teachers)
     for layer in model[::2]:
         weights = layer.weight.T * WEIGHT_STEPS

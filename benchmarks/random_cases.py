@@ -17,7 +17,7 @@ from qgemm.values import round_up
 COUNTS = {
     "random": {"bf16": 1200, "fp8": 300, "swiglu": 90, "residual": 160, "int4": 70, "mxfp4": 60}
     | {"dgrad": 12, "wgrad": 12, "symmetric": 60, "long_k": 60}
-    | {"prefill_bf16": 2000, "prefill_fp8": 160, "prefill_swiglu": 60, "prefill_residual": 80}
+    | {"prefill_bf16": 2000, "prefill_fp8": 160, "prefill_swiglu": 100, "prefill_residual": 200}
     | {"prefill_straddling": 140}
     | {"training_bf16": 160, "training_fp8": 45, "training_swiglu": 40, "training_residual": 30},
     "unseen": {"bf16": 40, "fp8": 40, "swiglu": 20, "residual": 20}

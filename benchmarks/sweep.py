@@ -98,6 +98,7 @@ def timed(batch: list[Captured], rounds: int) -> Iterator[dict[str, Any]]:
     for (case, plans, *_), us, hot in zip(batch, rested, throttled, strict=True):
         row = {"case": case.name, "plan": plans[0].to_json(), "tilings": [x.tiling for x in plans]}
         row |= {"revision": REVISION, "placed": [x.is_placed for x in plans]}
+        row["swizzles"] = [x.swizzle for x in plans]
         for prefix, times in ("", us), ("throttled_", hot):
             row[f"{prefix}us"] = times[: len(plans)]
             row[f"{prefix}torch"] = times[-1] if len(times) > len(plans) else None

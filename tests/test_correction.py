@@ -43,12 +43,12 @@ def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(unseen):
     assert len(unseen) > 100 and after < min(0.015, 0.6 * before)
 
 
-def test_a_sweep_that_does_not_say_which_plans_were_placed_still_opens(monkeypatch):
+def test_a_sweep_that_does_not_say_how_its_plans_were_launched_still_opens(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     plan = qgemm.plan(Spec(), {"a": meta(600, 4096), "b": meta(1536, 4096).mT})
     row = {"case": "stored", "plan": plan.to_json(), "tilings": [plan.tiling], "us": [20.0]}
     case = import_module("fit").read_case(json.dumps(row))
-    assert (case.us.tolist(), case.placed.tolist()) == ([20.0], [False])
+    assert (case.us.tolist(), case.placed.tolist(), case.swizzles) == ([20.0], [False], None)
 
 
 def test_no_sum_of_the_network_can_be_rounded():
@@ -123,3 +123,13 @@ def test_it_allows_for_the_power_limit(unseen):
     picks = [times(x.plan, x.candidates, corrected=True).argmin() for x in heavy]
     regrets = [x.throttled_us[i] / x.throttled_us.min() for x, i in zip(heavy, picks, strict=True)]
     assert len(heavy) > 100 and np.mean(regrets) < 1.012
+
+
+def test_its_limits_leave_room_for_what_was_timed(unseen):
+    """The model overrates the loads of small placed tiles by over a fifth."""
+    timed = [x for x in unseen if x.is_current]
+    factors = np.concatenate([x.us / times(x.plan, x.candidates, False) for x in timed])
+    corrections = np.concatenate(
+        [times(x.plan, x.candidates, True) / times(x.plan, x.candidates, False) for x in timed]
+    )
+    assert corrections.min() < np.quantile(factors, 0.01) < 0.8

@@ -15,20 +15,21 @@ import numpy as np
 
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.footprint import footprint
-from qgemm.planner.config.kernel import LINE_BYTES
+from qgemm.planner.config.kernel import LINE_BYTES, STRIP_ROWS
+from qgemm.planner.cost.bands import GPC_SMS, gpc_bytes
 from qgemm.planner.cost.constants import FITTED
 from qgemm.planner.cost.cycles import BOUNDS
 from qgemm.planner.cost.grid import Grid, Workload
 from qgemm.planner.cost.schedule import STREAMS
 from qgemm.planner.features import Array, CostFeatures
-from qgemm.planner.target import TARGETS, Target
+from qgemm.planner.target import Target
 from qgemm.values import ceil_div
 
 ACTIVATION_STEPS, WEIGHT_STEPS = 64, 128  # in one unit
 _OUTPUT_STEPS = ACTIVATION_STEPS * WEIGHT_STEPS
 _BLOCK = 64  # rows of one product: for more, a BLAS wakes threads, which stall beside the compilers
 NEAR = 1.35  # times the fastest by the model: a slower config is not worth correcting
-_FACTORS = 0.8, 1.5  # the least and the greatest
+_FACTORS = 0.6, 1.5  # the least and the greatest
 
 
 def is_corrected(desc: GemmDesc, work: Workload, target: Target, sms: int) -> bool:
@@ -71,10 +72,15 @@ def inputs(
         "portions", "extra_stages", "transposing_rounds",
     )  # fmt: skip
     counts = {"parts": pieces, "waves": waves, "us": own_us, "HBM us": at(limits[-1])}
-    counts |= {name: at(getattr(grid, name)) for name in ("k_tiles", "a_readers", "b_readers")}
+    of_grid = "k_tiles", "a_readers", "b_readers", "down", "across"
+    counts |= {name: at(getattr(grid, name)) for name in of_grid}
+    down, band, cluster, is_placed = counts["down"], at(grid.band), at(grid.cluster), at(placed)
+    a_bytes, b_bytes = at(t.a_bytes), at(t.b_bytes)
+    distinct = a_bytes / counts["a_readers"] + b_bytes / counts["b_readers"]
+    counts["bytes in flight"] = at(t.stages - 1) * distinct
+    fetched = at(t.a_bytes / t.cluster_n + t.b_bytes / t.cluster_m) * counts["k_tiles"]
+    unmerged = gpc_bytes(a_bytes, b_bytes, down, counts["across"], band) / (a_bytes + b_bytes)
     bounds = zip(BOUNDS, limits, strict=True)
-    # FP8 was timed on one card. What the network learned of the other misleads it there.
-    timed = TARGETS["h100"] if grid.desc.arithmetic.promotes else grid.target
     return {
         **{f"log {name}": at(np.log2(getattr(t, name))) for name in sizes},
         **{f"log {name}": np.log2(x) for name, x in counts.items()},
@@ -82,14 +88,21 @@ def inputs(
         **{name: at(x) / own_us for name, x in bounds if name != "widening"},
         "splits": at(parts) != 1,  # a kernel that could, and does not, is like one that cannot
         "streams": at(parts) == STREAMS,
-        "placed": at(placed),
-        "busy SMs": np.minimum(tiles * pieces, clusters) * at(grid.cluster),
+        "placed": is_placed,
+        "fetching speed": fetched * np.where(pieces > 1, 1 / pieces, np.ceil(waves)) / own_us,
+        "a GPC's loads": is_placed * (cluster == 1) * unmerged,
+        "a GPC has whole columns": is_placed * (GPC_SMS / cluster % band == 0),
+        "rows beyond fours": down % 4,
+        "half a strip": at(t.tile_m % STRIP_ROWS != 0),
+        "one wave": tiles <= clusters,
+        "busy SMs": np.minimum(tiles * pieces, clusters) * cluster,
         "fill of the waves": _fill(waves),
+        "fill of the bands": _fill(down / band),
         "fill of the rows": _fill(m / at(grid.span_m)),
         "fill of the columns": _fill(n / at(grid.span_n)),
-        "empty share of the last tile": np.ceil(down := m / at(t.tile_m)) - down,
+        "empty share of the last tile": np.ceil(exact := m / at(t.tile_m)) - exact,
         "the epilogue's slots": at(np.log2(t.epilogue_cycles / t.tile_m / t.tile_n)),
-        "HBM speed": at(timed.hbm_bytes_per_us / FITTED.hbm_bytes_per_us),
+        "HBM speed": at(grid.target.hbm_bytes_per_us / FITTED.hbm_bytes_per_us),
         "symmetric": at(grid.desc.symmetric),
         "straddles": at(work.straddles),
         "the result straddles": at(2 * work.n % LINE_BYTES != 0),
