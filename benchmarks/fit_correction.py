@@ -47,7 +47,7 @@ def described(case: Case, pool: CostFeatures | None = None) -> tuple[Array, dict
 
 
 def encoded(network: Network, inputs: dict[str, Array]) -> Tensor:
-    return torch.from_numpy(network.encoded(inputs) / ACTIVATION_STEPS).float()
+    return torch.from_numpy(network.encoded(inputs) / ACTIVATION_STEPS)
 
 
 def flagged(x: Tensor, is_typical: bool, is_current: bool) -> Tensor:

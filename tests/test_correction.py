@@ -128,8 +128,8 @@ def test_it_allows_for_the_power_limit(unseen):
 def test_its_limits_leave_room_for_what_was_timed(unseen):
     """The model overrates the loads of small placed tiles by over a fifth."""
     timed = [x for x in unseen if x.is_current]
-    factors = np.concatenate([x.us / times(x.plan, x.candidates, False) for x in timed])
-    corrections = np.concatenate(
-        [times(x.plan, x.candidates, True) / times(x.plan, x.candidates, False) for x in timed]
+    modelled, corrected = (
+        np.concatenate([times(x.plan, x.candidates, on) for x in timed]) for on in (False, True)
     )
+    factors, corrections = np.concatenate([x.us for x in timed]) / modelled, corrected / modelled
     assert corrections.min() < np.quantile(factors, 0.01) < 0.8

@@ -13,6 +13,7 @@ import numpy as np
 from qgemm.planner.config.kernel import KernelConfig
 from qgemm.planner.target import Target
 
+GPC_SMS = 16  # on Hopper, but for one small GPC; some have two more
 _KNOWN_GPU = "sm90", 132  # the architecture and the SMs of those whose order was probed
 _SHORT_EPILOGUE_TILE = 128 * 80  # elements that are stored before the next grid can start
 _LEAST_READERS = 2  # of an average line

@@ -3,10 +3,10 @@
 import numpy as np
 
 from qgemm.lowering.problem import GemmDesc
+from qgemm.planner.config.placement import GPC_SMS
 from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.target import Target
 
-GPC_SMS = 16  # of Hopper, at least
 _GPC_BAND = 4  # which gives each GPC a square of tiles
 _WORTH_A_GPC_BAND = 0.9  # of the loads: for less, a GPC's tiles lose more by straddling two bands
 
@@ -20,16 +20,16 @@ def band_height(
     if desc.symmetric or desc.ragged_rows:
         return np.asarray(band)
     # Every band reads all of B, and a thin last one would wait for it.
-    band = np.ceil(down / np.maximum(np.ceil(down / np.maximum(band, 1)), 1))
+    down = np.maximum(down, 1)
+    bands = np.ceil(down / np.maximum(band, 1))
+    band = np.ceil(down / bands)
     tiles = down * across
     is_lone = t.cluster_m * t.cluster_n * t.cluster_k == 1
     in_one_wave = is_lone & (clusters / 2 < tiles) & (tiles <= clusters) & (down > _GPC_BAND)
     if target.arch != "sm90" or not in_one_wave.any():
         return np.asarray(band)
     # A single wave reads everything once in any order, so only the merging within a GPC counts.
-    square, tall = (
-        gpc_bytes(t.a_bytes, t.b_bytes, down, across, x) for x in (_GPC_BAND, np.maximum(band, 1))
-    )
+    square, tall = (gpc_bytes(t.a_bytes, t.b_bytes, down, across, x) for x in (_GPC_BAND, band))
     return np.where(in_one_wave & (square < _WORTH_A_GPC_BAND * tall), _GPC_BAND, band)
 
 

@@ -16,7 +16,8 @@ import numpy as np
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.footprint import footprint
 from qgemm.planner.config.kernel import LINE_BYTES, STRIP_ROWS
-from qgemm.planner.cost.bands import GPC_SMS, gpc_bytes
+from qgemm.planner.config.placement import GPC_SMS
+from qgemm.planner.cost.bands import gpc_bytes
 from qgemm.planner.cost.constants import FITTED
 from qgemm.planner.cost.cycles import BOUNDS
 from qgemm.planner.cost.grid import Grid, Workload

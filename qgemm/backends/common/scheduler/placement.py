@@ -8,8 +8,9 @@ those TPCs, then go round all eight GPCs until the small one is full, and then r
 from typing import Any
 
 from qgemm.backends.common.dsl.flow import clamp, quotient, select, smaller
+from qgemm.planner.config.placement import GPC_SMS
 
-_GPCS, _SMALL_GPC_SMS, _GPC_SMS, _SPARE_TPCS = 8, 8, 16, 4
+_GPCS, _SMALL_GPC_SMS, _SPARE_TPCS = 8, 8, 4
 
 
 def number_by_gpc(cluster: Any, clusters: Any, size: int) -> Any:
@@ -20,9 +21,7 @@ def number_by_gpc(cluster: Any, clusters: Any, size: int) -> Any:
     """
     spare, rounds = _SPARE_TPCS * (size == 2), _SMALL_GPC_SMS // size
     among_eight = clamp(clusters - spare, 0, rounds * _GPCS)
-    among_seven = clamp(
-        clusters - spare - among_eight, 0, (_GPC_SMS // size - rounds) * (_GPCS - 1)
-    )
+    among_seven = clamp(clusters - spare - among_eight, 0, (GPC_SMS // size - rounds) * (_GPCS - 1))
 
     early, late = cluster - spare, cluster - spare - among_eight
     is_early = early < among_eight
