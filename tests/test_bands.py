@@ -60,6 +60,11 @@ def test_a_thin_last_band_wide_tiles_clusters_and_other_gpus_keep_one_band(down,
     assert planned(down, across, **pins).swizzle == down
 
 
+def test_a_batch_of_such_matrices_is_no_single_wave():
+    a, b = meta(3, 11 * 128, 8192), meta(3, 12 * 128, 8192).mT
+    assert qgemm.plan(Spec(), {"a": a, "b": b}, "h100", **PINS).swizzle == 11
+
+
 def test_a_single_wave_reads_a_large_b_once_in_any_order():
     a, b = meta(1024, 32768), meta(2048, 32768).mT
     plan = qgemm.plan(Spec(), {"a": a, "b": b}, "h100", swizzle=2, **PINS)

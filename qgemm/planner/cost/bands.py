@@ -12,9 +12,15 @@ _WORTH_A_GPC_BAND = 0.9  # of the loads: for less, a GPC's tiles lose more by st
 
 
 def band_height(
-    desc: GemmDesc, t: CostFeatures, target: Target, down: Array, across: Array, clusters: Array
+    desc: GemmDesc,
+    t: CostFeatures,
+    target: Target,
+    down: Array,
+    across: Array,
+    tiles: Array,
+    clusters: Array,
 ) -> Array:
-    """In a matrix of `down` by `across` clusters' tiles, of which `clusters` run at once."""
+    """In matrices of `down` by `across` clusters' tiles: `tiles` in all, and `clusters` at once."""
     # The tiles of a wave then cover a square, which reads the least.
     band = np.rint(np.sqrt(clusters * (t.tile_n * t.cluster_n) / (t.tile_m * t.cluster_m)))
     if desc.symmetric or desc.ragged_rows:
@@ -23,7 +29,6 @@ def band_height(
     down = np.maximum(down, 1)
     bands = np.ceil(down / np.maximum(band, 1))
     band = np.ceil(down / bands)
-    tiles = down * across
     is_lone = t.cluster_m * t.cluster_n * t.cluster_k == 1
     in_one_wave = is_lone & (clusters / 2 < tiles) & (tiles <= clusters) & (down > _GPC_BAND)
     if target.arch != "sm90" or not in_one_wave.any():

@@ -60,7 +60,7 @@ class Grid:
         self.k_tiles = np.maximum(stages, 1)
 
         if swizzle is None:
-            swizzle = band_height(desc, t, target, down, across, self.clusters)
+            swizzle = band_height(desc, t, target, down, across, self.tiles, self.clusters)
         self.band = np.maximum(np.minimum(swizzle, np.ceil(down)), 1)
         self.wave = np.minimum(self.tiles, self.clusters)
         self.a_readers = np.clip(self.wave / self.band, 1, np.maximum(across, 1))
