@@ -4,18 +4,15 @@ import random
 
 import pytest
 from harness import meta
+from test_placement import PINS, planned
 
 import qgemm
 from qgemm import Spec
 from qgemm.backends.common.scheduler.raster import serpentine
 
-PINS = {"tile": (128, 128), "cluster": (1, 1), "schedule": "cooperative", "split_k": 1}
 
-
-def planned(down, across, target="h100", **pins):
-    pins = PINS | pins
-    m, n = down * pins["tile"][0], across * pins["tile"][1]
-    return qgemm.plan(Spec(), {"a": meta(m, 8192), "b": meta(n, 8192).mT}, target, **pins)
+def tiled(down, across, tile=PINS["tile"], **pins):
+    return planned(down * tile[0], across * tile[1], 8192, tile=tile, **pins)
 
 
 def busiest_gpc(down, across, band):
@@ -27,22 +24,22 @@ def busiest_gpc(down, across, band):
 
 @pytest.mark.parametrize(("down", "band"), [(11, 11), (12, 6), (13, 7), (23, 8), (64, 11)])
 def test_the_bands_of_several_waves_are_about_equal(down, band):
-    assert planned(down, 64).swizzle == band
+    assert tiled(down, 64).swizzle == band
 
 
 @pytest.mark.parametrize("target", ["h100", "b200", "rtx5090"])
 def test_the_last_band_lacks_less_than_a_row_for_each_band(target):
     for down in random.Random(0).sample(range(1, 200), 30):
-        band = planned(down, 256, target).swizzle
+        band = tiled(down, 256, target=target).swizzle
         assert -down % band < -(-down // band)
 
 
 @pytest.mark.parametrize(("down", "across"), [(11, 12), (16, 8), (15, 8), (32, 4), (8, 16)])
 def test_a_single_wave_of_lone_tiles_gives_each_gpc_about_a_square(down, across):
-    plan = planned(down, across)
+    plan = tiled(down, across)
     assert plan.swizzle == 4
     assert busiest_gpc(down, across, 4) < busiest_gpc(down, across, min(down, 11))
-    assert plan.estimate.hbm_bytes == planned(down, across, swizzle=down).estimate.hbm_bytes
+    assert plan.estimate.hbm_bytes == tiled(down, across, swizzle=down).estimate.hbm_bytes
 
 
 @pytest.mark.parametrize(
@@ -57,7 +54,7 @@ def test_a_single_wave_of_lone_tiles_gives_each_gpc_about_a_square(down, across)
     ids=str,
 )
 def test_a_thin_last_band_wide_tiles_clusters_and_other_gpus_keep_one_band(down, across, pins):
-    assert planned(down, across, **pins).swizzle == down
+    assert tiled(down, across, **pins).swizzle == down
 
 
 def test_a_batch_of_such_matrices_is_no_single_wave():
