@@ -8,6 +8,8 @@ import fileinput
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +17,8 @@ import numpy as np
 import qgemm
 from qgemm.planner.arch.registry import candidate
 from qgemm.planner.config.kernel import Candidate, TileConfig
-from qgemm.planner.cost import forecast
+from qgemm.planner.cost import Forecast, forecast
 from qgemm.planner.cost.constants import CONSTANTS, Constants
-from qgemm.planner.cost.grid import Workload
 from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.search import workload
 
@@ -80,28 +81,28 @@ class Sweep:
     def __init__(self, cases: list[Case]) -> None:
         kinds = defaultdict(list)
         for case in cases:
-            problem = case.plan.problem
-            kinds[problem.desc, case.plan.target, problem.batches, problem.expected_rows] += [case]
+            problem, target = case.plan.problem, case.plan.target
+            has_bands = case.swizzles is not None
+            kinds[problem.desc, target, problem.batches, problem.expected_rows, has_bands] += [case]
         self.cases = [case for kind in kinds.values() for case in kind]
-        self._kinds = [self._joined(kind) for kind in kinds.values()]
+        self._forecasts = [self._joined(kind) for kind in kinds.values()]
         self._counts = np.array([len(case.us) for case in self.cases])
         self.starts = np.cumsum(self._counts) - self._counts
         self.us = np.concatenate([case.us for case in self.cases])
 
     @staticmethod
-    def _joined(kind: list[Case]) -> tuple[qgemm.Plan, CostFeatures, Workload]:
+    def _joined(kind: list[Case]) -> Callable[..., Forecast]:
         each = [workload(case.plan.problem) for case in kind for _ in case.us]
         names = "m", "n", "k", "straddles"
         sizes = {name: np.array([[getattr(work, name)] for work in each]) for name in names}
         features = CostFeatures.of([x for case in kind for x in case.candidates])
-        return kind[0].plan, features, each[0]._replace(**sizes)
+        bands = None if kind[0].swizzles is None else np.concatenate([x.swizzles for x in kind])
+        desc, target = kind[0].plan.problem.desc, kind[0].plan.target
+        work = each[0]._replace(**sizes)
+        return partial(forecast, desc, features, work, target, target.sms, bands)
 
     def predict(self, constants: Constants) -> Array:
-        forecasts = [
-            forecast(x.problem.desc, features, work, x.target, x.target.sms, constants=constants)
-            for x, features, work in self._kinds
-        ]
-        return np.concatenate([made.modelled_us[:, 0] for made in forecasts])
+        return np.concatenate([x(constants=constants).modelled_us[:, 0] for x in self._forecasts])
 
     def by_case(self, reduction: np.ufunc, values: Array) -> Array:
         return np.repeat(reduction.reduceat(values, self.starts), self._counts)

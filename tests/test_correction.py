@@ -13,6 +13,7 @@ from harness import meta
 import qgemm
 from qgemm import Spec
 from qgemm.planner.cost import forecast
+from qgemm.planner.cost.constants import CONSTANTS
 from qgemm.planner.cost.correction import ACTIVATION_STEPS, WEIGHT_STEPS, network
 from qgemm.planner.features import CostFeatures
 from qgemm.planner.search import workload
@@ -49,6 +50,15 @@ def test_a_sweep_that_does_not_say_how_its_plans_were_launched_still_opens(monke
     row = {"case": "stored", "plan": plan.to_json(), "tilings": [plan.tiling], "us": [20.0]}
     case = import_module("fit").read_case(json.dumps(row))
     assert (case.us.tolist(), case.placed.tolist(), case.swizzles) == ([20.0], [False], None)
+
+
+def test_the_fit_of_the_constants_sees_each_plan_with_the_band_that_it_was_timed_in(unseen):
+    case = next(x for x in unseen if x.swizzles is not None and x.plan.problem.m > 2000)
+    flat, unsaid = (case._replace(swizzles=x) for x in (np.ones_like(case.swizzles), None))
+    sweep = import_module("fit").Sweep([case, flat, unsaid])
+    timed, in_rows, by_default = np.split(sweep.predict(CONSTANTS), 3)
+    assert (timed != in_rows).any()
+    assert by_default == pytest.approx(times(case.plan, case.candidates, corrected=False))
 
 
 def test_no_sum_of_the_network_can_be_rounded():
