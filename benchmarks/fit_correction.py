@@ -20,14 +20,15 @@ from torch import Tensor, nn
 from qgemm.planner.config.placement import is_placed
 from qgemm.planner.cost import correction, forecast
 from qgemm.planner.cost.correction import ACTIVATION_STEPS, NEAR, WEIGHT_STEPS, Network
+from qgemm.planner.cost.correction_inputs import inputs
 from qgemm.planner.cost.grid import Grid
 from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.search import legal_candidates, needs, workload
 
-TEACHERS, TEACHER_WIDTHS, TEACHER_STEPS = 12, (160, 80), 12_000
+TEACHERS, TEACHER_WIDTHS, TEACHER_STEPS = 12, (192, 96), 14_000
 STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (192, 80), 200_000, 512
-INPUT_NOISE, OUTLIER = 0.02, 0.015
+INPUT_NOISE, OUTLIER = 0.01, 0.015
 REVISION_INPUT = 0.3  # small, so that old times still count where there are no new ones
 
 
@@ -43,11 +44,11 @@ def described(case: Case, pool: CostFeatures | None = None) -> tuple[Array, dict
         placed = is_placed(target, target.sms, t.least_placed_bytes, made.l2_bytes, made.hbm_bytes)
         within = 1.15 * NEAR
     near = us < within * us.min()
-    return us[near], correction.inputs(t, grid, work, us, made.parts, made.limits, placed, near)
+    return us[near], inputs(t, grid, work, us, made.parts, made.limits, made.l2_bytes, placed, near)
 
 
-def encoded(network: Network, inputs: dict[str, Array]) -> Tensor:
-    return torch.from_numpy(network.encoded(inputs) / ACTIVATION_STEPS)
+def encoded(network: Network, given: dict[str, Array]) -> Tensor:
+    return torch.from_numpy(network.encoded(given) / ACTIVATION_STEPS)
 
 
 def flagged(x: Tensor, is_typical: bool, is_current: bool) -> Tensor:
@@ -57,12 +58,16 @@ def flagged(x: Tensor, is_typical: bool, is_current: bool) -> Tensor:
 
 
 def trained(
-    sizes: list[int], loss: Callable[[nn.Module], Tensor], steps: int, decay: float
+    sizes: list[int],
+    activation: type[nn.Module],
+    loss: Callable[[nn.Module], Tensor],
+    steps: int,
+    decay: float,
 ) -> nn.Sequential:
     """Its output counts tenths of the factor's logarithm."""
-    layers = [x for pair in pairwise([*sizes, 1]) for x in (nn.Linear(*pair), nn.ReLU())]
+    layers = [x for pair in pairwise([*sizes, 1]) for x in (nn.Linear(*pair), activation())]
     model = nn.Sequential(*layers[:-1])
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=decay)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=decay, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.015, total_steps=steps)
     for _ in range(steps):
         optimizer.zero_grad()
@@ -85,7 +90,7 @@ def teacher(seed: int, x: Tensor, misses: Tensor, nearness: Tensor) -> nn.Module
         error = error - (1 - ABSOLUTE_WEIGHT) * common
         return (torch.hypot(error, torch.tensor(OUTLIER)) * near).sum() / near.sum()
 
-    return trained([x.shape[-1], *TEACHER_WIDTHS], loss, TEACHER_STEPS, 0.06)
+    return trained([x.shape[-1], *TEACHER_WIDTHS], nn.GELU, loss, TEACHER_STEPS, 0.06)
 
 
 def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.Sequential:
@@ -94,7 +99,7 @@ def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.
     It meets a plan the more often, the nearer they put it to the best of its pool.
     """
     torch.manual_seed(0)
-    asked = torch.cat([inputs for _, inputs in pools])
+    asked = torch.cat([given for _, given in pools])
     with torch.no_grad():
         spread, mean = torch.std_mean(torch.stack([model(asked) for model in teachers]), 0)
     x, target = asked[:, :-2], mean + spread
@@ -107,15 +112,15 @@ def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.
         rows = next(batches)
         return nn.functional.smooth_l1_loss(model(x[rows]), target[rows], beta=0.1)
 
-    return trained([x.shape[-1], *STUDENT_WIDTHS], loss, STUDENT_STEPS, 0.01)
+    return trained([x.shape[-1], *STUDENT_WIDTHS], nn.ReLU, loss, STUDENT_STEPS, 0.01)
 
 
 def untimed(network: Network, case: Case) -> tuple[Array, Tensor]:
     """The model's times and a teacher's inputs, for all plans that the planner would correct."""
     problem, target = case.plan.problem, case.plan.target
     pool = legal_candidates(problem.desc, target, Pins(), needs(problem, target, Pins()))
-    us, inputs = described(case, pool.features)
-    return us, flagged(encoded(network, inputs), is_heavy(case.plan), is_current=True)
+    us, given = described(case, pool.features)
+    return us, flagged(encoded(network, given), is_heavy(case.plan), is_current=True)
 
 
 def on_each_card(cases: list[Case]) -> Iterator[Case]:
@@ -127,18 +132,18 @@ def on_each_card(cases: list[Case]) -> Iterator[Case]:
 
 
 def fit(cases: list[Case]) -> Network:
-    times, inputs = zip(*map(described, cases), strict=True)
+    times, given = zip(*map(described, cases), strict=True)
     ranges = {
-        name: (min(float(x[name].min()) for x in inputs), max(float(x[name].max()) for x in inputs))
-        for name in inputs[0]
+        name: (min(float(x[name].min()) for x in given), max(float(x[name].max()) for x in given))
+        for name in given[0]
     }
     varied = {name: (round(a, 3), round(b, 3)) for name, (a, b) in ranges.items() if a < b}
     network = Network(varied, [])
     rows = []
-    for case, modelled, given in zip(cases, times, inputs, strict=True):
+    for case, modelled, own in zip(cases, times, given, strict=True):
         for is_typical in (False,) if case.throttled_us is None else (False, True):
             us = torch.from_numpy(case.typical_us if is_typical else case.us)
-            x = flagged(encoded(network, given), is_typical, case.is_current)
+            x = flagged(encoded(network, own), is_typical, case.is_current)
             rows.append((x, (us / torch.from_numpy(modelled)).log(), (us.min() / us) ** 4))
     columns = map(list, zip(*rows, strict=True))
     padded = [nn.utils.rnn.pad_sequence(column, batch_first=True).float() for column in columns]
@@ -154,8 +159,8 @@ def fit(cases: list[Case]) -> Network:
 def judge(network: Network, label: str, cases: list[Case]) -> None:
     regrets = []
     for case in cases:
-        us, inputs = described(case)
-        choices = us.argmin(), (us * network.factor(inputs)).argmin()
+        us, given = described(case)
+        choices = us.argmin(), (us * network.factor(given)).argmin()
         regrets.append(case.typical_us[list(choices)] / case.typical_us.min() - 1)
     (before, after), (worst_before, worst) = np.mean(regrets, 0), np.max(regrets, 0)
     print(

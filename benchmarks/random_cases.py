@@ -19,9 +19,10 @@ COUNTS = {
     | {"dgrad": 12, "wgrad": 12, "symmetric": 60, "long_k": 60}
     | {"prefill_bf16": 2000, "prefill_fp8": 160, "prefill_swiglu": 100, "prefill_residual": 200}
     | {"prefill_straddling": 140}
+    | {"brief_bf16": 2000, "brief_fp8": 300, "brief_residual": 200}
     | {"training_bf16": 160, "training_fp8": 45, "training_swiglu": 40, "training_residual": 30},
     "unseen": {"bf16": 40, "fp8": 40, "swiglu": 20, "residual": 20}
-    | {"prefill_bf16": 40, "prefill_straddling": 20, "training_bf16": 20},
+    | {"prefill_bf16": 40, "prefill_straddling": 20, "training_bf16": 20, "brief_bf16": 120},
 }
 # The least, the greatest and the commonest power of two, for each of m, n and k.
 _ANY_LAYER = (0, 14, 9), (7, 15, 12), (7, 15, 12)
@@ -31,7 +32,7 @@ _POWERS = {
     "long": ((7, 11, 9), (7, 11, 10), (14, 17, 15)),
     "symmetric": ((0, 0, 0), (9, 14, 13), (9, 15, 13)),
 }
-_SHORT_US, _LONGEST_US, _LONGEST_TRAINING_US = 60, 700, 2500
+_BRIEF_US, _SHORT_US, _LONGEST_US, _LONGEST_TRAINING_US = 8, 60, 700, 2500
 _POOL_ELEMENTS, _ALIGNMENT = 2**30, 1024
 
 
@@ -85,8 +86,9 @@ def _product(kind: str, m: int, n: int, k: int) -> tuple[Spec, Tensors]:
 
 
 def _sizes(rng: random.Random, kind: str, is_short: bool) -> tuple[int, int, int]:
-    """Short products take an H100 less than about 60 us."""
-    steps = (8, 64, 64, 128, 128, 256, 512, 512) if kind == "bf16" else (128, 256, 512)
+    """Short products take an H100 less than about 60 us, and brief ones less than about 10."""
+    is_any_size = kind in ("bf16", "brief_bf16")
+    steps = (8, 64, 64, 128, 128, 256, 512, 512) if is_any_size else (128, 256, 512)
     of_m, *of_n_and_k = _POWERS.get(kind.split("_")[0], _ANY_LAYER)
     while True:
         m = round(2 ** rng.triangular(*of_m))
@@ -98,6 +100,8 @@ def _sizes(rng: random.Random, kind: str, is_short: bool) -> tuple[int, int, int
         m = n if kind == "symmetric" else m
         us = max(2 * m * n * k / 6e8 / (1 + (kind == "symmetric")), 2 * k * (m + n) / 2.5e6)
         fits = (us < _SHORT_US) == is_short and us < _LONGEST_US
+        if kind.startswith("brief"):
+            fits = us < _BRIEF_US
         if kind.startswith("training"):
             fits = _SHORT_US < us < _LONGEST_TRAINING_US
         if fits and (m > 500 or "grad" not in kind):

@@ -266,6 +266,17 @@ def test_few_tiles_split_k():
     assert "distributed shared memory" in decode.explain()
 
 
+@pytest.mark.parametrize(("size", "half"), [(2, 33), (3, 19), (4, 15), (6, 8), (8, 7)])
+def test_a_launch_starts_late_once_it_takes_over_half_of_the_clusters_that_fit(size, half):
+    """That is under half of the SMs, of which larger clusters leave some idle."""
+    pins = {"schedule": "swapped", "tile": (8, 64), "cluster": (1, 1), "cluster_k": size}
+    fewer, at_half, more = (
+        qgemm.plan(Spec(), dense(8, 64 * clusters, 512), **pins).estimate.modelled_us
+        for clusters in (half - 1, half, half + 1)
+    )
+    assert at_half - fewer < 0.1 and more - at_half > 0.3
+
+
 @pytest.mark.parametrize(("tile", "stages"), [((128, 128), 6), ((256, 128), 4), ((96, 256), 4)])
 def test_the_most_stages_that_a_release_took_still_fit(tile, stages):
     """With no matrix to store, the transposition has the output buffers' place to itself."""

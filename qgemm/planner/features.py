@@ -17,7 +17,7 @@ from qgemm.planner.config.kernel import (
     WARPGROUP_ROWS,
     Candidate,
 )
-from qgemm.planner.config.placement import least_placed_bytes
+from qgemm.planner.config.placement import least_placed_bytes, releases_before_epilogue
 from qgemm.planner.config.roles import COPIERS
 from qgemm.planner.decoding import decoding_slots, fragment_slots
 from qgemm.values import round_up
@@ -54,6 +54,7 @@ class CostFeatures(NamedTuple):
     copying_slots: Array  # that copying a stage's block scales takes from the warps that multiply
     fetched_lines: Array  # those of them that this CTA fetches by TMA
     least_placed_bytes: Array
+    releases_before_epilogue: Array  # if it is placed
     edge_lines: Array  # of the small boxes that load A at the edge, or 0
     boxes: Array  # that the busier loader warp issues for one stage
     lone_loader: Array  # whether one warp loads both operands by TMA
@@ -100,6 +101,7 @@ def _loading(candidate: Candidate) -> dict[str, float]:
         "stages": config.stages,
         "extra_stages": config.extra_stages,
         "least_placed_bytes": least_placed_bytes(config),
+        "releases_before_epilogue": releases_before_epilogue(config),
         "edge_lines": loads[0].edge_lines,
         "lone_loader": is_alone and all(load.by == "tma" for load in loads),
         "boxes": (sum if is_alone else max)(

@@ -10,7 +10,8 @@ from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.kernel import LINE_BYTES
 from qgemm.planner.config.placement import is_placed
 from qgemm.planner.cost.constants import CONSTANTS, FITTED, Constants
-from qgemm.planner.cost.correction import NEAR, inputs, is_corrected, network
+from qgemm.planner.cost.correction import NEAR, is_corrected, network
+from qgemm.planner.cost.correction_inputs import inputs
 from qgemm.planner.cost.cycles import fetch_cycles, soft_maximum, stage_cycles, tile_cycles
 from qgemm.planner.cost.grid import Grid, Workload
 from qgemm.planner.cost.schedule import STREAMS, cluster_sum_cycles, schedule
@@ -93,7 +94,7 @@ def forecast(
     # The last epilogue, with any adding of parts, comes after the last load.
     tail_us = (times.epilogue + adding + cluster_sum_cycles(t, c)) / target.cycles_per_us
     us = soft_maximum(cycles / target.cycles_per_us + heat_us, hbm_us) + tail_us
-    us = (us + _launch_us(t, c, grid, ctas / target.sms, waves)) * (1 + c.splitting_cost * t.splits)
+    us = (us + _launch_us(t, c, grid, ctas, waves)) * (1 + c.splitting_cost * t.splits)
 
     stage_us = waves * grid.k_tiles / target.cycles_per_us
     epilogue_us = waves * times.epilogue / t.pingpong_groups / target.cycles_per_us
@@ -102,14 +103,16 @@ def forecast(
     if is_corrected(desc, work, target, sms):
         us, near = us.copy(), us < NEAR * us.min(axis=0)
         placed = is_placed(target, sms, t.least_placed_bytes, l2_bytes, hbm_bytes)
-        us[near] *= network().factor(inputs(features, grid, work, us, parts, limits, placed, near))
+        given = inputs(features, grid, work, us, parts, limits, l2_bytes, placed, near)
+        us[near] *= network().factor(given)
     return Forecast(
         us, modelled_us, grid.tiles, grid.clusters, grid.band, parts, l2_bytes, hbm_bytes, limits
     )
 
 
-def _launch_us(t: CostFeatures, c: Constants, grid: Grid, fill: Array, waves: Array) -> Array:
-    """`fill` is the share of the SMs that a launch takes."""
+def _launch_us(t: CostFeatures, c: Constants, grid: Grid, ctas: Array, waves: Array) -> Array:
+    """A launch starts early only if all its clusters fit beside those of the last."""
+    fill = ctas / np.maximum(grid.fillable_sms, 1)
     turnover = (fill > 0.5) * (c.turnover_us + (grid.cluster > 1) * c.cluster_us)
     late_start = np.clip(8 * fill - 7, 0, 1) * c.late_start_us
     return c.launch_us + turnover + late_start + (t.cluster_k > 1) * (waves - 1) * c.relaunch_us

@@ -9,20 +9,15 @@ import json
 from collections.abc import Mapping
 from functools import cache
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.footprint import footprint
-from qgemm.planner.config.kernel import LINE_BYTES, STRIP_ROWS
-from qgemm.planner.config.placement import GPC_SMS
-from qgemm.planner.cost.bands import gpc_bytes
 from qgemm.planner.cost.constants import FITTED
-from qgemm.planner.cost.cycles import BOUNDS
-from qgemm.planner.cost.grid import Grid, Workload
-from qgemm.planner.cost.schedule import STREAMS
-from qgemm.planner.features import Array, CostFeatures
+from qgemm.planner.cost.grid import Workload
+from qgemm.planner.features import Array
 from qgemm.planner.target import Target
 from qgemm.values import ceil_div
 
@@ -45,73 +40,6 @@ def is_corrected(desc: GemmDesc, work: Workload, target: Target, sms: int) -> bo
     is_sxm = target.arch == FITTED.arch and sms == target.sms == FITTED.sms
     has_work = all(np.all(x) for x in (work.m, work.n, work.k))
     return is_plain and is_dense and is_linear and is_light and is_sxm and has_work
-
-
-def inputs(
-    t: CostFeatures,
-    grid: Grid,
-    work: Workload,
-    us: Array,
-    parts: Array,
-    limits: tuple[Array, ...],
-    placed: Array,
-    wanted: Array,
-) -> dict[str, Array]:
-    """From the model's own time, split and limits, for the entries that are `wanted`."""
-    rows = np.nonzero(wanted)[0]
-
-    def at(x: Any) -> Array:
-        is_column = np.shape(x) == (len(us), 1)
-        return np.asarray(x[:, 0][rows] if is_column else np.broadcast_to(x, us.shape)[wanted])
-
-    m, n, own_us, tiles, clusters = map(at, (work.m, work.n, us, grid.tiles, grid.clusters))
-    waves, pieces = tiles / clusters, np.maximum(at(parts), 1)
-    sizes = "tile_m", "tile_n", "stages", "cluster_m", "cluster_n", "cluster_k"
-    traits = (
-        "pingpong_groups", "swap_ab", "lines", "fetched_lines", "promotions", "promotion_slots",
-        "scale_copies", "lone_loader", "epi_tiles", "epi_buffers", "stored_lines",
-        "portions", "extra_stages", "transposing_rounds",
-    )  # fmt: skip
-    counts = {"parts": pieces, "waves": waves, "us": own_us, "HBM us": at(limits[-1])}
-    of_grid = "k_tiles", "a_readers", "b_readers", "down", "across"
-    counts |= {name: at(getattr(grid, name)) for name in of_grid}
-    down, band, cluster, is_placed = counts["down"], at(grid.band), at(grid.cluster), at(placed)
-    a_bytes, b_bytes = at(t.a_bytes), at(t.b_bytes)
-    distinct = a_bytes / counts["a_readers"] + b_bytes / counts["b_readers"]
-    counts["bytes in flight"] = at(t.stages - 1) * distinct
-    fetched = at(t.a_bytes / t.cluster_n + t.b_bytes / t.cluster_m) * counts["k_tiles"]
-    unmerged = gpc_bytes(a_bytes, b_bytes, down, counts["across"], band) / (a_bytes + b_bytes)
-    bounds = zip(BOUNDS, limits, strict=True)
-    return {
-        **{f"log {name}": at(np.log2(getattr(t, name))) for name in sizes},
-        **{f"log {name}": np.log2(x) for name, x in counts.items()},
-        **{name: at(getattr(t, name)) for name in traits},
-        **{name: at(x) / own_us for name, x in bounds if name != "widening"},
-        "splits": at(parts) != 1,  # a kernel that could, and does not, is like one that cannot
-        "streams": at(parts) == STREAMS,
-        "placed": is_placed,
-        "fetching speed": fetched * np.where(pieces > 1, 1 / pieces, np.ceil(waves)) / own_us,
-        "a GPC's loads": is_placed * (cluster == 1) * unmerged,
-        "a GPC has whole columns": is_placed * (GPC_SMS / cluster % band == 0),
-        "rows beyond fours": down % 4,
-        "half a strip": at(t.tile_m % STRIP_ROWS != 0),
-        "one wave": tiles <= clusters,
-        "busy SMs": np.minimum(tiles * pieces, clusters) * cluster,
-        "fill of the waves": _fill(waves),
-        "fill of the bands": _fill(down / band),
-        "fill of the rows": _fill(m / at(grid.span_m)),
-        "fill of the columns": _fill(n / at(grid.span_n)),
-        "empty share of the last tile": np.ceil(exact := m / at(t.tile_m)) - exact,
-        "the epilogue's slots": at(np.log2(t.epilogue_cycles / t.tile_m / t.tile_n)),
-        "HBM speed": at(grid.target.hbm_bytes_per_us / FITTED.hbm_bytes_per_us),
-        "symmetric": at(grid.desc.symmetric),
-        "straddles": at(work.straddles),
-        "the result straddles": at(2 * work.n % LINE_BYTES != 0),
-    }
-
-
-def _fill(count: Array) -> Array:
-    return np.asarray(count / np.ceil(count))
 
 
 class Network(NamedTuple):
