@@ -135,6 +135,13 @@ def test_it_allows_for_the_power_limit(unseen):
     assert len(heavy) > 100 and np.mean(regrets) < 1.012
 
 
+def test_it_chooses_well_where_the_launch_takes_most_of_the_time(unseen):
+    brief = [case for case in unseen if case.name.startswith("unseen.brief")]
+    picks = [times(x.plan, x.candidates, corrected=True).argmin() for x in brief]
+    regrets = [x.us[i] / x.us.min() for x, i in zip(brief, picks, strict=True)]
+    assert len(brief) > 100 and np.mean(regrets) < 1.012 and max(regrets) < 1.15
+
+
 def test_its_limits_leave_room_for_what_was_timed(unseen):
     """The model overrates the loads of small placed tiles by over a fifth."""
     timed = [x for x in unseen if x.is_current]
