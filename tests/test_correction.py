@@ -28,6 +28,11 @@ def times(plan, candidates, corrected, target=None):
     return (made.us if corrected else made.modelled_us)[:, 0]
 
 
+def over_the_best(case, us, corrected=True):
+    """Of the plan that is predicted to be fastest, by the times `us`."""
+    return us[times(case.plan, case.candidates, corrected).argmin()] / us.min()
+
+
 @pytest.fixture(scope="module")
 def unseen():
     with pytest.MonkeyPatch.context() as patch:
@@ -38,8 +43,7 @@ def unseen():
 
 def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(unseen):
     before, after = (
-        np.mean([x.us[times(x.plan, x.candidates, on).argmin()] / x.us.min() for x in unseen]) - 1
-        for on in (False, True)
+        np.mean([over_the_best(x, x.us, on) for x in unseen]) - 1 for on in (False, True)
     )
     assert len(unseen) > 100 and after < min(0.015, 0.6 * before)
 
@@ -130,15 +134,13 @@ def test_a_kernel_gains_nothing_from_a_split_that_it_does_not_make(m, tile):
 
 def test_it_allows_for_the_power_limit(unseen):
     heavy = [case for case in unseen if case.throttled_us is not None]
-    picks = [times(x.plan, x.candidates, corrected=True).argmin() for x in heavy]
-    regrets = [x.throttled_us[i] / x.throttled_us.min() for x, i in zip(heavy, picks, strict=True)]
+    regrets = [over_the_best(x, x.throttled_us) for x in heavy]
     assert len(heavy) > 100 and np.mean(regrets) < 1.012
 
 
 def test_it_chooses_well_where_the_launch_takes_most_of_the_time(unseen):
     brief = [case for case in unseen if case.name.startswith("unseen.brief")]
-    picks = [times(x.plan, x.candidates, corrected=True).argmin() for x in brief]
-    regrets = [x.us[i] / x.us.min() for x, i in zip(brief, picks, strict=True)]
+    regrets = [over_the_best(x, x.us) for x in brief]
     assert len(brief) > 100 and np.mean(regrets) < 1.012 and max(regrets) < 1.15
 
 

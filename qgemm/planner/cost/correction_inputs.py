@@ -14,9 +14,7 @@ from qgemm.planner.cost.grid import Grid, Workload
 from qgemm.planner.cost.schedule import STREAMS
 from qgemm.planner.features import Array, CostFeatures
 
-_Pick = Callable[
-    [Any], Array
-]  # of anything that broadcasts to all plans and sizes, the wanted ones
+_Pick = Callable[[Any], Array]  # broadcasts to all plans and sizes, and keeps the wanted ones
 _SIZES = "tile_m", "tile_n", "stages", "cluster_m", "cluster_n", "cluster_k"
 _TRAITS = (
     "pingpong_groups", "swap_ab", "lines", "fetched_lines", "promotions", "promotion_slots",

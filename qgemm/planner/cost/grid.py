@@ -44,8 +44,8 @@ class Grid:
         self.cluster = t.cluster_m * t.cluster_n * t.cluster_k
         self.span_m, self.span_n = span_m, span_n = t.tile_m * t.cluster_m, t.tile_n * t.cluster_n
         self.fillable_sms = target.sms * _SMS_IN_CLUSTERS[self.cluster.astype(int)] // FITTED.sms
-        at_once = np.minimum(sms, self.fillable_sms) // self.cluster
-        self.clusters = np.maximum(at_once, 1)
+        usable = np.minimum(sms, self.fillable_sms)
+        self.clusters = np.maximum(usable // self.cluster, 1)  # that run at once
 
         self.groups, self.rows, self.depth = _group_sizes(desc, work)
         self.down = down = _tiles_down(desc, work, self.rows, span_m)
