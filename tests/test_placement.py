@@ -8,6 +8,7 @@ from harness import meta
 import qgemm
 from qgemm import Spec
 from qgemm.backends.common.scheduler.placement import number_by_gpc
+from qgemm.planner.config.placement import releases_before_epilogue
 from qgemm.planner.cost.grid import Grid
 from qgemm.planner.plan import make_plan
 
@@ -95,3 +96,13 @@ def test_only_clusters_that_multicast_b_walk_in_stripes():
     clusters = (2, 1), (1, 2), (1, 1)
     striped = ["stripes of 4" in planned(640, 2304, 8192, cluster=x).explain() for x in clusters]
     assert striped == [True, False, False]
+
+
+@pytest.mark.parametrize("schedule", ["swapped", "pingpong"])
+def test_a_cluster_adds_up_its_parts_before_it_releases_the_next_grid(schedule):
+    """A grid that finds SMs still busy is dealt out in another order, which cost up to a third."""
+    plan = planned(128, 4096, 14336, tile=(64, 128), cluster_k=2, split_k=2, schedule=schedule)
+    ptx = qgemm.compile(plan).ptx
+    after_the_mainloop = ptx[ptx.rindex("wgmma.mma_async") :]
+    assert plan.is_placed and releases_before_epilogue(plan.config)
+    assert after_the_mainloop.rindex("add.f32") < after_the_mainloop.index("launch_dependents")

@@ -310,7 +310,7 @@ def adapt(plan: Plan, problem: Problem, gpu: Target | None = None) -> Plan:
                 f"call's is {ours[name]}; make a plan for this spec and these tensors"
             )
     tiling = plan.tiling
-    unsplit = problem.spec.batch_invariant and (tiling.splits or tiling.cluster_k > 1)
+    unsplit = problem.spec.batch_invariant and tiling.divides_k
     if problem.desc == plan.problem.desc and not unsplit:
         return make_plan(problem, target, plan.pins, plan.candidate)
     pins = _tiling_pins(tiling._replace(cluster_k=1) if unsplit else tiling)

@@ -84,6 +84,7 @@ def edges(pins):
     *(swapped(8, 128), swapped(56, 128), swapped(24, 256), swapped(136, 128)),
     *(swapped(8, 64, 2), swapped(8, 128, 8), swapped(24, 64, 3), swapped(40, 256, 4)),
     *(swapped(104, 64, 2), swapped(72, 128, 5), swapped(16, 64, 7), swapped(64, 64, 2, (1, 2))),
+    *(swapped(160, 128, 2), swapped(200, 64, 3), swapped(152, 256, 2), swapped(104, 128, 4)),
     *(upright(64, 64, 6), upright(64, 128, 2), upright(128, 48, 4), upright(128, 128, 3)),
     *(upright(192, 96, 2), upright(256, 64, 8), upright(128, 128, 2, (2, 1))),
     *(upright(128, 64, 2, (2, 2)), upright(64, 96, 3, (1, 2))),
@@ -136,6 +137,12 @@ def test_ragged_rows(pins, gather):
         tensors = ragged_m(sizes, n=176, before=9, after=39, gather=gather)
         tensors = everything_for(tensors, (sum(sizes) + 48,), len(sizes), 176)
         check(Spec(varlen="m", gather=gather, epilogue=demanding(pins)), tensors, **pins)
+
+
+@each(swapped(40, 64, 2), swapped(56, 128, 8))
+def test_groups_that_end_before_some_parts_rows(pins):
+    """Without an epilogue, each part of a cluster finishes its own strips of the tile."""
+    check(Spec(varlen="m"), ragged_m(GROUPS, n=176, before=9, after=39), **pins)
 
 
 @each(swapped(8, 128, 4), swapped(40, 64), upright(64, 64, 2), upright(128, 64, 1, (4, 1)))

@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.own_backend]
         {"cluster": (2, 1), "split_k": 1, "scheduler": "dynamic"},
         {"cluster": (1, 4), "split_k": 1, "tile": (64, 64), "schedule": "pingpong"},
         {"cluster": (1, 1), "cluster_k": 3},
+        {"cluster": (1, 1), "cluster_k": 2, "tile": (64, 128), "schedule": "swapped"},
     ],
     ids=str,
 )

@@ -37,7 +37,7 @@ class WorkTile(NamedTuple):
 
     def k_tiles(self, arguments: Arguments) -> Any:
         """The stages that this work takes."""
-        is_part = arguments.config.splits or arguments.config.cluster_k > 1
+        is_part = arguments.config.tiling.divides_k
         return self.part_k_tiles if is_part else self.all_k_tiles(arguments)
 
     def part_of(self, arguments: Arguments, part: Any, parts: int) -> "WorkTile":

@@ -84,7 +84,7 @@ class TrimmingMainloop(AccumulatingMainloop):
         context, whole = self.context, self.whole
         config, result = context.config, context.desc.storage[output_name(0)].dtype
         # Each loop has its later strips in other registers. Moving them all unrounded would spill.
-        rounds = whole.strips > 1 and config.stores_transposed and not config.splits
+        rounds = whole.strips > 1 and config.stores_transposed and not config.tiling.divides_k
         shape = whole.strips, whole.columns
         sums = RoundedSums(*shape) if rounds else Accumulator(*shape, sum_type(context.desc))
 

@@ -42,6 +42,6 @@ def exchange_bytes(program: Program, tiling: TileConfig, warps: int) -> tuple[in
     across, buffers = tiling.cluster[1], warps * ROW_BUFFERS
     if not program.keeps_rows or across == 1:
         return 0, 0
-    if tiling.splits or tiling.cluster_k > 1:  # any part may be the one to finish its tile
+    if tiling.divides_k:  # any part may be the one to finish its tile
         raise PlanError("CTAs that share a row's reductions cannot split K")
     return buffers * across * ROW_PAIRS * pair_bytes(program), buffers * BARRIER_BYTES

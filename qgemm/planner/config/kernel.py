@@ -81,6 +81,11 @@ class TileConfig(NamedTuple):
         return self.cluster[0] * self.cluster[1] * self.cluster_k
 
     @property
+    def divides_k(self) -> bool:
+        """Whether a CTA may sum only a part of its tile's K, in either way."""
+        return self.splits or self.cluster_k > 1
+
+    @property
     def scheduled_ctas(self) -> int:
         """That one scheduler warp serves. Where tiles are not claimed, each CTA finds its own."""
         return self.cluster_size if self.scheduler in CLAIMING_SCHEDULERS else 1
@@ -279,8 +284,8 @@ def work_fields(desc: GemmDesc, splits: bool) -> tuple[str, ...]:
 
 
 def needs_no_strips(desc: GemmDesc, tiling: TileConfig) -> bool:
-    """Whether a CTA's sums are only rounded, and are not added up within a cluster first."""
-    return desc.only_rounds and tiling.cluster_k == 1
+    """Whether the sums are only rounded. A cluster shares out a lone strip by its columns."""
+    return desc.only_rounds and (tiling.cluster_k == 1 or tiling.tile[0] > STRIP_ROWS)
 
 
 def stores_transposed(desc: GemmDesc, tiling: TileConfig) -> bool:
@@ -507,6 +512,8 @@ class KernelConfig:
     @property
     def portions(self) -> int:
         """Into which a reduce group divides its rows, so that other parts of K add up each."""
+        if self.cluster_k > 1 and self.stores_transposed:
+            return min(self.cluster_k, ceil_div(self.tile[0], STRIP_ROWS))
         is_large = self.tile[0] * self.tile[1] > _FEW_SUMS * WARP * self.tile_warps
         divides = self.swap_ab and is_large and "block maxima" not in self.region
         return self.epilogue_warps if divides else 1

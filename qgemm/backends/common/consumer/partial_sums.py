@@ -28,6 +28,14 @@ def has_portion(portions: Any, number: Any) -> Any:
     return (portions >> number) & 1 != 0
 
 
+def portion_vectors(sums: Accumulator, portions: int) -> list[list[int]]:
+    """For each portion of a swapped tile's rows, the first register of each of its vectors."""
+    vectors: list[list[int]] = [[] for _ in range(portions)]
+    for first in range(0, cute.size(sums.registers), _VECTOR):
+        vectors[2 * first % sums.columns // STRIP_ROWS % portions].append(first)
+    return vectors
+
+
 class PartialSums:
     """One thread's registers, which go to the workspace as they lie, from `start` on."""
 
@@ -39,10 +47,7 @@ class PartialSums:
         self._nothing = -(2**31) if sums.dtype is Float32 else 0  # minus zero changes no sum
         free = config.role["consumer"].registers - _BESIDE_SUMS - count
         self._vectors_in_flight = max(free, 32) // 32 * 32 // _VECTOR
-        # For each portion, the first register of each of its vectors.
-        self._vectors: list[list[int]] = [[] for _ in range(config.portions)]
-        for first in range(0, count, _VECTOR):
-            self._vectors[2 * first % sums.columns // STRIP_ROWS % config.portions].append(first)
+        self._vectors = portion_vectors(sums, config.portions)
 
     def _address(self, part: Any, register: Any) -> Any:
         within = register * self._register_bytes

@@ -113,12 +113,25 @@ class _Consumer:
         if self._cluster:
             self._cluster.leave_stages()
         with self._span(SPLIT_K):
-            whole = reduce_parts(context, group, work, sums) if splits else ALL_PORTIONS
-        if releases_before_epilogue(self._config):
-            with when(context.arguments.sizes.is_one_wave):
-                cute.arch.griddepcontrol_launch_dependents()
+            whole = self._add_parts(work, sums)
         with when(whole != 0):
             self._finish(work, sums, whole)
+
+    def _add_parts(self, work: WorkTile, sums: Accumulator) -> Any:
+        """Returns the portions to finish. Where a cluster adds up strips, `_finish` does that."""
+        if self._config.splits:
+            return reduce_parts(self._context, self._group, work, sums)
+        if self._cluster and self._config.stores_transposed:
+            self._cluster.wait_for_stages()
+            rows = work.rows(self._context.arguments) - work.row
+            return self._cluster.reduce_portions(sums, rows)
+        return ALL_PORTIONS
+
+    def _release_early(self) -> None:
+        """Before the epilogue, but no sooner: the next grid must find the SMs free."""
+        if releases_before_epilogue(self._config):
+            with when(self._context.arguments.sizes.is_one_wave):
+                cute.arch.griddepcontrol_launch_dependents()
 
     def _share_of(self, work: WorkTile) -> tuple[WorkTile, Any]:
         """The tile as this warp's epilogue sees it, and whether that lies within the result."""
@@ -132,6 +145,7 @@ class _Consumer:
         context, mainloop, strips = self._context, self._mainloop, sums
         if self._config.stores_transposed:
             with self._span(EPILOGUE):
+                self._release_early()
                 subs, column = self._epilogue.sub_tiles(work), mainloop.first_column
                 return TransposedStore(context, self._group, column, subs).run(sums, portions)
         if self._config.swap_ab:
@@ -146,6 +160,7 @@ class _Consumer:
                     self._cluster.reduce(strips)
         has_whole_k = self._config.portions == 1 or has_portion(portions, self._group.warp)
         with when(self._finishes & exists & has_whole_k), self._span(EPILOGUE):
+            self._release_early()
             if self._config.splits:  # only now is it known which part will need the inputs
                 with when(work.parts > 1):
                     self._epilogue.prepare(work)
