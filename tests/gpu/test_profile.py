@@ -61,7 +61,7 @@ def test_the_verdict(sizes, spec, bound):
     ("pins", "activity"),
     [
         ({"split_k": 3, "tile": (128, 128)}, "split-K"),
-        ({"cluster_k": 2, "swap_ab": True, "tile": (16, 64)}, "transpose"),
+        ({"cluster_k": 2, "swap_ab": True, "tile": (16, 256)}, "transpose"),
         ({"cluster_k": 2, "swap_ab": True, "tile": (64, 64)}, "split-K"),
         ({"schedule": "pingpong", "tile": (128, 128), "max_sms": 4}, "wait: ping-pong turn"),
     ],
