@@ -144,7 +144,7 @@ def complete(desc: GemmDesc, tiling: TileConfig, target: Target, arch: ArchConfi
     epilogue_warps = min(consumers // groups, ceil_div(m, STRIP_ROWS)) * arch.column_shares
     width = n // arch.column_shares
     totals = ceil_div(group_rows, STRIP_ROWS * arch.mma_group_warps) * width // 2  # of a thread
-    hosted = ceil_div(epilogue_warps, tiling.cluster_k)
+    hosted = ceil_div(epilogue_warps, tiling.cluster_k)  # a portion has no more rows than these
     sum_bytes = hosted * (tiling.cluster_k - 1) * WARP * totals * SUM_BYTES // (1 + (m == 8))
     if stores_transposed(desc, tiling):
         totals = min(totals, arch.held_registers)
