@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from cutlass import Int32, cute
 
 from qgemm.backends.common.accumulator import Accumulator
-from qgemm.backends.common.consumer.partial_sums import portion_vectors
+from qgemm.backends.common.consumer.partial_sums import VECTOR, VECTOR_BYTES, portion_vectors
 from qgemm.backends.common.context import Context, MmaGroup
 from qgemm.backends.common.dsl import ptx
 from qgemm.backends.common.dsl.flow import either, select, switch, when
@@ -28,8 +28,7 @@ from qgemm.planner.config.kernel import (
     WARP,
 )
 
-_VECTOR, _VECTOR_BYTES = 4, 16  # that a thread moves at a time
-_WARP_BYTES = WARP * _VECTOR_BYTES
+_WARP_BYTES = WARP * VECTOR_BYTES
 
 Vectors = Sequence[Sequence[int]]  # the registers of each
 
@@ -86,7 +85,7 @@ class ClusterFixup:
         held = [
             i for i in range(cute.size(sums.registers)) if self._config.tile[0] > 8 or i % 4 < 2
         ]
-        vectors = [held[first : first + _VECTOR] for first in range(0, len(held), _VECTOR)]
+        vectors = [held[first : first + VECTOR] for first in range(0, len(held), VECTOR)]
         index = self._warp // self._parts
         inbox = self._inbox(index, vectors, self._barriers + 1 + index)
 
@@ -101,7 +100,7 @@ class ClusterFixup:
         """Of a swapped tile with so many rows in the result. Returns the portions that it hosts."""
         inboxes = []
         for firsts in portion_vectors(sums, self._config.portions):
-            vectors = [range(first, first + _VECTOR) for first in firsts]
+            vectors = [range(first, first + VECTOR) for first in firsts]
             inboxes.append(self._inbox(self._warp, vectors, self._barriers + 1))
         for host, inbox in enumerate(inboxes):
             with when((self._part != host) & (host * STRIP_ROWS < rows)):
@@ -124,19 +123,19 @@ class ClusterFixup:
 
     def _inbox(self, index: Any, vectors: Vectors, barrier: Any) -> _Inbox:
         start = self._buffer + index * self._inbox_bytes(vectors)
-        return _Inbox(vectors, start + ptx.lane_index() * _VECTOR_BYTES, barrier)
+        return _Inbox(vectors, start + ptx.lane_index() * VECTOR_BYTES, barrier)
 
     def _send(self, sums: Accumulator, inbox: _Inbox, host: Any) -> None:
         behind, part_bytes = self._part - host - 1, len(inbox.vectors) * _WARP_BYTES
         start = inbox.address + (behind + select(behind < 0, self._parts, 0)) * part_bytes
         for number, vector in enumerate(inbox.vectors):
-            place = shared_pointer(Int32, start + number * _WARP_BYTES, _VECTOR_BYTES)
+            place = shared_pointer(Int32, start + number * _WARP_BYTES, VECTOR_BYTES)
             words = tuple(sums.registers[i].bitcast(Int32) for i in vector)
             cute.arch.store_async_dsmem(place, words, inbox.barrier, self._rank_of(host))
 
     def _add(self, sums: Accumulator, inbox: _Inbox) -> None:
         cute.arch.mbarrier_wait(inbox.barrier, 0)
         for number, vector in enumerate([*inbox.vectors] * (self._parts - 1)):
-            words = ptx.load_shared(inbox.address + number * _WARP_BYTES, _VECTOR_BYTES)
+            words = ptx.load_shared(inbox.address + number * _WARP_BYTES, VECTOR_BYTES)
             for i, word in zip(vector, words, strict=True):
                 sums.registers[i] = sums.registers[i] + word.bitcast(sums.dtype)

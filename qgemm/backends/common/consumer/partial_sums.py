@@ -14,8 +14,8 @@ from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.kernel import STRIP_ROWS, WARP
 from qgemm.planner.config.split_k import SUM_BYTES, slot_bytes
 
-_VECTOR = 4  # sums that a thread moves at a time
-VECTOR_BYTES = _VECTOR * SUM_BYTES
+VECTOR = 4  # sums that a thread moves at a time
+VECTOR_BYTES = VECTOR * SUM_BYTES
 _BESIDE_SUMS = 40  # registers that it cannot load into
 _PARTS_IN_FLIGHT = 4
 
@@ -31,7 +31,7 @@ def has_portion(portions: Any, number: Any) -> Any:
 def portion_vectors(sums: Accumulator, portions: int) -> list[list[int]]:
     """For each portion of a swapped tile's rows, the first register of each of its vectors."""
     vectors: list[list[int]] = [[] for _ in range(portions)]
-    for first in range(0, cute.size(sums.registers), _VECTOR):
+    for first in range(0, cute.size(sums.registers), VECTOR):
         vectors[2 * first % sums.columns // STRIP_ROWS % portions].append(first)
     return vectors
 
@@ -46,7 +46,7 @@ class PartialSums:
         self._register_bytes = config.reduce_group_warps * WARP * SUM_BYTES
         self._nothing = -(2**31) if sums.dtype is Float32 else 0  # minus zero changes no sum
         free = config.role["consumer"].registers - _BESIDE_SUMS - count
-        self._vectors_in_flight = max(free, 32) // 32 * 32 // _VECTOR
+        self._vectors_in_flight = max(free, 32) // 32 * 32 // VECTOR
         self._vectors = portion_vectors(sums, config.portions)
 
     def _address(self, part: Any, register: Any) -> Any:
@@ -57,7 +57,7 @@ class PartialSums:
         for portion, vectors in enumerate(self._vectors):
             with when(has_portion(portions, portion)):
                 for first in vectors:
-                    words = [self._sums.registers[first + i].bitcast(Int32) for i in range(_VECTOR)]
+                    words = [self._sums.registers[first + i].bitcast(Int32) for i in range(VECTOR)]
                     ptx.store_global(self._address(self._work.part, first), VECTOR_BYTES, words)
 
     def add(self, portions: Any, host_of: HostOf) -> None:
@@ -80,11 +80,11 @@ class PartialSums:
     def _add_portions(self, portions: Any, host_of: HostOf) -> None:
         """Each in turn moves to registers where one loop can serve them all."""
         sums, vectors, left = self._sums, self._vectors, Cell(portions)
-        moved = Accumulator(len(vectors[0]), 2 * _VECTOR, sums.dtype).filled()
+        moved = Accumulator(len(vectors[0]), 2 * VECTOR, sums.dtype).filled()
 
         def move_out(portion: int) -> None:
             for place, first in enumerate(vectors[portion]):
-                moved.put(place, 0, [sums.registers[first + i] for i in range(_VECTOR)])
+                moved.put(place, 0, [sums.registers[first + i] for i in range(VECTOR)])
 
         def move_back(portion: int) -> None:
             for place, first in enumerate(vectors[portion]):
@@ -121,5 +121,5 @@ class PartialSums:
                 cute.arch.sync_warp()  # or ptxas would start every load, and spill
             address = start + first * self._register_bytes
             words = ptx.load_global(address, VECTOR_BYTES, wanted, self._nothing)
-            for i, word in enumerate(words, number * _VECTOR):
+            for i, word in enumerate(words, number * VECTOR):
                 totals.registers[i] = totals.registers[i] + word.bitcast(totals.dtype)
