@@ -176,6 +176,7 @@ def reads_clocks(plan):
 @pytest.mark.parametrize("target", ["h100", "b200", "rtx5090"])
 @pytest.mark.sampled(1)
 def test_only_a_profiled_build_reads_a_clock(target):
+    """The tile is too small for its loads to be paced."""
     plan = qgemm.plan(Spec(), SQUARE, target, tile=(128, 64), split_k=2)
     assert not reads_clocks(plan) and reads_clocks(profiled(plan))
 

@@ -12,6 +12,7 @@ from qgemm.frontend.ir.program import Program
 from qgemm.lowering.problem import GemmDesc, Problem
 from qgemm.planner.config.kept import check_cluster_holds_row
 from qgemm.planner.config.kernel import GRID_SCHEDULERS, Candidate, KernelConfig, Role, TileConfig
+from qgemm.planner.config.pacing import load_interval
 from qgemm.planner.config.placement import is_placed, least_placed_bytes
 from qgemm.planner.config.signature import LaunchSizes
 from qgemm.planner.config.split_k import AUTO, STREAM, Split, divide, slot_bytes
@@ -219,7 +220,7 @@ class Plan:
         loading = int(problem.spec.constant_b and not copied), prefetched, int(self._reads_b_once)
         order = self.swizzle, self.clusters, self.tile_limit, int(self.is_placed)
         together = int(self.split.fits_one_wave(self.clusters))
-        launch = self.trim, *order, *loading, together, *self.split
+        launch = self.trim, *order, *loading, together, load_interval(self.candidate), *self.split
         return LaunchSizes(problem.m, problem.n, problem.k, problem.batches, *launch)
 
     @property

@@ -8,6 +8,7 @@ from cutlass import Int32, Int64, cute
 
 from qgemm.backends.common.arguments import Arguments
 from qgemm.backends.common.dsl import ptx
+from qgemm.backends.common.dsl.clock import ticks
 from qgemm.backends.common.dsl.flow import Cell, select
 from qgemm.planner.config import timeline
 from qgemm.planner.config.signature import TIMELINE
@@ -19,11 +20,6 @@ def _read(register: str) -> Any:
     return ptx.assemble(f"mov.u32 $0, %{register};", [Int32])[0]
 
 
-def _clock() -> Any:
-    """In ticks of two cycles. Given only the low word, ptxas reads it again at each use."""
-    return Int32(cute.arch.clock64() >> 1)
-
-
 class Timeline:
     """One warp's track."""
 
@@ -32,7 +28,7 @@ class Timeline:
         self._enabled = config.profiled
         if not self._enabled:
             return
-        self._activities, self._started = timeline.activities(config), _clock()
+        self._activities, self._started = timeline.activities(config), ticks()
         warps, cta, track = timeline.tracked_warps(config), Int32(cute.arch.block_idx()[0]), -1
         for number, first in enumerate(warps):
             track = select(warp == first, number, track)
@@ -48,7 +44,7 @@ class Timeline:
         ptx.store_global(address, _RECORD_BYTES, record, self._records & valid)
 
     def _record(self, activity: str, start: Any) -> None:
-        end, index = _clock(), timeline.HEADER_RECORDS + self._spans.value
+        end, index = ticks(), timeline.HEADER_RECORDS + self._spans.value
         worth_it = end - start >= timeline.SHORTEST_WAIT
         fits = index < timeline.TRACK_RECORDS
         self._write(index, self._activities.index(activity), start, end, valid=worth_it & fits)
@@ -56,7 +52,7 @@ class Timeline:
 
     @contextmanager
     def span(self, activity: str) -> Iterator[None]:
-        start = _clock() if self._enabled else None
+        start = ticks() if self._enabled else None
         yield
         if self._enabled:
             if activity == timeline.TURN:  # a named barrier blocks only at the next memory access
@@ -69,4 +65,4 @@ class Timeline:
 
     def close(self) -> None:
         if self._enabled:
-            self._write(1, _read("globaltimer_lo"), _clock(), self._spans.value)
+            self._write(1, _read("globaltimer_lo"), ticks(), self._spans.value)

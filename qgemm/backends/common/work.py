@@ -27,6 +27,14 @@ class WorkTile(NamedTuple):
         """Where the group's rows begin in the tensors."""
         return self.start if arguments.desc.varlen == "m" else 0
 
+    def needs(self, arguments: Arguments, first_row: Any) -> Any:
+        """Whether the MMA group that starts at this row of the tile has any of the result."""
+        row = self.row + first_row
+        needed = (row < self.rows(arguments)) & (self.column < arguments.sizes.n)
+        if arguments.desc.symmetric:
+            needed &= self.column < row + arguments.config.mma_group_rows
+        return needed
+
     def depth(self, arguments: Arguments) -> Any:
         """The length of its K."""
         return self.length if arguments.desc.varlen == "k" else arguments.sizes.k

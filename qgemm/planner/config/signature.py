@@ -29,6 +29,7 @@ class LaunchSizes(NamedTuple):
     prefetched_stages: Any  # of any other operand, that go to L2 before then
     b_is_read_once: Any  # 1 if its lines may be the first to leave L2
     parts_run_together: Any  # 1 if each part of a split tile has a cluster to itself
+    load_interval: Any  # the cycles between two stages' loads, where those are paced
     whole_tiles: Any = 0  # from here on, as in a `Split`
     pitch: Any = 1
     share: Any = 1

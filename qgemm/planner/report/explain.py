@@ -79,6 +79,8 @@ def _tiling(plan: Plan) -> list[str]:
         ("split K", _split(plan)),
         ("swizzle", f"serpentine bands of {plan.swizzle}{stripes}"),
     ]
+    if plan.sizes.load_interval:
+        rows.append(("loads", f"paced, a stage every {plan.sizes.load_interval} cycles"))
     if plan.sizes.constant_b:
         rows.append(("constant b", "loads before the previous kernel ends"))
     return aligned_lines([*rows, ("pinned", str(plan.pins))] if str(plan.pins) else rows)

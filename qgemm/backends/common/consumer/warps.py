@@ -84,10 +84,7 @@ class _Consumer:
         self._epilogue.finish()
 
     def _take(self, work: WorkTile) -> None:
-        arguments, row = self._context.arguments, work.row + self._group.first_row
-        needed = (row < work.rows(arguments)) & (work.column < arguments.sizes.n)
-        if arguments.desc.symmetric:
-            needed &= work.column < row + self._config.mma_group_rows
+        needed = work.needs(self._context.arguments, self._group.first_row)
         either(needed, partial(self._compute, work), partial(self._sit_out, work))
 
     def _sit_out(self, work: WorkTile) -> None:

@@ -12,6 +12,7 @@ from cutlass import Int32, Int64
 
 from qgemm.backends.common.context import Context
 from qgemm.backends.common.convert.code_fragments import BlockPrefetcher
+from qgemm.backends.common.dsl.clock import Pacer
 from qgemm.backends.common.dsl.flow import (
     Cell,
     clamp,
@@ -29,6 +30,7 @@ from qgemm.backends.common.producer.microscales import MicroscaleTiles
 from qgemm.backends.common.smem import cluster_coordinates, multicast_mask, uniform
 from qgemm.backends.common.work import WorkTile
 from qgemm.planner.config.kernel import OperandLoad
+from qgemm.planner.config.pacing import is_paced
 from qgemm.planner.config.timeline import LOAD
 
 _SWIZZLE_LINES = 8  # a box starts on a multiple of these
@@ -62,8 +64,16 @@ class _OperandTile:
         self.is_whole, self.nbytes = True, load.arriving_bytes
         for trim in filter(None, trims):
             self.nbytes = select(self._trim == trim, trims[trim].arriving_bytes, self.nbytes)
+        self._pacer = Pacer(self._interval()) if is_paced(context.config, load) else None
         if load.edge_lines:
             self._measure_edge()
+
+    def _interval(self) -> Any:
+        """Stages go by faster where an MMA group sits out, so such a tile is not held back."""
+        config, arguments = self._context.config, self._context.arguments
+        last = (config.mma_groups - 1) * config.mma_group_rows
+        all_multiply = self._work.needs(arguments, 0) & self._work.needs(arguments, last)
+        return select(all_multiply, arguments.sizes.load_interval, 0)
 
     def _start(self, line: Any) -> Any:
         """The row of A, or the column of B, that a line of the tile holds."""
@@ -119,6 +129,8 @@ class _OperandTile:
 
     def load_whole(self, k_tile: Any, stage: Any, barrier: Any) -> None:
         first = self._context.stage_address(self._load, stage)
+        if self._pacer:
+            self._pacer.wait()
 
         def without(trim: int) -> None:
             key = self._trims[trim].trimmed_key if trim else self._load.name
