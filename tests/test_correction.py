@@ -1,6 +1,9 @@
 """The cost model's learned correction."""
 
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -152,3 +155,21 @@ def test_its_limits_leave_room_for_what_was_timed(unseen):
     )
     factors, corrections = np.concatenate([x.us for x in timed]) / modelled, corrected / modelled
     assert corrections.min() < np.quantile(factors, 0.01) < 0.8
+
+
+def test_the_network_wakes_no_thread_of_the_blas():
+    """On a busy host those wait for each other, which made planning over ten times as slow."""
+    script = """
+import time
+import numpy as np
+from qgemm.planner.cost.correction import network
+
+given = {name: np.zeros(3000) for name in network().ranges}
+time.sleep(0.5)  # new threads spin for a while
+process, thread = time.process_time(), time.thread_time()
+for _ in range(30):
+    network().factor(given)
+print((time.process_time() - process) / (time.thread_time() - thread))
+"""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    assert float(subprocess.check_output([sys.executable, "-c", script], env=environment)) < 1.2

@@ -23,7 +23,7 @@ from qgemm.values import ceil_div
 
 ACTIVATION_STEPS, WEIGHT_STEPS = 64, 128  # in one unit
 _OUTPUT_STEPS = ACTIVATION_STEPS * WEIGHT_STEPS
-_BLOCK = 64  # rows of one product: for more, a BLAS wakes threads, which stall beside the compilers
+_UNTHREADED = 2**18  # multiply-adds: for more, OpenBLAS wakes threads, which stall on a busy host
 NEAR = 1.35  # times the fastest by the model: a slower config is not worth correcting
 _FACTORS = 0.6, 1.5  # the least and the greatest
 
@@ -59,7 +59,8 @@ class Network(NamedTuple):
         """Of the true time over the model's."""
         encoded = self.encoded(given)
         count, width = encoded.shape
-        x = np.zeros((ceil_div(count, _BLOCK), _BLOCK, width), np.float32)
+        rows = _UNTHREADED // max(weights.size for weights, _ in self.layers)
+        x = np.zeros((ceil_div(count, rows), rows, width), np.float32)
         x.reshape(-1, width)[:count] = encoded
         for weights, biases in self.layers[:-1]:
             x = x @ (weights / WEIGHT_STEPS)
