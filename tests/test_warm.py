@@ -23,8 +23,9 @@ from qgemm.planner.portfolio import MAX_KERNELS, portfolio_for
 from qgemm.planner.target import TARGETS
 from qgemm.runtime import ahead, cache, rehearsal, tuned
 from qgemm.runtime.compiler import PassRecipe
+from qgemm.runtime.problems import choose_problem
 from qgemm.serialization.tuning import Winner
-from qgemm.torch import siblings
+from qgemm.torch import loss, loss_sweep, siblings
 from qgemm.values import BoundedCache, ceil_div
 
 H100, Spec = TARGETS["h100"], qgemm.Spec
@@ -170,12 +171,19 @@ def asked(monkeypatch):
     return found
 
 
+@pytest.fixture
+def guessing(monkeypatch):
+    """As if the first product had missed the cache, in a process with no other layers."""
+    monkeypatch.setattr(siblings, "is_compiling", lambda: True)
+    monkeypatch.setattr(siblings, "_unguessed", {})
+
+
 def launched(run):
     """The kernels of a run on meta tensors, in order."""
     recipes = []
 
     def on_product(call, plan):
-        problem, placed = build_problem(call, "sm90")
+        problem, placed = choose_problem(call, H100, Pins())
         recipes.append(tuned.choose_plan(problem, H100, Pins()).config)
         recipes.extend(rehearsal.copying_kernels(call, placed, H100))
 
@@ -222,9 +230,7 @@ def test_a_decoders_kernels_are_known_in_its_forward_pass(asked):
     assert known == {*forward, *launched(losses[0].backward)} > set(forward)
 
 
-def test_a_first_layer_that_misses_the_cache_guesses_the_others(asked, monkeypatch):
-    monkeypatch.setattr(siblings, "is_compiling", lambda: True)
-    monkeypatch.setattr(siblings, "_unguessed", {})
+def test_a_first_layer_that_misses_the_cache_guesses_the_others(asked, guessing):
     like = {"device": "meta", "dtype": torch.bfloat16}
     layers = [
         qt.Linear(320, 896, **like),
@@ -236,9 +242,7 @@ def test_a_first_layer_that_misses_the_cache_guesses_the_others(asked, monkeypat
     assert set(launched(lambda: backward(layers[2](layers[1](x))))) <= known
 
 
-def test_a_fused_residual_is_guessed_and_forward_passes_come_first(asked, monkeypatch):
-    monkeypatch.setattr(siblings, "is_compiling", lambda: True)
-    monkeypatch.setattr(siblings, "_unguessed", {})
+def test_a_fused_residual_is_guessed_and_forward_passes_come_first(asked, guessing):
     like = {"bias": False, "device": "meta", "dtype": torch.bfloat16}
     up, down, x = qt.Linear(384, 832, **like), qt.Linear(832, 384, **like), meta(700, 384)
 
@@ -250,6 +254,47 @@ def test_a_fused_residual_is_guessed_and_forward_passes_come_first(asked, monkey
     backward_only = set(launched(lambda: backward(block()))) - set(forward)
     assert backward_only
     assert max(priorities[x] for x in forward) < min(priorities[x] for x in backward_only)
+
+
+def embedded(rows, width, trains=True, dtype=torch.bfloat16):
+    table = meta(rows, width, dtype=dtype).requires_grad_(trains)
+    return torch.nn.functional.embedding(meta(3, 1500, dtype=torch.int64), table)
+
+
+def first_layer(x, features):
+    """After a norm in plain torch, as Hugging Face's models have."""
+    wide = x.float()
+    normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-5)).to(x.dtype)
+    gain = x.new_empty(x.shape[-1]).requires_grad_()
+    return qt.Linear(x.shape[-1], features, False, "meta", x.dtype)(gain * normed)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_an_embedding_brings_the_loss_head_last_of_all(asked, guessing, monkeypatch, dtype):
+    monkeypatch.setattr(loss, "_sweep", loss_sweep.sweep)  # on meta, its operator launches nothing
+    classes, width = 50257, 768
+    x = embedded(classes, width, dtype=dtype) + embedded(1024, width, dtype=dtype)
+    first_layer(x, 1088)
+    priorities = dict(asked)
+
+    def head():
+        hidden, weight = (meta(n, width, dtype=dtype).requires_grad_() for n in (4500, classes))
+        qt.linear_cross_entropy(hidden, weight, meta(4500, dtype=torch.int64)).backward()
+
+    kernels = set(launched(head)) - set(launched(lambda: backward(first_layer(x, 1088))))
+    assert len(kernels) > 5
+    assert {priorities.get(kernel) for kernel in kernels} == {ahead.GUESSED + ahead.BACKWARD}
+
+
+@pytest.mark.parametrize(
+    ("table", "features"),
+    [((50257, 640, False), 1152), ((197, 640), 1216), ((50257, 640, True, torch.float16), 1280)],
+    ids=["frozen", "of positions", "fp16"],
+)
+def test_other_embeddings_bring_no_loss_head(asked, guessing, table, features):
+    x = embedded(*table)
+    own = launched(lambda: backward(first_layer(x, features)))
+    assert {x.desc.program for x in asked} == {x.desc.program for x in own}
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -27,9 +27,10 @@ from qgemm.torch.heads import (
     refuse_second_derivative,
 )
 from qgemm.torch.loss_logits import LOSS_TERMS, Objective
-from qgemm.torch.loss_sweep import allocate, sweep
+from qgemm.torch.loss_sweep import allocate, rehearse_sweep, sweep
 from qgemm.torch.products import autocast, product
 from qgemm.torch.scaling import scale_rows
+from qgemm.torch.siblings import register_head
 
 _REDUCTIONS = ("mean", "sum", "none")
 _LOSS = Spec(epilogue=epilogues.cross_entropy)
@@ -74,6 +75,21 @@ def _scaled(ctx: Any, gradients: Iterable[Tensor], factor: Tensor) -> list[Tenso
         scale_rows(torch.atleast_2d(x), factor, dtype).view_as(x) if need else None
         for x, dtype, need in zip(gradients, ctx.dtypes, ctx.needs_input_grad, strict=False)
     ]
+
+
+def _rehearse_usual_head(x: Tensor, classes: int) -> None:
+    """Both passes of `_WeightedLoss`, with no bias and no option."""
+    if x.dtype == torch.float16:
+        return
+    target, share = (x.new_empty(len(x), dtype=dtype) for dtype in (torch.int64, torch.float32))
+    given, needs = (x, x.new_empty(classes, x.shape[1]), None, target, share), [True, True, False]
+    _, *gradients, _ = allocate(*given, needs)
+    rehearse_sweep(Objective(0.0, None, 0.0), needs, *given, *gradients)
+    for gradient in gradients:
+        scale_rows(gradient, share.new_empty(()), x.dtype)
+
+
+register_head(_rehearse_usual_head)
 
 
 class _TokenLosses(torch.autograd.Function):

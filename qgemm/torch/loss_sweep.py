@@ -53,13 +53,12 @@ def sweep(
         return [result.zero_() for result in results]
     d_bias.zero_()
     objective = Objective(label_smoothing, softcap, z_loss)
-    # Odds need bf16's range. Smoothing and a bias's gradient need the gradients themselves.
-    by_odds = not (x.dtype == torch.float16 or label_smoothing or needs[2])
+    by_odds = _takes_odds(objective, x.dtype, needs)
     tensors = x, weight, bias, target, share, d_x, d_weight
     compile_ahead(
         (weight.shape, x.dtype, bias is None, *needs, *map(bool, objective)),
         x,
-        lambda: _rehearse(objective, needs, by_odds, *map(stand_in, tensors)),
+        lambda: rehearse_sweep(objective, needs, *map(stand_in, tensors)),
     )
     chosen, at_targets = target.clamp(0, classes - 1).long(), torch.empty_like(share)
     is_class, zero = chosen == target, share.new_zeros(())
@@ -93,6 +92,11 @@ def sweep(
     return results
 
 
+def _takes_odds(objective: Objective, dtype: torch.dtype, needs: list[bool]) -> bool:
+    """Odds need bf16's range. Smoothing and a bias's gradient need the gradients themselves."""
+    return not (dtype == torch.float16 or objective.label_smoothing or needs[2])
+
+
 def _target_logit(
     objective: Objective, x: Tensor, of_target: Tensor, bias: Tensor | None, chosen: Tensor
 ) -> Tensor:
@@ -102,9 +106,10 @@ def _target_logit(
     return logit if cap is None else logit.clamp(-cap, cap)
 
 
-def _rehearse(objective: Objective, needs: list[bool], by_odds: bool, *tensors: Any) -> None:
+def rehearse_sweep(objective: Objective, needs: list[bool], *tensors: Any) -> None:
     """The sweep's products alone, since arithmetic on meta tensors imports Dynamo."""
     x, weight, bias, target, share, d_x, d_weight = tensors
+    by_odds = _takes_odds(objective, x.dtype, needs)
     chunks = _chunks(x, len(weight), by_odds)
     for rows, d_logits in chunks[:2] + chunks[2:][-1:]:  # those between are like the second
         given = objective, x[rows], weight, bias, target[rows], share[rows], d_logits

@@ -1,17 +1,18 @@
-"""Guesses that a model's other layers will train on as many tokens as its first.
+"""Guesses that a model's other layers and its loss head will train on as many tokens as its first.
 
 A forward pass meets its kernels one at a time, and would otherwise wait for each in turn.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from qgemm.runtime.ahead import compile_ahead
+from qgemm.runtime.ahead import backward_pass, compile_ahead
 from qgemm.runtime.background import is_compiling
 from qgemm.runtime.rehearsal import stand_in
 
@@ -23,6 +24,8 @@ class _Layer(Protocol):
 
 # Layers by id, since a subclass may not be hashable.
 _unguessed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_heads: list[Callable[[Tensor, int], None]] = []
+_MOST_NODES = 32  # between an embedding and the first product, a norm in plain torch takes ten
 
 
 def register(module: _Layer) -> None:
@@ -30,6 +33,11 @@ def register(module: _Layer) -> None:
     _unguessed[id(module)] = module
     for child in module.children():
         _unguessed.pop(id(child), None)
+
+
+def register_head(rehearse: Callable[[Tensor, int], None]) -> None:
+    """It is given a language model's stream, and the number of its classes."""
+    _heads.append(rehearse)
 
 
 def compile_siblings(a: Tensor) -> None:
@@ -46,6 +54,30 @@ def compile_siblings(a: Tensor) -> None:
             _unguessed.pop(key, None)
             layer: Any = type(module), module.fp8, *((x.shape, x.requires_grad) for x in parameters)
             compile_ahead(layer, a, partial(module._rehearse, stream), guess=True)
+    if classes := _vocabulary(a):
+        with backward_pass():  # last of all, since the model may have a loss of its own
+            for head in _heads:
+                layer = head, classes, a.shape[-1], a.dtype
+                compile_ahead(layer, a, partial(head, stream, classes), guess=True)
+
+
+def _vocabulary(a: Tensor) -> int:
+    """The rows of the largest embedding that `a` came from, if they outnumber its columns."""
+    width, classes = a.shape[-1], 0
+    for node in islice(_graph(a), _MOST_NODES):
+        if node.name() == "EmbeddingBackward0":
+            table = getattr(node.next_functions[0][0], "variable", None)
+            if table is not None and len(table) > table.shape[1] == width:
+                classes = max(classes, len(table))
+    return classes
+
+
+def _graph(tensor: Tensor) -> Iterator[Any]:
+    """Its autograd nodes, the nearest first."""
+    nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
+    for node in nodes:
+        yield node
+        nodes += [x for x, _ in node.next_functions if x and x not in nodes]
 
 
 def activations(stream: Tensor, width: int) -> Tensor:
