@@ -84,7 +84,7 @@ def _rehearse_usual_head(x: Tensor, classes: int) -> None:
     target, share = (x.new_empty(len(x), dtype=dtype) for dtype in (torch.int64, torch.float32))
     given, needs = (x, x.new_empty(classes, x.shape[1]), None, target, share), [True, True, False]
     _, *gradients, _ = allocate(*given, needs)
-    rehearse_sweep(Objective(0.0, None, 0.0), needs, *given, *gradients)
+    rehearse_sweep(Objective(), needs, *given, *gradients)
     for gradient in gradients:
         scale_rows(gradient, share.new_empty(()), x.dtype)
 
