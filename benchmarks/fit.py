@@ -29,7 +29,9 @@ PRIORS = np.array([2 if name == "issue_cycles" else 0.1 for name in Constants._f
 OUTLIER = 0.03
 NUDGE, ROUNDS = 1e-3, 20
 HEAVY_ROWS, HEAVY_US = 128, 10
-THROTTLED_WEIGHT = 0.75  # heavy products seldom come alone, so the GPU is mostly at its power limit
+# Heavy products seldom come alone, so the GPU is mostly at its power limit. At 0.75, one best plan
+# in 70 would be over 8% off on a rested GPU.
+THROTTLED_WEIGHT = 0.6
 REVISION = 1  # of the kernels. Raise it after a change that moves many times by a few percent.
 
 

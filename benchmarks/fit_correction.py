@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from fit import ABSOLUTE_WEIGHT, Case, is_heavy, read_cases
 from torch import Tensor, nn
+from torch.optim import AdamW, Muon
+from torch.optim.lr_scheduler import OneCycleLR
 
 from qgemm.planner.config.placement import is_placed
 from qgemm.planner.cost import correction, forecast
@@ -26,9 +28,10 @@ from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.search import legal_candidates, needs, workload
 
-TEACHERS, TEACHER_WIDTHS, TEACHER_STEPS = 12, (192, 96), 14_000
-STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (192, 80), 200_000, 512
-INPUT_NOISE, OUTLIER = 0.01, 0.015
+TEACHERS, TEACHER_WIDTHS, TEACHER_STEPS = 10, (192, 96), 12_000
+STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (192, 80), 80_000, 2048
+LEARNING_RATE, INPUT_NOISE, OUTLIER = 0.008, 0.01, 0.015
+LONGEST_OVERRUN, OVERRUN_SHARE = 0.3, 0.7  # as a logarithm; and of it, what a plan is charged
 REVISION_INPUT = 0.3  # small, so that old times still count where there are no new ones
 
 
@@ -64,55 +67,72 @@ def trained(
     steps: int,
     decay: float,
 ) -> nn.Sequential:
-    """Its output counts tenths of the factor's logarithm."""
-    layers = [x for pair in pairwise([*sizes, 1]) for x in (nn.Linear(*pair), activation())]
+    """Its outputs count tenths of a logarithm. With AdamW alone, half of the ReLUs would die."""
+    layers = [x for pair in pairwise(sizes) for x in (nn.Linear(*pair), activation())]
     model = nn.Sequential(*layers[:-1])
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=decay, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.015, total_steps=steps)
+    hidden = [layer.weight for layer in model[:-1:2]]
+    others = [model[-1].weight, *(layer.bias for layer in model[::2])]
+    muon = Muon(hidden, weight_decay=decay, adjust_lr_fn="match_rms_adamw")
+    adam = AdamW(others, weight_decay=decay, fused=True)
+    schedules = [
+        OneCycleLR(x, LEARNING_RATE, total_steps=steps, cycle_momentum=x is adam)
+        for x in (muon, adam)
+    ]
     for _ in range(steps):
-        optimizer.zero_grad()
+        model.zero_grad()
         loss(model).backward()
-        optimizer.step()
-        schedule.step()
+        for schedule in schedules:
+            schedule.optimizer.step()
+            schedule.step()
     return model
 
 
 def teacher(seed: int, x: Tensor, misses: Tensor, nearness: Tensor) -> nn.Module:
-    """Each has a row for every case. Plans count by how near the best they are."""
+    """Each has a row for every case. Plans count by how near the best they are.
+
+    It gives a plan's median factor, and its *overrun*: by how much such plans exceed that, on
+    average. Those that rely on their loads merging are mostly fast, and now and then far slower.
+    """
     torch.manual_seed(seed)
 
     def loss(model: nn.Module) -> Tensor:
         rows = torch.randint(len(x), (128,))
         near, error = nearness[rows], -misses[rows]
         timed = x[rows][near > 0]  # the rest is padding
-        error[near > 0] += model(timed + INPUT_NOISE * torch.randn_like(timed))[:, 0] / 10
+        factor, overrun = model(timed + INPUT_NOISE * torch.randn_like(timed)).unbind(1)
+        error[near > 0] += factor / 10
         common = (error * near).sum(1, True) / near.sum(1, True)
         error = error - (1 - ABSOLUTE_WEIGHT) * common
-        return (torch.hypot(error, torch.tensor(OUTLIER)) * near).sum() / near.sum()
+        misfit = (torch.hypot(error, torch.tensor(OUTLIER)) * near).sum() / near.sum()
+        seen = -10 * error.detach()[near > 0].clamp(-LONGEST_OVERRUN, 0)
+        return misfit + nn.functional.mse_loss(overrun, seen) / 10
 
-    return trained([x.shape[-1], *TEACHER_WIDTHS], nn.GELU, loss, TEACHER_STEPS, 0.06)
+    return trained([x.shape[-1], *TEACHER_WIDTHS, 2], nn.GELU, loss, TEACHER_STEPS, 0.2)
+
+
+@torch.no_grad()
+def cautious(teachers: list[nn.Module], x: Tensor) -> Tensor:
+    """A plan counts as slower if it may overrun, or if they disagree on it."""
+    factors, overruns = torch.stack([model(x) for model in teachers]).unbind(-1)
+    return factors.mean(0) + factors.std(0) + OVERRUN_SHARE * overruns.mean(0)
 
 
 def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.Sequential:
-    """Where the teachers disagree, it expects a plan to be slow, or the planner would pick it.
-
-    It meets a plan the more often, the nearer they put it to the best of its pool.
-    """
+    """It meets a plan the more often, the nearer the teachers put it to the best of its pool."""
     torch.manual_seed(0)
-    asked = torch.cat([given for _, given in pools])
-    with torch.no_grad():
-        spread, mean = torch.std_mean(torch.stack([model(asked) for model in teachers]), 0)
-    x, target = asked[:, :-2], mean + spread
-    factors = (target[:, 0] / 10).exp().split([len(us) for us, _ in pools])
-    times = [factor * torch.from_numpy(us) for factor, (us, _) in zip(factors, pools, strict=True)]
+    tenths = [cautious(teachers, given) for _, given in pools]
+    x, target = torch.cat([given[:, :-2] for _, given in pools]), torch.cat(tenths)
+    times = [
+        (y / 10).exp() * torch.from_numpy(us) for y, (us, _) in zip(tenths, pools, strict=True)
+    ]
     odds = torch.cat([(us.min() / us) ** 16 for us in times])
     batches = iter(torch.multinomial(odds, STUDENT_STEPS * BATCH, True).split(BATCH))
 
     def loss(model: nn.Module) -> Tensor:
         rows = next(batches)
-        return nn.functional.smooth_l1_loss(model(x[rows]), target[rows], beta=0.1)
+        return nn.functional.smooth_l1_loss(model(x[rows])[:, 0], target[rows], beta=0.1)
 
-    return trained([x.shape[-1], *STUDENT_WIDTHS], nn.ReLU, loss, STUDENT_STEPS, 0.01)
+    return trained([x.shape[-1], *STUDENT_WIDTHS, 1], nn.ReLU, loss, STUDENT_STEPS, 0.01)
 
 
 def untimed(network: Network, case: Case) -> tuple[Array, Tensor]:

@@ -15,9 +15,9 @@ from qgemm.frontend.packed.product import unpacked
 from qgemm.values import round_up
 
 COUNTS = {
-    "random": {"bf16": 1200, "fp8": 300, "swiglu": 90, "residual": 160, "int4": 70, "mxfp4": 60}
+    "random": {"bf16": 2400, "fp8": 300, "swiglu": 90, "residual": 160, "int4": 70, "mxfp4": 60}
     | {"dgrad": 12, "wgrad": 12, "symmetric": 60, "long_k": 60}
-    | {"prefill_bf16": 2000, "prefill_fp8": 160, "prefill_swiglu": 100, "prefill_residual": 200}
+    | {"prefill_bf16": 4000, "prefill_fp8": 160, "prefill_swiglu": 100, "prefill_residual": 200}
     | {"prefill_straddling": 140}
     | {"brief_bf16": 2000, "brief_fp8": 300, "brief_residual": 200}
     | {"training_bf16": 160, "training_fp8": 45, "training_swiglu": 40, "training_residual": 30},
