@@ -141,6 +141,17 @@ def test_it_allows_for_the_power_limit(unseen):
     assert len(heavy) > 100 and np.mean(regrets) < 1.012
 
 
+def test_it_seldom_chooses_a_plan_that_is_far_slower_on_a_rested_gpu(unseen):
+    heavy = [case for case in unseen if case.is_current and case.throttled_us is not None]
+    regrets = np.array([over_the_best(x, x.us) for x in heavy])
+    assert len(heavy) > 100 and regrets.mean() < 1.009 and np.mean(regrets > 1.05) < 0.04
+
+
+def test_training_left_nearly_all_of_its_units_alive():
+    for weights, _ in network().layers:
+        assert np.mean(np.abs(weights).sum(axis=1) > 0) > 0.9
+
+
 def test_it_chooses_well_where_the_launch_takes_most_of_the_time(unseen):
     brief = [case for case in unseen if case.name.startswith("unseen.brief")]
     regrets = [over_the_best(x, x.us) for x in brief]
