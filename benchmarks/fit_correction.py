@@ -1,16 +1,16 @@
-"""Trains the cost model's correction on the `random` cases of `sweep.py`. It needs no GPU.
+"""Trains one of the cost model's networks on the `random` cases of `sweep.py`. It needs no GPU.
 
-Usage: python benchmarks/fit_correction.py SWEEP.jsonl...
-It rewrites qgemm/planner/cost/correction.json, and judges that by the sweeps' other cases.
-Run it again after any change to the model.
+It rewrites the network's file in qgemm/planner/cost/networks, and judges that by the sweeps' other
+cases. Run it again after any change to the model.
 """
 
+import argparse
 import json
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,9 +28,20 @@ from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.search import legal_candidates, needs, workload
 
-TEACHERS, TEACHER_WIDTHS, TEACHER_STEPS = 10, (192, 96), 12_000
-STUDENT_WIDTHS, STUDENT_STEPS, BATCH = (192, 80), 80_000, 2048
-LEARNING_RATE, INPUT_NOISE, OUTLIER = 0.008, 0.01, 0.015
+
+class Training(NamedTuple):
+    teacher_steps: int  # more would overfit
+    input_noise: float  # against overfitting too
+    student_widths: tuple[int, ...]
+    student_steps: int
+
+
+TRAININGS = {
+    "dense": Training(12_000, 0.01, (192, 80), 80_000),
+    "experts": Training(1_800, 0.05, (128, 48), 30_000),
+}
+TEACHERS, TEACHER_WIDTHS, BATCH = 10, (192, 96), 2048
+LEARNING_RATE, OUTLIER = 0.008, 0.015
 LONGEST_OVERRUN, OVERRUN_SHARE = 0.3, 0.7  # as a logarithm; and of it, what a plan is charged
 REVISION_INPUT = 0.3  # small, so that old times still count where there are no new ones
 
@@ -60,16 +71,16 @@ def flagged(x: Tensor, is_typical: bool, is_current: bool) -> Tensor:
     return torch.cat([x, flags.expand(len(x), -1)], 1)
 
 
-def trained(
-    sizes: list[int],
-    activation: type[nn.Module],
-    loss: Callable[[nn.Module], Tensor],
-    steps: int,
-    decay: float,
-) -> nn.Sequential:
-    """Its outputs count tenths of a logarithm. With AdamW alone, half of the ReLUs would die."""
+def untrained(sizes: list[int], activation: type[nn.Module]) -> nn.Sequential:
+    """Its outputs count tenths of a logarithm."""
     layers = [x for pair in pairwise(sizes) for x in (nn.Linear(*pair), activation())]
-    model = nn.Sequential(*layers[:-1])
+    return nn.Sequential(*layers[:-1])
+
+
+def trained(
+    model: nn.Sequential, loss: Callable[[nn.Module], Tensor], steps: int, decay: float
+) -> nn.Sequential:
+    """With AdamW alone, half of the ReLUs would die."""
     hidden = [layer.weight for layer in model[:-1:2]]
     others = [model[-1].weight, *(layer.bias for layer in model[::2])]
     muon = Muon(hidden, weight_decay=decay, adjust_lr_fn="match_rms_adamw")
@@ -87,7 +98,9 @@ def trained(
     return model
 
 
-def teacher(seed: int, x: Tensor, misses: Tensor, nearness: Tensor) -> nn.Module:
+def teacher(
+    seed: int, training: Training, x: Tensor, misses: Tensor, nearness: Tensor
+) -> nn.Module:
     """Each has a row for every case. Plans count by how near the best they are.
 
     It gives a plan's median factor, and its *overrun*: by how much such plans exceed that, on
@@ -99,7 +112,7 @@ def teacher(seed: int, x: Tensor, misses: Tensor, nearness: Tensor) -> nn.Module
         rows = torch.randint(len(x), (128,))
         near, error = nearness[rows], -misses[rows]
         timed = x[rows][near > 0]  # the rest is padding
-        factor, overrun = model(timed + INPUT_NOISE * torch.randn_like(timed)).unbind(1)
+        factor, overrun = model(timed + training.input_noise * torch.randn_like(timed)).unbind(1)
         error[near > 0] += factor / 10
         common = (error * near).sum(1, True) / near.sum(1, True)
         error = error - (1 - ABSOLUTE_WEIGHT) * common
@@ -107,7 +120,8 @@ def teacher(seed: int, x: Tensor, misses: Tensor, nearness: Tensor) -> nn.Module
         seen = -10 * error.detach()[near > 0].clamp(-LONGEST_OVERRUN, 0)
         return misfit + nn.functional.mse_loss(overrun, seen) / 10
 
-    return trained([x.shape[-1], *TEACHER_WIDTHS, 2], nn.GELU, loss, TEACHER_STEPS, 0.2)
+    model = untrained([x.shape[-1], *TEACHER_WIDTHS, 2], nn.GELU)
+    return trained(model, loss, training.teacher_steps, 0.2)
 
 
 @torch.no_grad()
@@ -117,7 +131,9 @@ def cautious(teachers: list[nn.Module], x: Tensor) -> Tensor:
     return factors.mean(0) + factors.std(0) + OVERRUN_SHARE * overruns.mean(0)
 
 
-def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.Sequential:
+def student(
+    training: Training, pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]
+) -> nn.Sequential:
     """It meets a plan the more often, the nearer the teachers put it to the best of its pool."""
     torch.manual_seed(0)
     tenths = [cautious(teachers, given) for _, given in pools]
@@ -126,13 +142,14 @@ def student(pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]) -> nn.
         (y / 10).exp() * torch.from_numpy(us) for y, (us, _) in zip(tenths, pools, strict=True)
     ]
     odds = torch.cat([(us.min() / us) ** 16 for us in times])
-    batches = iter(torch.multinomial(odds, STUDENT_STEPS * BATCH, True).split(BATCH))
+    batches = iter(torch.multinomial(odds, training.student_steps * BATCH, True).split(BATCH))
 
     def loss(model: nn.Module) -> Tensor:
         rows = next(batches)
         return nn.functional.smooth_l1_loss(model(x[rows])[:, 0], target[rows], beta=0.1)
 
-    return trained([x.shape[-1], *STUDENT_WIDTHS, 1], nn.ReLU, loss, STUDENT_STEPS, 0.01)
+    model = untrained([x.shape[-1], *training.student_widths, 1], nn.ReLU)
+    return trained(model, loss, training.student_steps, 0.01)
 
 
 def untimed(network: Network, case: Case) -> tuple[Array, Tensor]:
@@ -151,7 +168,7 @@ def on_each_card(cases: list[Case]) -> Iterator[Case]:
             yield case._replace(plan=replace(case.plan, target=card))
 
 
-def fit(cases: list[Case]) -> Network:
+def fit(training: Training, cases: list[Case]) -> Network:
     times, given = zip(*map(described, cases), strict=True)
     ranges = {
         name: (min(float(x[name].min()) for x in given), max(float(x[name].max()) for x in given))
@@ -167,8 +184,8 @@ def fit(cases: list[Case]) -> Network:
             rows.append((x, (us / torch.from_numpy(modelled)).log(), (us.min() / us) ** 4))
     columns = map(list, zip(*rows, strict=True))
     padded = [nn.utils.rnn.pad_sequence(column, batch_first=True).float() for column in columns]
-    teachers = [teacher(seed, *padded) for seed in range(TEACHERS)]
-    model = student([untimed(network, case) for case in on_each_card(cases)], teachers)
+    teachers = [teacher(seed, training, *padded) for seed in range(TEACHERS)]
+    model = student(training, [untimed(network, case) for case in on_each_card(cases)], teachers)
     for layer in model[::2]:
         weights = layer.weight.T * WEIGHT_STEPS
         biases = layer.bias * WEIGHT_STEPS * ACTIVATION_STEPS
@@ -189,18 +206,24 @@ def judge(network: Network, label: str, cases: list[Case]) -> None:
     )
 
 
-def is_corrected(case: Case) -> bool:
+def network_name(case: Case) -> str | None:
     problem, target = case.plan.problem, case.plan.target
-    return correction.is_corrected(problem.desc, workload(problem), target, target.sms)
+    return correction.network_name(problem.desc, workload(problem), target, target.sms)
 
 
 def main() -> None:
-    cases = list(filter(is_corrected, read_cases(sys.argv[1:])))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("network", choices=TRAININGS)
+    parser.add_argument("sweeps", nargs="+")
+    options = parser.parse_args()
+    cases = [x for x in read_cases(options.sweeps) if network_name(x) == options.network]
     fitted = [case for case in cases if case.name.startswith("random.")]
-    network = fit(fitted)
+    network = fit(TRAININGS[options.network], fitted)
     layers = [[x.astype(int).tolist() for x in layer] for layer in network.layers]
     stored = json.dumps({"ranges": network.ranges, "layers": layers}, separators=(",", ":"))
-    Path(correction.__file__).with_suffix(".json").write_text(stored + "\n")
+    Path(correction.__file__).parent.joinpath(f"networks/{options.network}.json").write_text(
+        stored + "\n"
+    )
     judge(network, "cases of the fit", fitted)
     if others := [case for case in cases if not case.name.startswith("random.")]:
         judge(network, "other cases", others)

@@ -3,7 +3,9 @@
 import itertools
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from qgemm import PackedWeight, Spec, epilogues
 from qgemm.bench import cases
 from qgemm.bench.cases import BenchCase, Contender, Tensors
 from qgemm.frontend.packed.product import unpacked
-from qgemm.values import round_up
+from qgemm.values import ceil_div, round_up
 
 COUNTS = {
     "random": {"bf16": 2400, "fp8": 300, "swiglu": 90, "residual": 160, "int4": 70, "mxfp4": 60}
@@ -20,9 +22,13 @@ COUNTS = {
     | {"prefill_bf16": 4000, "prefill_fp8": 160, "prefill_swiglu": 100, "prefill_residual": 200}
     | {"prefill_straddling": 140}
     | {"brief_bf16": 2000, "brief_fp8": 300, "brief_residual": 200}
-    | {"training_bf16": 160, "training_fp8": 45, "training_swiglu": 40, "training_residual": 30},
+    | {"training_bf16": 300, "training_fp8": 45, "training_swiglu": 40, "training_residual": 30}
+    | {"experts_down": 860, "experts_up": 360, "experts_kept": 350, "experts_dgrad": 190}
+    | {"experts_fp8_down": 130, "experts_fp8_up": 90},
     "unseen": {"bf16": 40, "fp8": 40, "swiglu": 20, "residual": 20}
-    | {"prefill_bf16": 40, "prefill_straddling": 20, "training_bf16": 20, "brief_bf16": 120},
+    | {"prefill_bf16": 40, "prefill_straddling": 20, "training_bf16": 20, "brief_bf16": 120}
+    | {"experts_down": 40, "experts_up": 20, "experts_kept": 20, "experts_dgrad": 10}
+    | {"experts_fp8_down": 15, "experts_fp8_up": 15},
 }
 # The least, the greatest and the commonest power of two, for each of m, n and k.
 _ANY_LAYER = (0, 14, 9), (7, 15, 12), (7, 15, 12)
@@ -33,6 +39,8 @@ _POWERS = {
     "symmetric": ((0, 0, 0), (9, 14, 13), (9, 15, 13)),
 }
 _BRIEF_US, _SHORT_US, _LONGEST_US, _LONGEST_TRAINING_US = 8, 60, 700, 2500
+_IN_BLOCKS: dict[str, Any] = {"a_scale": "1x128", "b_scale": "128x128"}
+_SKEWS = 0, 0, 0.4  # the deviation of the logarithm of an expert's share of the rows
 _POOL_ELEMENTS, _ALIGNMENT = 2**30, 1024
 
 
@@ -74,7 +82,7 @@ def _product(kind: str, m: int, n: int, k: int) -> tuple[Spec, Tensors]:
             "a_scale": _meta(k // 128, m, torch.float32).mT,
             "b_scale": _meta(n // 128, k // 128, torch.float32).mT,
         }
-        return Spec(a_scale="1x128", b_scale="128x128"), {"a": a, "b": b.mT} | scales
+        return Spec(**_IN_BLOCKS), {"a": a, "b": b.mT} | scales
     if kind == "symmetric":
         return Spec(symmetric=True), {"a": _meta(m, k), "b": _meta(m, k).mT}
     if kind == "wgrad":
@@ -108,11 +116,63 @@ def _sizes(rng: random.Random, kind: str, is_short: bool) -> tuple[int, int, int
             return m, n, k
 
 
+def _expert_sizes(rng: random.Random) -> tuple[int, int, int, int]:
+    """The experts, the rows of them all, and the hidden and inner widths."""
+    while True:
+        experts = 1 << rng.randint(3, 8)
+        rows = round(experts * 2 ** rng.triangular(0, 12, 10))
+        hidden, inner = (
+            step * round(2 ** rng.triangular(*powers) / step)
+            for step, powers in ((256, (9.5, 13, 11)), (64, (7, 13.5, 9)))
+        )
+        largest = max(2 * experts * hidden * inner, rows * max(hidden, 2 * inner))
+        if largest <= _POOL_ELEMENTS // 2 and 4 * rows * hidden * inner / 6e8 < 2 * _LONGEST_US:
+            return experts, rows, hidden, inner
+
+
+def _expert_operands(kind: str, experts: int, m: int, n: int, k: int) -> Tensors:
+    if "fp8" not in kind:
+        b = _meta(experts * n, k)
+        b = b.view(experts, k, n) if kind.endswith("dgrad") else b.view(experts, n, k).mT
+        return {"a": _meta(m, k), "b": b}
+    n, k = round_up(n, 128), round_up(k, 128)
+    a, b = (_meta(rows, k, torch.float8_e4m3fn) for rows in (m, experts * n))
+    a_scale, b_scale = (_meta(rows, k // 128, torch.float32) for rows in (m, experts * n // 128))
+    b, b_scale = (x.unflatten(0, (experts, -1)).mT for x in (b, b_scale))
+    return {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale}
+
+
+def _expert_case(rng: random.Random, family: str, kind: str) -> BenchCase:
+    """A projection of experts. `kept` is an up projection that also stores its preactivation."""
+    experts, rows, hidden, inner = _expert_sizes(rng)
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    popularity = torch.randn(experts, generator=generator).mul(rng.choice(_SKEWS)).exp()
+    ids, order = popularity.multinomial(rows, True, generator=generator).sort(stable=True)
+    routing = {"cu_seqlens": torch.searchsorted(ids, torch.arange(experts + 1))}
+    spec = Spec(varlen="m", **(_IN_BLOCKS if "fp8" in kind else {}))
+    sizes, given = (rows, hidden, inner * (1 + kind.endswith("dgrad"))), dict[str, Any]()
+    if kind.endswith(("up", "kept")):
+        top_k = min(experts // 4, 8)
+        routing["a_index"], given["keep_preactivation"] = order // top_k, kind.endswith("kept")
+        spec = replace(spec, gather=True, epilogue=epilogues.swiglu)
+        sizes = ceil_div(rows, top_k), 2 * inner, hidden
+    given |= {name: x.to(cases.DEVICE, torch.int32) for name, x in routing.items()}
+    like = _expert_operands(kind, experts, *sizes)
+    views, (_, k, n) = partial(_views, like, itertools.count()), like["b"].shape
+    name = f"{family}.{kind}.{experts}x{rows}x{n}x{k}"
+    return BenchCase(
+        name, 2 * rows * n * k, lambda: views() | given, spec, {}, streams_weights=True
+    )
+
+
 def random_cases(family: str) -> Iterator[BenchCase]:
     """`random` is for the fit, and `unseen` to judge it. Half or two thirds of each are short."""
     for kind, count in COUNTS[family].items():
         rng = random.Random(f"{family} {kind}")
         fits_mostly_short = family == "random" and kind.split("_")[0] not in _POWERS
+        if kind.startswith("experts"):
+            yield from (_expert_case(rng, family, kind) for _ in range(count))
+            continue
         for number in range(count):
             m, n, k = _sizes(rng, kind, is_short=number % (3 if fits_mostly_short else 2) > 0)
             spec, like = _product(kind, m, n, k)

@@ -1,5 +1,6 @@
 """The cost model's learned correction."""
 
+import bz2
 import json
 import os
 import subprocess
@@ -22,6 +23,7 @@ from qgemm.planner.features import CostFeatures
 from qgemm.planner.search import workload
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+NETWORKS = "dense", "experts"
 
 
 def times(plan, candidates, corrected, target=None):
@@ -36,12 +38,18 @@ def over_the_best(case, us, corrected=True):
     return us[times(case.plan, case.candidates, corrected).argmin()] / us.min()
 
 
-@pytest.fixture(scope="module")
-def unseen():
+def untrained_on(*sweeps):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(BENCHMARKS)
-        cases = import_module("fit").read_cases(sorted(BENCHMARKS.glob("sweeps/*")))
-    return [case for case in cases if not case.name.startswith("random.")]
+        read_case = import_module("fit").read_case
+    texts = (bz2.decompress((BENCHMARKS / f"sweeps/{x}.jsonl.bz2").read_bytes()) for x in sweeps)
+    lines = (line for text in texts for line in text.splitlines())
+    return [read_case(x) for x in lines if not json.loads(x)["case"].startswith("random.")]
+
+
+@pytest.fixture(scope="module")
+def unseen():
+    return untrained_on("h100", "h200")
 
 
 def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(unseen):
@@ -68,12 +76,14 @@ def test_the_fit_of_the_constants_sees_each_plan_with_the_band_that_it_was_timed
     assert by_default == pytest.approx(times(case.plan, case.candidates, corrected=False))
 
 
-def test_no_sum_of_the_network_can_be_rounded():
-    largest = np.full(len(network().ranges), float(ACTIVATION_STEPS))
-    for number, (weights, biases) in enumerate(network().layers, 1):
+@pytest.mark.parametrize("name", NETWORKS)
+def test_no_sum_of_a_network_can_be_rounded(name):
+    ranges, layers = network(name)
+    largest = np.full(len(ranges), float(ACTIVATION_STEPS))
+    for number, (weights, biases) in enumerate(layers, 1):
         assert (weights % 1 == 0).all() and (biases % 1 == 0).all()
         largest = largest @ np.abs(weights) + np.abs(biases)
-        assert largest.max() < (2**53 if number == len(network().layers) else 2**24)
+        assert largest.max() < (2**53 if number == len(layers) else 2**24)
         largest = np.ceil(largest / WEIGHT_STEPS)
 
 
@@ -119,6 +129,33 @@ def test_a_long_epilogue_goes_without(epilogue, corrected):
     assert (plan.estimate.modelled_us != plan.estimate.us) == corrected
 
 
+def experts(groups=16, **given):
+    offsets = meta(groups + 1, dtype=torch.int32)
+    return {"a": meta(4096, 2048), "b": meta(groups, 768, 2048).mT, "cu_seqlens": offsets} | given
+
+
+ROWS = meta(4096, dtype=torch.int32)
+GATED = {"gather": True, "epilogue": qgemm.epilogues.swiglu}
+
+
+@pytest.mark.parametrize(
+    ("fields", "tensors", "pins", "corrected"),
+    [
+        ({}, experts(), {}, True),
+        ({}, experts(b=meta(16, 2048, 768)), {}, True),
+        (GATED, experts(a_index=ROWS), {}, True),
+        (GATED, experts(a_index=ROWS, keep_preactivation=True), {}, True),
+        ({}, experts(groups=1), {}, False),
+        ({}, experts(b=meta(16, 768, 2048, dtype=torch.int8).mT), {}, False),
+        ({"scatter": True}, experts(out_index=ROWS, out=meta(4096, 768)), {}, False),
+        ({}, experts(), {"target": "b200"}, False),
+    ],
+)
+def test_it_applies_only_to_experts_like_those_that_were_timed(fields, tensors, pins, corrected):
+    plan = qgemm.plan(Spec(varlen="m", **fields), tensors, **pins)
+    assert (plan.estimate.modelled_us != plan.estimate.us) == corrected
+
+
 @pytest.mark.parametrize(("k", "straddles"), [(4096, 0), (4096 + 16, 1), (4096 + 8, 2)])
 def test_rows_straddle_lines_and_then_sectors(k, straddles):
     plan = qgemm.plan(Spec(), {"a": meta(600, k), "b": meta(1536, k).mT})
@@ -147,8 +184,9 @@ def test_it_seldom_chooses_a_plan_that_is_far_slower_on_a_rested_gpu(unseen):
     assert len(heavy) > 100 and regrets.mean() < 1.009 and np.mean(regrets > 1.05) < 0.04
 
 
-def test_training_left_nearly_all_of_its_units_alive():
-    for weights, _ in network().layers:
+@pytest.mark.parametrize("name", NETWORKS)
+def test_training_left_nearly_all_of_its_units_alive(name):
+    for weights, _ in network(name).layers:
         assert np.mean(np.abs(weights).sum(axis=1) > 0) > 0.9
 
 
@@ -175,11 +213,11 @@ import time
 import numpy as np
 from qgemm.planner.cost.correction import network
 
-given = {name: np.zeros(3000) for name in network().ranges}
+given = {name: np.zeros(3000) for name in network("dense").ranges}
 time.sleep(0.5)  # new threads spin for a while
 process, thread = time.process_time(), time.thread_time()
 for _ in range(30):
-    network().factor(given)
+    network("dense").factor(given)
 print((time.process_time() - process) / (time.thread_time() - thread))
 """
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}

@@ -10,7 +10,7 @@ from qgemm.lowering.problem import GemmDesc
 from qgemm.planner.config.kernel import LINE_BYTES
 from qgemm.planner.config.placement import is_placed
 from qgemm.planner.cost.constants import CONSTANTS, FITTED, Constants
-from qgemm.planner.cost.correction import NEAR, is_corrected, network
+from qgemm.planner.cost.correction import NEAR, network, network_name
 from qgemm.planner.cost.correction_inputs import inputs
 from qgemm.planner.cost.cycles import fetch_cycles, soft_maximum, stage_cycles, tile_cycles
 from qgemm.planner.cost.grid import Grid, Workload
@@ -100,11 +100,11 @@ def forecast(
     epilogue_us = waves * times.epilogue / t.pingpong_groups / target.cycles_per_us
     limits = (*(cycles * stage_us for cycles in per_stage), epilogue_us, hbm_us)
     modelled_us = us
-    if is_corrected(desc, work, target, sms):
+    if name := network_name(desc, work, target, sms):
         us, near = us.copy(), us < NEAR * us.min(axis=0)
         placed = is_placed(target, sms, t.least_placed_bytes, l2_bytes, hbm_bytes)
         given = inputs(features, grid, work, us, parts, limits, l2_bytes, placed, near)
-        us[near] *= network().factor(given)
+        us[near] *= network(name).factor(given)
     return Forecast(
         us, modelled_us, grid.tiles, grid.clusters, grid.band, parts, l2_bytes, hbm_bytes, limits
     )

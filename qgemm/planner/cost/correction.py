@@ -1,8 +1,8 @@
-"""A small network that learns what the cost model misses of linear layers on Hopper.
+"""Small networks that learn what the cost model misses of linear layers and experts on Hopper.
 
 That is mostly how a cluster's shape and the number of CTAs that want each line load L2.
-benchmarks/fit_correction.py trains it. Its weights and activations are small integers, whose sums
-are exact in any order, so no BLAS or thread count can change a plan.
+benchmarks/fit_correction.py trains them. Their weights and activations are small integers, whose
+sums are exact in any order, so no BLAS or thread count can change a plan.
 """
 
 import json
@@ -28,18 +28,21 @@ NEAR = 1.35  # times the fastest by the model: a slower config is not worth corr
 _FACTORS = 0.6, 1.5  # the least and the greatest
 
 
-def is_corrected(desc: GemmDesc, work: Workload, target: Target, sms: int) -> bool:
-    """Whether a product is of the kind that was timed."""
+def network_name(desc: GemmDesc, work: Workload, target: Target, sms: int) -> str | None:
+    """Of the network that was trained on such products, if there is one."""
     arithmetic, (a, b) = desc.arithmetic, desc.arithmetic.operands
     in_16_bits = arithmetic.staged_bits == 16 and not arithmetic.promotes
     in_blocks = a.staged.narrow_float and a.scale.along_k and b.scale.height > 1
     is_plain = (in_16_bits or in_blocks) and not any(map(arithmetic.dequantizes, "ab"))
-    is_dense = work.batches == 1 and not (desc.varlen or desc.gather)
-    is_linear = (desc.storage["a"].order, desc.storage["b"].order) == ("row", "col")
-    is_light = footprint(desc.program).is_light and len(desc.program.outputs) == 1
+    is_plain &= footprint(desc.program).is_light and desc.storage["a"].order == "row"
     is_sxm = target.arch == FITTED.arch and sms == target.sms == FITTED.sms
-    has_work = all(np.all(x) for x in (work.m, work.n, work.k))
-    return is_plain and is_dense and is_linear and is_light and is_sxm and has_work
+    if not (is_plain and is_sxm and all(np.all(x) for x in (work.m, work.n, work.k))):
+        return None
+    outputs = len(desc.program.outputs)
+    if desc.varlen == "m" and work.batches > 1 and outputs <= 2 and not desc.scatter:
+        return "experts"
+    is_dense = work.batches == 1 and not (desc.varlen or desc.gather)
+    return "dense" if is_dense and desc.storage["b"].order == "col" and outputs == 1 else None
 
 
 class Network(NamedTuple):
@@ -72,7 +75,7 @@ class Network(NamedTuple):
 
 
 @cache
-def network() -> Network:
-    stored = json.loads(resources.files(__package__).joinpath("correction.json").read_text())
+def network(name: str) -> Network:
+    stored = json.loads(resources.files(__package__).joinpath(f"networks/{name}.json").read_text())
     layers = [(np.array(w, np.float32), np.array(b, np.float32)) for w, b in stored["layers"]]
     return Network(stored["ranges"], layers)

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from qgemm.planner.config.kernel import LINE_BYTES, STRIP_ROWS
+from qgemm.planner.config.kernel import LINE_BYTES, STRIP_ROWS, WARPGROUP_ROWS
 from qgemm.planner.config.placement import GPC_SMS
 from qgemm.planner.cost.bands import gpc_bytes
 from qgemm.planner.cost.constants import FITTED
 from qgemm.planner.cost.cycles import BOUNDS
 from qgemm.planner.cost.grid import Grid, Workload
+from qgemm.planner.cost.routing import evenly_routed
 from qgemm.planner.cost.schedule import STREAMS
 from qgemm.planner.features import Array, CostFeatures
 
@@ -51,6 +52,7 @@ def inputs(
         **_of_the_product(at, t, grid, work),
         **_of_the_waves(at, grid, at(parts)),
         **_of_the_order(at, t, grid, at(placed)),
+        **(_of_the_groups(at, t, grid) if grid.desc.varlen else {}),
     }
 
 
@@ -65,7 +67,7 @@ def _of_the_kernel(at: _Pick, t: CostFeatures) -> dict[str, Array]:
 
 def _of_the_product(at: _Pick, t: CostFeatures, grid: Grid, work: Workload) -> dict[str, Array]:
     """Its sizes, and how the tiles divide them."""
-    m, n, k, tile_m, k_tiles = map(at, (work.m, work.n, work.k, t.tile_m, grid.k_tiles))
+    m, n, k, tile_m, k_tiles = map(at, (grid.rows, work.n, work.k, t.tile_m, grid.k_tiles))
     line = k * grid.desc.arithmetic.staged_bits / 8
     return {
         **_logarithms({"m": m, "n": n, "A": m * line, "B": n * line, "k_tiles": k_tiles}),
@@ -114,6 +116,30 @@ def _of_the_order(at: _Pick, t: CostFeatures, grid: Grid, placed: Array) -> dict
         "a GPC has whole columns": placed * (GPC_SMS / cluster % band == 0),
         "rows beyond fours": down % 4,
         "fill of the bands": _fill(down / band),
+    }
+
+
+def _of_the_groups(at: _Pick, t: CostFeatures, grid: Grid) -> dict[str, Array]:
+    """How the tiles divide them, mostly if the routing is even."""
+    desc, rows, span, down = grid.desc, at(grid.rows), at(grid.span_m), at(grid.down)
+    even, tile_m = evenly_routed(rows, span), at(t.tile_m)
+    waves, expected_waves = at(grid.tiles / grid.clusters), at(grid.waves)
+    counts = {"groups": at(grid.groups), "even down": even}
+    counts["groups in a wave"] = at(grid.wave) / (down * at(grid.across))
+    return {
+        **_logarithms(counts),
+        "gathers": at(desc.gather),
+        "outputs": at(len(desc.program.outputs)),
+        "B is row-major": at(desc.storage["b"].order == "row"),
+        "even tiles": even / down,
+        "even waves": np.ceil(waves * even / down) / expected_waves,
+        "even fill of the rows": rows / (even * span),
+        "expected fill of the rows": rows / (down * span),
+        "expected fill of the waves": waves / expected_waves,
+        "CTAs with rows": evenly_routed(rows, tile_m) * tile_m / (even * span),
+        "warpgroups with rows": evenly_routed(rows, WARPGROUP_ROWS)
+        * WARPGROUP_ROWS
+        / (even * span),
     }
 
 

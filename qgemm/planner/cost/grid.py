@@ -10,6 +10,7 @@ from qgemm.planner.config.kernel import LINE_BYTES
 from qgemm.planner.config.split_k import MAX_PARTS, STREAM
 from qgemm.planner.cost.bands import band_height
 from qgemm.planner.cost.constants import FITTED
+from qgemm.planner.cost.routing import busy_groups, mean_waves, tiles_down
 from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.target import Target
 
@@ -48,7 +49,10 @@ class Grid:
         self.clusters = np.maximum(usable // self.cluster, 1)  # that run at once
 
         self.groups, self.rows, self.depth = _group_sizes(desc, work)
-        self.down = down = _tiles_down(desc, work, self.rows, span_m)
+        down = np.ceil(work.m / span_m)
+        if desc.ragged_rows:
+            down, deviation = tiles_down(self.groups, self.rows, span_m, most=down)
+        self.down = down
         self.across = across = np.ceil(work.n / span_n)
         tiles = down * across
         if desc.symmetric:
@@ -56,6 +60,9 @@ class Grid:
             squares = np.ceil(work.m / side)
             tiles = squares * (squares + 1) / 2 * side**2 / (span_m * span_n)
         self.tiles = np.maximum(np.ceil(self.groups * tiles), 1)
+        self.waves = np.ceil(self.tiles / self.clusters)
+        if desc.ragged_rows:
+            self.waves = mean_waves(self.tiles, deviation * self.groups * across, self.clusters)
         stages = self.depth / t.tile_k
         stages = stages + 0.5 if desc.varlen == "k" else np.ceil(np.ceil(stages) / t.cluster_k)
         self.k_tiles = np.maximum(stages, 1)
@@ -122,18 +129,12 @@ class Grid:
 def _group_sizes(desc: GemmDesc, work: Workload) -> tuple[Any, Any, Any]:
     """The groups that have work, and the rows and the K of an average one."""
     if desc.varlen == "m":
-        groups = np.minimum(work.batches, work.m)
+        groups = busy_groups(work.batches, work.m)
         return groups, work.m / np.maximum(groups, 1), work.k
     if desc.varlen == "k":
         return work.batches, work.m, work.k / max(work.batches, 1)
     rows = work.m if work.expected_rows is None else np.minimum(work.m, work.expected_rows)
     return work.batches, rows, work.k
-
-
-def _tiles_down(desc: GemmDesc, work: Workload, rows: Any, span_m: Array) -> Array:
-    """A ragged group wastes half a tile on average."""
-    most = np.ceil(work.m / span_m)
-    return np.minimum(np.maximum(rows / span_m + 0.5, 1), most) if desc.ragged_rows else most
 
 
 def _epilogue_bytes(desc: GemmDesc) -> float:

@@ -37,7 +37,7 @@ def schedule(
     sharing = fixup + (t.portions > 1) * moving * c.portions_cost
     per_part = c.part_cycles + moving * np.where(t.reduce_groups > 1, c.spread_cost, 1 / t.portions)
     waves, ones = np.ceil(tiles / clusters), np.ones_like(tiles)
-    whole = Schedule(times.mainloop + (waves - 1) * times.period, 0 * ones, waves, ones)
+    whole = Schedule(times.mainloop + (grid.waves - 1) * times.period, 0 * ones, grid.waves, ones)
     if not t.splits.any():
         return whole
     if isinstance(split_k, int):
