@@ -28,6 +28,12 @@ from qgemm.planner.features import Array, CostFeatures
 from qgemm.planner.pins import Pins
 from qgemm.planner.search import legal_candidates, needs, workload
 
+TEACHERS, TEACHER_WIDTHS, BATCH = 10, (192, 96), 2048
+LONGEST_OVERRUN, OVERRUN_SHARE = 0.3, 0.7  # as a logarithm; and of it, what a plan is charged
+REVISION_INPUT = 0.3  # small, so that old times still count where there are no new ones
+LEARNING_RATE, OUTLIER = 0.008, 0.015
+REFINING_SHARE = 0.1  # of a student's rate and steps
+
 
 class Training(NamedTuple):
     teacher_steps: int  # more would overfit
@@ -40,10 +46,6 @@ TRAININGS = {
     "dense": Training(12_000, 0.01, (192, 80), 80_000),
     "experts": Training(1_800, 0.05, (128, 48), 30_000),
 }
-TEACHERS, TEACHER_WIDTHS, BATCH = 10, (192, 96), 2048
-LEARNING_RATE, OUTLIER = 0.008, 0.015
-LONGEST_OVERRUN, OVERRUN_SHARE = 0.3, 0.7  # as a logarithm; and of it, what a plan is charged
-REVISION_INPUT = 0.3  # small, so that old times still count where there are no new ones
 
 
 def described(case: Case, pool: CostFeatures | None = None) -> tuple[Array, dict[str, Array]]:
@@ -78,7 +80,7 @@ def untrained(sizes: list[int], activation: type[nn.Module]) -> nn.Sequential:
 
 
 def trained(
-    model: nn.Sequential, loss: Callable[[nn.Module], Tensor], steps: int, decay: float
+    model: nn.Sequential, loss: Callable[[nn.Module], Tensor], steps: int, rate: float, decay: float
 ) -> nn.Sequential:
     """With AdamW alone, half of the ReLUs would die."""
     hidden = [layer.weight for layer in model[:-1:2]]
@@ -86,8 +88,7 @@ def trained(
     muon = Muon(hidden, weight_decay=decay, adjust_lr_fn="match_rms_adamw")
     adam = AdamW(others, weight_decay=decay, fused=True)
     schedules = [
-        OneCycleLR(x, LEARNING_RATE, total_steps=steps, cycle_momentum=x is adam)
-        for x in (muon, adam)
+        OneCycleLR(x, rate, total_steps=steps, cycle_momentum=x is adam) for x in (muon, adam)
     ]
     for _ in range(steps):
         model.zero_grad()
@@ -121,7 +122,7 @@ def teacher(
         return misfit + nn.functional.mse_loss(overrun, seen) / 10
 
     model = untrained([x.shape[-1], *TEACHER_WIDTHS, 2], nn.GELU)
-    return trained(model, loss, training.teacher_steps, 0.2)
+    return trained(model, loss, training.teacher_steps, LEARNING_RATE, 0.2)
 
 
 @torch.no_grad()
@@ -132,7 +133,10 @@ def cautious(teachers: list[nn.Module], x: Tensor) -> Tensor:
 
 
 def student(
-    training: Training, pools: list[tuple[Array, Tensor]], teachers: list[nn.Module]
+    training: Training,
+    pools: list[tuple[Array, Tensor]],
+    teachers: list[nn.Module],
+    start: Network | None,
 ) -> nn.Sequential:
     """It meets a plan the more often, the nearer the teachers put it to the best of its pool."""
     torch.manual_seed(0)
@@ -142,14 +146,20 @@ def student(
         (y / 10).exp() * torch.from_numpy(us) for y, (us, _) in zip(tenths, pools, strict=True)
     ]
     odds = torch.cat([(us.min() / us) ** 16 for us in times])
-    batches = iter(torch.multinomial(odds, training.student_steps * BATCH, True).split(BATCH))
+    share = REFINING_SHARE if start else 1
+    steps = round(share * training.student_steps)
+    batches = iter(torch.multinomial(odds, steps * BATCH, True).split(BATCH))
 
     def loss(model: nn.Module) -> Tensor:
         rows = next(batches)
         return nn.functional.smooth_l1_loss(model(x[rows])[:, 0], target[rows], beta=0.1)
 
     model = untrained([x.shape[-1], *training.student_widths, 1], nn.ReLU)
-    return trained(model, loss, training.student_steps, 0.01)
+    if start:
+        for layer, (weights, biases) in zip(model[::2], start.layers, strict=True):
+            layer.weight.data[:] = torch.from_numpy(weights.T / WEIGHT_STEPS)
+            layer.bias.data[:] = torch.from_numpy(biases / WEIGHT_STEPS / ACTIVATION_STEPS)
+    return trained(model, loss, steps, share * LEARNING_RATE, 0.01)
 
 
 def untimed(network: Network, case: Case) -> tuple[Array, Tensor]:
@@ -168,14 +178,14 @@ def on_each_card(cases: list[Case]) -> Iterator[Case]:
             yield case._replace(plan=replace(case.plan, target=card))
 
 
-def fit(training: Training, cases: list[Case]) -> Network:
+def fit(training: Training, cases: list[Case], start: Network | None) -> Network:
     times, given = zip(*map(described, cases), strict=True)
     ranges = {
         name: (min(float(x[name].min()) for x in given), max(float(x[name].max()) for x in given))
         for name in given[0]
     }
     varied = {name: (round(a, 3), round(b, 3)) for name, (a, b) in ranges.items() if a < b}
-    network = Network(varied, [])
+    network = Network(start.ranges if start else varied, [])
     rows = []
     for case, modelled, own in zip(cases, times, given, strict=True):
         for is_typical in (False,) if case.throttled_us is None else (False, True):
@@ -185,7 +195,9 @@ def fit(training: Training, cases: list[Case]) -> Network:
     columns = map(list, zip(*rows, strict=True))
     padded = [nn.utils.rnn.pad_sequence(column, batch_first=True).float() for column in columns]
     teachers = [teacher(seed, training, *padded) for seed in range(TEACHERS)]
-    model = student(training, [untimed(network, case) for case in on_each_card(cases)], teachers)
+    model = student(
+        training, [untimed(network, case) for case in on_each_card(cases)], teachers, start
+    )
     for layer in model[::2]:
         weights = layer.weight.T * WEIGHT_STEPS
         biases = layer.bias * WEIGHT_STEPS * ACTIVATION_STEPS
@@ -215,10 +227,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("network", choices=TRAININGS)
     parser.add_argument("sweeps", nargs="+")
+    parser.add_argument(
+        "--refine", action="store_true", help="start from the stored network, to keep most choices"
+    )
     options = parser.parse_args()
     cases = [x for x in read_cases(options.sweeps) if network_name(x) == options.network]
     fitted = [case for case in cases if case.name.startswith("random.")]
-    network = fit(TRAININGS[options.network], fitted)
+    start = correction.network(options.network) if options.refine else None
+    network = fit(TRAININGS[options.network], fitted, start)
     layers = [[x.astype(int).tolist() for x in layer] for layer in network.layers]
     stored = json.dumps({"ranges": network.ranges, "layers": layers}, separators=(",", ":"))
     Path(correction.__file__).parent.joinpath(f"networks/{options.network}.json").write_text(

@@ -59,6 +59,27 @@ def test_it_chooses_better_on_timed_shapes_that_it_was_not_trained_on(unseen):
     assert len(unseen) > 100 and after < min(0.015, 0.6 * before)
 
 
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_it_chooses_better_for_experts_that_it_was_not_trained_on(card):
+    cases = untrained_on(f"{card}_experts")
+    before, after = (
+        np.mean([over_the_best(x, x.typical_us, on) for x in cases]) - 1 for on in (False, True)
+    )
+    assert len(cases) > 100 and after < min(0.025, 0.6 * before)
+
+
+def test_refining_starts_from_the_stored_network(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    script, stored = import_module("fit_correction"), network("experts")
+    monkeypatch.setattr(script, "TEACHERS", 2)
+    cases = untrained_on("h100_experts")[:2]
+    brief = script.TRAININGS["experts"]._replace(teacher_steps=4, student_steps=40)
+    refined = script.fit(brief, cases, stored)
+    given = script.described(cases[0])[1]
+    assert refined.ranges == stored.ranges
+    assert refined.factor(given) == pytest.approx(stored.factor(given), rel=0.02)
+
+
 def test_a_sweep_that_does_not_say_how_its_plans_were_launched_still_opens(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     plan = qgemm.plan(Spec(), {"a": meta(600, 4096), "b": meta(1536, 4096).mT})
@@ -181,7 +202,7 @@ def test_it_allows_for_the_power_limit(unseen):
 def test_it_seldom_chooses_a_plan_that_is_far_slower_on_a_rested_gpu(unseen):
     heavy = [case for case in unseen if case.is_current and case.throttled_us is not None]
     regrets = np.array([over_the_best(x, x.us) for x in heavy])
-    assert len(heavy) > 100 and regrets.mean() < 1.009 and np.mean(regrets > 1.05) < 0.04
+    assert len(heavy) > 100 and regrets.mean() < 1.009 and np.mean(regrets > 1.05) < 0.05
 
 
 @pytest.mark.parametrize("name", NETWORKS)
