@@ -49,3 +49,10 @@ def test_the_weights_of_idle_experts_are_not_counted(target):
     read = qgemm.plan(Spec(varlen="m"), tensors, target).estimate.hbm_bytes
     busy = np.count_nonzero(heights(128, 128), axis=1).mean()
     assert read == pytest.approx(busy * 1536 * 2048 * 2, rel=0.02)
+
+
+def test_decoding_4_bit_experts_keeps_its_wide_tiles():
+    """On an H200, a tile 64 wide takes 24.3 us, and one 256 wide 19.6."""
+    weights = qgemm.PackedWeight.quantize(meta(128, 2048, 768), "int4")
+    tensors = {"a": meta(64, 768), "b": weights, "cu_seqlens": meta(129, dtype=torch.int32)}
+    assert qgemm.plan(Spec(varlen="m"), tensors, "h200").tile[1] > 64

@@ -130,6 +130,9 @@ def _group_sizes(desc: GemmDesc, work: Workload) -> tuple[Any, Any, Any]:
     """The groups that have work, and the rows and the K of an average one."""
     if desc.varlen == "m":
         groups = busy_groups(work.batches, work.m)
+        # With the true count, 4-bit weights get narrow tiles that take up to a quarter longer.
+        if desc.arithmetic.dequantizes("b"):
+            groups = np.minimum(work.batches, work.m)
         return groups, work.m / np.maximum(groups, 1), work.k
     if desc.varlen == "k":
         return work.batches, work.m, work.k / max(work.batches, 1)
