@@ -195,9 +195,8 @@ def fit(training: Training, cases: list[Case], start: Network | None) -> Network
     columns = map(list, zip(*rows, strict=True))
     padded = [nn.utils.rnn.pad_sequence(column, batch_first=True).float() for column in columns]
     teachers = [teacher(seed, training, *padded) for seed in range(TEACHERS)]
-    model = student(
-        training, [untimed(network, case) for case in on_each_card(cases)], teachers, start
-    )
+    pools = [untimed(network, case) for case in on_each_card(cases)]
+    model = student(training, pools, teachers, start)
     for layer in model[::2]:
         weights = layer.weight.T * WEIGHT_STEPS
         biases = layer.bias * WEIGHT_STEPS * ACTIVATION_STEPS
@@ -225,8 +224,8 @@ def network_name(case: Case) -> str | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("network", choices=TRAININGS)
     parser.add_argument("sweeps", nargs="+")
+    parser.add_argument("--network", choices=TRAININGS, default="dense")
     parser.add_argument(
         "--refine", action="store_true", help="start from the stored network, to keep most choices"
     )
@@ -237,9 +236,8 @@ def main() -> None:
     network = fit(TRAININGS[options.network], fitted, start)
     layers = [[x.astype(int).tolist() for x in layer] for layer in network.layers]
     stored = json.dumps({"ranges": network.ranges, "layers": layers}, separators=(",", ":"))
-    Path(correction.__file__).parent.joinpath(f"networks/{options.network}.json").write_text(
-        stored + "\n"
-    )
+    folder = Path(correction.__file__).with_name("networks")
+    (folder / f"{options.network}.json").write_text(stored + "\n")
     judge(network, "cases of the fit", fitted)
     if others := [case for case in cases if not case.name.startswith("random.")]:
         judge(network, "other cases", others)

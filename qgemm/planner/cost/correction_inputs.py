@@ -136,10 +136,10 @@ def _of_the_groups(at: _Pick, t: CostFeatures, grid: Grid) -> dict[str, Array]:
         "even fill of the rows": rows / (even * span),
         "expected fill of the rows": rows / (down * span),
         "expected fill of the waves": waves / expected_waves,
-        "CTAs with rows": evenly_routed(rows, tile_m) * tile_m / (even * span),
-        "warpgroups with rows": evenly_routed(rows, WARPGROUP_ROWS)
-        * WARPGROUP_ROWS
-        / (even * span),
+        **{
+            f"{name} with rows": evenly_routed(rows, height) * height / (even * span)
+            for name, height in (("CTAs", tile_m), ("warpgroups", WARPGROUP_ROWS))
+        },
     }
 
 
