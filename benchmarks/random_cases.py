@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgemm import PackedWeight, Spec, epilogues
+from qgemm import PackedWeight, Spec, epilogues, route
 from qgemm.bench import cases
 from qgemm.bench.cases import BenchCase, Contender, Tensors
 from qgemm.frontend.packed.product import unpacked
@@ -142,37 +142,50 @@ def _expert_operands(kind: str, experts: int, m: int, n: int, k: int) -> Tensors
     return {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale}
 
 
+def _routed(experts: int, rows: int, seed: int, skew: float, gathers: bool) -> Tensors:
+    """Drawn on the CPU, so that every machine gets the same."""
+    generator = torch.Generator().manual_seed(seed)
+    popularity = torch.randn(experts, generator=generator).mul(skew).exp()
+    routing = route(popularity.multinomial(rows, True, generator=generator)[:, None], experts)
+    indices = {"cu_seqlens": routing.cu_seqlens}
+    if gathers:
+        indices["a_index"] = routing.a_index // _top_k(experts)
+    return {name: x.to(cases.DEVICE) for name, x in indices.items()}
+
+
+def _top_k(experts: int) -> int:
+    return min(experts // 4, 8)
+
+
 def _expert_case(rng: random.Random, family: str, kind: str) -> BenchCase:
     """A projection of experts. `kept` is an up projection that also stores its preactivation."""
     experts, rows, hidden, inner = _expert_sizes(rng)
-    generator = torch.Generator().manual_seed(rng.getrandbits(32))
-    popularity = torch.randn(experts, generator=generator).mul(rng.choice(_SKEWS)).exp()
-    ids, order = popularity.multinomial(rows, True, generator=generator).sort(stable=True)
-    routing = {"cu_seqlens": torch.searchsorted(ids, torch.arange(experts + 1))}
     spec = Spec(varlen="m", **(_IN_BLOCKS if "fp8" in kind else {}))
-    sizes, given = (rows, hidden, inner * (1 + kind.endswith("dgrad"))), dict[str, Any]()
+    sizes, options = (rows, hidden, inner * (1 + kind.endswith("dgrad"))), {}
     if kind.endswith(("up", "kept")):
-        top_k = min(experts // 4, 8)
-        routing["a_index"], given["keep_preactivation"] = order // top_k, kind.endswith("kept")
         spec = replace(spec, gather=True, epilogue=epilogues.swiglu)
-        sizes = ceil_div(rows, top_k), 2 * inner, hidden
-    given |= {name: x.to(cases.DEVICE, torch.int32) for name, x in routing.items()}
-    like = _expert_operands(kind, experts, *sizes)
-    views, (_, k, n) = partial(_views, like, itertools.count()), like["b"].shape
+        sizes = ceil_div(rows, _top_k(experts)), 2 * inner, hidden
+        options = {"keep_preactivation": kind.endswith("kept")}
+    seed, skew = rng.getrandbits(32), rng.choice(_SKEWS)
+    indices = cache(partial(_routed, experts, rows, seed, skew, spec.gather))
+    like, turns = _expert_operands(kind, experts, *sizes), itertools.count()
+
+    def make() -> Tensors:
+        return _views(like, turns) | indices() | options
+
+    _, k, n = like["b"].shape
     name = f"{family}.{kind}.{experts}x{rows}x{n}x{k}"
-    return BenchCase(
-        name, 2 * rows * n * k, lambda: views() | given, spec, {}, streams_weights=True
-    )
+    return BenchCase(name, 2 * rows * n * k, make, spec, {}, streams_weights=True)
 
 
 def random_cases(family: str) -> Iterator[BenchCase]:
-    """`random` is for the fit, and `unseen` to judge it. Half or two thirds of each are short."""
+    """`random` is for the fit, and `unseen` to judge it. Half or more of a dense kind are short."""
     for kind, count in COUNTS[family].items():
         rng = random.Random(f"{family} {kind}")
-        fits_mostly_short = family == "random" and kind.split("_")[0] not in _POWERS
         if kind.startswith("experts"):
             yield from (_expert_case(rng, family, kind) for _ in range(count))
             continue
+        fits_mostly_short = family == "random" and kind.split("_")[0] not in _POWERS
         for number in range(count):
             m, n, k = _sizes(rng, kind, is_short=number % (3 if fits_mostly_short else 2) > 0)
             spec, like = _product(kind, m, n, k)
