@@ -71,10 +71,10 @@ def read_case(line: str) -> Case:
     return Case(row["case"], plan, timed, us, np.array(placed), throttled, is_current, swizzles)
 
 
-def read_cases(paths: list[str]) -> list[Case]:
-    """A path may end in `.bz2`."""
+def read_cases(paths: list[str], wanted: Callable[[str], bool] = bool) -> list[Case]:
+    """Those whose names are wanted. A path may end in `.bz2`."""
     with fileinput.input(paths, openhook=fileinput.hook_compressed, encoding="utf-8") as lines:
-        return list(map(read_case, lines))
+        return [read_case(line) for line in lines if wanted(json.loads(line)["case"])]
 
 
 class Sweep:

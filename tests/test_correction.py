@@ -1,6 +1,5 @@
 """The cost model's learned correction."""
 
-import bz2
 import json
 import os
 import subprocess
@@ -41,10 +40,8 @@ def over_the_best(case, us, corrected=True):
 def untrained_on(*sweeps):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(BENCHMARKS)
-        read_case = import_module("fit").read_case
-    texts = (bz2.decompress((BENCHMARKS / f"sweeps/{x}.jsonl.bz2").read_bytes()) for x in sweeps)
-    lines = (line for text in texts for line in text.splitlines())
-    return [read_case(x) for x in lines if not json.loads(x)["case"].startswith("random.")]
+        paths = [BENCHMARKS / f"sweeps/{name}.jsonl.bz2" for name in sweeps]
+        return import_module("fit").read_cases(paths, lambda name: not name.startswith("random."))
 
 
 @pytest.fixture(scope="module")
