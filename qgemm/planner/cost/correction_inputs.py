@@ -123,7 +123,7 @@ def _of_the_groups(at: _Pick, t: CostFeatures, grid: Grid) -> dict[str, Array]:
     """How the tiles divide them, mostly if the routing is even."""
     desc, rows, span, down = grid.desc, at(grid.rows), at(grid.span_m), at(grid.down)
     even, tile_m = evenly_routed(rows, span), at(t.tile_m)
-    waves, expected_waves = at(grid.tiles / grid.clusters), at(grid.waves)
+    waves, expected_waves = at(grid.tiles / grid.clusters), at(grid.expected_waves)
     counts = {"groups": at(grid.groups), "even down": even}
     counts["groups in a wave"] = at(grid.wave) / (down * at(grid.across))
     return {

@@ -60,9 +60,11 @@ class Grid:
             squares = np.ceil(work.m / side)
             tiles = squares * (squares + 1) / 2 * side**2 / (span_m * span_n)
         self.tiles = np.maximum(np.ceil(self.groups * tiles), 1)
-        self.waves = np.ceil(self.tiles / self.clusters)
         if desc.ragged_rows:
-            self.waves = mean_waves(self.tiles, deviation * self.groups * across, self.clusters)
+            deviation = deviation * self.groups * across
+            self.expected_waves = mean_waves(self.tiles, deviation, self.clusters)
+        else:
+            self.expected_waves = np.ceil(self.tiles / self.clusters)
         stages = self.depth / t.tile_k
         stages = stages + 0.5 if desc.varlen == "k" else np.ceil(np.ceil(stages) / t.cluster_k)
         self.k_tiles = np.maximum(stages, 1)

@@ -36,8 +36,8 @@ def schedule(
     fixup = c.fixup_cycles + moving
     sharing = fixup + (t.portions > 1) * moving * c.portions_cost
     per_part = c.part_cycles + moving * np.where(t.reduce_groups > 1, c.spread_cost, 1 / t.portions)
-    waves, ones = np.ceil(tiles / clusters), np.ones_like(tiles)
-    whole = Schedule(times.mainloop + (grid.waves - 1) * times.period, 0 * ones, grid.waves, ones)
+    expected, ones = grid.expected_waves, np.ones_like(tiles)
+    whole = Schedule(times.mainloop + (expected - 1) * times.period, 0 * ones, expected, ones)
     if not t.splits.any():
         return whole
     if isinstance(split_k, int):
@@ -46,7 +46,7 @@ def schedule(
         period = times.period - (1 - 1 / parts) * times.stages + adding
         return Schedule(rounds * period - adding, adding, rounds / parts, parts)
 
-    exact = np.maximum(tiles / clusters, 1 / MAX_PARTS)
+    waves, exact = np.ceil(tiles / clusters), np.maximum(tiles / clusters, 1 / MAX_PARTS)
     streamed = Schedule(
         whole.cycles + (c.streaming_cost * np.minimum(exact, 2) - waves + exact) * times.stages
         + times.epilogue + fixup,
